@@ -1,0 +1,3 @@
+from fastfeed.cli import main
+
+main()

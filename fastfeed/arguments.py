@@ -1,0 +1,45 @@
+"""Checks on the arguments of the public API, DataLoader's among them."""
+
+import operator
+from typing import Any
+
+WITHOUT_EFFECT = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor")  # there are no workers
+ONLY_ABOUT_WORKERS = ("timeout", "multiprocessing_context", "pin_memory_device", "in_order")
+INSTEAD = {
+    "sampler": "use `shuffle` and `seed`",
+    "batch_sampler": "use `batch_size`, `shuffle` and `drop_last`",
+    "collate_fn": "batches are built on the device, so transform them in the loop",
+    "generator": "use `seed`",
+    "worker_init_fn": "there are no workers, so call it yourself",
+}
+
+
+def integer(name: str, value: Any, least: int | None = None, most: int | None = None) -> int:
+    try:
+        number = operator.index(None if isinstance(value, bool) else value)  # type: ignore[arg-type]
+    except TypeError:
+        raise TypeError(f"{name}={value!r} is not an integer; pass a whole number") from None
+    if least is not None and number < least:
+        raise ValueError(f"{name}={number} is too small; pass {least} or more")
+    if most is not None and number > most:
+        raise ValueError(f"{name}={number} is too large; pass {most} or less")
+    return number
+
+
+def optional_integer(name: str, value: Any, least: int | None = None, most: int | None = None) -> int | None:
+    return None if value is None else integer(name, value, least, most)
+
+
+def one_of(name: str, value: Any, *choices: str) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name}={value!r} is unknown; use {' or '.join(map(repr, choices))}")
+    return value
+
+
+def check_dataloader_arguments(arguments: dict[str, Any]) -> None:
+    for name, value in arguments.items():
+        if name in INSTEAD:
+            if value is not None:
+                raise TypeError(f"FastFeed takes no `{name}`: {INSTEAD[name]}")
+        elif name not in WITHOUT_EFFECT + ONLY_ABOUT_WORKERS:
+            raise TypeError(f"FastFeed got an unexpected keyword argument {name!r}; see help(FastFeed)")

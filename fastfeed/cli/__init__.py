@@ -1,0 +1,66 @@
+"""The `fastfeed` command: its arguments, and how its errors reach the user."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+from typer import Argument, Option
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+@app.callback(invoke_without_command=True)
+def _commands(context: typer.Context) -> None:
+    """Feed a GPU from its own memory, and fine-tune GPT-2 with a fused loss."""
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+
+
+@app.command()
+def train(
+    data: Annotated[list[Path] | None, Argument(help="A text file. Without it, Python's own manual.")] = None,
+    model: Annotated[str | None, Option(help="A name or a folder.  [default: distilbert/distilgpt2]")] = None,
+    steps: Annotated[int | None, Option(min=1, help="Optimizer steps; overrides --epochs.")] = None,
+    epochs: Annotated[int | None, Option(min=1, help="Passes over the data.  [default: 1]")] = None,
+    batch_size: Annotated[int | None, Option(min=1, help="Rows a batch.  [default: 16 on CUDA, else 4]")] = None,
+    seq_len: Annotated[int | None, Option(min=2, help="Tokens a row.  [default: 512 on CUDA, else 128]")] = None,
+    accumulate: Annotated[int | None, Option(min=1, help="Batches an optimizer step.  [default: 1]")] = None,
+    lr: Annotated[float | None, Option(min=0, help="Peak learning rate.  [default: 1e-4]")] = None,
+    eval_every: Annotated[int | None, Option(min=1, help="Steps between validations and checkpoints.")] = None,
+    patience: Annotated[int | None, Option(min=0, help="Stop after this many with no gain.  [default: 3]")] = None,
+    seed: Annotated[int | None, Option(help="For the order and dropout.  [default: 0]")] = None,
+    device: Annotated[str | None, Option(help="Such as cuda:1 or cpu.  [default: the best present]")] = None,
+    out: Annotated[Path, Option(help="The run's folder; from_pretrained opens it.")] = Path("runs/fastfeed"),
+    resume: Annotated[bool, Option("--resume", help="Go on with the run in --out, and its settings.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in --out.")] = False,
+) -> None:
+    """Fine-tune a language model."""
+    given = {name: value for name, value in locals().items() if value is not None}
+    from fastfeed.cli import session
+
+    raise typer.Exit(session.run(given))
+
+
+def main() -> None:
+    """What a user can cause is one line on stderr. FASTFEED_DEBUG=1 shows the traceback instead."""
+    try:
+        sys.exit(app(prog_name="fastfeed", standalone_mode=False))
+    except (KeyboardInterrupt, typer.Abort):
+        sys.exit(130)
+    except Exception as error:
+        if os.environ.get("FASTFEED_DEBUG"):
+            raise
+        status = getattr(error, "exit_code", 1)
+        if hasattr(error, "format_message"):  # a usage error; typer does not export their class
+            message = error.format_message()
+        elif isinstance(error, torch.OutOfMemoryError):
+            message = "the device ran out of memory; lower --batch-size, and raise --accumulate to make up for it"
+        elif isinstance(error, ValueError | TypeError | OSError):
+            message = str(error)
+        else:
+            raise
+        print("error:", " ".join(message.split()), file=sys.stderr)
+        sys.exit(status)

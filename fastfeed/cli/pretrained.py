@@ -1,0 +1,22 @@
+"""Load models and tokenizers by name, quietly, and with one-line errors."""
+
+from typing import Any
+
+import transformers
+
+
+def load(auto_class: Any, name: str, **options: Any) -> Any:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        return auto_class.from_pretrained(name, **options)
+    except Exception as error:  # the hub's client, the tokenizers and safetensors each raise their own
+        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        raise OSError(f"cannot load {name!r}; check the name or folder, and the network ({reason})") from error
+
+
+def tokenizer(name: str) -> Any:
+    loaded = load(transformers.AutoTokenizer, name)
+    if len(loaded) <= len(loaded.all_special_ids):  # a folder with no tokenizer files gives an empty one
+        raise OSError(f"{name!r} has no tokenizer; save one beside the model with save_pretrained")
+    return loaded

@@ -1,0 +1,81 @@
+"""Everything around the loop in `fastfeed train`: settle the settings, build the parts, report the result."""
+
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from fastfeed import FastFeed, backends, fuse
+from fastfeed.cli import data, loop, pretrained, report
+from fastfeed.cli.folder import RunFolder
+from fastfeed.cli.settings import Settings
+
+HELD_OUT_TOKENS = {"cuda": 1 << 18}  # at most: a validation should take seconds
+HELD_OUT_TOKENS_ELSEWHERE = 1 << 11
+PROMPT_TOKENS = 8
+INTERRUPTED = 130  # the exit status that shells give to Ctrl-C
+
+
+def run(given: dict[str, Any]) -> int:
+    """`given` holds the options on the command line. Returns the exit status."""
+    device = backends.choose_device(given.get("device"))
+    folder = RunFolder(given["out"], given["resume"], given["overwrite"])
+    settings = _settle(given, folder.saved_settings(), device)
+    tokenizer = pretrained.tokenizer(settings.model)
+    tokens = data.read(settings, tokenizer)
+    model = fuse(pretrained.load(AutoModelForCausalLM, settings.model, dtype=torch.float32)).to(device)
+
+    if settings.seq_len > (context := model.config.max_position_embeddings):
+        if "seq_len" in given:
+            raise ValueError(f"--seq-len {settings.seq_len} is longer than the model's context; pass {context} or less")
+        settings = replace(settings, seq_len=context)
+    parts = data.split(tokens, settings.seq_len, HELD_OUT_TOKENS.get(device.type, HELD_OUT_TOKENS_ELSEWHERE))
+    options = {"seq_len": settings.seq_len, "device": device, "vocab_size": model.config.vocab_size}
+    feed = FastFeed(parts[0], settings.batch_size, seed=settings.seed, **options)
+    held_out = FastFeed(parts[1], settings.batch_size, shuffle=False, **options)
+
+    with report.Display() as display:
+        card = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
+        precision = str(loop.precision_for(device)).removeprefix("torch.")
+        display.say(f"training {settings.model} on {device}{card} in {precision}")
+        if given["resume"] and not folder.has_checkpoint:
+            display.say(f"{folder.path} holds no checkpoint yet, so the run starts from the beginning")
+        folder.begin(settings, tokenizer)
+        history = loop.train(model, feed, held_out, settings, folder, display)
+
+    report.plot(history, folder.path / "loss.png")
+    stopped_early = history.out_of_patience(settings.patience)
+    if history.best is None or not (stopped_early or history.step >= settings.total_steps(len(feed))):
+        display.say(
+            f"stopped and saved after step {history.step}; to go on: fastfeed train --resume --out {folder.path}"
+        )
+        return INTERRUPTED
+    if stopped_early:
+        display.say(f"stopped early: {settings.patience} validations brought no gain")
+    (step, loss), before = history.best, history.validation[0][1]
+    display.say(
+        f"validation loss {before:.4f} -> {loss:.4f}; the model of step {step} and loss.png are in {folder.path}"
+    )
+    if step != history.step:
+        model = pretrained.load(AutoModelForCausalLM, str(folder.path)).to(device)
+    prompt = next(iter(held_out))["input_ids"][:1, : min(PROMPT_TOKENS, settings.seq_len // 2)]
+    display.say(f"sample:\n{report.sample(model, tokenizer, prompt)}")
+    return 0
+
+
+def _settle(given: dict[str, Any], saved: dict[str, Any], device: torch.device) -> Settings:
+    """The command line wins over a resumed run's settings, and those over the defaults."""
+    chosen = {field.name: given[field.name] for field in fields(Settings) if field.name in given}
+    paths = [str(path.absolute()) for path in chosen.pop("data", [])]
+    if missing := [path for path in paths if not Path(path).exists()]:
+        raise FileNotFoundError(f"{missing[0]} does not exist; check the path")
+    if paths:
+        chosen["data"] = paths
+    if Path(chosen.get("model", "")).is_dir() and "model" in chosen:
+        chosen["model"] = str(Path(chosen["model"]).absolute())
+    if "epochs" in chosen:
+        chosen.setdefault("steps", None)
+    shape = {"batch_size": 16, "seq_len": 512} if device.type == "cuda" else {"batch_size": 4, "seq_len": 128}
+    return Settings(**{**shape, **saved, **chosen})

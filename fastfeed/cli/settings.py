@@ -1,0 +1,45 @@
+"""The settings of a training run, and the records that it keeps."""
+
+import math
+from dataclasses import dataclass, field
+
+DEMO_STEPS = 30  # with no data given: under three minutes on two CPU cores
+
+
+@dataclass(frozen=True)
+class Settings:
+    batch_size: int
+    seq_len: int
+    data: list[str] = field(default_factory=list)
+    model: str = "distilbert/distilgpt2"
+    steps: int | None = None
+    epochs: int | None = None
+    accumulate: int = 1
+    lr: float = 1e-4
+    eval_every: int | None = None
+    patience: int = 3
+    seed: int = 0
+
+    def total_steps(self, batches_an_epoch: int) -> int:
+        if self.steps is None and self.epochs is None and not self.data:
+            return DEMO_STEPS
+        return self.steps or (self.epochs or 1) * math.ceil(batches_an_epoch / self.accumulate)
+
+    def steps_between_validations(self, total_steps: int) -> int:
+        return self.eval_every or min(max(total_steps // 10, 10), 1000)
+
+
+@dataclass
+class History:
+    step: int = 0
+    training: list[tuple[int, float]] = field(default_factory=list)  # (step, loss)
+    validation: list[tuple[int, float]] = field(default_factory=list)  # the first is from before training
+
+    @property
+    def best(self) -> tuple[int, float] | None:
+        """The best validation of a trained model."""
+        return min(self.validation[1:], key=lambda entry: entry[1], default=None)
+
+    def out_of_patience(self, patience: int) -> bool:
+        best = self.best
+        return best is not None and 0 < patience <= sum(step > best[0] for step, _ in self.validation)

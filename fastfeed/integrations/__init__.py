@@ -1,0 +1,1 @@
+"""Ties to other libraries. Each imports its library only when it is used."""

@@ -1,0 +1,91 @@
+"""Tensors, arrays, memory maps and lists, read without a copy of the whole."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from fastfeed.source.flat import Joined, Part, Tokens, offsets_of
+
+Array = torch.Tensor | np.ndarray
+
+
+def to_numpy(values: Any) -> np.ndarray:
+    if isinstance(values, torch.Tensor):
+        values = values.detach().cpu()
+        return (values.float() if values.dtype == torch.bfloat16 else values).numpy()
+    return np.asarray(values)
+
+
+class Raveled:
+    """An array of any strides, on any device, in row-major order."""
+
+    def __init__(self, array: Array) -> None:
+        self._array = array
+        self._width = int(np.prod(array.shape[1:]))
+
+    def __len__(self) -> int:
+        return len(self._array) * self._width
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        start, stop, _ = span.indices(len(self))
+        first, skipped = divmod(start, self._width)
+        rows = to_numpy(self._array[first : -(-stop // self._width)])
+        return rows.reshape(-1)[skipped : skipped + stop - start]
+
+
+def _integers(values: Any, where: str) -> np.ndarray:
+    """`values` as a 1-D array of integers, or an error that names the first one that is not."""
+    try:
+        array = to_numpy(values)
+    except ValueError:  # ragged below this level
+        array = np.empty((0, 0))
+    if array.ndim != 1:
+        raise ValueError(f"{where} is not a flat sequence of ids; give one id for each token")
+    if array.dtype.kind in "iu":
+        return array
+    items = array.tolist() if isinstance(values, Array) else values
+    odd = next((at for at, item in enumerate(items) if not isinstance(item, numbers.Integral)), 0)
+    raise TypeError(f"{where} holds {items[odd]!r}, which is not a token id; ids are integers below 2^32")
+
+
+def from_array(array: Array) -> Tokens:
+    if isinstance(array, torch.Tensor) and (array.is_meta or array.is_nested or array.layout != torch.strided):
+        raise TypeError("tokens is a meta, nested or sparse tensor; pass a dense tensor, or a list of sequences")
+    if array.ndim not in (1, 2):
+        raise ValueError(f"tokens has shape {tuple(array.shape)}; give a 1-D stream or 2-D rows")
+    if 0 in array.shape:
+        raise ValueError(f"tokens is empty (shape {tuple(array.shape)}); there is nothing to serve")
+    tokens = Tokens(Raveled(array), width=array.shape[1] if array.ndim == 2 else None)
+    head = tokens.ids[:4096]
+    if head.dtype.kind not in "iu":
+        odd = np.flatnonzero(head != np.floor(head)) if head.dtype.kind == "f" else []
+        example = f" ({head[odd[0]]} at {tokens.place(int(odd[0]))})" if len(odd) else ""
+        raise TypeError(f"tokens has dtype {array.dtype}{example}; ids are integers: convert with .long() if they are")
+    return tokens
+
+
+def from_list(items: Sequence[Any]) -> Tokens:
+    """A list of ids is a stream, and a list of sequences is documents."""
+    if len(items) == 0:
+        raise ValueError("tokens is empty; there is nothing to serve")
+    if not _is_sequence(items[0]):
+        return Tokens(Joined(offsets_of([len(items)]), lambda _, start, stop: _integers(items[start:stop], "tokens")))
+    ids, offsets = sequences(items)
+    return Tokens(ids, offsets=offsets)
+
+
+def sequences(items: Sequence[Any]) -> tuple[Part, np.ndarray]:
+    """Sequences of integers end to end, and their offsets."""
+    try:
+        offsets = offsets_of(np.fromiter(map(len, items), np.int64, len(items)))
+    except TypeError:
+        odd = next(at for at, item in enumerate(items) if not _is_sequence(item))
+        raise TypeError(f"document {odd} is {items[odd]!r}, not a sequence of ids; give each one as a list") from None
+    return Joined(offsets, lambda at, start, stop: _integers(items[at][start:stop], f"document {at}")), offsets
+
+
+def _is_sequence(item: Any) -> bool:
+    return item.ndim > 0 if isinstance(item, Array) else isinstance(item, Sequence)

@@ -1,0 +1,119 @@
+"""The row kernel: logits to losses and, in the same launch, to their gradient."""
+
+import triton
+import triton.language as tl
+
+from fastfeed.backends import launch_on
+from fastfeed.loss.rows import Rows
+
+VECTOR = tl.constexpr(8)  # logits in a 128-bit access at 16 bits each; fp32 makes two accesses of them
+LOWEST = tl.constexpr(-3.4028234663852886e38)  # a finite start for the maximum, since -inf minus -inf is NaN
+MAX_COLUMNS = 8192  # 16 warps a row keep few rows in flight, so that the second read of one should hit L2
+COLUMNS_A_WARP = 512  # 16 logits a thread
+
+
+@triton.jit
+def _load(logits: tl.tensor, bias: tl.tensor, at: tl.tensor, column: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    x = tl.load(logits + at, mask=mask, other=0.0).to(tl.float32)
+    if bias is not None:
+        x += tl.load(bias + column, mask=mask, other=0.0)
+    return tl.where(mask, x, float("-inf"))
+
+
+@triton.jit(do_not_specialize=["ignore_index"], do_not_specialize_on_alignment=["targets", "losses", "weights"])
+def cross_entropy_rows(
+    logits: tl.tensor,
+    gradient: tl.tensor,
+    targets: tl.tensor,
+    losses: tl.tensor,
+    bias: tl.tensor,
+    weights: tl.tensor,
+    ignore_index: tl.int64,
+    smoothing: tl.float32,
+    gain: tl.float32,
+    VOCAB: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SMOOTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """One program reads a row for its log-sum-exp, then reads it again and writes the gradient, perhaps over it.
+
+    A row may start anywhere, so it is cut into a body of whole 16-byte vectors and an edge of up to 7 logits on each
+    side. The body moves 128 bits at a time, if `logits` and `gradient` start on a 16-byte boundary. Columns from
+    VOCAB to WIDTH are never touched, and an ignored row is never read.
+    """
+    row = tl.program_id(0).to(tl.int64)  # int32 offsets wrap at 42,730 rows of GPT-2's logits
+    start = row * WIDTH
+    if WIDTH % VECTOR == 0:
+        body_start = start
+        head = 0
+    else:
+        body_start = (start + VECTOR - 1) // VECTOR * VECTOR
+        head = (body_start - start).to(tl.int32)
+    body = tl.maximum(VOCAB - head, 0) // VECTOR * VECTOR
+    lane = tl.arange(0, 2 * VECTOR)
+    edge = tl.where(lane < VECTOR, lane, head + body + lane - VECTOR)
+    in_edge = (edge < VOCAB) & ((lane < head) | (lane >= VECTOR))
+
+    target = tl.load(targets + row)
+    counted = target != ignore_index
+    known = (target >= 0) & (target < VOCAB)
+    target = tl.where(known, target, 0).to(tl.int32)
+    wanted = _load(logits, bias, start + target, target, counted)
+
+    edge_x = _load(logits, bias, start + edge, edge, in_edge & counted)
+    peak = tl.maximum(tl.max(edge_x), LOWEST)
+    mass = tl.sum(tl.exp(edge_x - peak))
+    if SMOOTH:
+        total = tl.sum(tl.where(in_edge, edge_x, 0.0))
+    for offset in range(0, VOCAB, COLUMNS):
+        index = offset + tl.arange(0, COLUMNS)
+        x = _load(logits, bias, body_start + index, head + index, (index < body) & counted)
+        higher = tl.maximum(peak, tl.max(x))
+        mass = mass * tl.exp(peak - higher) + tl.sum(tl.exp(x - higher))
+        peak = higher
+        if SMOOTH:
+            total += tl.sum(tl.where(index < body, x, 0.0))
+
+    # The peak is kept apart from the logarithm: added up, a large peak would round the logarithm away.
+    mass = tl.where(counted, mass, 1.0)
+    gap = peak - wanted
+    if SMOOTH:
+        gap = (1 - smoothing) * gap + smoothing * (peak - total / VOCAB)
+    tl.store(losses + row, tl.where(counted, tl.where(known, gap + tl.log(mass), float("nan")), 0.0))
+
+    if gradient is not None:
+        scale = tl.where(known, gain, float("nan"))
+        if weights is not None:
+            scale *= tl.load(weights + row)
+        scale = tl.where(counted, scale, 0.0)
+        share, hit, floor = scale / mass, scale * (1 - smoothing), scale * smoothing / VOCAB
+        edge_x = tl.exp(edge_x - peak) * share - tl.where(edge == target, hit + floor, floor)
+        tl.store(gradient + start + edge, edge_x, mask=in_edge)
+        for offset in range(0, VOCAB, COLUMNS):
+            index = offset + tl.arange(0, COLUMNS)
+            x = _load(logits, bias, body_start + index, head + index, (index < body) & counted)
+            x = tl.exp(x - peak) * share - tl.where(head + index == target, hit + floor, floor)
+            tl.store(gradient + body_start + index, x, mask=index < body)
+
+
+def run(rows: Rows) -> None:
+    count, width = rows.logits.shape
+    columns = min(MAX_COLUMNS, max(COLUMNS_A_WARP, triton.next_power_of_2(rows.vocab)))
+    with launch_on(rows.logits.device):
+        cross_entropy_rows[(count,)](
+            rows.logits,
+            rows.gradient,
+            rows.targets,
+            rows.losses,
+            rows.bias,
+            rows.weights,
+            rows.ignore_index,
+            rows.smoothing,
+            rows.gain,
+            VOCAB=rows.vocab,
+            WIDTH=width,
+            SMOOTH=rows.smoothing > 0,
+            COLUMNS=columns,
+            num_warps=columns // COLUMNS_A_WARP,
+        )

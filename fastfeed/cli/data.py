@@ -1,5 +1,6 @@
 """The data of a training run, split into what is learnt and what is held out."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ def read(settings: Settings, tokenizer: Any) -> Tokens:
         from pydoc_data.topics import topics
 
         text = "\n".join(dict.fromkeys(topics.values()))  # some topics share their text
+        text = re.sub(r"([ *=+|-])\1+", r"\1", text)  # indents and rules would cost a token for each character
     return Tokens(np.array(tokenizer(text, verbose=False)["input_ids"], np.int64))
 
 

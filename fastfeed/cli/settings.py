@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-DEMO_STEPS = 30  # with no data given: under three minutes on two CPU cores
+DEMO_STEPS = 20  # with no data given: under three minutes on two CPU cores
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Protocol
 
 import numpy as np
@@ -45,7 +46,7 @@ class Joined:
         edges = self._offsets[first : int(self._offsets.searchsorted(stop)) + 1].tolist()
         pieces = [
             self._read(run, max(start - low, 0), min(stop, high) - low)
-            for run, (low, high) in enumerate(zip(edges, edges[1:], strict=False), first)
+            for run, (low, high) in enumerate(pairwise(edges), first)
             if high > low
         ]
         if len(pieces) == 1:

@@ -1,0 +1,71 @@
+"""The `device` fixture runs one test on the CPU, on a simulated card and, where there is one, on a real card."""
+
+import contextlib
+import importlib.util
+import os
+import shutil
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+HAS_SIMULATOR = bool(importlib.util.find_spec("triton") and shutil.which("gcc"))
+SIMULATED = pytest.param("simulated", marks=pytest.mark.kernels)
+REAL = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA card")
+    if item.get_closest_marker("kernels") and not HAS_SIMULATOR:
+        pytest.skip("needs Triton and gcc")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@contextlib.contextmanager
+def _open(kind):
+    """Cards are not the current one where there are two, so that a missing device guard shows."""
+    if kind == "simulated":
+        from tests.gpusim.cuda import Card
+
+        with Card():
+            yield torch.device("cuda", 1)
+    else:
+        yield torch.device("cpu") if kind == "cpu" else torch.device("cuda", torch.cuda.device_count() - 1)
+
+
+@pytest.fixture(params=["cpu", SIMULATED, REAL])
+def device(request):
+    with _open(request.param) as device:
+        yield device
+
+
+@pytest.fixture(params=[SIMULATED, REAL])
+def gpu(request):
+    with _open(request.param) as device:
+        yield device
+
+
+@pytest.fixture(params=["cpu", REAL])
+def hardware(request):
+    """For sizes that the simulator would take minutes over."""
+    with _open(request.param) as device:
+        yield device
+
+
+@pytest.fixture(params=["auto", "torch"])
+def backend(request):
+    """With `device`: numba and torch on the CPU, Triton and torch on a card."""
+    return request.param

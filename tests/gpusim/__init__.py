@@ -1,0 +1,8 @@
+"""Run GPU code with no GPU. docs/testing.md says what each part proves, and what it cannot.
+
+driver    Triton's real launch path, compiling for any target
+ptx       that PTX, translated to C and run on the CPU (runtime.c)
+streams   happens-before checking, for streams and the caching allocator
+tensors   CPU tensors that answer as CUDA tensors, and refuse what those refuse
+cuda      stand-ins for torch.cuda, tying the rest together
+"""

@@ -1,0 +1,197 @@
+"""A machine with two simulated cards: stand-ins for torch.cuda, over simulated tensors, streams and kernels."""
+
+import contextlib
+import inspect
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import torch._dynamo  # on import it looks for cards, and must not find these
+
+from tests.gpusim import ptx
+from tests.gpusim.driver import compiling_for
+from tests.gpusim.streams import Checker, Timeline
+from tests.gpusim.tensors import Tensors
+
+CARDS = 2
+
+
+class Stream(Timeline):
+    def __init__(self, card, index):
+        super().__init__("stream")
+        self._card, self.device, self.stream_id = card, torch.device("cuda", index), self.id
+
+    def record_event(self, event=None):
+        event = event or Event(self._card)
+        event.record(self)
+        return event
+
+    def wait_event(self, event):
+        self.join(event.clock)
+
+    def wait_stream(self, stream):
+        self.join(stream.clock)
+
+    def synchronize(self):
+        self._card.wait("Stream.synchronize", streams=[self])
+
+
+class Event:
+    def __init__(self, card):
+        self._card, self.clock = card, {}
+
+    def record(self, stream=None):
+        self.clock = dict((stream or self._card.current_stream()).clock)
+
+    def wait(self, stream=None):
+        (stream or self._card.current_stream()).wait_event(self)
+
+    def synchronize(self):
+        self._card.wait("Event.synchronize", streams=[self])
+
+
+class Card:
+    """While it is entered, torch finds two cards. Leaving it fails if anything raced."""
+
+    dry = False  # whether results are left uncomputed
+
+    def __init__(self, capability=(9, 0), memory=80 << 30, reverse=False):
+        self.capability, self.memory, self._reverse = capability, memory, reverse
+        self.checker, self.tensors = Checker(), Tensors(self)
+        self.waits, self.transfers, self.allocated, self.peak = [], [], 0, 0
+        self._device, self._forbid_waits = 0, False
+        self._streams = [Stream(self, index) for index in range(CARDS)]
+        self._current = list(self._streams)
+
+    def __enter__(self):
+        with contextlib.ExitStack() as stack:
+            self.launches = stack.enter_context(compiling_for(90, self._launch))
+            for owner, name, stand_in in self.tensors.stand_ins() + self.stand_ins():
+                stack.enter_context(mock.patch.object(owner, name, stand_in))
+            stack.enter_context(self.tensors)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, kind, *_):
+        self._stack.close()
+        assert kind or not self.checker.races, "\n".join(self.checker.races[:5])
+
+    # What the tensors report
+
+    def compute(self, func, args, kwargs, place):
+        return func(*args, **kwargs)
+
+    def allocate(self, size):
+        self.allocated += size
+        self.peak = max(self.peak, self.allocated)
+
+    def ran(self, func, args, kwargs, place, reads, writes):
+        timeline = self.current_stream(place) if isinstance(place, int) else self.checker.host
+        self.checker.access(timeline, str(func), self.tensors.memory_of(reads), self.tensors.memory_of(writes))
+
+    def wait(self, why, device=None, streams=None):
+        if self._forbid_waits:
+            raise RuntimeError(f"called a synchronizing CUDA operation ({why})")
+        self.waits.append(why)
+        for stream in streams or [self.current_stream(device)]:
+            self.checker.host.join(stream.clock)
+
+    def _launch(self, launch):
+        for _, value in launch.arguments:
+            if isinstance(value, torch.Tensor) and self.tensors.place_of(value) != self._device:
+                raise ValueError(f"a launch on cuda:{self._device} cannot access a tensor on {value.device}")
+        self.run_kernel(launch)
+
+    def run_kernel(self, launch):
+        moved = ptx.execute(launch, self._reverse)
+        reads, writes = [t for t, loaded, _ in moved if loaded], [t for t, _, stored in moved if stored]
+        Card.ran(self, launch.kernel.name, (), {}, self._device, reads, writes)
+
+    # torch.cuda
+
+    def index(self, device=None):
+        if device is not None and not isinstance(device, int):
+            if torch.device(device).type != "cuda":
+                raise ValueError(f"Expected a cuda device, but got: {device}")
+            device = torch.device(device).index
+        if device is not None and not 0 <= device < CARDS:
+            raise RuntimeError("CUDA error: invalid device ordinal")
+        return self._device if device is None else device
+
+    def current_stream(self, device=None):
+        return self._current[self.index(device)]
+
+    def set_device(self, device):
+        self._device = self.index(device)
+
+    @contextlib.contextmanager
+    def on_device(self, device):
+        before, self._device = self._device, self.index(device)
+        try:
+            yield
+        finally:
+            self._device = before
+
+    @contextlib.contextmanager
+    def on_stream(self, stream):
+        index = stream.device.index
+        before, self._current[index] = self._current[index], stream
+        try:
+            with self.on_device(index):
+                yield
+        finally:
+            self._current[index] = before
+
+    def _new_stream(self, device=None, priority=0, **kwargs):
+        self._streams.append(Stream(self, self.index(device)))
+        return self._streams[-1]
+
+    def _synchronize(self, device=None):
+        self.wait("synchronize", streams=[s for s in self._streams if s.device.index == self.index(device)])
+
+    def _set_sync_debug_mode(self, debug_mode):
+        self._forbid_waits = debug_mode in (2, "error")
+
+    def _properties(self, device=None):
+        name, (major, minor) = f"Simulated card {self.index(device)}", self.capability
+        return SimpleNamespace(name=name, major=major, minor=minor, total_memory=self.memory)
+
+    def stand_ins(self):
+        cuda = {
+            "is_available": lambda: True,
+            "device_count": lambda: CARDS,
+            "current_device": lambda: self._device,
+            "set_device": self.set_device,
+            "device": self.on_device,
+            "get_device_properties": self._properties,
+            "get_device_name": lambda device=None: self._properties(device).name,
+            "get_device_capability": lambda device=None: (self._properties(device).major, self.capability[1]),
+            "is_bf16_supported": lambda including_emulation=True: including_emulation or self.capability >= (8, 0),
+            "mem_get_info": lambda device=None: (self.memory - self.allocated, self.memory),
+            "memory_allocated": lambda device=None: self.allocated,
+            "memory_reserved": lambda device=None: self.allocated,
+            "Stream": self._new_stream,
+            "stream": self.on_stream,
+            "current_stream": self.current_stream,
+            "synchronize": self._synchronize,
+            "set_sync_debug_mode": self._set_sync_debug_mode,
+            "get_sync_debug_mode": lambda: 2 * self._forbid_waits,
+            "is_current_stream_capturing": lambda: False,
+            "manual_seed_all": lambda seed: None,
+        }
+        for name, stand_in in cuda.items():
+            real = getattr(torch.cuda, name)
+            real = real.__new__ if name == "Stream" else real
+            expected = [parameter for parameter in inspect.signature(real).parameters if parameter != "cls"]
+            assert list(inspect.signature(stand_in).parameters) == expected, f"torch.cuda.{name} takes {expected}"
+
+        def on_cpu(real):  # so that autocast for "cuda" reaches these tensors
+            return lambda *args: real(*("cpu" if arg == "cuda" else arg for arg in args))
+
+        autocast = ("is_autocast_enabled", "set_autocast_enabled", "get_autocast_dtype", "set_autocast_dtype")
+        return [
+            *((torch.cuda, name, stand_in) for name, stand_in in cuda.items()),
+            *((torch, name, on_cpu(getattr(torch, name))) for name in autocast),
+            (torch.accelerator, "current_stream", self.current_stream),
+            (torch.accelerator, "is_available", lambda: False),  # the optimizer would ask it about graph capture
+        ]

@@ -1,0 +1,69 @@
+"""Run a launch's sm_90 PTX on CPU tensors, checking the bounds and alignment of every access."""
+
+import ctypes
+import functools
+import math
+import struct
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+
+from tests.gpusim.translate import translate
+
+FAULTS = {-1: "illegal address", -2: "misaligned address", -3: "endless loop"}
+
+
+class Fault(RuntimeError):
+    pass
+
+
+@functools.cache
+def _build(ptx, shared_bytes):
+    step, registers = translate(ptx)
+    source = f"#define REGISTERS {registers}\n#define SHARED_BYTES {shared_bytes}\n"
+    source += Path(__file__).with_name("runtime.c").read_text() + step
+    with tempfile.TemporaryDirectory() as folder:
+        library = f"{folder}/kernel{abs(hash(source))}.so"  # the loader tells libraries apart by name
+        flags = ["-O0", "-w", "-fwrapv", "-ffp-contract=off", "-shared", "-fPIC"]
+        subprocess.run(["gcc", *flags, "-xc", "-", "-lm", "-o", library], input=source, text=True, check=True)
+        return ctypes.CDLL(library)
+
+
+def _parameter(kind, value):
+    if isinstance(value, torch.Tensor):
+        return value.data_ptr()
+    if kind == "fp32":
+        return struct.unpack("I", struct.pack("f", value))[0]
+    if type(value) not in (int, bool):
+        raise TypeError(f"Triton's launcher takes no {type(value).__name__} for an {kind}")
+    return value % 2**64
+
+
+def _span(tensor):
+    """The first address, the end, and room for the bytes loaded and stored."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    low = max(tensor.data_ptr(), 16)
+    return [low, low + (tensor.itemsize * (last + 1) if tensor.numel() else 0), 0, 0]
+
+
+def execute(launch, reverse=False, last_programs=None):
+    """Returns (tensor, bytes loaded, bytes stored) for each tensor. `reverse` turns programs and warps around."""
+    tensors = [value for _, value in launch.arguments if isinstance(value, torch.Tensor)]
+    values = [_parameter(*argument) for argument in launch.arguments] + [0, 0]  # and Triton's two scratch pointers
+    spans = (ctypes.c_uint64 * (4 * len(tensors)))(*(number for tensor in tensors for number in _span(tensor)))
+    programs = math.prod(launch.grid)
+    status = _build(launch.kernel.asm["ptx"], launch.kernel.metadata.shared).run(
+        (ctypes.c_uint64 * len(values))(*values),
+        spans,
+        len(tensors),
+        (ctypes.c_int * 3)(*launch.grid),
+        launch.threads // 32,
+        int(reverse),
+        ctypes.c_int64(programs - (last_programs or programs)),
+        ctypes.c_int64(programs),
+    )
+    if status:
+        raise Fault(f"{FAULTS[status]} in {launch.kernel.name}")
+    return [(tensor, spans[4 * i + 2], spans[4 * i + 3]) for i, tensor in enumerate(tensors)]

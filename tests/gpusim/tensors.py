@@ -1,0 +1,216 @@
+"""CPU tensors that answer as CUDA tensors.
+
+A table says which card each storage is "on". A dispatch mode carries that from inputs to outputs, refuses to mix
+devices, and reports every access, copy and host wait. torch's C++ side sees only CPU tensors, so autograd just works.
+"""
+
+import contextlib
+import weakref
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from tests.gpusim.streams import Memory
+
+aten = torch.ops.aten
+CPU, PINNED, UNKNOWN = "cpu", "pinned", "unknown"  # UNKNOWN: made inside torch, for a device that it could not see
+NEEDS_A_VALUE = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2", "unique_dim", "bincount"}
+FACTORIES = ("empty", "zeros", "ones", "full", "arange", "rand", "randn", "randint", "randperm", "empty_strided")
+FACTORIES += tuple(f"{name}_like" for name in ("empty", "zeros", "ones", "full", "randn"))
+METHODS = ("new_empty", "new_zeros", "new_ones", "new_full")
+real_device = torch._C.TensorBase.device.__get__
+
+
+def tensors_in(*values):
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+
+
+def written_by(func, args, kwargs):
+    given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+    return tensors_in([given.get(a.name) for a in func._schema.arguments if a.alias_info and a.alias_info.is_write])
+
+
+def wide_product(card, func, args, out_dtype, out):
+    """`mm` and `addmm` with `out_dtype`. The refusals, and their words, are those of torch 2.11's CUDA build."""
+    *addend, left, right = args
+    if left.dtype != right.dtype:
+        raise RuntimeError("input dtypes must be the same")
+    if out_dtype != left.dtype and not (out_dtype == torch.float32 and left.dtype in (torch.float16, torch.bfloat16)):
+        raise RuntimeError("out_dtype must be the same as input dtype or fp32 for fp16/bf16 inputs")
+    if out is not None and out.dtype != out_dtype:
+        raise RuntimeError("out_dtype must be the same as the dtype of the provided out tensor")
+    if addend and addend[0].dtype not in (out_dtype, left.dtype):
+        raise RuntimeError("self dtype must match either out_dtype or mat1 dtype")
+    if left.dtype == torch.bfloat16 and out_dtype == torch.float32 and card.capability < (8, 0):
+        raise RuntimeError(
+            "gemm input type at::BFloat16 and output type float is only supported for CUDA devices "
+            "with compute capability 8.0 or higher"
+        )
+    with torch.autocast("cpu", enabled=False):
+        result = func.overloadpacket(*(tensor.to(out_dtype) for tensor in args))
+    return result if out is None else out.copy_(result)
+
+
+class Tensors(TorchDispatchMode):
+    def __init__(self, card):
+        super().__init__()
+        self.card, self._places, self._memory, self._making = card, {}, {}, None
+
+    def place_of(self, tensor):
+        """A card's index, CPU, PINNED or UNKNOWN."""
+        return self._places.get(tensor.untyped_storage()._cdata, CPU) if torch._C._has_storage(tensor) else CPU
+
+    def on_card(self, tensor):
+        return isinstance(self.place_of(tensor), int)
+
+    def memory_of(self, tensors):
+        keys = (tensor.untyped_storage()._cdata for tensor in tensors)
+        return [self._memory[key] for key in keys if key in self._memory]
+
+    def _place(self, tensor, place):
+        storage = tensor.untyped_storage()
+        if storage._cdata not in self._places:
+            weakref.finalize(storage, self._free, storage._cdata, storage.nbytes()).atexit = False
+        self._places[storage._cdata] = place
+        if place == PINNED:
+            self._memory[storage._cdata] = Memory(self.card.checker.host)
+        elif isinstance(place, int):
+            self._memory[storage._cdata] = Memory(self.card.current_stream(place))
+            self.card.allocate(storage.nbytes())
+
+    def _free(self, key, size):
+        if isinstance(self._places.pop(key), int):  # torch guards freed pinned memory by itself
+            self.card.checker.free(self._memory[key])
+            self.card.allocate(-size)
+        self._memory.pop(key, None)
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        if func.namespace == "fastfeed":  # step into our own ops
+            with self:
+                return func.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
+        inputs = tensors_in(args, kwargs)
+        place = self._copy(*args, **kwargs) if func is aten.copy_.default else self._common_place(func, inputs)
+        on_card = isinstance(place, int)
+        masks = name.startswith("index") and any(t.dtype == torch.bool for t in tensors_in(args[1:2]))
+        if on_card and (name in NEEDS_A_VALUE or masks or func is aten.repeat_interleave.Tensor):
+            self.card.wait(name, place)
+
+        if on_card and name in ("mm", "addmm") and "dtype" in func._overloadname and not self.card.dry:
+            result = wide_product(self.card, func, args[:-1], args[-1], kwargs.get("out"))
+        else:
+            result = self.card.compute(func, args, kwargs, place if self._making is None else self._making)
+
+        known = {tensor.untyped_storage()._cdata for tensor in inputs}
+        fresh = [tensor for tensor in tensors_in(result) if tensor.untyped_storage()._cdata not in known]
+        place = place if self._making is None else self._making
+        for tensor in fresh if place != CPU else ():
+            self._place(tensor, place)
+        writes = written_by(func, args, kwargs) + fresh
+        if writes and "empty" not in name:
+            self.card.ran(func, args, kwargs, place, inputs, writes)
+        return result
+
+    def _common_place(self, func, inputs):
+        places = {self.place_of(t) for t in inputs if t.ndim or self.place_of(t) != CPU}  # host scalars mix freely
+        cards = [place for place in places if isinstance(place, int)]
+        if not cards:
+            return UNKNOWN if places == {UNKNOWN} or not inputs else CPU
+        if len(places - {UNKNOWN}) > 1:
+            raise RuntimeError(f"Expected all tensors to be on the same device, but {func} found {places}")
+        for tensor in inputs:
+            if self.place_of(tensor) == UNKNOWN:
+                self._place(tensor, cards[0])
+        return cards[0]
+
+    def _copy(self, to, source, non_blocking=False):
+        if self.on_card(to) == self.on_card(source) or UNKNOWN in (self.place_of(to), self.place_of(source)):
+            return self._common_place(aten.copy_, [to, source])
+        device, host = (to, source) if self.on_card(to) else (source, to)
+        self.card.transfers.append(("upload" if device is to else "download", source.nbytes))
+        if not (non_blocking and self.place_of(host) == PINNED):
+            self.card.wait("a copy from or to pageable memory", self.place_of(device))
+        return self.place_of(device)
+
+    @contextlib.contextmanager
+    def _making_on(self, place):
+        before, self._making = self._making, place
+        try:
+            yield
+        finally:
+            self._making = before
+
+    def _parse(self, device):
+        device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+        return self.card.index(device) if device.type == "cuda" else CPU if device.type == "cpu" else None
+
+    def _factory(self, real, inherits):
+        def make(*args, device=None, pin_memory=False, **kwargs):
+            if device is None and not pin_memory and inherits:
+                return real(*args, **kwargs)
+            place = PINNED if pin_memory else self._parse(device if device is not None else torch.get_default_device())
+            with self._making_on(place):
+                return real(*args, device=device if place is None else "cpu", **kwargs)
+
+        return make
+
+    def _from_data(self, real):
+        return lambda data, *args, device=None, **kwargs: real(data, *args, **kwargs).to(device=device)
+
+    def _device(self, tensor):
+        return torch.device("cuda", self.place_of(tensor)) if self.on_card(tensor) else real_device(tensor)
+
+    def _to(self, tensor, *args, copy=False, **kwargs):
+        args = [arg.device if isinstance(arg, torch.Tensor) else arg for arg in args] + [
+            arg.dtype for arg in args if isinstance(arg, torch.Tensor)
+        ]
+        device, dtype, non_blocking, layout = torch._C._nn._parse_to(*args, **kwargs)
+        here = self.place_of(tensor) if self.on_card(tensor) else CPU
+        place = here if device is None else self._parse(device)
+        if place in (here, None):
+            device = None if place == here else device
+            return torch._C.TensorBase.to(tensor, device=device, dtype=dtype, copy=copy, memory_format=layout)
+        moved = torch.empty_like(tensor, dtype=dtype, device=device)
+        if isinstance(place, int) and isinstance(here, int):
+            raise NotImplementedError("a copy between cards")
+        return moved.copy_(tensor, non_blocking)
+
+    def _numpy(self, tensor, **kwargs):
+        if self.on_card(tensor):
+            raise TypeError("can't convert cuda device type tensor to numpy. Use Tensor.cpu() first.")
+        self.card.checker.access(self.card.checker.host, "numpy", [], self.memory_of([tensor]))
+        return torch._C.TensorBase.numpy(tensor, **kwargs)
+
+    def _record_stream(self, tensor, stream):
+        if not self.on_card(tensor):
+            raise NotImplementedError("Could not run 'aten::record_stream' with arguments from the 'CPU' backend")
+        self.memory_of([tensor])[0].recorded.add(stream)
+
+    def _group(self, real):
+        def group(lists, with_indices=False):
+            groups = real(lists, with_indices)
+            return {(value[0][0][0].device, dtype): value for (_, dtype), value in groups.items()}
+
+        return group
+
+    def stand_ins(self):
+        """(owner, name, replacement) for everything through which Python can see or choose a tensor's device."""
+        tensor, on_card = torch.Tensor, self.on_card
+        return [
+            *((torch, name, self._factory(getattr(torch, name), name.endswith("_like"))) for name in FACTORIES),
+            *((tensor, name, self._factory(getattr(tensor, name), True)) for name in METHODS),
+            *((torch, name, self._from_data(getattr(torch, name))) for name in ("tensor", "as_tensor")),
+            (tensor, "device", property(self._device)),
+            (tensor, "is_cuda", property(on_card)),
+            (tensor, "is_cpu", property(lambda t: t.device.type == "cpu")),
+            (tensor, "to", lambda t, *args, **kwargs: self._to(t, *args, **kwargs)),
+            (tensor, "cpu", lambda t: t.to("cpu")),
+            (tensor, "cuda", lambda t, device="cuda", non_blocking=False: t.to(device, non_blocking=non_blocking)),
+            (tensor, "tolist", lambda t: torch._C.TensorBase.tolist(t.cpu())),
+            (tensor, "numpy", lambda t, **kwargs: self._numpy(t, **kwargs)),
+            (tensor, "is_pinned", lambda t: self.place_of(t) == PINNED),
+            (tensor, "pin_memory", lambda t: torch.empty_like(t, pin_memory=True).copy_(t)),
+            (tensor, "record_stream", lambda t, stream: self._record_stream(t, stream)),
+            (torch._C, "_group_tensors_by_device_and_dtype", self._group(torch._C._group_tensors_by_device_and_dtype)),
+        ]

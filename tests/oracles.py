@@ -1,0 +1,86 @@
+"""What the tests compare with: plain Python and float64, sharing no code with fastfeed."""
+
+import contextlib
+import hashlib
+
+import torch
+
+IGNORE = -100
+
+
+def shuffled(position, count, seed, epoch):
+    """The order, as docs/feed.md specifies it."""
+    key = int.from_bytes(hashlib.blake2b(f"{seed},{epoch}".encode(), digest_size=8).digest(), "little") // 2
+    return keyed(position, count, key)
+
+
+def keyed(x, count, key):
+    def mix(x):
+        x = (x ^ x >> 16) * 0x21F0AAAD % 2**32
+        x = (x ^ x >> 15) * 0x735A2D97 % 2**32
+        return x ^ x >> 15
+
+    bits = max(8, (count - 1).bit_length())
+    sizes = 2 ** (bits - bits // 2), 2 ** (bits // 2)
+    while True:
+        halves = list(divmod(x, sizes[1]))
+        for index in range(8):
+            round_key = mix(mix((key + index) % 2**32) ^ key // 2**32)
+            halves[index % 2] ^= mix(halves[1 - index % 2] ^ round_key) % sizes[index % 2]
+        x = halves[0] * sizes[1] + halves[1]
+        if x < count:
+            return x
+
+
+def plain(batches):
+    """Batches as nested lists."""
+    if isinstance(batches, torch.Tensor):
+        return batches.tolist()
+    if isinstance(batches, dict):
+        return {name: plain(value) for name, value in batches.items()}
+    return batches if isinstance(batches, bool | int) else [plain(batch) for batch in batches]
+
+
+def column(batches, name="input_ids"):
+    return [row for batch in batches for row in batch[name].tolist()]
+
+
+def numbered(count, width=4):
+    """Rows that each start with their own number."""
+    return torch.arange(count)[:, None] + torch.arange(width)
+
+
+def numbers(batches):
+    return [row[0] for row in column(batches)]
+
+
+def error(actual, expected):
+    """The relative error in norm, or the absolute one against zero. NaN compares as too large."""
+    actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
+    assert actual.shape == expected.shape
+    return float((actual - expected).norm() / (expected.norm() or 1))
+
+
+def tiny_gpt2(attention="sdpa", **config):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    sizes = {"vocab_size": 101, "n_positions": 32, "n_embd": 16, "n_layer": 2, "n_head": 2, "initializer_range": 0.2}
+    quiet = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0, "bos_token_id": 100, "eos_token_id": 100}
+    return GPT2LMHeadModel(GPT2Config(**sizes | quiet | config, attn_implementation=attention))
+
+
+def gradients(model):
+    return torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
+
+
+def weights(model):
+    return torch.cat([p.detach().flatten() for p in model.parameters()])
+
+
+@contextlib.contextmanager
+def no_waits():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

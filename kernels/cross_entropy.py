@@ -44,7 +44,7 @@ def cross_entropy_rows(
     """
     row = tl.program_id(0).to(tl.int64)  # int32 offsets wrap at 42,730 rows of GPT-2's logits
     start = row * WIDTH
-    if WIDTH % VECTOR == 0:
+    if WIDTH % VECTOR.value == 0:
         body_start = start
         head = 0
     else:

@@ -69,3 +69,42 @@ def hardware(request):
 def backend(request):
     """With `device`: numba and torch on the CPU, Triton and torch on a card."""
     return request.param
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    """One token a byte, and an end-of-text token: it needs no download."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|endoftext|>")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory, tokenizer):
+    """The folder of a small GPT-2, with dropout, and its tokenizer."""
+    from tests.oracles import tiny_gpt2
+
+    folder = tmp_path_factory.mktemp("tiny")
+    torch.manual_seed(0)
+    tiny_gpt2(vocab_size=257, eos_token_id=256, bos_token_id=256, resid_pdrop=0.1).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs `fastfeed ...` in this process, and returns (status, stdout, stderr)."""
+    from fastfeed.cli import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr("sys.argv", ["fastfeed", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code or 0, *capsys.readouterr()
+
+    return run

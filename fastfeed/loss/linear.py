@@ -88,36 +88,36 @@ def op(
     if len(hidden) == 0:
         return reduce(losses, count, reduction), count, d_hidden, d_weight.zero_(), d_bias.zero_()
 
-    with torch.autocast(hidden.device.type, enabled=False):
-        head, hidden, targets = _centred_head(weight, dtype), hidden.to(dtype).contiguous(), targets.contiguous()
-        if bias is not None:
-            bias = bias.to(wide) - bias.max()  # softmax cannot see this either
-        size = chunk_rows(len(hidden), len(head) * dtype.itemsize, hidden.device)
-        scratch = head.new_empty((size, len(head)))
-        d_bias.zero_()
-        for start in range(0, len(hidden), size):
-            chunk = slice(start, start + size)
-            logits = scratch[: len(hidden[chunk])]
-            torch.mm(hidden[chunk], head.T, out=logits)
-            step = rows.Rows(
-                logits,
-                len(weight),
-                targets[chunk],
-                losses[chunk],
-                ignore_index,
-                smoothing,
-                gradient=logits if any(wanted) else None,  # the padding's logits are 0, and so its gradient
-                bias=bias,
-                weights=None if row_weights is None else row_weights[chunk],
-                gain=_gain(dtype),
-            )
-            rows.run(step, backend)
-            if wanted[0]:
-                wide_product(d_hidden[chunk], logits, head)
-            if wanted[1]:
-                wide_product(d_weight, logits.T, hidden[chunk], add=start > 0)
-            if wanted[2]:
-                d_bias += logits.sum(0, dtype=wide)
+    # Every product names its output, which also keeps autocast away from it.
+    head, hidden, targets = _centred_head(weight, dtype), hidden.to(dtype).contiguous(), targets.contiguous()
+    if bias is not None:
+        bias = bias.to(wide) - bias.max()  # softmax cannot see this either
+    size = chunk_rows(len(hidden), len(head) * dtype.itemsize, hidden.device)
+    scratch = head.new_empty((size, len(head)))
+    d_bias.zero_()
+    for start in range(0, len(hidden), size):
+        chunk = slice(start, start + size)
+        logits = scratch[: len(hidden[chunk])]
+        torch.mm(hidden[chunk], head.T, out=logits)
+        step = rows.Rows(
+            logits,
+            len(weight),
+            targets[chunk],
+            losses[chunk],
+            ignore_index,
+            smoothing,
+            gradient=logits if any(wanted) else None,  # the padding's logits are 0, and so its gradient
+            bias=bias,
+            weights=None if row_weights is None else row_weights[chunk],
+            gain=_gain(dtype),
+        )
+        rows.run(step, backend)
+        if wanted[0]:
+            wide_product(d_hidden[chunk], logits, head)
+        if wanted[1]:
+            wide_product(d_weight, logits.T, hidden[chunk], add=start > 0)
+        if wanted[2]:
+            d_bias += logits.sum(0, dtype=wide)
     return reduce(losses, count, reduction), count, d_hidden, d_weight, d_bias
 
 

@@ -142,9 +142,12 @@ class Card:
         finally:
             self._current[index] = before
 
-    def _new_stream(self, device=None, priority=0, **kwargs):
-        self._streams.append(Stream(self, self.index(device)))
-        return self._streams[-1]
+    def _stream_class(self):
+        def new(cls, device=None, priority=0, **kwargs):
+            self._streams.append(Stream(self, self.index(device)))
+            return self._streams[-1]
+
+        return type("Stream", (), {"__new__": new})
 
     def _synchronize(self, device=None):
         self.wait("synchronize", streams=[s for s in self._streams if s.device.index == self.index(device)])
@@ -170,7 +173,7 @@ class Card:
             "mem_get_info": lambda device=None: (self.memory - self.allocated, self.memory),
             "memory_allocated": lambda device=None: self.allocated,
             "memory_reserved": lambda device=None: self.allocated,
-            "Stream": self._new_stream,
+            "Stream": self._stream_class(),
             "stream": self.on_stream,
             "current_stream": self.current_stream,
             "synchronize": self._synchronize,
@@ -180,9 +183,7 @@ class Card:
             "manual_seed_all": lambda seed: None,
         }
         for name, stand_in in cuda.items():
-            real = getattr(torch.cuda, name)
-            real = real.__new__ if name == "Stream" else real
-            expected = [parameter for parameter in inspect.signature(real).parameters if parameter != "cls"]
+            expected = list(inspect.signature(getattr(torch.cuda, name)).parameters)
             assert list(inspect.signature(stand_in).parameters) == expected, f"torch.cuda.{name} takes {expected}"
 
         def on_cpu(real):  # so that autocast for "cuda" reaches these tensors

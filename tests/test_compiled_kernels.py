@@ -1,0 +1,125 @@
+"""Every kernel through its real launch code, at production sizes, on tensors that hold no memory."""
+
+import importlib
+import itertools
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from fastfeed.corpus import Corpus
+from fastfeed.gather.tokens import TokenGather
+from fastfeed.loss import linear, logits
+from fastfeed.order import Block
+from fastfeed.samples import Samples
+from tests.gpusim.driver import TARGETS, access_widths, compiling_for, spilled_bytes
+from tests.processes import ROOT
+
+pytestmark = pytest.mark.kernels
+
+BLOCK = Block(12345, 10**6, 0, 64, 16, 16, 10**6)
+EDGES = [0, 1, 16, 2**31, 2**63 - 1]
+
+
+def meta(*shape, dtype=torch.int64):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def run_op(op, *arguments):
+    """The op's real body: meta tensors would otherwise go to its shape function."""
+    op._opoverload.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *arguments)
+
+
+def rows(block=BLOCK, pad=0):
+    TokenGather(Corpus(meta(2**32, dtype=torch.int16)), Samples(10**6, 512, 512), pad, "dict", "triton").fill(block)
+
+
+def stream_pairs(block=BLOCK, pad=0):
+    TokenGather(Corpus(meta(2**32, dtype=torch.int32)), Samples(10**6, 2048, 2049), pad, "pair", "triton").fill(block)
+
+
+def documents(block=BLOCK, pad=0, packed=False):
+    corpus = Corpus(meta(2**32, dtype=torch.int16), meta(2**29, dtype=torch.uint8))
+    tables = [meta(10**7), meta(10**7, dtype=torch.int32)]
+    tables += [meta(10**6 + 1), meta(10**7, dtype=torch.int32), 7] if packed else []
+    TokenGather(corpus, Samples(10**6, 512, 0, *tables), pad, "dict", "triton").fill(block)
+
+
+def packs(block=BLOCK, pad=0):
+    documents(block, pad, packed=True)
+
+
+def head(count=8192, ignore=-100, dtype=torch.bfloat16, vocab=50257, options=False):
+    hidden, weight = meta(count, 768, dtype=torch.float32), meta(vocab, 768, dtype=torch.float32)
+    bias, weights = (meta(size, dtype=torch.float32) if options else None for size in (vocab, count))
+    settings = ([True, True, options], dtype, ignore, 0.1 * options, "mean", "triton")
+    run_op(linear.op, hidden, weight, bias, meta(count + 1)[count % 2 :][:count], weights, *settings)
+
+
+def head_fp16_with_options():
+    head(dtype=torch.float16, vocab=128_256, options=True)
+
+
+def head_fp32():
+    head(dtype=torch.float32)
+
+
+def plain_logits(count=8192, ignore=-100):
+    for weights in (None, meta(count, dtype=torch.float32)):
+        run_op(logits.op, meta(count, 50257, dtype=torch.bfloat16), meta(count), weights, ignore, 0.0, "mean", "triton")
+
+
+GATHERS = [rows, stream_pairs, documents, packs]
+LOSSES = [head, head_fp16_with_options, head_fp32, plain_logits]
+
+
+def kernels_of(*calls, target=90):
+    with compiling_for(target) as launches:
+        for call in calls:
+            call()
+    assert launches
+    return list({launch.kernel.hash: launch.kernel for launch in launches}.values())
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_kernel_compiles(target):
+    kernels = kernels_of(*GATHERS, *LOSSES, target=target)
+    assert all(kernel.asm["hsaco" if isinstance(target, str) else "cubin"] for kernel in kernels)
+    modules = [importlib.import_module(f"fastfeed.kernels.{path.stem}") for path in (ROOT / "kernels").glob("*.py")]
+    launched = {name for m in modules for name, value in vars(m).items() if getattr(value, "do_not_specialize", None)}
+    assert {kernel.name for kernel in kernels} == launched
+
+
+@pytest.mark.parametrize("call", GATHERS + LOSSES)
+def test_nothing_spills_on_an_h100(call):
+    assert {spilled_bytes(kernel) for kernel in kernels_of(call)} == {0}
+
+
+@pytest.mark.parametrize("call", LOSSES)
+def test_the_loss_loops_move_128_bits_at_a_time(call):
+    for kernel in kernels_of(call):
+        widths = access_widths(kernel, "ld", in_loops=True) + access_widths(kernel, "st", in_loops=True)
+        assert set(widths) == {128}
+
+
+@pytest.mark.parametrize("call", GATHERS)
+def test_the_gathers_store_128_bits_at_a_time(call):
+    [kernel] = kernels_of(call)
+    assert set(access_widths(kernel, "st")) == {128}
+    assert call not in (rows, stream_pairs) or 128 in access_widths(kernel, "ld")
+
+
+@pytest.mark.parametrize("call", GATHERS)
+def test_no_step_epoch_seed_or_short_batch_compiles_again(call):
+    blocks = [BLOCK._replace(**{name: value}) for name in ("key", "first", "end") for value in EDGES]
+    blocks += [BLOCK._replace(**{name: value}) for name in ("samples", "stride") for value in EDGES[1:]]
+    blocks += [BLOCK._replace(key=-1), BLOCK._replace(steps=1, rows=1), BLOCK._replace(steps=3, rows=5)]
+    variants = [*zip(blocks, itertools.repeat(0)), *zip(itertools.repeat(BLOCK), EDGES)]
+    assert len(kernels_of(*(lambda variant=variant: call(*variant) for variant in variants))) == 1
+
+
+@pytest.mark.parametrize("call", [head, plain_logits])
+def test_no_row_count_or_ignore_index_compiles_again(call):
+    variants = [(count, -100) for count in (1, 16, 8191, 50_000)] + [(64, index) for index in EDGES]
+    assert len(kernels_of(*(lambda variant=variant: call(*variant) for variant in variants))) == len(kernels_of(call))

@@ -1,0 +1,138 @@
+"""The Python side of the CUDA path: no waits, no uploads, and the right calls for each kind of card."""
+
+import contextlib
+
+import pytest
+import torch
+
+from fastfeed import FastFeed, backends, fuse
+from tests import test_fusion, test_loss
+from tests.oracles import no_waits, numbered, numbers, tiny_gpt2
+
+
+@pytest.fixture
+def card():
+    from tests.gpusim.cuda import Card
+
+    with contextlib.ExitStack() as stack:
+        yield lambda **options: stack.enter_context(Card(**options))
+
+
+def whole_steps(device, dtype, backend="auto"):
+    """Sets up, and returns a function that trains for an epoch."""
+    model = fuse(tiny_gpt2(pad_token_id=0, resid_pdrop=0.1)).to(device)
+    feed = FastFeed(numbered(5, 8), 2, device=device, backend=backend)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    scaler = torch.amp.GradScaler("cuda", enabled=dtype == torch.float16)
+
+    def epoch():
+        for batch in feed:
+            with torch.autocast("cuda", dtype, enabled=dtype != torch.float32):
+                loss = model(**batch, num_items_in_batch=(batch["shift_labels"] != -100).sum()).loss
+            scaler.scale(loss).backward()
+            scaler.unscale_(optimizer)
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+        return loss
+
+    return epoch
+
+
+@pytest.mark.model
+@pytest.mark.parametrize("dtype", test_loss.TOLERANCE)
+def test_whole_steps_never_wait(gpu, dtype, backend):
+    epoch = whole_steps(gpu, dtype, backend)
+    with no_waits():
+        loss = epoch()
+    assert loss.isfinite()
+
+
+@pytest.mark.model
+@pytest.mark.kernels
+def test_whole_steps_copy_nothing_to_or_from_the_host(card):
+    simulated, epoch = card(), whole_steps(torch.device("cuda", 1), torch.bfloat16)
+    simulated.transfers.clear()
+    epoch()
+    assert simulated.transfers == []
+    assert {launch.kernel.name for launch in simulated.launches} == {"gather_tokens", "cross_entropy_rows"}
+
+
+@pytest.mark.model
+@pytest.mark.parametrize("name", ["labels", "right padding", "left padding", "documents"])
+@pytest.mark.parametrize(("attention", "checkpointing"), [("sdpa", False), ("sdpa", True), ("eager", False)])
+@pytest.mark.parametrize("build", [tiny_gpt2])
+def test_no_mask_or_checkpointing_makes_a_fused_model_wait(gpu, build, name, attention, checkpointing):
+    model, arguments = fuse(build(attention, pad_token_id=0)).to(gpu), test_fusion.call(name, gpu)
+    if checkpointing:
+        model.gradient_checkpointing_enable()
+    with no_waits():
+        model(**arguments).loss.backward()
+    assert model.lm_head.weight.grad.isfinite().all()
+
+
+@pytest.mark.model
+def test_the_stock_model_does_wait(gpu):
+    model, arguments = tiny_gpt2().to(gpu), test_fusion.call("right padding", gpu)
+    with no_waits(), pytest.raises(RuntimeError, match="synchronizing"):
+        model(**arguments)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("capability", "hip", "dtype", "wide_products"),
+    [
+        ((9, 0), None, torch.bfloat16, True),
+        ((7, 5), None, torch.float16, True),
+        ((7, 5), None, torch.bfloat16, False),
+        ((9, 4), "7.0", torch.bfloat16, False),
+    ],
+)
+def test_out_dtype_is_used_only_where_it_exists(card, monkeypatch, capability, hip, dtype, wide_products):
+    from tests.gpusim import tensors
+
+    calls, real = [], tensors.wide_product
+    monkeypatch.setattr(tensors, "wide_product", lambda *args: calls.append(args[1]) or real(*args))
+    card(capability=capability, memory=1 << 19)  # so small that the rows take two chunks
+    monkeypatch.setattr(backends.torch.version, "hip", hip)
+    monkeypatch.setattr("fastfeed.loss.rows.loss_backend", lambda *args: "torch")
+    test_loss.check(test_loss.fused, test_loss.problem(100, dtype=dtype), "cuda:1", test_loss.TOLERANCE[dtype])
+    assert len(calls) == 4 * wide_products
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(("capability", "compiler"), [((6, 1), True), ((9, 0), False)])
+def test_a_card_that_triton_cannot_serve_gets_the_torch_backend(card, monkeypatch, capability, compiler):
+    simulated = card(capability=capability)
+    monkeypatch.setattr(backends, "_has_c_compiler", lambda: compiler)
+    feed = FastFeed(numbered(5), 2, shuffle=False)
+    assert feed.device == torch.device("cuda", 0) and numbers(feed) == list(range(5)) and not simulated.launches
+    with pytest.raises(ValueError, match="capability 6.1" if compiler else "C compiler"):
+        FastFeed(numbered(5), 2, backend="triton")
+
+
+@pytest.mark.kernels
+def test_a_full_card_gives_the_bytes_needed_and_free(card, monkeypatch):
+    card(memory=5000)
+    with pytest.raises(ValueError, match="needs 8,000 bytes on cuda:1 and 5,000 are free"):
+        FastFeed(numbered(1000), 2, device=1)
+
+    def fragmented(*args, **kwargs):
+        raise torch.OutOfMemoryError
+
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="needs 80 bytes"):
+        patch.setattr(torch, "empty", fragmented)
+        FastFeed(numbered(10), 2)
+
+
+def test_mps_is_chosen_after_cuda_and_gets_the_torch_backend(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    with pytest.raises(ValueError, match="no MPS"):
+        backends.choose_device("mps")
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    device = backends.choose_device(None)
+    assert (device.type, backends.feed_backend("auto", device)) == ("mps", "torch")
+    with pytest.raises(ValueError, match="no backend for mps"):
+        backends.loss_backend("triton", device)

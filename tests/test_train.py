@@ -1,0 +1,144 @@
+import json
+import re
+import signal
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from fastfeed.cli import loop, report
+from tests.oracles import error, weights
+
+pytestmark = pytest.mark.model
+
+TEXT = " ".join(f"Line {number % 7} says hello." for number in range(40))
+
+
+@pytest.fixture
+def train(command, tiny_model, tmp_path):
+    (tmp_path / "text.txt").write_text(TEXT)
+
+    def run(*options, out="run", data="text.txt"):
+        usual = ("--model", tiny_model, "--seq-len", 16, "--batch-size", 4, "--lr", 0.01, "--device", "cpu")
+        return command("train", *([tmp_path / data] if data else []), *usual, "--out", tmp_path / out, *options)
+
+    return run
+
+
+def checkpoint(folder):
+    return torch.load(folder / "checkpoint.pt")
+
+
+def final_weights(folder):
+    return torch.cat([tensor.flatten() for tensor in checkpoint(folder)["model"].values()])
+
+
+def interrupt_at(monkeypatch, step):
+    advance, calls = report.Display.advance, iter(range(1, 10**6))
+
+    def interrupting(display):
+        advance(display)
+        if next(calls) == step:
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(report.Display, "advance", interrupting)
+
+
+def test_a_run_learns_and_leaves_a_model_a_plot_and_a_sample(train, tmp_path, device):
+    status, out, err = train("--steps", 12, "--device", device, "--seq-len", 8)
+    assert (status, err) == (0, "")
+    before, after = map(float, re.search(r"validation loss (\S+) -> (\S+);", out).groups())
+    assert after < 0.9 * before and "tokens/s" in out and "left" in out and "sample:" in out
+    assert re.search(r"on cpu in float32|on cuda:\d \(.*\) in b?float16", out)
+    assert (tmp_path / "run/loss.png").read_bytes().startswith(b"\x89PNG")
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "run").config.vocab_size == 257
+    assert AutoTokenizer.from_pretrained(tmp_path / "run").eos_token_id == 256
+
+
+@pytest.mark.kernels
+def test_a_turing_card_trains_in_fp16_with_a_loss_scale(train, tmp_path):
+    from tests.gpusim.cuda import Card
+
+    with Card(capability=(7, 5)):
+        status, out, _ = train("--steps", 2, "--device", "cuda:1")
+    assert status == 0 and "in float16" in out and checkpoint(tmp_path / "run")["scaler"]["scale"] > 1
+
+
+def test_with_no_file_it_trains_on_pythons_manual(train):
+    status, out, _ = train(data=None)
+    assert status == 0 and "step 20/20" in out
+
+
+def test_ctrl_c_saves_and_resume_ends_as_an_uninterrupted_run(train, command, tmp_path, monkeypatch):
+    assert train("--epochs", 3, "--accumulate", 4, out="whole")[0] == 0
+    interrupt_at(monkeypatch, 5)
+    status, out, _ = train("--epochs", 3, "--accumulate", 4)
+    assert status == 130 and "--resume" in out and checkpoint(tmp_path / "run")["history"]["step"] == 5
+    assert command("train", "--resume", "--out", tmp_path / "run", "--device", "cpu")[0] == 0
+    assert torch.equal(final_weights(tmp_path / "run"), final_weights(tmp_path / "whole"))
+
+
+def test_accumulation_equals_one_large_batch(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.nn.Dropout, "forward", lambda self, x: x)
+    train("--steps", 3, "--batch-size", 6, out="large")
+    train("--steps", 3, "--batch-size", 2, "--accumulate", 3)
+    assert error(final_weights(tmp_path / "run"), final_weights(tmp_path / "large")) < 1e-4
+
+
+def test_early_stopping_keeps_the_best_model(train, tmp_path, monkeypatch):
+    losses, seen = iter([5.0, 4.0, 3.0, 3.5, 3.2]), []
+    monkeypatch.setattr(loop, "validate", lambda model, *_: seen.append(weights(model)) or next(losses))
+    status, out, _ = train("--steps", 50, "--eval-every", 1, "--patience", 2)
+    assert status == 0 and "stopped early" in out and checkpoint(tmp_path / "run")["history"]["step"] == 4
+    assert torch.equal(weights(AutoModelForCausalLM.from_pretrained(tmp_path / "run")), seen[2])
+
+
+@pytest.mark.parametrize("steps", [1, 2, 1000])
+def test_the_schedule_spans_the_run(steps):
+    rates = [loop.learning_rate(step, steps, 1.0) for step in range(steps)]
+    assert max(rates) == 1 and min(rates) > 0.01 and rates[steps // 2] > 0.5
+    assert steps < 10 or (rates[0] < 0.05 and rates[-1] == pytest.approx(0.1, abs=1e-3))
+
+
+def test_a_finished_run_is_never_overwritten_silently(train, tmp_path):
+    train("--steps", 2)
+    before = final_weights(tmp_path / "run")
+    status, _, err = train("--steps", 3)
+    assert status == 1 and "--overwrite" in err
+    assert train("--resume")[0] == 0 and torch.equal(final_weights(tmp_path / "run"), before)
+    assert train("--steps", 3, "--resume")[0] == 0 and checkpoint(tmp_path / "run")["history"]["step"] == 3
+    assert train("--steps", 1, "--overwrite")[0] == 0 and checkpoint(tmp_path / "run")["history"]["step"] == 1
+
+
+def test_a_run_that_cannot_be_resumed_is_left_as_it_was(train, tmp_path):
+    train("--steps", 2)
+    settings = (tmp_path / "run/run.json").read_text()
+    assert "other data" in train("--resume", "--seq-len", 8)[2]
+    (tmp_path / "run/checkpoint.pt").write_bytes(b"PK\x03\x04 cut")
+    assert "damaged" in train("--resume")[2] and (tmp_path / "run/run.json").read_text() == settings
+    (tmp_path / "run/run.json").write_text(json.dumps({"version": 2}))
+    assert "upgrade" in train("--resume")[2]
+
+
+@pytest.mark.parametrize(
+    ("options", "data", "message"),
+    [
+        ([], "absent.txt", "does not exist"),
+        ([], "short.txt", "too few"),
+        (["--seq-len", 64], "text.txt", "context"),
+        (["--steps", 0], "text.txt", "--steps"),
+        (["--bogus"], "text.txt", "--bogus"),
+        (["--device", "tpu"], "text.txt", "not a device"),
+        (["--model", "./no/such/folder"], "text.txt", "cannot load"),
+        (["--resume", "--overwrite"], "text.txt", "contradict"),
+    ],
+)
+def test_user_errors_are_one_line_and_write_nothing(train, tmp_path, options, data, message):
+    (tmp_path / "short.txt").write_text("hello")
+    status, _, err = train(*options, data=data)
+    assert status != 0 and message in err and err.count("\n") == 1 and not (tmp_path / "run").exists()
+
+
+def test_a_diverging_run_stops_with_a_message(train):
+    status, _, err = train("--steps", 10, "--lr", 1e30)
+    assert status == 1 and "lower --lr" in err

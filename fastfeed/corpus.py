@@ -47,6 +47,8 @@ def allocate(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tens
     )
     if free is not None and needed > free:
         raise problem
+    if device.type == "cpu" and count:  # numpy asks for huge pages, which spare a shuffled read its TLB misses
+        return torch.from_numpy(np.empty(needed, np.uint8)).view(dtype)
     try:
         return torch.empty(count, dtype=dtype, device=device)
     except torch.OutOfMemoryError as error:  # enough in total, but not in one piece

@@ -63,13 +63,20 @@ def _round_key(key: int, index: int) -> int:
 
 
 @register_jitable
-def _permute(x: Any, key: int, bits: int) -> Any:
+def _round_keys(key: int) -> tuple[int, ...]:
+    """One for each of ROUNDS. numba keeps a tuple in registers, and can build one only by spelling it out."""
+    first = _round_key(key, 0), _round_key(key, 1), _round_key(key, 2), _round_key(key, 3)
+    return (*first, _round_key(key, 4), _round_key(key, 5), _round_key(key, 6), _round_key(key, 7))
+
+
+@register_jitable
+def _permute(x: Any, keys: tuple[int, ...], bits: int) -> Any:
     low_bits = bits // 2
     low_mask, high_mask = (1 << low_bits) - 1, (1 << (bits - low_bits)) - 1
     high, low = x >> low_bits, x & low_mask
     for index in range(0, ROUNDS, 2):
-        high = high ^ (mix(low ^ _round_key(key, index)) & high_mask)
-        low = low ^ (mix(high ^ _round_key(key, index + 1)) & low_mask)
+        high = high ^ (mix(low ^ keys[index]) & high_mask)
+        low = low ^ (mix(high ^ keys[index + 1]) & low_mask)
     return (high << low_bits) | low
 
 
@@ -78,18 +85,20 @@ def _walk(
     out: np.ndarray, bits: int, key: int, samples: int, first: int, steps: int, rows: int, stride: int, end: int
 ) -> int:
     """Fill `out` with a block's samples. Returns the longest walk."""
-    longest = 0
     for step in range(steps):
         for row in range(rows):
-            x = first + step * stride + row
-            if x >= end:
-                x = FILLER
-            elif key != UNSHUFFLED:
-                x, walked = _permute(x, key, bits), 1
-                while x >= samples:
-                    x, walked = _permute(x, key, bits), walked + 1
-                longest = max(longest, walked)
-            out[step * rows + row] = x
+            position = first + step * stride + row
+            out[step * rows + row] = position if position < end else FILLER
+    if key == UNSHUFFLED:
+        return 0
+    keys, longest = _round_keys(key), 1
+    for at in range(len(out)):  # apart from the walks, so that it vectorizes
+        out[at] = FILLER if out[at] == FILLER else _permute(out[at], keys, bits)
+    for at in range(len(out)):
+        walked = 1
+        while out[at] >= samples:
+            out[at], walked = _permute(out[at], keys, bits), walked + 1
+        longest = max(longest, walked)
     return longest
 
 
@@ -106,11 +115,11 @@ def samples_with_torch(block: Block, device: torch.device) -> torch.Tensor:
     position = block.first + index // block.rows * block.stride + index % block.rows
     filler = position >= block.end
     x = position.masked_fill(filler, 0)
-    small = block.bits <= TABLE_BITS
+    keys, small = _round_keys(block.key), block.bits <= TABLE_BITS
     longest = _walk(np.empty(len(index), np.int64), block.bits, *block)
     if longest and small:
-        table = _permute(torch.arange(1 << block.bits, device=device), block.key, block.bits)
+        table = _permute(torch.arange(1 << block.bits, device=device), keys, block.bits)
     for walked in range(longest):
-        moved = table[x] if small else _permute(x, block.key, block.bits)
+        moved = table[x] if small else _permute(x, keys, block.bits)
         x = torch.where(x >= block.samples, moved, x) if walked else moved
     return x.masked_fill(filler, FILLER)

@@ -8,7 +8,7 @@ import torch
 from fastfeed.gather import Gather
 from fastfeed.order import Block
 
-CPU_BLOCK_BYTES = 3 << 18  # stays in a core's L2 cache: 4 batches of 16 x 512
+CPU_BLOCK_BYTES = 3 << 19  # 8 batches of 16 x 512: enough to share the cost of a call, and still in cache
 DEVICE_BLOCK_BYTES = 32 << 20  # two blocks are alive at a time
 MAX_BLOCK_STEPS = 64  # by here a launch costs each batch less than its views do
 

@@ -41,7 +41,8 @@ def train(
     autocast = torch.autocast(device.type, precision, enabled=precision != torch.float32)
     scaler = torch.amp.GradScaler(device.type, enabled=precision == torch.float16)  # one, for the whole run
     matrices, vectors = ([p for p in model.parameters() if (p.ndim > 1) == decay] for decay in (True, False))
-    optimizer = torch.optim.AdamW([{"params": matrices}, {"params": vectors, "weight_decay": 0.0}], fused=True)
+    optimizer = torch.optim.AdamW(matrices, fused=True)
+    optimizer.add_param_group({"params": vectors, "weight_decay": 0.0})
     stateful = {"model": model, "optimizer": optimizer, "scaler": scaler, "feed": feed}
     history = folder.restore(stateful) or History(validation=[(0, validate(model, held_out, autocast))])
 

@@ -47,13 +47,14 @@ def fuse(model: Model) -> Model:
     """
     if _is_fused(model):
         return model
-    family = _family(type(model))
+    kind: type = type(model)
+    family = _family(kind)
     if "forward" in vars(model):
         raise ValueError(
             f"this {type(model).__name__}'s forward has been replaced, as accelerate's prepare() and device maps do; "
             "call fuse() before them"
         )
-    model.__class__ = _fused_class(type(model))
+    model.__class__ = _fused_class(kind)
     for module in list(model.modules()):
         if any(kind.__name__ == family.attention for kind in type(module).__mro__):
             module.register_forward_pre_hook(attention.drop_marker, with_kwargs=True)

@@ -61,7 +61,7 @@ def from_array(array: Array) -> Tokens:
     tokens = Tokens(Raveled(array), width=array.shape[1] if array.ndim == 2 else None)
     head = tokens.ids[:4096]
     if head.dtype.kind not in "iu":
-        odd = np.flatnonzero(head != np.floor(head)) if head.dtype.kind == "f" else []
+        odd = np.flatnonzero(head != np.floor(head)) if head.dtype.kind == "f" else head[:0]
         example = f" ({head[odd[0]]} at {tokens.place(int(odd[0]))})" if len(odd) else ""
         raise TypeError(f"tokens has dtype {array.dtype}{example}; ids are integers: convert with .long() if they are")
     return tokens

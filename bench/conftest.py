@@ -1,0 +1,64 @@
+"""The `measure` fixture, and the table of targets that ends a run."""
+
+import gc
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from bench import machine, report
+
+RESULTS = []
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("benchmark_only"):
+        for item in items:
+            if "benchmark" in item.fixturenames:
+                item.add_marker(pytest.mark.skip(reason="benchmarks run with --benchmark-only"))
+
+
+def _save(record):
+    """At once, so that a crash in a later benchmark loses nothing."""
+    RESULTS.append(record)
+    if path := os.environ.get("FASTFEED_RESULTS"):
+        with Path(path).open("a", encoding="utf-8") as file:
+            print(json.dumps(record), file=file)
+
+
+@pytest.fixture
+def measure(benchmark):
+    """Time `function`, which does `count` units of work."""
+
+    def run(group, name, function, *, count=1, unit="call", rounds=5, warm=True, memory=False, wait=True, **extra):
+        def timed():
+            function()
+            if wait:
+                machine.synchronize()
+
+        if warm:
+            function()
+        if memory:
+            extra["peak_bytes"] = machine.peak_bytes(function)
+        gc.collect()
+        benchmark.group, benchmark.name = group, name
+        benchmark.pedantic(timed, setup=machine.synchronize, rounds=machine.sized(rounds, 1))
+        stats = benchmark.stats.stats
+        record = {"group": group, "name": name, "unit": unit, "seconds": stats.median / count, **extra}
+        record["spread"] = (stats.max - stats.min) / stats.median
+        benchmark.extra_info.update(record)
+        _save(record)
+
+    return run
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_benchmark_update_json(output_json):
+    output_json["fastfeed"] = {"machine": machine.describe(), "results": RESULTS}
+
+
+def pytest_terminal_summary(terminalreporter):
+    if RESULTS:
+        terminalreporter.section("fastfeed")
+        terminalreporter.write_line(report.markdown({"machine": machine.describe(), "results": RESULTS}))

@@ -1,0 +1,59 @@
+"""Turn benchmark results into Markdown tables."""
+
+from typing import Any
+
+from bench.targets import OURS, TARGETS, Target
+
+Row = dict[str, Any]
+
+
+def duration(seconds: float) -> str:
+    scale, unit = next((pair for pair in ((1, "s"), (1e-3, "ms"), (1e-6, "us")) if seconds >= pair[0]), (1e-9, "ns"))
+    return f"{seconds / scale:.3g} {unit}" if seconds / scale < 999 else f"{seconds / scale:.0f} {unit}"
+
+
+def table(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *rows]) + "\n"
+
+
+def groups(results: list[Row]) -> dict[str, list[Row]]:
+    return {name: [row for row in results if row["group"] == name] for name in (row["group"] for row in results)}
+
+
+def _target_row(target: Target, run: dict[str, Any]) -> list[str]:
+    here = target.device == run["machine"]["device"] and not run["machine"]["rehearsal"]
+    verdict = target.judge(run["results"]) if here else None
+    show = duration if target.peer is None else "{:.3g}x".format
+    what = target.group + ("" if target.ours == OURS else f" ({target.ours})")
+    what += (", peak memory" if target.metric == "peak_bytes" else "") + (
+        f", against {target.peer}" if target.peer else ""
+    )
+    outcome = ["", "unmeasured"] if verdict is None else [show(verdict[0]), "met" if verdict[1] else "**missed**"]
+    return [what, "CPU" if target.device == "cpu" else "H100", show(target.goal), *outcome]
+
+
+def _group_table(rows: list[Row]) -> str:
+    ours = next((row["seconds"] for row in rows if row["name"] == OURS), rows[0]["seconds"])
+    columns = {
+        f"time a {rows[0]['unit']}": ("seconds", duration),
+        "relative": ("seconds", lambda seconds: f"{seconds / ours:.2f}x"),
+        "spread": ("spread", "{:.0%}".format),
+        "peak memory": ("peak_bytes", lambda size: f"{size / 1e6:,.0f} MB"),
+        "gradient error": ("error", "{:.1e}".format),
+        "useful tokens": ("fill", "{:.1%}".format),
+    }
+    shown = {title: column for title, column in columns.items() if any(row.get(column[0]) for row in rows)}
+    cells = [[row["name"], *("" if row.get(k) is None else show(row[k]) for k, show in shown.values())] for row in rows]
+    return table([rows[0].get("shape", ""), *shown], cells)
+
+
+def markdown(run: dict[str, Any]) -> str:
+    machine = run["machine"]
+    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+    parts = [f"Measured on {machine['name']}, with {versions}.\n"]
+    if machine["rehearsal"]:
+        parts.append("**A rehearsal at toy sizes: these times mean nothing.**\n")
+    parts.append(table(["target", "set for", "goal", "measured", ""], [_target_row(target, run) for target in TARGETS]))
+    for group, rows in groups(run["results"]).items():
+        parts += [f"### {group[0].upper()}{group[1:]}\n", _group_table(rows)]
+    return "\n".join(parts)

@@ -1,0 +1,34 @@
+"""The speed targets. Each compares fastfeed with the best of some peers, within one run."""
+
+from dataclasses import dataclass
+from typing import Any
+
+OURS = "fastfeed"
+
+
+@dataclass(frozen=True)
+class Target:
+    group: str
+    peer: str | None  # the start of the peers' names; None for a limit in seconds
+    goal: float  # peer / fastfeed at least, or that limit
+    device: str = "cpu"
+    metric: str = "seconds"
+    ours: str = OURS
+
+    def judge(self, results: list[dict[str, Any]]) -> tuple[float, bool] | None:
+        """The figure and whether it meets the goal, or None if it was not measured."""
+        rows = [row for row in results if row["group"] == self.group and row.get(self.metric)]
+        ours = [row[self.metric] for row in rows if row["name"] == self.ours]
+        if self.peer is None:
+            return (ours[0], ours[0] <= self.goal) if ours else None
+        peers = [row[self.metric] for row in rows if row["name"].startswith(self.peer)]
+        return (min(peers) / ours[0], min(peers) / ours[0] >= self.goal) if ours and peers else None
+
+
+TARGETS = [
+    Target("feed", "DataLoader", 8),
+    Target("feed", "indexing", 1.5),
+    Target("first batch of an epoch", "fastfeed, a tenth of the rows", 0.5),
+    Target("loss", "eager", 1),
+    Target("loss", "eager", 3, metric="peak_bytes"),
+]

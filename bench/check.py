@@ -27,6 +27,7 @@ Stage = tuple[str, float, list[str]]
 BENCHMARKS: list[Stage] = [
     ("loss", 2, ["bench/test_loss.py"]),
     ("feed", 1, ["bench/test_feed.py"]),
+    ("packing", 1, ["bench/test_packing.py"]),
 ]
 
 

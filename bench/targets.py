@@ -31,4 +31,8 @@ TARGETS = [
     Target("first batch of an epoch", "fastfeed, a tenth of the rows", 0.5),
     Target("loss", "eager", 1),
     Target("loss", "eager", 3, metric="peak_bytes"),
+    Target("planning packs", None, 2, ours="fastfeed, a tenth of the documents"),
+    Target("planning packs", "fastfeed, a tenth of the documents", 1 / 12),
+    Target("training on messages", "padded to 512", 12),
+    Target("training on messages", "padded to the longest", 2),
 ]

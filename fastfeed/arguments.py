@@ -1,7 +1,11 @@
 """Checks on the arguments of the public API, DataLoader's among them."""
 
 import operator
+import os
 from typing import Any
+
+import numpy as np
+import torch
 
 WITHOUT_EFFECT = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor")  # there are no workers
 ONLY_ABOUT_WORKERS = ("timeout", "multiprocessing_context", "pin_memory_device", "in_order")
@@ -43,3 +47,26 @@ def check_dataloader_arguments(arguments: dict[str, Any]) -> None:
                 raise TypeError(f"FastFeed takes no `{name}`: {INSTEAD[name]}")
         elif name not in WITHOUT_EFFECT + ONLY_ABOUT_WORKERS:
             raise TypeError(f"FastFeed got an unexpected keyword argument {name!r}; see help(FastFeed)")
+
+
+def token_dtype(value: Any) -> np.dtype | None:
+    if value is None:
+        return None
+    try:
+        dtype = np.dtype(str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else value)
+    except TypeError:
+        dtype = np.dtype(object)
+    if dtype.kind not in "iu":
+        raise ValueError(f"token_dtype={value!r} is no integer type; use 'uint16', 'uint32', 'int64' or the like")
+    return dtype
+
+
+def tokenizer(value: Any) -> Any:
+    """A transformers tokenizer, loaded if it is given by name."""
+    if isinstance(value, str | os.PathLike):
+        from fastfeed.integrations import pretrained
+
+        return pretrained.tokenizer(os.fspath(value))
+    if value is not None and not (callable(value) and hasattr(value, "get_vocab")):
+        raise TypeError(f"tokenizer is a {type(value).__name__}; pass a transformers tokenizer, or its name")
+    return value

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from fastfeed import backends, corpus, samples, source
-from fastfeed.arguments import check_dataloader_arguments, integer, one_of, optional_integer
-from fastfeed.gather.tokens import TokenGather
-from fastfeed.order import UNSHUFFLED, hash_key
+from fastfeed import arguments, backends, samples, source
+from fastfeed.arguments import integer, one_of, optional_integer
+from fastfeed.order import UNSHUFFLED, hash_key, samples_on_host
 from fastfeed.prefetch import prefetcher
 from fastfeed.schedule import Schedule
-from fastfeed.state import State, describe_tokens
+from fastfeed.stages import Options, TokenStages
+from fastfeed.state import State
 
 
 @dataclass(slots=True)
@@ -40,26 +40,42 @@ class FastFeed:
         output: str = "dict",
         device: torch.device | str | int | None = None,
         vocab_size: int | None = None,
+        pad_id: int | None = None,
+        eos_id: int | None = None,
+        pack: bool = False,
+        tokenizer: Any = None,
+        token_dtype: Any = None,
         backend: str = "auto",
         **dataloader_arguments: Any,
     ) -> None:
-        check_dataloader_arguments(dataloader_arguments)
+        arguments.check_dataloader_arguments(dataloader_arguments)
         self.batch_size = integer("batch_size", batch_size, 1)
         self.device = backends.choose_device(device)
         self._seed, self._shuffle = integer("seed", seed), bool(shuffle)
-        self._place = _Place()
-        seq_len = optional_integer("seq_len", seq_len, 1, samples.MAX_SEQ_LEN)
-        vocab_size = optional_integer("vocab_size", vocab_size, 1)
-        output, backend = one_of("output", output, "dict", "pair"), backends.feed_backend(backend, self.device)
-        data = source.read(tokens)
+        self.drop_last, self._place = bool(drop_last), _Place()
+        if pack and output == "pair":
+            raise ValueError("pack=True needs output='dict': a pair has no position_ids to keep documents apart")
+        recipe = source.Recipe(
+            pad_id=optional_integer("pad_id", pad_id, -(2**63), 2**63 - 1),
+            eos_id=optional_integer("eos_id", eos_id, 0, 2**32 - 1),
+            tokenizer=arguments.tokenizer(tokenizer),
+            token_dtype=arguments.token_dtype(token_dtype),
+        )
+        options = Options(
+            device=self.device,
+            backend=backends.feed_backend(backend, self.device),
+            output=one_of("output", output, "dict", "pair"),
+            seq_len=optional_integer("seq_len", seq_len, 1, samples.MAX_SEQ_LEN),
+            pack=bool(pack),
+            vocab_size=optional_integer("vocab_size", vocab_size, 1),
+            pads=(recipe.pad_id, recipe.eos_id, getattr(recipe.tokenizer, "eos_token_id", None)),
+        )
         with torch.inference_mode(False):
-            cut = samples.cut(data, seq_len, self.device)
-            gather = TokenGather(corpus.load(data, self.device, vocab_size), cut, 0, output, backend)
-        self._data = describe_tokens(data, cut.seq_len, False)
-        self._prefetch = prefetcher(gather, self.device)
-        self._schedule = Schedule(cut.count, self.batch_size, bool(drop_last))
+            self._stages = TokenStages(source.read(tokens, recipe), options, self._seed)
+        self._prefetch = prefetcher(self._stages.gather, self.device)
         if len(self) == 0:
-            raise ValueError(f"{cut.count} samples make no batch of {batch_size}; lower batch_size or unset drop_last")
+            count = self._stages.count
+            raise ValueError(f"{count} samples make no batch of {batch_size}; lower batch_size or unset drop_last")
 
     @property
     def nbytes(self) -> int:
@@ -72,12 +88,10 @@ class FastFeed:
 
     def __iter__(self) -> Iterator[Any]:
         """One epoch, or what is left of a restored one. Nothing changes until a batch is drawn."""
-        schedule, place = self._schedule, self._place
-        if place.taken or not (place.named or schedule.steps(place.position)):
-            place = self._place = _Place(place.epoch + 1)
+        schedule = self._schedule
+        place = self._place = self._next_place()
         place.taken = True
-        key = hash_key(self._seed, place.epoch) if self._shuffle else UNSHUFFLED
-        blocks = schedule.blocks(key, place.position, self._prefetch.steps_a_block(self.batch_size))
+        blocks = schedule.blocks(self._key(place.epoch), place.position, self._prefetch.steps_a_block(self.batch_size))
         stride, count = schedule.stride, schedule.samples
         for batch in self._prefetch.batches(blocks):
             place.position = min(place.position + stride, count)
@@ -92,11 +106,37 @@ class FastFeed:
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch handed out: small, JSON-serialisable and versioned."""
-        return State(self._seed, self._shuffle, self._place.epoch, self._place.position, self._data).to_dict()
+        return State(
+            self._seed, self._shuffle, self._place.epoch, self._place.position, self._stages.description
+        ).to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from `state`, with its seed. The batch size may differ; the data may not."""
         saved = State.from_dict(state)
-        saved.check_fits(self._data, self._shuffle)
-        integer("the state's position", saved.position, 0, self._schedule.samples)
+        saved.check_fits(self._stages.description, self._shuffle)
+        stages = self._stages if saved.seed == self._seed else self._stages.reseeded(saved.seed)
+        integer("the state's position", saved.position, 0, stages.count)
+        if stages is not self._stages:
+            self._stages, self._prefetch = stages, prefetcher(stages.gather, self.device)
         self._seed, self._place = saved.seed, _Place(saved.epoch, saved.position)
+
+    def __repr__(self) -> str:
+        """Accounts for every token of the next epoch."""
+        schedule = self._schedule
+        dropped = samples_on_host(schedule.dropped(self._key(self._next_place().epoch)))
+        facts = [f"on {self.device}", f"{self.nbytes:,} bytes", f"{schedule.samples:,} samples"]
+        facts += [f"{len(self):,} steps of {self.batch_size}", *self._stages.summary(dropped, 0)]
+        return f"FastFeed({', '.join(facts)})"
+
+    @property
+    def _schedule(self) -> Schedule:
+        return Schedule(self._stages.count, self.batch_size, self.drop_last)
+
+    def _next_place(self) -> _Place:
+        place = self._place
+        if place.taken or not (place.named or self._schedule.steps(place.position)):
+            return _Place(place.epoch + 1)
+        return place
+
+    def _key(self, epoch: int) -> int:
+        return hash_key(self._seed, epoch) if self._shuffle else UNSHUFFLED

@@ -29,3 +29,8 @@ class Schedule:
             yield Block(key, self.samples, first, steps, self.batch_size, self.stride, self.samples)
         if self.steps(position) > full:
             yield Block(key, self.samples, self.samples - tail, 1, tail, self.stride, self.samples)
+
+    def dropped(self, key: int) -> Block:
+        """The positions that a whole epoch does not reach."""
+        served = min(self.steps() * self.stride, self.samples)
+        return Block(key, self.samples, served, 1, self.samples - served, 0, self.samples)

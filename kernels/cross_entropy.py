@@ -8,8 +8,8 @@ from fastfeed.loss.rows import Rows
 
 VECTOR = tl.constexpr(8)  # logits in a 128-bit access at 16 bits each; fp32 makes two accesses of them
 LOWEST = tl.constexpr(-3.4028234663852886e38)  # a finite start for the maximum, since -inf minus -inf is NaN
-MAX_COLUMNS = 8192  # 16 warps a row keep few rows in flight, so that the second read of one should hit L2
-COLUMNS_A_WARP = 512  # 16 logits a thread
+WARP_BYTES = 1024  # two 128-bit loads a thread; more spills registers in fp32
+MAX_WARPS = 16  # wide programs keep few rows in flight, so that the second read of one should hit L2
 
 
 @triton.jit
@@ -99,7 +99,7 @@ def cross_entropy_rows(
 
 def run(rows: Rows) -> None:
     count, width = rows.logits.shape
-    columns = min(MAX_COLUMNS, max(COLUMNS_A_WARP, triton.next_power_of_2(rows.vocab)))
+    warps = min(MAX_WARPS, triton.next_power_of_2(triton.cdiv(rows.vocab * rows.logits.itemsize, WARP_BYTES)))
     with launch_on(rows.logits.device):
         cross_entropy_rows[(count,)](
             rows.logits,
@@ -114,6 +114,6 @@ def run(rows: Rows) -> None:
             VOCAB=rows.vocab,
             WIDTH=width,
             SMOOTH=rows.smoothing > 0,
-            COLUMNS=columns,
-            num_warps=columns // COLUMNS_A_WARP,
+            COLUMNS=warps * WARP_BYTES // rows.logits.itemsize,
+            num_warps=warps,
         )

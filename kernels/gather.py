@@ -8,7 +8,8 @@ from fastfeed.backends import launch_on
 from fastfeed.corpus import Corpus
 from fastfeed.kernels.order import BLOCK_ARGUMENTS, FILLER, block_arguments, sample_in_row
 from fastfeed.order import Block
-from fastfeed.samples import IGNORE_INDEX, Samples
+from fastfeed.samples import Samples
+from fastfeed.source.flat import IGNORE_INDEX
 
 IGNORE = tl.constexpr(IGNORE_INDEX)
 MAX_COLUMNS = 1024  # a program's share of a row: 8 tokens, one 128-bit load, for each of 128 threads

@@ -122,7 +122,7 @@ def test_dataloader_arguments_are_accepted_or_explained():
         ([[1, 2], [3, 4.5]], {}, "document 1 holds 4.5"),
         ([[1, 2], 3], {}, "document 1 is 3"),
         ([[[1, 2]], [[3, 4]]], {}, "not a flat sequence"),
-        (torch.ones(2, 2, dtype=torch.bool), {}, "dtype torch.bool"),
+        (torch.ones(2, 2, dtype=torch.bool), {}, "dtype bool"),
         (torch.zeros(2, 2, 2).long(), {}, r"shape \(2, 2, 2\)"),
         (torch.zeros(0, 4).long(), {}, "empty"),
         (torch.zeros(2, 4, device="meta").long(), {}, "meta"),

@@ -211,3 +211,8 @@ def test_real_gpt2_under_bf16_has_a_third_of_the_stock_gradient_error(hardware):
     for ours, theirs, exact in zip(*results, strict=True):
         print(f"gradient error: fastfeed {error(ours, exact):.2%}, stock {error(theirs, exact):.2%}")
         assert error(ours, exact) < min(0.01, error(theirs, exact) / 3)
+
+
+def test_rows_longer_than_the_context_are_refused():
+    with pytest.raises(ValueError, match="36 tokens are longer than the model's context"):
+        fuse(tiny_gpt2())(IDS.repeat(1, 3))

@@ -7,7 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from fastfeed.cli import loop, report
-from tests.oracles import error, weights
+from tests import writers
+from tests.oracles import error, numbered, weights
 
 pytestmark = pytest.mark.model
 
@@ -142,3 +143,25 @@ def test_user_errors_are_one_line_and_write_nothing(train, tmp_path, options, da
 def test_a_diverging_run_stops_with_a_message(train):
     status, _, err = train("--steps", 10, "--lr", 1e30)
     assert status == 1 and "lower --lr" in err
+
+
+@pytest.mark.parametrize("write", [writers.nanogpt, writers.megatron, writers.parquet, writers.prepared])
+def test_token_files_are_packed_by_default(train, tmp_path, write):
+    path = write(tmp_path / "a", [[*range(40, 42 + number % 7), 256] for number in range(60)])
+    status, out, _ = train("--steps", 1, data=path)
+    assert status == 0 and "packed rows" in out
+    assert "packed rows" not in train("--steps", 1, "--no-pack", "--overwrite", data=path)[1]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (numbered(50, 64), "longer than the model's context"),
+        (numbered(255, 4), "token 257 at row 254, column 3 is outside the vocabulary"),
+        ({"input_ids": numbered(50), "labels": numbered(50) + 1}, "shift them twice"),
+    ],
+)
+def test_data_that_does_not_suit_the_model_is_refused_before_training(command, tiny_model, tmp_path, data, message):
+    torch.save(data, tmp_path / "a.pt")
+    status, _, err = command("train", tmp_path / "a.pt", "--model", tiny_model, "--out", tmp_path / "run")
+    assert status == 1 and message in err and not (tmp_path / "run").exists()

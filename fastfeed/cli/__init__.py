@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +10,13 @@ import torch
 import typer
 from typer import Argument, Option
 
+from fastfeed.cli.settings import Settings
+
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+PadId = Annotated[int | None, Option(help="The id that pads the rows of a token file.")]
+TokenDtype = Annotated[str | None, Option(help="The width of a headerless token file, such as uint32.")]
+TextColumn = Annotated[str | None, Option(help="The field or column that holds the text.  [default: text]")]
 
 
 @app.callback(invoke_without_command=True)
@@ -21,7 +28,9 @@ def _commands(context: typer.Context) -> None:
 
 @app.command()
 def train(
-    data: Annotated[list[Path] | None, Argument(help="A text file. Without it, Python's own manual.")] = None,
+    data: Annotated[
+        list[Path] | None, Argument(help="Text or token files, or folders. Without any, Python's manual.")
+    ] = None,
     model: Annotated[str | None, Option(help="A name or a folder.  [default: distilbert/distilgpt2]")] = None,
     steps: Annotated[int | None, Option(min=1, help="Optimizer steps; overrides --epochs.")] = None,
     epochs: Annotated[int | None, Option(min=1, help="Passes over the data.  [default: 1]")] = None,
@@ -32,6 +41,10 @@ def train(
     eval_every: Annotated[int | None, Option(min=1, help="Steps between validations and checkpoints.")] = None,
     patience: Annotated[int | None, Option(min=0, help="Stop after this many with no gain.  [default: 3]")] = None,
     seed: Annotated[int | None, Option(help="For the order and dropout.  [default: 0]")] = None,
+    pack: Annotated[bool | None, Option("--pack/--no-pack", help="Several documents a row.  [default: pack]")] = None,
+    pad_id: PadId = None,
+    token_dtype: TokenDtype = None,
+    column: TextColumn = None,
     device: Annotated[str | None, Option(help="Such as cuda:1 or cpu.  [default: the best present]")] = None,
     out: Annotated[Path, Option(help="The run's folder; from_pretrained opens it.")] = Path("runs/fastfeed"),
     resume: Annotated[bool, Option("--resume", help="Go on with the run in --out, and its settings.")] = False,
@@ -44,10 +57,29 @@ def train(
     raise typer.Exit(session.run(given))
 
 
+@app.command()
+def prepare(
+    data: Annotated[list[Path], Argument(help="Text, JSON Lines or CSV files, or folders of them.")],
+    out: Annotated[Path | None, Option(help="[default: the first input, with .safetensors]")] = None,
+    model: Annotated[str, Option("--model", "--tokenizer", help="Whose tokenizer to use.")] = Settings.model,
+    pad_id: PadId = None,
+    token_dtype: TokenDtype = None,
+    column: TextColumn = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace --out.")] = False,
+) -> None:
+    """Tokenize once, into a file that opens at once."""
+    from fastfeed.cli.data import prepare_file
+
+    settings = Settings(0, 0, list(map(str, data)), model, pad_id=pad_id, token_dtype=token_dtype, column=column)
+    prepare_file(settings, out or data[0].absolute().with_suffix(".safetensors"), overwrite)
+
+
 def main() -> None:
     """What a user can cause is one line on stderr. FASTFEED_DEBUG=1 shows the traceback instead."""
     try:
-        sys.exit(app(prog_name="fastfeed", standalone_mode=False))
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print("note:", message, file=sys.stderr)
+            sys.exit(app(prog_name="fastfeed", standalone_mode=False))
     except (KeyboardInterrupt, typer.Abort):
         sys.exit(130)
     except Exception as error:

@@ -1,32 +1,77 @@
-"""The data of a training run, split into what is learnt and what is held out."""
+"""The commands' data: read it with a progress bar, split it for validation, or save it prepared."""
 
 import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from rich.console import Console
+from rich.progress import Progress
 
+from fastfeed import FastFeed, arguments, corpus, source
 from fastfeed.cli.settings import Settings
-from fastfeed.source.flat import Tokens
+from fastfeed.integrations import pretrained
+from fastfeed.source.flat import Tokens, chunks
+from fastfeed.source.formats import prepared
 
 HELD_OUT_SHARE = 0.05
+WORTH_PACKING = 0.02  # the share of padding at which packing makes up for losing attention's causal fast path
 
 
 def read(settings: Settings, tokenizer: Any) -> Tokens:
-    if settings.data:
-        text = "\n".join(Path(path).read_text(encoding="utf-8-sig") for path in settings.data)
-    else:
-        from pydoc_data.topics import topics
+    paths = source.files.shards(settings.data)
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("tokenizing", total=sum(path.stat().st_size for path in paths))
+        recipe = source.Recipe(
+            settings.pad_id,
+            tokenizer.eos_token_id,
+            tokenizer,
+            arguments.token_dtype(settings.token_dtype),
+            settings.column,
+            lambda characters: bar.advance(task, characters),
+        )
+        return source.read(paths or _manual(), recipe)
 
-        text = "\n".join(dict.fromkeys(topics.values()))  # some topics share their text
-        text = re.sub(r"([ *=+|-])\1+", r"\1", text)  # indents and rules would cost a token for each character
-    return Tokens(np.array(tokenizer(text, verbose=False)["input_ids"], np.int64))
+
+def _manual() -> str:
+    from pydoc_data.topics import topics
+
+    text = "\n".join(dict.fromkeys(topics.values()))  # some topics share their text
+    return re.sub(r"([ *=+|-])\1+", r"\1", text)  # indents and rules would cost a token for each character
 
 
-def split(tokens: Tokens, seq_len: int, most_held_out: int) -> tuple[Tokens, Tokens]:
+def feeds(
+    tokens: Tokens, settings: Settings, most_held_out: int, device: torch.device, vocab_size: int
+) -> tuple[FastFeed, FastFeed]:
     """Hold out the end, so that no validation text lies between training rows."""
-    size = len(tokens.ids)
-    if size < 2 * (seq_len + 1):
+    size, seq_len, edges = len(tokens.ids), settings.seq_len, tokens.boundaries()
+    if size < 2 * (seq_len + 1) and len(edges) < 3:
         raise ValueError(f"the data has {size} tokens, too few to train and validate at --seq-len {seq_len}; lower it")
-    cut = size - max(min(int(size * HELD_OUT_SHARE), most_held_out), seq_len + 1)
-    return tokens.between(0, cut), tokens.between(cut, size)
+    held = min(max(min(int(size * HELD_OUT_SHARE), most_held_out), seq_len + 1), size // 2)
+    boundary = int(edges[edges.searchsorted(size - held, "right") - 1])
+    cut = boundary if tokens.width or 0 < boundary >= size - 2 * held else size - held
+    padding = (-np.diff(edges) % seq_len).sum()
+    pack = settings.pack and len(edges) > 2 and padding > WORTH_PACKING * size
+    options: dict[str, Any] = {"seq_len": seq_len, "device": device, "vocab_size": vocab_size, "pack": bool(pack)}
+    return (
+        FastFeed(tokens.between(0, cut), settings.batch_size, seed=settings.seed, **options),
+        FastFeed(tokens.between(cut, size), settings.batch_size, shuffle=False, **options),
+    )
+
+
+def prepare_file(settings: Settings, out: Path, overwrite: bool) -> None:
+    if out.is_dir():
+        raise IsADirectoryError(f"--out {out} is a folder; name a file")
+    if out.exists() and not overwrite:
+        raise FileExistsError(f"{out} exists; pass --overwrite or another --out")
+    if out.exists() and any(map(out.samefile, source.files.shards(settings.data))):
+        raise ValueError(f"--out {out} is one of the inputs; name another file")
+    pretrained.hush()
+    tokenizer = pretrained.tokenizer(settings.model)
+    tokens = read(settings, tokenizer)
+    largest = max(corpus.check_ids(ids, start, tokens, len(tokenizer)) for start, ids in chunks(tokens.ids))
+    out.parent.mkdir(parents=True, exist_ok=True)
+    prepared.write(out, tokens, largest)
+    print(f"wrote {len(tokens.ids):,} tokens in {len(tokens.boundaries()) - 1:,} documents to {out}")

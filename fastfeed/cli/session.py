@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from fastfeed import FastFeed, backends, fuse
-from fastfeed.cli import data, loop, pretrained, report
+from fastfeed import backends, fuse
+from fastfeed.cli import data, loop, report
 from fastfeed.cli.folder import RunFolder
 from fastfeed.cli.settings import Settings
+from fastfeed.integrations import pretrained
 
 HELD_OUT_TOKENS = {"cuda": 1 << 18}  # at most: a validation should take seconds
 HELD_OUT_TOKENS_ELSEWHERE = 1 << 11
@@ -22,24 +23,27 @@ def run(given: dict[str, Any]) -> int:
     """`given` holds the options on the command line. Returns the exit status."""
     device = backends.choose_device(given.get("device"))
     folder = RunFolder(given["out"], given["resume"], given["overwrite"])
-    settings = _settle(given, folder.saved_settings(), device)
+    saved = folder.saved_settings()
+    settings = _settle(given, saved, device)
+    pretrained.hush()
     tokenizer = pretrained.tokenizer(settings.model)
     tokens = data.read(settings, tokenizer)
     model = fuse(pretrained.load(AutoModelForCausalLM, settings.model, dtype=torch.float32)).to(device)
 
-    if settings.seq_len > (context := model.config.max_position_embeddings):
-        if "seq_len" in given:
-            raise ValueError(f"--seq-len {settings.seq_len} is longer than the model's context; pass {context} or less")
-        settings = replace(settings, seq_len=context)
-    parts = data.split(tokens, settings.seq_len, HELD_OUT_TOKENS.get(device.type, HELD_OUT_TOKENS_ELSEWHERE))
-    options = {"seq_len": settings.seq_len, "device": device, "vocab_size": model.config.vocab_size}
-    feed = FastFeed(parts[0], settings.batch_size, seed=settings.seed, **options)
-    held_out = FastFeed(parts[1], settings.batch_size, shuffle=False, **options)
+    context = model.config.max_position_embeddings
+    if "seq_len" not in given and "seq_len" not in saved:
+        settings = replace(settings, seq_len=tokens.width or min(settings.seq_len, context))
+    if settings.seq_len > context:
+        raise ValueError(
+            f"rows of {settings.seq_len} tokens are longer than the model's context; pass --seq-len {context} or less"
+        )
+    most_held_out = HELD_OUT_TOKENS.get(device.type, HELD_OUT_TOKENS_ELSEWHERE)
+    feed, held_out = data.feeds(tokens, settings, most_held_out, device, model.config.vocab_size)
 
     with report.Display() as display:
         card = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
         precision = str(loop.precision_for(device)).removeprefix("torch.")
-        display.say(f"training {settings.model} on {device}{card} in {precision}")
+        display.say(f"training {settings.model} on {device}{card} in {precision}\n{feed}")
         if given["resume"] and not folder.has_checkpoint:
             display.say(f"{folder.path} holds no checkpoint yet, so the run starts from the beginning")
         folder.begin(settings, tokenizer)
@@ -68,10 +72,7 @@ def run(given: dict[str, Any]) -> int:
 def _settle(given: dict[str, Any], saved: dict[str, Any], device: torch.device) -> Settings:
     """The command line wins over a resumed run's settings, and those over the defaults."""
     chosen = {field.name: given[field.name] for field in fields(Settings) if field.name in given}
-    paths = [str(path.absolute()) for path in chosen.pop("data", [])]
-    if missing := [path for path in paths if not Path(path).exists()]:
-        raise FileNotFoundError(f"{missing[0]} does not exist; check the path")
-    if paths:
+    if paths := [str(path.absolute()) for path in chosen.pop("data", [])]:
         chosen["data"] = paths
     if Path(chosen.get("model", "")).is_dir() and "model" in chosen:
         chosen["model"] = str(Path(chosen["model"]).absolute())

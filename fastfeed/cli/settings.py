@@ -19,6 +19,10 @@ class Settings:
     eval_every: int | None = None
     patience: int = 3
     seed: int = 0
+    pack: bool = True
+    pad_id: int | None = None
+    token_dtype: str | None = None
+    column: str | None = None
 
     def total_steps(self, batches_an_epoch: int) -> int:
         if self.steps is None and self.epochs is None and not self.data:

@@ -11,7 +11,8 @@ from numba.extending import intrinsic
 from fastfeed.backends import compiled
 from fastfeed.corpus import Corpus
 from fastfeed.order import Block, samples_on_host
-from fastfeed.samples import IGNORE_INDEX, Samples
+from fastfeed.samples import Samples
+from fastfeed.source.flat import IGNORE_INDEX
 
 LINE = 64  # bytes; a store that crosses a cache line costs two
 AHEAD = 2  # rows: shuffled reads miss the cache, and this is about how long a miss takes
@@ -76,7 +77,7 @@ def _assemble(
     pad: int,
 ) -> int:
     """Fill `out` from its first whole cache line on. Returns the cells that it skipped to get there."""
-    skip, plane = -np.intp(out.ctypes.data) % LINE // 8, len(samples) * seq_len
+    skip, plane = int(-np.intp(out.ctypes.data) % LINE // 8), len(samples) * seq_len
     for row in range(len(samples)):
         if starts is None and row + AHEAD < len(samples):
             address = np.intp(tokens.ctypes.data) + samples[row + AHEAD] * seq_len * tokens.itemsize
@@ -112,4 +113,4 @@ def _assemble(
                 out[2 * plane + cell : 2 * plane + end] = IGNORE_INDEX
             if planes > 3:
                 _count_up(out[3 * plane + cell : 3 * plane + end])
-    return int(skip)
+    return skip

@@ -4,7 +4,8 @@ import torch
 
 from fastfeed.corpus import Corpus
 from fastfeed.order import FILLER, Block, samples_with_torch
-from fastfeed.samples import IGNORE_INDEX, Samples
+from fastfeed.samples import Samples
+from fastfeed.source.flat import IGNORE_INDEX
 
 
 def fill(out: torch.Tensor, block: Block, corpus: Corpus, samples: Samples, pad: int) -> None:

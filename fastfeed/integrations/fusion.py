@@ -14,7 +14,7 @@ import torch
 
 from fastfeed.integrations import attention
 from fastfeed.loss import cross_entropy, linear_cross_entropy
-from fastfeed.samples import IGNORE_INDEX
+from fastfeed.source.flat import IGNORE_INDEX
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -181,6 +181,11 @@ def _avoid_waits(model: Any, kwargs: dict[str, Any], has_targets: bool) -> None:
     inputs = kwargs.get("inputs_embeds") if ids is None else ids
     if inputs is None or kwargs.get("cache") is not None or kwargs.get("past_key_values") is not None:
         return
+    length = inputs.shape[-2 if ids is None else -1]
+    if kwargs.get("position_ids") is None and length > getattr(config, "n_positions", length):
+        raise ValueError(  # on a GPU the stock model would end in a device-side assert
+            f"rows of {length} tokens are longer than the model's context; pass seq_len={config.n_positions}"
+        )
     use_cache = kwargs.get("use_cache")
     # The stock model tells documents apart by their positions only when it has no cache.
     checkpointing = model.base_model.gradient_checkpointing and model.training and torch.is_grad_enabled()

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastfeed.source.flat import Joined, Part, Tokens, offsets_of
+from fastfeed.source.flat import Joined, Tokens, offsets_of
 
 Array = torch.Tensor | np.ndarray
 
@@ -58,12 +58,19 @@ def from_array(array: Array) -> Tokens:
         raise ValueError(f"tokens has shape {tuple(array.shape)}; give a 1-D stream or 2-D rows")
     if 0 in array.shape:
         raise ValueError(f"tokens is empty (shape {tuple(array.shape)}); there is nothing to serve")
-    tokens = Tokens(Raveled(array), width=array.shape[1] if array.ndim == 2 else None)
+    width = array.shape[1] if array.ndim == 2 else None
+    return of_integers(Tokens(Raveled(array), width, on_disk=isinstance(array, np.memmap)))
+
+
+def of_integers(tokens: Tokens) -> Tokens:
+    """Floats are refused even where they are whole, since a narrow float has already rounded the larger ids."""
     head = tokens.ids[:4096]
     if head.dtype.kind not in "iu":
         odd = np.flatnonzero(head != np.floor(head)) if head.dtype.kind == "f" else head[:0]
         example = f" ({head[odd[0]]} at {tokens.place(int(odd[0]))})" if len(odd) else ""
-        raise TypeError(f"tokens has dtype {array.dtype}{example}; ids are integers: convert with .long() if they are")
+        raise TypeError(
+            f"the ids have dtype {head.dtype}{example}; token ids are integers, so convert them if they are"
+        )
     return tokens
 
 
@@ -73,18 +80,14 @@ def from_list(items: Sequence[Any]) -> Tokens:
         raise ValueError("tokens is empty; there is nothing to serve")
     if not _is_sequence(items[0]):
         return Tokens(Joined(offsets_of([len(items)]), lambda _, start, stop: _integers(items[start:stop], "tokens")))
-    ids, offsets = sequences(items)
-    return Tokens(ids, offsets=offsets)
-
-
-def sequences(items: Sequence[Any]) -> tuple[Part, np.ndarray]:
-    """Sequences of integers end to end, and their offsets."""
     try:
         offsets = offsets_of(np.fromiter(map(len, items), np.int64, len(items)))
     except TypeError:
         odd = next(at for at, item in enumerate(items) if not _is_sequence(item))
         raise TypeError(f"document {odd} is {items[odd]!r}, not a sequence of ids; give each one as a list") from None
-    return Joined(offsets, lambda at, start, stop: _integers(items[at][start:stop], f"document {at}")), offsets
+    return Tokens(
+        Joined(offsets, lambda at, low, high: _integers(items[at][low:high], f"document {at}")), None, offsets
+    )
 
 
 def _is_sequence(item: Any) -> bool:

@@ -7,6 +7,8 @@ from typing import Protocol
 
 import numpy as np
 
+IGNORE_INDEX = -100
+CONTEXT = 1024  # GPT-2's: the row length for text that has no length of its own
 CHUNK = 1 << 21  # values read at once: 16 MB as int64, which bounds the memory that loading takes
 
 
@@ -62,6 +64,48 @@ def joined(parts: Sequence[Part]) -> Part:
     return Joined(offsets_of([len(part) for part in parts]), lambda run, start, stop: parts[run][start:stop])
 
 
+def joined_offsets(runs: Sequence[np.ndarray]) -> np.ndarray:
+    return runs[0] if len(runs) == 1 else offsets_of(np.concatenate([np.diff(offsets) for offsets in runs]))
+
+
+def whole_runs(offsets: np.ndarray) -> Iterator[tuple[int, int]]:
+    """Ranges of runs that hold about a chunk of values each."""
+    first = 0
+    while first < len(offsets) - 1:
+        stop = max(int(offsets.searchsorted(offsets[first] + CHUNK, "right")) - 1, first + 1)
+        yield first, stop
+        first = stop
+
+
+class Selected:
+    """Ascending, disjoint spans of `part`, end to end. Span i starts at `starts[i]` there and `offsets[i]` here."""
+
+    def __init__(self, part: Part, starts: np.ndarray, offsets: np.ndarray) -> None:
+        self._part, self._starts, self._offsets = part, starts, offsets
+
+    def __len__(self) -> int:
+        return int(self._offsets[-1])
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        start, stop, _ = span.indices(len(self))
+        if start >= stop:
+            return self._part[:0]
+        first, end = self._offsets.searchsorted(start, "right") - 1, self._offsets.searchsorted(stop)
+        edges = self._offsets[first : end + 1]
+        at = np.arange(start, stop) + np.repeat(self._starts[first:end] - edges[:-1], np.diff(edges.clip(start, stop)))
+        groups = np.split(at, at.searchsorted(np.arange(at[0] + CHUNK, at[-1] + 1, CHUNK)))
+        return np.concatenate([self._part[g[0] : g[-1] + 1][g - g[0]] for g in groups if len(g)])
+
+    def of(self, part: Part) -> "Selected":
+        """The same spans of another part."""
+        return Selected(part, self._starts, self._offsets)
+
+
+def mapped(function: Callable[..., np.ndarray], *parts: Part) -> Part:
+    """An elementwise function of parts of one length, not computed yet."""
+    return Joined(offsets_of([len(parts[0])]), lambda _, low, high: function(*(part[low:high] for part in parts)))
+
+
 def window(part: Part, low: int, high: int) -> Part:
     """`part[low:high]`, not read yet."""
     return Joined(offsets_of([high - low]), lambda _, start, stop: part[low + start : low + stop])
@@ -75,6 +119,22 @@ class Tokens:
     width: int | None = None
     offsets: np.ndarray | None = None  # int64 [documents + 1]
     learnt: Part | None = None  # beside `ids`: nonzero where a token is a target
+    seq_len: int | None = None  # the row length that suits these documents, if that is not the longest one's
+    on_disk: bool = False  # whether `ids` reads a file or a memory map
+    tokenizer: dict[str, str] | None = None  # the name and hash of the one that made the ids, where known
+    whole: tuple["Tokens", int] | None = None  # what this was cut from, and where
+
+    def row_length(self) -> int:
+        """The default `seq_len`."""
+        if self.offsets is None:
+            return self.width or CONTEXT
+        return self.seq_len or int(np.diff(self.offsets).max())
+
+    def boundaries(self) -> np.ndarray:
+        """`offsets`, with each row, or the whole stream, taken as a document."""
+        if self.offsets is not None:
+            return self.offsets
+        return np.arange(0, len(self.ids) + 1, self.width or len(self.ids))
 
     def between(self, low: int, high: int) -> "Tokens":
         """The tokens at these flat indices. A document that crosses either end is cut there."""
@@ -82,10 +142,12 @@ class Tokens:
         if offsets is not None:
             offsets = np.concatenate([[low], offsets[(offsets > low) & (offsets < high)], [high]]) - low
         learnt = None if self.learnt is None else window(self.learnt, low, high)
-        return replace(self, ids=window(self.ids, low, high), offsets=offsets, learnt=learnt)
+        return replace(self, ids=window(self.ids, low, high), offsets=offsets, learnt=learnt, whole=(self, low))
 
     def place(self, index: int) -> str:
         """Where the user finds the token at a flat index."""
+        if self.whole:
+            return self.whole[0].place(self.whole[1] + index)
         if self.width:
             return f"row {index // self.width}, column {index % self.width}"
         if self.offsets is not None:

@@ -1,13 +1,16 @@
-"""Load models and tokenizers by name, quietly, and with one-line errors."""
+"""Load models and tokenizers by name, with one-line errors."""
 
 from typing import Any
 
 import transformers
 
 
-def load(auto_class: Any, name: str, **options: Any) -> Any:
+def hush() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+
+
+def load(auto_class: Any, name: str, **options: Any) -> Any:
     try:
         return auto_class.from_pretrained(name, **options)
     except Exception as error:  # the hub's client, the tokenizers and safetensors each raise their own

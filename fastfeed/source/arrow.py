@@ -1,0 +1,64 @@
+"""Arrow tables and `datasets` objects. Types are those of `with_format("torch")`: int64 and float32."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+
+from fastfeed.source.columns import Column, Columns
+from fastfeed.source.flat import joined, offsets_of
+
+
+class Values(Sequence[Any]):
+    """A column that holds no numbers, converted only as it is read."""
+
+    def __init__(self, array: pa.ChunkedArray) -> None:
+        self._array = array
+
+    def __len__(self) -> int:
+        return len(self._array)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._array[index].as_py()
+
+    def __iter__(self) -> Iterator[Any]:
+        for start in range(0, len(self), 1024):
+            yield from self._array.slice(start, 1024).to_pylist()
+
+
+def from_dataset(dataset: Any) -> Columns:
+    """`dataset.data` would ignore `select`, `filter` and `shuffle`."""
+    shown = None if dataset.format["output_all_columns"] else dataset.format["columns"]
+    return from_table(dataset.with_format("arrow", columns=shown)[:], on_disk=bool(dataset.cache_files))
+
+
+def from_table(table: pa.Table, on_disk: bool = False) -> Columns:
+    if table.num_rows == 0:
+        raise ValueError("the table is empty; there is nothing to serve")
+    return {name: _column(name, array, on_disk) for name, array in zip(table.column_names, table.columns, strict=True)}
+
+
+def _plain(array: pa.Array) -> pa.Array:
+    return array.storage if isinstance(array, pa.ExtensionArray) else array
+
+
+def _column(name: str, array: pa.ChunkedArray, on_disk: bool) -> Column | Sequence[Any]:
+    chunks, levels, missing = [_plain(chunk) for chunk in array.chunks if len(chunk)], [], array.null_count
+    while isinstance(chunks[0].type, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
+        levels.append(np.concatenate([pc.list_value_length(chunk).fill_null(0).to_numpy() for chunk in chunks]))
+        chunks = [_plain(chunk.flatten()) for chunk in chunks]
+        missing += sum(chunk.null_count for chunk in chunks)
+    kinds = {pa.types.is_integer: torch.int64, pa.types.is_floating: torch.float32, pa.types.is_boolean: torch.bool}
+    dtype = next((dtype for matches, dtype in kinds.items() if matches(chunks[0].type)), None)
+    if dtype is None:
+        return Values(array)
+    if missing:
+        raise ValueError(f"column {name!r} has {missing} missing values; fill them, or filter out their rows")
+    if any(len(lengths) and np.ptp(lengths) for lengths in levels[1:]):
+        raise ValueError(f"column {name!r} is ragged inside a row; only a row's first dimension may vary")
+    values = joined([chunk.to_numpy(zero_copy_only=False) for chunk in chunks])
+    shape = tuple(int(lengths.max(initial=0)) for lengths in levels[1:])
+    return Column(values, dtype, len(array), shape, offsets_of(levels[0]) if levels else None, on_disk).tidied()

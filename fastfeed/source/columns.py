@@ -1,0 +1,117 @@
+"""Tables on the host: a column is a flat run of values with a shape, whatever it came from."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from fastfeed.source.arrays import Array, Raveled, to_numpy
+from fastfeed.source.flat import Joined, Part, joined, joined_offsets, offsets_of
+
+
+@dataclass(frozen=True)
+class Column:
+    """Row i is `offsets[i + 1] - offsets[i]` items of `shape`. Without offsets, it is one."""
+
+    values: Part
+    dtype: torch.dtype  # as batches have it
+    rows: int
+    shape: tuple[int, ...] = ()
+    offsets: np.ndarray | None = None
+    on_disk: bool = False
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape)
+
+    def as_ragged(self) -> "Column":
+        if self.offsets is not None or not self.shape:
+            return self
+        return replace(self, shape=self.shape[1:], offsets=np.arange(self.rows + 1) * self.shape[0])
+
+    def tidied(self) -> "Column":
+        """Dense, if every row has the same length."""
+        if self.offsets is None or np.ptp(np.diff(self.offsets)):
+            return self
+        return replace(self, shape=(int(self.offsets[1]), *self.shape), offsets=None)
+
+
+# What is not numbers stays a sequence of its values: text to tokenize, or something to drop.
+Columns = dict[Any, Column | Sequence[Any]]
+
+
+def torch_dtype(dtype: np.dtype) -> torch.dtype:
+    return torch.from_numpy(np.empty(0, dtype.newbyteorder("="))).dtype
+
+
+def from_mapping(mapping: Mapping[Any, Any]) -> Columns:
+    columns = {name: from_values(name, values) for name, values in mapping.items()}
+    counts = {name: column.rows if isinstance(column, Column) else len(column) for name, column in columns.items()}
+    if len(set(counts.values())) > 1:
+        raise ValueError(f"the columns differ in their number of rows ({counts}); give each sample a value in each")
+    if not any(counts.values()):
+        raise ValueError("the table is empty; there is nothing to serve")
+    return columns
+
+
+def from_values(name: Any, values: Any) -> Column | Sequence[Any]:
+    if isinstance(values, Column):
+        return values
+    if hasattr(values, "to_numpy"):  # pandas
+        values = values.to_numpy()
+    if isinstance(values, str) or not hasattr(values, "__len__") or getattr(values, "ndim", 1) == 0:
+        raise TypeError(f"column {name!r} is a single {type(values).__name__}; give it one value for each row")
+    if isinstance(values, torch.Tensor) or (isinstance(values, np.ndarray) and values.dtype.kind in "biufc"):
+        dtype = values.dtype if isinstance(values, torch.Tensor) else torch_dtype(values.dtype)
+        return Column(Raveled(values), dtype, len(values), tuple(values.shape[1:]), None, isinstance(values, np.memmap))
+    return _from_rows(name, list(values))
+
+
+def _from_rows(name: Any, rows: list[Any]) -> Column | Sequence[Any]:
+    first = next((row for row in rows if row is not None), None)
+    if first is None or isinstance(first, str | bytes | Mapping):
+        return rows
+    try:
+        arrays = [to_numpy(row) for row in rows]
+    except ValueError:
+        raise ValueError(f"column {name!r} is ragged inside a row; only a row's first dimension may vary") from None
+    filled = [array for array in arrays if array.size] or arrays
+    if filled[0].dtype.kind not in "biufc" and rows[0] is not None:
+        return rows
+    for at, array in enumerate(arrays):
+        alike = array.shape[1:] == filled[0].shape[1:] and array.ndim == filled[0].ndim
+        if array.dtype.kind not in "biufc" or not (alike or (array.shape == (0,) and filled[0].ndim)):
+            raise ValueError(
+                f"row {at} of column {name!r} is {rows[at]!r:.40}, unlike the others; "
+                "rows hold numbers, and only their first dimension may vary"
+            )
+    kind = np.result_type(*{array.dtype for array in filled})
+    dtype = torch.bfloat16 if isinstance(first, Array) and first.dtype is torch.bfloat16 else torch_dtype(kind)
+    if filled[0].ndim == 0:
+        return Column(np.array(arrays, kind), dtype, len(rows))
+    values = Joined(offsets_of([array.size for array in arrays]), lambda at, low, high: arrays[at].ravel()[low:high])
+    return Column(values, dtype, len(rows), filled[0].shape[1:], offsets_of([len(array) for array in arrays])).tidied()
+
+
+def join(tables: Sequence[Columns]) -> Columns:
+    """Shards of one table, one below the other."""
+    if any(table.keys() != tables[0].keys() for table in tables):
+        raise ValueError(f"the shards have different columns ({sorted({tuple(table) for table in tables})})")
+    return {name: _join(name, [table[name] for table in tables]) for name in tables[0]}
+
+
+def _join(name: Any, shards: list[Any]) -> Column | Sequence[Any]:
+    if len(shards) == 1:
+        return shards[0]
+    if not any(isinstance(shard, Column) for shard in shards):
+        return [value for shard in shards for value in shard]
+    shards = [shard.as_ragged() if isinstance(shard, Column) else None for shard in shards]
+    if len({shard and (shard.shape, shard.dtype.is_floating_point, shard.offsets is None) for shard in shards}) > 1:
+        raise ValueError(f"column {name!r} has another shape or type in one shard than in the next")
+    offsets = None if shards[0].offsets is None else joined_offsets([shard.offsets for shard in shards])
+    values, rows = joined([shard.values for shard in shards]), sum(shard.rows for shard in shards)
+    widest = max((shard.dtype for shard in shards), key=lambda dtype: dtype.itemsize)
+    return replace(shards[0], values=values, dtype=widest, rows=rows, offsets=offsets).tidied()

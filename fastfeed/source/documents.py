@@ -1,0 +1,109 @@
+"""Find the documents in padded rows, in streams, and across shards."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from fastfeed.source.flat import (
+    CONTEXT,
+    Part,
+    Selected,
+    Tokens,
+    chunks,
+    joined,
+    joined_offsets,
+    mapped,
+    offsets_of,
+    whole_runs,
+)
+
+
+def find(tokens: Tokens, pad_id: int | None, eos_id: int | None) -> Tokens:
+    if tokens.width and pad_id is not None:
+        return _strip_padding(tokens, pad_id, pad_id == eos_id)
+    if tokens.width is None and tokens.offsets is None and eos_id is not None:
+        ends = [np.flatnonzero(ids == eos_id) + (start + 1) for start, ids in chunks(tokens.ids)]
+        offsets = np.concatenate([[0], *ends, [len(tokens.ids)]])
+        return replace(tokens, offsets=offsets[:-1] if offsets[-2] == offsets[-1] else offsets, seq_len=CONTEXT)
+    return tokens
+
+
+def attended(tokens: Tokens, mask: Part) -> Tokens:
+    """The tokens that an attention mask keeps."""
+    starts, stops, counts = _extents(mapped(_binary, mask), tokens.boundaries())
+    if (holed := np.flatnonzero(stops - starts != counts)).size:
+        raise ValueError(f"attention_mask has a gap in row {holed[0]}; it may mark padding only, at either end")
+    if tokens.width is None and counts.sum() == len(mask):
+        return tokens
+    return _select(tokens, starts, stops)
+
+
+def alongside(found: Tokens, part: Part) -> Part:
+    """`part`, which has a value for each token of a table, without those that `found` left out as padding."""
+    return found.ids.of(part) if isinstance(found.ids, Selected) else part
+
+
+def _binary(mask: np.ndarray) -> np.ndarray:
+    if (odd := mask[(mask != 0) & (mask != 1)]).size:
+        raise ValueError(f"attention_mask holds {odd[0]}; it takes 0 and 1. For packing, pass documents and pack=True")
+    return mask != 0
+
+
+def _extents(real: Part, offsets: np.ndarray) -> np.ndarray:
+    """[3, runs]: where each run's first true value is, where its last one ends, and how many it has."""
+    out = np.empty((3, len(offsets) - 1), np.int64)
+    for first, stop in whole_runs(offsets):
+        edges = offsets[first : stop + 1]
+        at = np.append(np.flatnonzero(real[edges[0] : edges[-1]]) + edges[0], edges[-1])
+        rank = at.searchsorted(edges)
+        counts = np.diff(rank)
+        out[:2, first:stop] = np.where(counts > 0, [at[rank[:-1]], at[rank[1:] - 1] + 1], edges[:-1])
+        out[2, first:stop] = counts
+    return out
+
+
+def _strip_padding(tokens: Tokens, pad_id: int, pad_ends_text: bool) -> Tokens:
+    """Only a run at a row's end can be padding: the same id inside a row is a token."""
+    edges = tokens.boundaries()
+    starts, stops, counts = _extents(mapped(lambda ids: ids != pad_id, tokens.ids), edges)
+    used = counts > 0
+    if pad_ends_text:
+        stops = np.minimum(stops + used, edges[1:])
+    left, right = starts - edges[:-1], (edges[1:] - stops) * used
+    # On the side with less padding, runs of one are tokens: GPT-2 begins text with its pad id, and id 0 is "!".
+    if left.max() == 1 and (left.sum() <= right.sum() or right.max() > 1 or (pad_ends_text and left[used].all())):
+        starts = edges[:-1]
+    elif right.max() == 1 and right.sum() < left.sum():
+        stops = np.where(used, edges[1:], stops)
+    return _select(tokens, starts, stops)
+
+
+def _select(tokens: Tokens, starts: np.ndarray, stops: np.ndarray) -> Tokens:
+    offsets = offsets_of(stops - starts)
+    ids = Selected(tokens.ids, starts, offsets)
+    learnt = None if tokens.learnt is None else ids.of(tokens.learnt)
+    return replace(tokens, ids=ids, learnt=learnt, width=None, offsets=offsets, seq_len=tokens.width or tokens.seq_len)
+
+
+def join(shards: Sequence[Tokens]) -> Tokens:
+    """Streams make a stream, and rows of one width make rows. Any other mix makes documents."""
+    if len(shards) == 1:
+        return shards[0]
+    makers = {shard.tokenizer["hash"]: shard.tokenizer for shard in shards if shard.tokenizer}
+    if len(makers) > 1:
+        names = " and ".join(maker["name"] for maker in makers.values())
+        raise ValueError(f"the shards were made by different tokenizers ({names}); prepare them with the same one")
+    learnt = None
+    if any(shard.learnt is not None for shard in shards):
+        learnt = joined([np.broadcast_to(True, len(s.ids)) if s.learnt is None else s.learnt for s in shards])
+    whole = Tokens(
+        joined([shard.ids for shard in shards]),
+        learnt=learnt,
+        on_disk=any(shard.on_disk for shard in shards),
+        tokenizer=next(iter(makers.values()), None),
+    )
+    if all(shard.offsets is None and shard.width == shards[0].width for shard in shards):
+        return replace(whole, width=shards[0].width)
+    offsets = joined_offsets([shard.boundaries() for shard in shards])
+    return replace(whole, offsets=offsets, seq_len=max(shard.row_length() for shard in shards))

@@ -1,0 +1,95 @@
+"""Flat binary token files: nanoGPT, llm.c, Megatron and datatrove. All are little-endian."""
+
+import struct
+from pathlib import Path
+
+import numpy as np
+
+from fastfeed.source.flat import Tokens, offsets_of
+from fastfeed.source.formats.stored import Stored, checked_offsets
+
+LLMC_TOKENS = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # by magic and version
+LLMC_OTHERS = (20240326, 20240327, 20240328, 20240522, 20240527, 20240803)
+LLMC_MAGICS = tuple(struct.pack("<i", magic) for magic in (*(magic for magic, _ in LLMC_TOKENS), *LLMC_OTHERS))
+LLMC_HEADER = 1024
+MEGATRON_MAGIC = b"MMIDIDX\0\0"
+MEGATRON_HEADER = struct.Struct("<9sQBQQ")
+MEGATRON_DTYPES = dict(enumerate(["<u1", "<i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2"], 1))
+LARGEST_VOCABULARY = 1 << 20  # four times any in use
+
+
+def headerless(path: Path, dtype: np.dtype | None) -> Tokens:
+    size = path.stat().st_size
+    dtype = dtype or _guess_width(path, size)
+    if size % dtype.itemsize:
+        raise ValueError(
+            f"{size:,} bytes are no whole number of {dtype.name} tokens; it is truncated, or needs another token_dtype"
+        )
+    return Tokens(Stored(path, dtype, size // dtype.itemsize), on_disk=True)
+
+
+def _guess_width(path: Path, size: int) -> np.dtype:
+    """Read 16 bits at a time, a wider file has a tiny value in every second place. Real text never has."""
+    pairs = Stored(path, "<u4", size // 4)
+    sample = np.concatenate([pairs[at : at + 4096] for at in np.linspace(0, max(len(pairs) - 4096, 0), 16, dtype=int)])
+    if not sample.size or sample.max() >= LARGEST_VOCABULARY:
+        return np.dtype("<u2")
+    if sample.max() >> 16 and np.median(sample & 0xFFFF) > 255 and sample[1::2].any():
+        return np.dtype("<u4")
+    likely = "uint32" if sample[1::2].any() else "int64"
+    raise ValueError(
+        f"it has no header, and its width is in doubt: it could hold uint16 or {likely} ids; "
+        f"state it with token_dtype='{likely}' or 'uint16' (--token-dtype on the command line)"
+    )
+
+
+def llmc(path: Path) -> Tokens:
+    magic, version, count = Stored(path, "<i4", LLMC_HEADER // 4)[:3].tolist()
+    if magic in LLMC_OTHERS:
+        raise ValueError("it is an llm.c model checkpoint, tokenizer or evaluation file, not tokens; pass the data")
+    if (magic, version) not in LLMC_TOKENS:
+        raise ValueError(f"it is an llm.c token file of the unknown version {version}; upgrade fastfeed")
+    dtype = np.dtype(LLMC_TOKENS[magic, version])
+    ids = Stored(path, dtype, count, LLMC_HEADER)
+    if extra := path.stat().st_size - LLMC_HEADER - count * dtype.itemsize:
+        raise ValueError(f"it has {extra:,} bytes after the {count:,} tokens that its header claims; it is damaged")
+    return Tokens(ids, on_disk=True)
+
+
+def megatron(index: Path) -> Tokens:
+    header = Stored(index, "u1", MEGATRON_HEADER.size)[:].tobytes()
+    magic, version, code, sequences, boundaries = MEGATRON_HEADER.unpack(header)
+    if magic != MEGATRON_MAGIC or version != 1 or code not in MEGATRON_DTYPES:
+        raise ValueError(f"{index.name} is no Megatron index that is known (version {version}, dtype code {code})")
+    if index.stat().st_size == len(header) - 8 + 12 * sequences:
+        raise ValueError(f"{index.name} has no document table, as from fairseq; pass the tokens as an array instead")
+    dtype, at = np.dtype(MEGATRON_DTYPES[code]), len(header)
+    documents = Stored(index, "<i8", boundaries, at + 12 * sequences)[:]
+    lengths, pointers = Stored(index, "<i4", sequences, at)[:], Stored(index, "<i8", sequences, at + 4 * sequences)[:]
+    offsets, data = offsets_of(lengths), index.with_suffix(".bin")
+    if (lengths < 0).any() or not np.array_equal(pointers, offsets[:-1] * dtype.itemsize):
+        raise ValueError(f"the lengths and offsets in {index.name} disagree; it is damaged")
+    if (size := data.stat().st_size) != offsets[-1] * dtype.itemsize:
+        raise ValueError(
+            f"{index.name} claims {offsets[-1] * dtype.itemsize:,} bytes and {data.name} has {size:,}; "
+            "one of them is truncated, or they do not belong together"
+        )
+    starts = offsets[checked_offsets(documents, sequences, "document boundaries")]
+    return Tokens(Stored(data, dtype, int(offsets[-1])), offsets=starts, on_disk=True)
+
+
+def beside(path: Path, suffix: str) -> Path:
+    return path.with_name(path.name + suffix)
+
+
+def datatrove(path: Path) -> Tokens:
+    index, metadata, loss = (beside(path, suffix) for suffix in (".index", ".metadata", ".loss"))
+    ends, size = Stored(index, "<i8", -(-index.stat().st_size // 8))[:], path.stat().st_size
+    count = int(ends[-1]) if len(ends) else 0
+    stated = metadata.read_bytes().split(b"\n")[0].rpartition(b"|")[2].strip() if metadata.exists() else b""
+    widths = [int(stated)] if stated in (b"2", b"4") else [2, 4]
+    if (width := next((width for width in widths if width * count == size), None)) is None:
+        raise ValueError(f"it has {size:,} bytes, and {index.name} claims {count:,} tokens; one of them is truncated")
+    offsets = checked_offsets(np.concatenate([[0], ends]), count, "document ends")
+    learnt = Stored(loss, "u1", count) if loss.exists() and loss.stat().st_size else None
+    return Tokens(Stored(path, f"<u{width}", count), offsets=offsets, learnt=learnt, on_disk=True)

@@ -1,0 +1,44 @@
+"""An array that stays in its file."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import numpy.typing as npt
+
+
+class Stored:
+    """Slices are read, not mapped: a failing disk is then an OSError instead of a crash, and nothing stays resident."""
+
+    def __init__(self, path: Path, dtype: npt.DTypeLike, count: int, offset: int = 0) -> None:
+        self.path, self._dtype, self._count, self._offset = path.absolute(), np.dtype(dtype), count, offset
+        status = path.stat()
+        self._identity = status.st_ino, status.st_size
+        if count < 0 or offset + count * self._dtype.itemsize > status.st_size:
+            raise ValueError(
+                f"its header claims {count:,} values of {self._dtype.itemsize} bytes from byte {offset:,} on, "
+                f"but {path.name} has {status.st_size:,} bytes; it is truncated or damaged, so write or copy it again"
+            )
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        start, stop, _ = span.indices(self._count)
+        out = np.empty(max(stop - start, 0), self._dtype)
+        with open(self.path, "rb") as file:
+            status = os.fstat(file.fileno())
+            file.seek(self._offset + start * self._dtype.itemsize)
+            if (
+                file.readinto(out.view(np.uint8).data) != out.nbytes
+                or (status.st_ino, status.st_size) != self._identity
+            ):
+                raise OSError(f"{self.path} was truncated or replaced while it was being read; build the feed again")
+        return out
+
+
+def checked_offsets(offsets: np.ndarray, end: int, what: str) -> np.ndarray:
+    offsets = offsets.astype(np.int64)
+    if len(offsets) < 2 or offsets[0] != 0 or offsets[-1] != end or (offsets[1:] < offsets[:-1]).any():
+        raise ValueError(f"its {what} do not rise from 0 to {end:,}; it is empty, truncated or damaged")
+    return offsets

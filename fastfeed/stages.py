@@ -1,0 +1,66 @@
+"""Build the stages between a source and the prefetcher."""
+
+import copy
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from fastfeed import corpus, samples
+from fastfeed.gather import Gather
+from fastfeed.gather.tokens import TokenGather
+from fastfeed.source.flat import Tokens
+from fastfeed.state import describe_tokens
+
+
+@dataclass(frozen=True)
+class Options:
+    device: torch.device
+    backend: str
+    output: str
+    seq_len: int | None
+    pack: bool
+    vocab_size: int | None
+    pads: tuple[int | None, ...]  # ids that could stand for padding, best first
+
+    @property
+    def pad(self) -> int:
+        """What fills `input_ids` where there is no token: it must be an id that the model can look up."""
+        limit = self.vocab_size or corpus.WIDE_IDS
+        return next((pad for pad in self.pads if pad is not None and 0 <= pad < limit), 0)
+
+
+class TokenStages:
+    """corpus -> samples -> gather, for language-model data."""
+
+    gather: Gather
+
+    def __init__(self, source: Tokens, options: Options, seed: int) -> None:
+        self._options, self._layout = options, samples.Layout(source, options.seq_len, options.pack)
+        self._corpus = corpus.load(source, options.device, options.vocab_size)
+        self.description = describe_tokens(source, self._layout.seq_len, options.pack)
+        self._build(seed)
+
+    def reseeded(self, seed: int) -> "TokenStages":
+        if not self._options.pack:  # nothing else here depends on the seed
+            return self
+        other = copy.copy(self)
+        other._build(seed)
+        return other
+
+    def _build(self, seed: int) -> None:
+        options, cut = self._options, self._layout.cut(seed)
+        self.count, self._used = cut.count, cut.tokens_a_row()
+        self.gather = TokenGather(self._corpus, cut.to(options.device), options.pad, options.output, options.backend)
+
+    def summary(self, dropped: np.ndarray, filler: int) -> list[str]:
+        """Accounts for an epoch that leaves out the `dropped` samples, and adds `filler` rows."""
+        layout, lost = self._layout, int(self._used[dropped].sum())
+        served, cells = int(self._used.sum()) - lost, (self.count - len(dropped) + filler) * layout.seq_len
+        return [
+            f"{'packed ' * self._options.pack}rows of {layout.seq_len} tokens",
+            f"fill {served / cells:.1%}",
+            f"{served:,} tokens served",
+            f"{cells - served:,} padded",
+            f"{layout.leftover + lost:,} left out",
+        ]

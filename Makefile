@@ -20,5 +20,5 @@ lint: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --editable '.[test,lint]'
+	$(BIN)/pip install --editable '.[test,frameworks,lint]'
 	touch $@

@@ -11,6 +11,8 @@ from typing import Any, TypeVar, cast
 import numba
 import torch
 
+from fastfeed.ranks import local_rank
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 OLDEST_TRITON_CARD = (7, 5)  # Turing: the oldest target that the kernels are compiled for in the tests
@@ -19,8 +21,10 @@ OLDEST_BF16_CARD = (8, 0)  # Ampere: older cards only emulate bf16
 
 def choose_device(device: torch.device | str | int | None) -> torch.device:
     """`None` means CUDA, else MPS, else the CPU. An accelerator always comes back with its index."""
+    if device is None and torch.cuda.is_available():  # a card that the process has chosen, or else its rank's own
+        return torch.device("cuda", torch.cuda.current_device() or local_rank() % torch.cuda.device_count())
     if device is None:
-        device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        device = "mps" if torch.backends.mps.is_available() else "cpu"
     try:
         chosen = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
     except RuntimeError as error:

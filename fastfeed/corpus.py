@@ -6,7 +6,7 @@ import numpy as np
 import psutil
 import torch
 
-from fastfeed.source.flat import Tokens, chunks
+from fastfeed.source.flat import Tokens, chunks, probes
 
 NARROW_IDS = 1 << 16
 WIDE_IDS = 1 << 32
@@ -43,7 +43,8 @@ def free_bytes(device: torch.device) -> int | None:
 def allocate(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     needed, free = count * dtype.itemsize, free_bytes(device)
     problem = DoesNotFit(
-        f"the data needs {needed:,} bytes on {device} and {free or 0:,} are free; free some memory or use less data"
+        f"the data needs {needed:,} bytes on {device} and {free or 0:,} are free; "
+        + ("pass it as a file or a memory map" if device.type == "cpu" else "pass residency='host'")
     )
     if free is not None and needed > free:
         raise problem
@@ -71,6 +72,12 @@ def check_ids(ids: np.ndarray, start: int, source: Tokens, vocab_size: int | Non
     else:
         problem = "does not fit in 32 bits; are these token ids?"
     raise ValueError(f"token {value} at {source.place(start + at)} {problem}")
+
+
+def estimate_bytes(source: Tokens, vocab_size: int | None) -> int:
+    """What `load` would take, going by a sample, whose ids are checked on the way."""
+    largest = max(check_ids(ids, start, source, vocab_size) for start, ids in probes(source.ids))
+    return len(source.ids) * (2 if largest < NARROW_IDS else 4) + (source.learnt is not None) * len(source.ids) // 8
 
 
 def load(source: Tokens, device: torch.device, vocab_size: int | None) -> Corpus:

@@ -1,16 +1,17 @@
 """FastFeed: composes the stages, and owns the position."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from fastfeed import arguments, backends, samples, source
+from fastfeed import arguments, backends, ranks, samples, source
 from fastfeed.arguments import integer, one_of, optional_integer
 from fastfeed.order import UNSHUFFLED, hash_key, samples_on_host
 from fastfeed.prefetch import prefetcher
-from fastfeed.schedule import Schedule
+from fastfeed.schedule import Schedule, Tail
 from fastfeed.stages import Options, TokenStages
 from fastfeed.state import State
 
@@ -27,6 +28,8 @@ class _Place:
 
 class FastFeed:
     """A DataLoader replacement that keeps the data on the device, and builds batches there."""
+
+    batch_sampler = None  # Lightning reads it from any loader that has a `sampler`
 
     def __init__(
         self,
@@ -45,6 +48,9 @@ class FastFeed:
         pack: bool = False,
         tokenizer: Any = None,
         token_dtype: Any = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        residency: str = "auto",
         backend: str = "auto",
         **dataloader_arguments: Any,
     ) -> None:
@@ -52,7 +58,9 @@ class FastFeed:
         self.batch_size = integer("batch_size", batch_size, 1)
         self.device = backends.choose_device(device)
         self._seed, self._shuffle = integer("seed", seed), bool(shuffle)
-        self.drop_last, self._place = bool(drop_last), _Place()
+        self._ranks = ranks.Ranks(optional_integer("rank", rank, 0), optional_integer("world_size", world_size, 1))
+        self._ranks.resolve()
+        self._place, self._agreed = _Place(), False
         if pack and output == "pair":
             raise ValueError("pack=True needs output='dict': a pair has no position_ids to keep documents apart")
         recipe = source.Recipe(
@@ -64,6 +72,7 @@ class FastFeed:
         options = Options(
             device=self.device,
             backend=backends.feed_backend(backend, self.device),
+            residency=one_of("residency", residency, "auto", "device", "host"),
             output=one_of("output", output, "dict", "pair"),
             seq_len=optional_integer("seq_len", seq_len, 1, samples.MAX_SEQ_LEN),
             pack=bool(pack),
@@ -72,15 +81,19 @@ class FastFeed:
         )
         with torch.inference_mode(False):
             self._stages = TokenStages(source.read(tokens, recipe), options, self._seed)
-        self._prefetch = prefetcher(self._stages.gather, self.device)
-        if len(self) == 0:
-            count = self._stages.count
-            raise ValueError(f"{count} samples make no batch of {batch_size}; lower batch_size or unset drop_last")
+        self._tail = Tail.DROPPED if drop_last else self._stages.tail
+        self._prefetch = prefetcher(self._stages.gather, self.device, self._stages.on_host)
+        len(self)  # refuses data that makes no step
 
     @property
     def nbytes(self) -> int:
         """The memory that the data takes."""
         return sum(tensor.nbytes for tensor in self._prefetch.gather.tensors)
+
+    @property
+    def sampler(self) -> "FastFeed":
+        """The feed itself, for Lightning and other code that calls `loader.sampler.set_epoch`."""
+        return self
 
     def __len__(self) -> int:
         """The steps in a whole epoch."""
@@ -89,8 +102,13 @@ class FastFeed:
     def __iter__(self) -> Iterator[Any]:
         """One epoch, or what is left of a restored one. Nothing changes until a batch is drawn."""
         schedule = self._schedule
-        place = self._place = self._next_place()
-        place.taken = True
+        place = self._next_place()
+        if not self._agreed and schedule.world_size > 1:
+            facts = {"data": self._stages.description, "seed": self._seed, "shuffle": self._shuffle}
+            facts |= {"batch_size": self.batch_size, "drop_last": self._tail is Tail.DROPPED}
+            ranks.agree(schedule.rank, schedule.world_size, facts | {"place": [place.epoch, place.position]})
+            self._agreed = True
+        self._place, place.taken = place, True
         blocks = schedule.blocks(self._key(place.epoch), place.position, self._prefetch.steps_a_block(self.batch_size))
         stride, count = schedule.stride, schedule.samples
         for batch in self._prefetch.batches(blocks):
@@ -117,20 +135,37 @@ class FastFeed:
         stages = self._stages if saved.seed == self._seed else self._stages.reseeded(saved.seed)
         integer("the state's position", saved.position, 0, stages.count)
         if stages is not self._stages:
-            self._stages, self._prefetch = stages, prefetcher(stages.gather, self.device)
-        self._seed, self._place = saved.seed, _Place(saved.epoch, saved.position)
+            self._stages, self._prefetch = stages, prefetcher(stages.gather, self.device, stages.on_host)
+        self._seed, self._place, self._agreed = saved.seed, _Place(saved.epoch, saved.position), False
 
     def __repr__(self) -> str:
         """Accounts for every token of the next epoch."""
         schedule = self._schedule
         dropped = samples_on_host(schedule.dropped(self._key(self._next_place().epoch)))
-        facts = [f"on {self.device}", f"{self.nbytes:,} bytes", f"{schedule.samples:,} samples"]
-        facts += [f"{len(self):,} steps of {self.batch_size}", *self._stages.summary(dropped, 0)]
-        return f"FastFeed({', '.join(facts)})"
+        where = f"on {self.device}" + " from the host" * self._stages.on_host
+        steps = f"{len(self):,} steps of {self.batch_size}" + f" on {schedule.world_size} ranks" * (
+            schedule.world_size > 1
+        )
+        facts = [where, f"{self.nbytes:,} bytes", f"{schedule.samples:,} samples", steps]
+        return f"FastFeed({', '.join(facts + self._stages.summary(dropped, schedule.filler()))})"
+
+    def _for_evaluation(self) -> "FastFeed":
+        """The same data in its own order, with a place of its own, and the tail that accelerate expects."""
+        other = copy.copy(self)
+        other._shuffle, other._place, other._agreed = False, _Place(), False
+        if self._tail is not Tail.DROPPED and self._ranks.resolve()[1] > 1:
+            other._tail = Tail.PADDED
+        return other
 
     @property
     def _schedule(self) -> Schedule:
-        return Schedule(self._stages.count, self.batch_size, self.drop_last)
+        schedule = Schedule(self._stages.count, self.batch_size, *self._ranks.resolve(), self._tail)
+        if schedule.steps() == 0:
+            raise ValueError(
+                f"{schedule.samples} samples make no batch of {self.batch_size} on {schedule.world_size} rank(s); "
+                "lower batch_size, unset drop_last or add data"
+            )
+        return schedule
 
     def _next_place(self) -> _Place:
         place = self._place

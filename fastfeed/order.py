@@ -34,6 +34,7 @@ class Block(NamedTuple):
     """The positions that one launch serves: `steps` batches of `rows` rows.
 
     Row r of step s has position `first + s * stride + r`, and is filler from position `end` on.
+    A position before `end` but past the samples repeats the last one.
     """
 
     key: int
@@ -88,7 +89,7 @@ def _walk(
     for step in range(steps):
         for row in range(rows):
             position = first + step * stride + row
-            out[step * rows + row] = position if position < end else FILLER
+            out[step * rows + row] = min(position, samples - 1) if position < end else FILLER
     if key == UNSHUFFLED:
         return 0
     keys, longest = _round_keys(key), 1
@@ -114,7 +115,7 @@ def samples_with_torch(block: Block, device: torch.device) -> torch.Tensor:
     index = torch.arange(block.steps * block.rows, device=device)
     position = block.first + index // block.rows * block.stride + index % block.rows
     filler = position >= block.end
-    x = position.masked_fill(filler, 0)
+    x = position.clamp(max=block.samples - 1).masked_fill(filler, 0)
     keys, small = _round_keys(block.key), block.bits <= TABLE_BITS
     longest = _walk(np.empty(len(index), np.int64), block.bits, *block)
     if longest and small:

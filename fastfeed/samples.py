@@ -11,7 +11,7 @@ import torch
 
 from fastfeed import packing
 from fastfeed.backends import compiled
-from fastfeed.source.flat import Tokens
+from fastfeed.source.flat import Tokens, offsets_of
 
 MAX_SEQ_LEN = 1 << 24  # columns are int32, and a launch grid holds 65,535 runs of 1024
 
@@ -40,6 +40,17 @@ class Samples:
     def to(self, device: torch.device) -> "Samples":
         starts, spans, firsts, columns = (None if table is None else table.to(device) for table in self.tables)
         return replace(self, starts=starts, spans=spans, firsts=firsts, columns=columns)
+
+    def pieces_of(self, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The `starts`, `spans` and `firsts` of just these samples. The tables must be on the host."""
+        firsts = np.arange(len(chosen) + 1)
+        if self.starts is None or self.spans is None:
+            return chosen * self.seq_len, np.full(len(chosen), self.span, np.int32), firsts
+        if self.firsts is not None:
+            low, high = self.firsts.numpy()[chosen], self.firsts.numpy()[chosen + 1]
+            firsts = offsets_of(high - low)
+            chosen = np.arange(firsts[-1]) + np.repeat(low - firsts[:-1], high - low)
+        return self.starts.numpy()[chosen], self.spans.numpy()[chosen], firsts
 
     def tokens_a_row(self) -> np.ndarray:
         """The inputs in each sample. The tables must be on the host."""

@@ -8,7 +8,10 @@ import torch
 
 from fastfeed import corpus, samples
 from fastfeed.gather import Gather
+from fastfeed.gather.disk import DiskGather
 from fastfeed.gather.tokens import TokenGather
+from fastfeed.residency import stays_on_host
+from fastfeed.schedule import Tail
 from fastfeed.source.flat import Tokens
 from fastfeed.state import describe_tokens
 
@@ -17,11 +20,16 @@ from fastfeed.state import describe_tokens
 class Options:
     device: torch.device
     backend: str
+    residency: str
     output: str
     seq_len: int | None
     pack: bool
     vocab_size: int | None
     pads: tuple[int | None, ...]  # ids that could stand for padding, best first
+
+    def home(self, on_host: bool) -> tuple[torch.device, str]:
+        """Where the data lives, and the backend that gathers there."""
+        return (torch.device("cpu"), "numba") if on_host else (self.device, self.backend)
 
     @property
     def pad(self) -> int:
@@ -34,10 +42,15 @@ class TokenStages:
     """corpus -> samples -> gather, for language-model data."""
 
     gather: Gather
+    tail = Tail.FILLED
 
     def __init__(self, source: Tokens, options: Options, seed: int) -> None:
         self._options, self._layout = options, samples.Layout(source, options.seq_len, options.pack)
-        self._corpus = corpus.load(source, options.device, options.vocab_size)
+        size = corpus.estimate_bytes(source, options.vocab_size)
+        self.on_host = stays_on_host(options.residency, size, source.on_disk, options.device)
+        self._data: Tokens | corpus.Corpus = source
+        if not (self.on_host and source.on_disk):
+            self._data = corpus.load(source, options.home(self.on_host)[0], options.vocab_size)
         self.description = describe_tokens(source, self._layout.seq_len, options.pack)
         self._build(seed)
 
@@ -51,7 +64,11 @@ class TokenStages:
     def _build(self, seed: int) -> None:
         options, cut = self._options, self._layout.cut(seed)
         self.count, self._used = cut.count, cut.tokens_a_row()
-        self.gather = TokenGather(self._corpus, cut.to(options.device), options.pad, options.output, options.backend)
+        if isinstance(self._data, Tokens):
+            self.gather = DiskGather(self._data, cut, options.pad, options.output, options.vocab_size)
+        else:
+            device, backend = options.home(self.on_host)
+            self.gather = TokenGather(self._data, cut.to(device), options.pad, options.output, backend)
 
     def summary(self, dropped: np.ndarray, filler: int) -> list[str]:
         """Accounts for an epoch that leaves out the `dropped` samples, and adds `filler` rows."""

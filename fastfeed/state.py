@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from fastfeed.source.flat import Part, Tokens
+from fastfeed.source.flat import Part, Tokens, probes
 
 VERSION = 1
-PROBES, PROBE_LENGTH = 64, 64  # the fixed sample that tells one corpus from another
 
 
 @dataclass(frozen=True)
@@ -49,9 +48,8 @@ def digest(*parts: Part | None) -> str:
     sample = hashlib.blake2b(digest_size=8)
     for part in parts:
         if part is not None:
-            last = max(len(part) - PROBE_LENGTH, 0)
-            for start in sorted({last * probe // (PROBES - 1) for probe in range(PROBES)}):
-                sample.update(np.asarray(part[start : start + PROBE_LENGTH], "<f8").tobytes())
+            for _, values in probes(part):
+                sample.update(np.asarray(values, "<f8").tobytes())
     return sample.hexdigest()
 
 

@@ -55,6 +55,7 @@ def sample_in_row(
     bits, key, rows = bits.to(tl.int64), key.to(tl.int64), rows.to(tl.int32)
     x = first.to(tl.int64) + (row // rows).to(tl.int64) * stride + row % rows
     real = x < end
+    x = tl.minimum(x, samples.to(tl.int64) - 1)
     if real & (key != UNSHUFFLED):
         x = _permute(x, key, bits)
         while x >= samples:

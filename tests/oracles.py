@@ -69,6 +69,14 @@ def tiny_gpt2(attention="sdpa", **config):
     return GPT2LMHeadModel(GPT2Config(**sizes | quiet | config, attn_implementation=attention))
 
 
+def tiny_llama(attention="sdpa", **config):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"vocab_size": 101, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2}
+    return LlamaForCausalLM(LlamaConfig(**sizes | heads | config, attn_implementation=attention))
+
+
 def gradients(model):
     return torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
 

@@ -56,7 +56,7 @@ def test_the_gather_reaches_samples_and_offsets_past_2_to_the_31(key):
         tokens[2 * sample] = row + 1
     with compiling_for(90, ptx.execute):
         gather = TokenGather(Corpus(tokens), Samples(count, 2, 2), 0, "pair", "triton")
-        [out] = gather.fill(Block(key, count, count - 8, 1, 8, 8, count))
+        [out] = gather.fill(Block(key, count, count - 8, 1, 8, 8, count)).buffers
     assert max(expected) > 2**31 and out[:8, 0].tolist() == list(range(1, 9))
 
 

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from fastfeed import FastFeed, fuse, unfuse
-from tests.oracles import IGNORE, error, gradients, tiny_gpt2
+from tests.oracles import IGNORE, error, gradients, tiny_gpt2, tiny_llama
 
 pytestmark = pytest.mark.model
 
@@ -44,7 +44,7 @@ def assert_same_step(model, stock, arguments, stock_arguments=None):
     assert error(*losses) < 1e-5 and error(gradients(model), gradients(stock)) < 2e-5
 
 
-@pytest.fixture(params=[tiny_gpt2])
+@pytest.fixture(params=[tiny_gpt2, tiny_llama])
 def build(request):
     return request.param
 
@@ -216,3 +216,58 @@ def test_real_gpt2_under_bf16_has_a_third_of_the_stock_gradient_error(hardware):
 def test_rows_longer_than_the_context_are_refused():
     with pytest.raises(ValueError, match="36 tokens are longer than the model's context"):
         fuse(tiny_gpt2())(IDS.repeat(1, 3))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("fuse_first", [True, False])
+@pytest.mark.parametrize(
+    "adapter", [{}, {"target_modules": ["lm_head"]}, {"modules_to_save": ["lm_head"]}], ids=["body", "head", "saved"]
+)
+def test_lora_matches_stock_and_a_frozen_head_costs_no_product(build, fuse_first, adapter):
+    peft = pytest.importorskip("peft")
+
+    def adapted(model):
+        torch.manual_seed(1)
+        return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **adapter))
+
+    base = build()
+    stock, model = adapted(copy.deepcopy(base)), adapted(fuse(base)) if fuse_first else fuse(adapted(base))
+    assert_same_step(model, stock, call("documents"))
+    with torch.profiler.profile(record_shapes=True) as profile:
+        assert model(**call("labels")).logits is None
+    with_the_head = [e for e in profile.events() if e.name == "aten::mm" and 128 in sum(e.input_shapes, [])]  # noqa: RUF017
+    assert len(with_the_head) == (0 if adapter else 2)  # the logits and dH, at the padded width
+    assert unfuse(model)(**call("labels")).logits is not None
+
+
+def test_resized_embeddings_match_stock(build):
+    stock = build()
+    model = fuse(copy.deepcopy(stock))
+    for each in (stock, model):
+        torch.manual_seed(1)
+        each.resize_token_embeddings(140, mean_resizing=False)
+    assert_same_step(model, stock, {"input_ids": IDS + 39, "labels": IDS + 39})
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_quantised_head_is_exact():
+    stock = tiny_llama().eval()
+    model = fuse(copy.deepcopy(stock))
+    for each in (stock, model):
+        torch.ao.quantization.quantize_dynamic(each, {"lm_head"}, inplace=True)
+    with torch.no_grad():
+        assert error(model(IDS, labels=IDS, skip_logits=True).loss, stock(IDS, labels=IDS).loss) < 1e-4
+
+
+@pytest.mark.pretrained
+def test_real_smollm2_matches_stock_packed_and_not():
+    name, texts = "HuggingFaceTB/SmolLM2-135M-Instruct", ["The cat sat on the mat.", "Paris is in France.", "Hi"]
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    results = []
+    for prepare, pack in ((unfuse, False), (fuse, False), (fuse, True)):
+        [batch] = FastFeed(texts, 3, seq_len=20, tokenizer=name, pack=pack, device="cpu")
+        loss = prepare(model)(**batch).loss
+        results.append(
+            [loss, *torch.autograd.grad(loss, [model.lm_head.weight, model.model.layers[0].mlp.up_proj.weight])]
+        )
+    assert all(error(*pair) < 1e-4 for result in results[1:] for pair in zip(result, results[0], strict=True))

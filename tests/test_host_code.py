@@ -1,13 +1,14 @@
 """The Python side of the CUDA path: no waits, no uploads, and the right calls for each kind of card."""
 
 import contextlib
+from unittest import mock
 
 import pytest
 import torch
 
 from fastfeed import FastFeed, backends, fuse
 from tests import test_fusion, test_loss
-from tests.oracles import no_waits, numbered, numbers, tiny_gpt2
+from tests.oracles import no_waits, numbered, numbers, tiny_gpt2, tiny_llama
 
 
 @pytest.fixture
@@ -62,7 +63,7 @@ def test_whole_steps_copy_nothing_to_or_from_the_host(card):
 @pytest.mark.model
 @pytest.mark.parametrize("name", ["labels", "right padding", "left padding", "documents"])
 @pytest.mark.parametrize(("attention", "checkpointing"), [("sdpa", False), ("sdpa", True), ("eager", False)])
-@pytest.mark.parametrize("build", [tiny_gpt2])
+@pytest.mark.parametrize("build", [tiny_gpt2, tiny_llama])
 def test_no_mask_or_checkpointing_makes_a_fused_model_wait(gpu, build, name, attention, checkpointing):
     model, arguments = fuse(build(attention, pad_token_id=0)).to(gpu), test_fusion.call(name, gpu)
     if checkpointing:
@@ -116,7 +117,7 @@ def test_a_card_that_triton_cannot_serve_gets_the_torch_backend(card, monkeypatc
 def test_a_full_card_gives_the_bytes_needed_and_free(card, monkeypatch):
     card(memory=5000)
     with pytest.raises(ValueError, match="needs 8,000 bytes on cuda:1 and 5,000 are free"):
-        FastFeed(numbered(1000), 2, device=1)
+        FastFeed(numbered(1000), 2, device=1, residency="device")
 
     def fragmented(*args, **kwargs):
         raise torch.OutOfMemoryError
@@ -136,3 +137,25 @@ def test_mps_is_chosen_after_cuda_and_gets_the_torch_backend(monkeypatch):
     assert (device.type, backends.feed_backend("auto", device)) == ("mps", "torch")
     with pytest.raises(ValueError, match="no backend for mps"):
         backends.loss_backend("triton", device)
+
+
+@pytest.mark.kernels
+def test_each_rank_takes_its_own_card(card, monkeypatch):
+    card()
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    assert FastFeed(numbered(4), 2).device.index == 1
+    assert FastFeed(numbered(4), 2, device="cuda").device.index == 0  # as in torch: the current one
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    torch.cuda.set_device(1)
+    assert FastFeed(numbered(4), 2).device.index == 1
+
+
+@pytest.mark.kernels
+def test_a_team_on_cards_joins_by_nccl_on_its_own_card(card, monkeypatch):
+    from fastfeed.cli import team
+
+    card()
+    monkeypatch.setattr("fastfeed.ranks.launched", lambda: (1, 2))
+    with mock.patch.object(team, "dist") as dist, team.joined(torch.device("cuda", 1)):
+        assert torch.cuda.current_device() == 1
+    dist.init_process_group.assert_called_once_with("nccl")

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from fastfeed import FastFeed, fuse, packing
 from fastfeed.source.flat import offsets_of
-from tests.oracles import IGNORE, column, error, gradients, plain, tiny_gpt2
+from tests.oracles import IGNORE, column, error, gradients, plain, tiny_gpt2, tiny_llama
 
 
 def message_lengths(count):
@@ -96,7 +96,7 @@ def test_a_state_brings_its_own_plan(device):
 @pytest.mark.model
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize("prepare", [fuse, lambda model: model], ids=["fused", "stock"])
-@pytest.mark.parametrize("build", [tiny_gpt2])
+@pytest.mark.parametrize("build", [tiny_gpt2, tiny_llama])
 def test_the_loss_is_that_of_the_documents_one_by_one(hardware, build, attention, prepare):
     stock, documents = build(attention), distinct([5, 1, 9, 3, 12, 2, 7, 4])
     model, targets, losses = prepare(copy.deepcopy(stock)).to(hardware), 35, []

@@ -18,7 +18,7 @@ def _small_blocks(monkeypatch):
     monkeypatch.setattr(prefetch, "MAX_BLOCK_STEPS", 3)
 
 
-@pytest.fixture(params=[{}, {"backend": "torch"}], ids=["triton", "torch"])
+@pytest.fixture(params=[{}, {"backend": "torch"}, {"residency": "host"}], ids=["triton", "torch", "host"])
 def options(request):
     return request.param
 
@@ -69,7 +69,10 @@ def an_upload_that_is_still_running(device, **options):
     for tensor in gather.tensors:
         tensor.add_(0)
     feed = FastFeed.__new__(FastFeed)
-    vars(feed).update(vars(FastFeed(ROWS, 2, device="cpu")), _prefetch=prefetch.SideStream(gather, device))
+    vars(feed).update(
+        vars(FastFeed(ROWS, 2, device="cpu")),
+        _prefetch=prefetch.SideStream(gather, device, options.get("residency") == "host"),
+    )
     assert_epochs([consume(batch) for batch in feed], device, 0)
 
 
@@ -90,8 +93,8 @@ def test_prefetching_does_not_race(gpu, scenario, options):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("index", range(4))
-def test_dropping_any_one_wait_or_record_stream_is_a_race(monkeypatch, index):
+@pytest.mark.parametrize(("index", "residency"), [*((index, "device") for index in range(4)), (2, "host"), (3, "host")])
+def test_dropping_any_one_wait_or_record_stream_is_a_race(monkeypatch, index, residency):
     from tests.gpusim.cuda import Card
 
     assert len(GUARDS) == 4
@@ -100,7 +103,7 @@ def test_dropping_any_one_wait_or_record_stream_is_a_race(monkeypatch, index):
     monkeypatch.setattr(prefetch, "SideStream", namespace["SideStream"])
     with pytest.raises(AssertionError, match=r"does not wait for|is freed while"), Card():
         for scenario in SCENARIOS:
-            scenario(torch.device("cuda", 1))
+            scenario(torch.device("cuda", 1), residency=residency)
 
 
 @pytest.mark.gpu

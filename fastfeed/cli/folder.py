@@ -18,9 +18,9 @@ SETTINGS, CHECKPOINT = "run.json", "checkpoint.pt"
 
 
 class RunFolder:
-    def __init__(self, path: Path, resume: bool, overwrite: bool) -> None:
-        """Checks that the folder may be used, and writes nothing yet."""
-        self.path, self.saved_step = path, -1
+    def __init__(self, path: Path, resume: bool, overwrite: bool, writes: bool) -> None:
+        """Checks that the folder may be used, and writes nothing yet. Of several ranks, only one `writes`."""
+        self.path, self.saved_step, self._writes = path, -1, writes
         self._tokenizer: Any = None
         self._resume = resume and (path / SETTINGS).exists()
         if resume and overwrite:
@@ -48,8 +48,8 @@ class RunFolder:
     def begin(self, settings: Settings, tokenizer: Any) -> None:
         """Claim the folder. A resumed run's settings are rewritten only once its checkpoint has proved to fit them."""
         self._settings, self._tokenizer = settings, tokenizer
-        self.path.mkdir(parents=True, exist_ok=True)
-        if not self.has_checkpoint:
+        if self._writes and not self.has_checkpoint:
+            self.path.mkdir(parents=True, exist_ok=True)
             (self.path / CHECKPOINT).unlink(missing_ok=True)
             self._write_settings()
 
@@ -67,12 +67,16 @@ class RunFolder:
                     part.load_state_dict(saved[name])
                 except RuntimeError as error:
                     raise ValueError(f"the checkpoint is of another model than {self._settings.model}") from error
-        self._write_settings()
+        if self._writes:
+            self._write_settings()
         self.saved_step = saved["history"]["step"]
         return History(**saved["history"])
 
     def save(self, stateful: dict[str, Any], history: History) -> None:
         """The model goes first: a run killed between the two writes repeats these steps, and writes it again."""
+        self.saved_step = history.step
+        if not self._writes:
+            return
         saved = {name: part.state_dict() for name, part in stateful.items()}
         try:
             if history.best is None or history.best[0] == history.step:
@@ -82,7 +86,6 @@ class RunFolder:
         except (OSError, RuntimeError, SafetensorError) as error:
             cause = error.__context__ if isinstance(error.__context__, OSError) else error
             raise OSError(f"cannot write to {self.path} ({cause}); make room, then pass --resume") from error
-        self.saved_step = history.step
 
     def _export(self, model: Any) -> None:
         partial = self.path / f"{atomic.PARTIAL}model"

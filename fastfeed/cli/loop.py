@@ -12,6 +12,7 @@ from fastfeed.backends import has_bf16
 from fastfeed.cli.folder import RunFolder
 from fastfeed.cli.report import Display
 from fastfeed.cli.settings import History, Settings
+from fastfeed.cli.team import Team
 from fastfeed.order import hash_key
 
 WARM_UP = 0.05  # of the run
@@ -35,7 +36,7 @@ def learning_rate(step: int, steps: int, peak: float) -> float:
 
 
 def train(
-    model: Any, feed: FastFeed, held_out: FastFeed, settings: Settings, folder: RunFolder, display: Display
+    model: Any, feed: FastFeed, held_out: FastFeed, settings: Settings, folder: RunFolder, display: Display, team: Team
 ) -> History:
     device, precision = feed.device, precision_for(feed.device)
     autocast = torch.autocast(device.type, precision, enabled=precision != torch.float32)
@@ -44,25 +45,28 @@ def train(
     optimizer = torch.optim.AdamW(matrices, fused=True)
     optimizer.add_param_group({"params": vectors, "weight_decay": 0.0})
     stateful = {"model": model, "optimizer": optimizer, "scaler": scaler, "feed": feed}
-    history = folder.restore(stateful) or History(validation=[(0, validate(model, held_out, autocast))])
+    history = folder.restore(stateful) or History(validation=[(0, validate(model, held_out, autocast, team))])
 
     steps = settings.total_steps(len(feed))
     totals = torch.zeros(2, device=device)  # the loss and the targets since the last log
     groups = accumulation_groups(feed, settings.accumulate)
     display.start(history, steps)
-    model.train()
-    while history.step < steps and not history.out_of_patience(settings.patience) and not display.interrupted:
-        torch.manual_seed(hash_key("dropout", settings.seed, history.step))  # so a resumed run draws the same
+    wrapped = team.wrap(model.train())
+    while history.step < steps and not history.out_of_patience(settings.patience) and not team.any(display.interrupted):
+        torch.manual_seed(hash_key("dropout", settings.seed, history.step, team.rank))  # a resumed run draws the same
         for group in optimizer.param_groups:
             group["lr"] = learning_rate(history.step, steps, settings.lr)
 
         batches = next(groups)
         targets = torch.stack([(batch["shift_labels"] != -100).sum() for batch in batches]).sum()
+        # Every batch divides by the whole step's targets, since a mean of means is another loss. DDP then averages.
+        items = team.sum(targets.clone()).clamp(min=1) / team.size
         for batch in batches:
-            with autocast:  # every batch divides by the whole step's targets: a mean of means is another loss
-                loss = model(**batch, num_items_in_batch=targets.clamp(min=1)).loss
-            scaler.scale(loss).backward()
-            totals[0] += loss.detach() * targets
+            with team.syncing(wrapped, now=batch is batches[-1]):
+                with autocast:
+                    loss = wrapped(**batch, num_items_in_batch=items).loss
+                scaler.scale(loss).backward()
+            totals[0] += loss.detach() * items
         totals[1] += targets
         scaler.unscale_(optimizer)
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -74,12 +78,12 @@ def train(
 
         validating = history.step % settings.steps_between_validations(steps) == 0 or history.step == steps
         if validating or history.step % LOG_EVERY == 0:
-            loss_sum, tokens = totals.tolist()
+            loss_sum, tokens = team.sum(totals).tolist()
             totals.zero_()
             history.training.append((history.step, finite(loss_sum / max(tokens, 1))))
             display.log(history, tokens)
         if validating:
-            history.validation.append((history.step, validate(model, held_out, autocast)))
+            history.validation.append((history.step, validate(model, held_out, autocast, team)))
             display.validated(history)
             folder.save(stateful, history)
     if folder.saved_step != history.step:
@@ -96,7 +100,7 @@ def accumulation_groups(feed: FastFeed, size: int) -> Iterator[list[dict[str, An
 
 
 @torch.no_grad()
-def validate(model: Any, feed: FastFeed, autocast: torch.autocast) -> float:
+def validate(model: Any, feed: FastFeed, autocast: torch.autocast, team: Team) -> float:
     """The mean loss of a target."""
     model.eval()
     totals = torch.zeros(2, device=feed.device)
@@ -105,7 +109,7 @@ def validate(model: Any, feed: FastFeed, autocast: torch.autocast) -> float:
             totals[0] += model(**batch, num_items_in_batch=1, skip_logits=True).loss
         totals[1] += (batch["shift_labels"] != -100).sum()
     model.train()
-    loss_sum, tokens = totals.tolist()
+    loss_sum, tokens = team.sum(totals).tolist()
     if not tokens:
         raise ValueError("the held-out end of the data has no target to predict; check the labels, or give more data")
     return finite(loss_sum / tokens)

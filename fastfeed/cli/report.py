@@ -18,11 +18,13 @@ SAMPLE_TOKENS = 48
 class Display:
     """While it is entered, a first Ctrl-C or SIGTERM only sets `interrupted`, so that the step can end and be saved."""
 
-    def __init__(self) -> None:
+    def __init__(self, shown: bool) -> None:
         self.interrupted = False
-        self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+        self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True, quiet=not shown)
         columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"))
-        self._bar = Progress(*columns, console=self._console, transient=True, disable=not self._console.is_terminal)
+        self._bar = Progress(
+            *columns, console=self._console, transient=True, disable=not (shown and self._console.is_terminal)
+        )
 
     def __enter__(self) -> "Display":
         self._handlers = {number: signal.signal(number, self._interrupt) for number in (signal.SIGINT, signal.SIGTERM)}

@@ -11,6 +11,7 @@ from fastfeed import backends, fuse
 from fastfeed.cli import data, loop, report
 from fastfeed.cli.folder import RunFolder
 from fastfeed.cli.settings import Settings
+from fastfeed.cli.team import Team, joined
 from fastfeed.integrations import pretrained
 
 HELD_OUT_TOKENS = {"cuda": 1 << 18}  # at most: a validation should take seconds
@@ -22,8 +23,14 @@ INTERRUPTED = 130  # the exit status that shells give to Ctrl-C
 def run(given: dict[str, Any]) -> int:
     """`given` holds the options on the command line. Returns the exit status."""
     device = backends.choose_device(given.get("device"))
-    folder = RunFolder(given["out"], given["resume"], given["overwrite"])
+    with joined(device) as team:
+        return _run(given, device, team)
+
+
+def _run(given: dict[str, Any], device: torch.device, team: Team) -> int:
+    folder = RunFolder(given["out"], given["resume"], given["overwrite"], writes=team.rank == 0)
     saved = folder.saved_settings()
+    team.any(False)  # every rank has looked at the folder before the first one writes to it
     settings = _settle(given, saved, device)
     pretrained.hush()
     tokenizer = pretrained.tokenizer(settings.model)
@@ -40,14 +47,16 @@ def run(given: dict[str, Any]) -> int:
     most_held_out = HELD_OUT_TOKENS.get(device.type, HELD_OUT_TOKENS_ELSEWHERE)
     feed, held_out = data.feeds(tokens, settings, most_held_out, device, model.config.vocab_size)
 
-    with report.Display() as display:
+    with report.Display(shown=team.rank == 0) as display:
         card = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
         precision = str(loop.precision_for(device)).removeprefix("torch.")
         display.say(f"training {settings.model} on {device}{card} in {precision}\n{feed}")
         if given["resume"] and not folder.has_checkpoint:
             display.say(f"{folder.path} holds no checkpoint yet, so the run starts from the beginning")
         folder.begin(settings, tokenizer)
-        history = loop.train(model, feed, held_out, settings, folder, display)
+        history = loop.train(model, feed, held_out, settings, folder, display, team)
+    if team.rank:
+        return 0
 
     report.plot(history, folder.path / "loss.png")
     stopped_early = history.out_of_patience(settings.patience)
@@ -64,7 +73,7 @@ def run(given: dict[str, Any]) -> int:
     )
     if step != history.step:
         model = pretrained.load(AutoModelForCausalLM, str(folder.path)).to(device)
-    prompt = next(iter(held_out))["input_ids"][:1, : min(PROMPT_TOKENS, settings.seq_len // 2)]
+    prompt = torch.tensor([tokens.ids[: min(PROMPT_TOKENS, settings.seq_len // 2)].astype(int).tolist()], device=device)
     display.say(f"sample:\n{report.sample(model, tokenizer, prompt)}")
     return 0
 

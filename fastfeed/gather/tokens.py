@@ -10,43 +10,45 @@ from typing import Any
 import torch
 
 from fastfeed.corpus import Corpus
-from fastfeed.gather import with_numba, with_torch
-from fastfeed.order import Block
+from fastfeed.gather import Filled, with_numba, with_torch
+from fastfeed.order import Block, samples_on_host
 from fastfeed.samples import Samples
 
 
-class TokenGather:
-    def __init__(self, corpus: Corpus, samples: Samples, pad: int, output: str, backend: str) -> None:
-        self._seq_len = samples.seq_len
-        self._planes = 2 if output == "pair" else 3 if samples.firsts is None else 4
-        self._device = corpus.tokens.device
-        self._fill = _filler(backend)
-        self._inputs = (corpus, samples, pad)
-        self._arrays = with_numba.arrays(corpus, samples, pad) if backend == "numba" else None
-        self.row_bytes = 8 * self._planes * samples.seq_len
-        self.tensors = corpus.tensors + samples.tensors
+class Planes:
+    def __init__(self, samples: Samples, output: str) -> None:
+        self.seq_len = samples.seq_len
+        self.planes = 2 if output == "pair" else 3 if samples.firsts is None else 4
+        self.row_bytes = 8 * self.planes * samples.seq_len
 
-    def fill(self, block: Block) -> list[torch.Tensor]:
-        shape = (self._planes, block.steps * block.rows, self._seq_len)
-        if self._arrays is not None:
-            return [with_numba.fill(shape, block, self._arrays)]
-        out = torch.empty(shape, dtype=torch.int64, device=self._device)
-        self._fill(out, block, *self._inputs)
-        return [out.view(-1, self._seq_len)]
-
-    def split(self, block: Block, buffers: list[torch.Tensor]) -> Iterable[Any]:
+    def split(self, filled: Filled) -> Iterable[Any]:
         # Plain views share one version counter, so editing one batch would break another's backward. These do not.
-        views, steps = buffers[0].unsafe_split(block.rows), block.steps
-        if self._planes == 2:
+        views, steps = filled.buffers[0].unsafe_split(filled.block.rows), filled.block.steps
+        if self.planes == 2:
             return zip(views[:steps], views[steps:], strict=True)
         batches: list[dict[str, Any]] = [
             {"input_ids": views[step], "labels": views[2 * steps + step], "shift_labels": views[steps + step]}
             for step in range(steps)
         ]
-        if self._planes == 4:
+        if self.planes == 4:
             for batch, positions in zip(batches, views[3 * steps :], strict=True):
                 batch.update(position_ids=positions, use_cache=False)
         return batches
+
+
+class TokenGather(Planes):
+    def __init__(self, corpus: Corpus, samples: Samples, pad: int, output: str, backend: str) -> None:
+        super().__init__(samples, output)
+        self._device, self._fill, self._inputs = corpus.tokens.device, _filler(backend), (corpus, samples, pad)
+        self._arrays = with_numba.arrays(corpus, samples, pad) if backend == "numba" else None
+        self.tensors = corpus.tensors + samples.tensors
+
+    def fill(self, block: Block) -> Filled:
+        if self._arrays is not None:
+            return Filled(block, [with_numba.fill(self.planes, self.seq_len, samples_on_host(block), self._arrays)])
+        out = torch.empty((self.planes, block.steps * block.rows, self.seq_len), dtype=torch.int64, device=self._device)
+        self._fill(out, block, *self._inputs)
+        return Filled(block, [out.view(-1, self.seq_len)])
 
 
 def _filler(backend: str) -> Any:

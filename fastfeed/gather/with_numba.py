@@ -10,7 +10,6 @@ from numba.extending import intrinsic
 
 from fastfeed.backends import compiled
 from fastfeed.corpus import Corpus
-from fastfeed.order import Block, samples_on_host
 from fastfeed.samples import Samples
 from fastfeed.source.flat import IGNORE_INDEX
 
@@ -25,11 +24,11 @@ def arrays(corpus: Corpus, samples: Samples, pad: int) -> tuple[Any, ...]:
     return (*(None if tensor is None else tensor.numpy() for tensor in tensors), samples.span, pad)
 
 
-def fill(shape: tuple[int, int, int], block: Block, fixed: tuple[Any, ...]) -> torch.Tensor:
+def fill(planes: int, seq_len: int, samples: np.ndarray, fixed: tuple[Any, ...]) -> torch.Tensor:
     """A new block, with its planes one below the other: [planes * rows, seq_len]."""
-    memory = np.empty(shape[0] * shape[1] * shape[2] + LINE // 8, np.int64)
-    skip = _assemble(memory, shape[0], shape[2], samples_on_host(block), *fixed)
-    return torch.from_numpy(memory[skip : skip - LINE // 8].reshape(-1, shape[2]))
+    memory = np.empty(planes * len(samples) * seq_len + LINE // 8, np.int64)
+    skip = _assemble(memory, planes, seq_len, samples, *fixed)
+    return torch.from_numpy(memory[skip : skip - LINE // 8].reshape(-1, seq_len))
 
 
 @intrinsic

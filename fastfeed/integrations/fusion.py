@@ -27,7 +27,10 @@ class Family:
     output: str  # the class in transformers.modeling_outputs that it returns
 
 
-FAMILIES = {"GPT2LMHeadModel": Family("GPT2Attention", "CausalLMOutputWithCrossAttentions")}
+FAMILIES = {
+    "GPT2LMHeadModel": Family("GPT2Attention", "CausalLMOutputWithCrossAttentions"),
+    "LlamaForCausalLM": Family("LlamaAttention", "CausalLMOutputWithPast"),
+}
 
 
 class OneOpGELU(torch.nn.GELU):
@@ -45,6 +48,9 @@ def fuse(model: Model) -> Model:
     `save_pretrained` stay as they were. Given labels, it returns no logits, except in eval mode under `no_grad`;
     `skip_logits=True` or `False` in the call overrides that.
     """
+    if (inner := _inside_peft(model)) is not model:
+        fuse(inner)
+        return model
     if _is_fused(model):
         return model
     kind: type = type(model)
@@ -66,6 +72,8 @@ def fuse(model: Model) -> Model:
 
 def unfuse(model: Model) -> Model:
     """Undo `fuse`, in place. A model that is not fused is returned as it is."""
+    if (inner := _inside_peft(model)) is not model:
+        unfuse(inner)
     if not _is_fused(model):
         return model
     if "_stock_class" not in vars(type(model)):
@@ -78,6 +86,10 @@ def unfuse(model: Model) -> Model:
             if isinstance(child, OneOpGELU):
                 setattr(module, name, child.stock().train(child.training))
     return model
+
+
+def _inside_peft(model: Any) -> torch.nn.Module:
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
 
 
 def _is_fused(model: torch.nn.Module) -> bool:

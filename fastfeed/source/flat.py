@@ -33,6 +33,13 @@ def chunks(part: Part) -> Iterator[tuple[int, np.ndarray]]:
         yield start, part[start : start + CHUNK]
 
 
+def probes(part: Part) -> Iterator[tuple[int, np.ndarray]]:
+    """A fixed sample: 64 evenly spaced slices of 64 values. Saved states depend on which."""
+    last = max(len(part) - 64, 0)
+    for start in sorted({last * probe // 63 for probe in range(64)}):
+        yield start, part[start : start + 64]
+
+
 class Joined:
     """Runs laid end to end. `read(run, start, stop)` gives a slice of one run."""
 

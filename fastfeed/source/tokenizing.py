@@ -56,7 +56,8 @@ def passages_of(records: Iterable[tuple[str, Any]], column: str | None) -> Itera
     for place, record in records:
         texts = [record]
         if isinstance(record, Mapping):
-            lone = (list(record) if len(record) == 1 and not column else []) if lone is None else lone
+            if lone is None:
+                lone = list(record) if list(map(type, record.values())) == [str] and not column else []
             names = text_columns(record, column) or [name for name in lone if name in record]
             if not names:
                 raise ValueError(

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+from concurrent import futures
 from types import SimpleNamespace
 from unittest import mock
 
@@ -142,6 +143,25 @@ class Card:
         finally:
             self._current[index] = before
 
+    def _submit(self, real):
+        """A worker has its own current card and streams. Its job runs to the end at once, so the order is fixed."""
+
+        def job(function, args):
+            before, self._current, self._device = (self._current, self._device), self._streams[:CARDS], 0
+            try:
+                with self.tensors:
+                    return function(*args)
+            finally:
+                self._current, self._device = before
+
+        def submit(pool, function, *args, **kwargs):
+            if pool._thread_name_prefix != "fastfeed":
+                return real(pool, function, *args, **kwargs)
+            futures.wait([future := real(pool, job, function, args)])
+            return future
+
+        return submit
+
     def _stream_class(self):
         def new(cls, device=None, priority=0, **kwargs):
             self._streams.append(Stream(self, self.index(device)))
@@ -193,6 +213,7 @@ class Card:
         return [
             *((torch.cuda, name, stand_in) for name, stand_in in cuda.items()),
             *((torch, name, on_cpu(getattr(torch, name))) for name in autocast),
+            (futures.ThreadPoolExecutor, "submit", self._submit(futures.ThreadPoolExecutor.submit)),
             (torch.accelerator, "current_stream", self.current_stream),
             (torch.accelerator, "is_available", lambda: False),  # the optimizer would ask it about graph capture
         ]

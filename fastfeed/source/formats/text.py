@@ -26,7 +26,7 @@ def read(path: Path, file: TextIO, recipe: Recipe) -> Any:
     start = file.read(PIECE)
     file.seek(0)
     if suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\s*\{\s*"[^"\n]*"\s*:.*(\}[ \t]*(\n|$)|.{4096})', start):
-        records = _json_records(file, suffix == ".json" and start.lstrip().startswith("["))
+        records = _json_records(file, start.lstrip().startswith("["))
         first = list(itertools.islice(records, 1))
         records = itertools.chain(first, records)
         if first and isinstance(first[0][1], dict) and "input_ids" in first[0][1]:

@@ -1,0 +1,96 @@
+"""Let accelerate see a feed's epochs.
+
+`prepare()` passes a feed through untouched, which is right, since the feed shards itself. But `accumulate()` would
+miss the end of an epoch, and `skip_first_batches` would fail. `loader(feed)` mends both.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from accelerate.state import GradientState
+
+from fastfeed.feed import FastFeed
+
+__all__ = ["loader"]
+
+
+def loader(feed: FastFeed, *, evaluation: bool = False) -> "Loader":
+    """A feed for accelerate.
+
+    With `evaluation`, it is unshuffled, and its last step is padded in the way that `gather_for_metrics` undoes.
+    """
+    return Loader(feed._for_evaluation() if evaluation else feed, evaluation)
+
+
+def _same(batch: Any) -> Any:
+    return batch
+
+
+class _Passes:
+    """The batches, while telling accelerate which one is the last. It never draws ahead, so the state stays exact."""
+
+    def __init__(self, feed: FastFeed, evaluation: bool) -> None:
+        self.feed, self._evaluation = feed, evaluation
+        self.end_of_dataloader, self.remainder = False, -1
+        self.set_epoch = feed.set_epoch
+
+    def __len__(self) -> int:
+        return len(self.feed)
+
+    def __iter__(self) -> Iterator[Any]:
+        schedule, state = self.feed._schedule, GradientState()
+        left = schedule.steps(self.feed._next_place().position)
+        self.end_of_dataloader = False
+        self.remainder = (schedule.samples - schedule.left_out()) % schedule.stride if self._evaluation else -1
+        state._add_dataloader(self)
+        try:
+            for step, batch in enumerate(self.feed, 1):
+                self.end_of_dataloader = step == left
+                yield batch
+        finally:
+            if self in state.dataloader_references:
+                state._remove_dataloader(self)
+
+
+class _Samples:
+    def __init__(self, feed: FastFeed) -> None:
+        self._feed = feed
+
+    def __len__(self) -> int:
+        schedule = self._feed._schedule
+        return schedule.samples - schedule.left_out()
+
+    def __getitems__(self, batch: Any) -> Any:
+        return batch
+
+
+class Loader:
+    """`skip_first_batches` builds a real DataLoader from these attributes, around the batch sampler.
+
+    So the batch sampler yields whole batches, and the dataset and the collator hand them on unchanged.
+    """
+
+    sampler = None
+    prefetch_factor = None
+    collate_fn = staticmethod(_same)
+
+    def __init__(self, feed: FastFeed, evaluation: bool) -> None:
+        self._feed, self.batch_size = feed, feed.batch_size
+        self.dataset, self.batch_sampler = _Samples(feed), _Passes(feed, evaluation)
+        self.generator = torch.Generator()  # or that DataLoader would draw from the global one
+
+    def __len__(self) -> int:
+        return len(self._feed)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.batch_sampler)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._feed.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._feed.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._feed.load_state_dict(state)

@@ -1,0 +1,45 @@
+"""Real processes, on loopback."""
+
+import pytest
+import torch
+
+from tests import test_train
+from tests.oracles import error, tiny_gpt2
+from tests.processes import python
+
+pytestmark = pytest.mark.slow
+
+
+def torchrun(size, *arguments):
+    launcher = ("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", size)
+    return python(*launcher, "-m", *arguments, CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_ranks_train_as_one_process_does(size, tmp_path):
+    torchrun(size, "tests.rank_scripts", tmp_path)
+
+
+def test_the_command_under_torchrun_gives_the_weights_of_one_process(command, tokenizer, tmp_path):
+    tiny_gpt2(vocab_size=257).save_pretrained(tmp_path / "model")
+    tokenizer.save_pretrained(tmp_path / "model")
+    torch.save([list(range(40, 43 + number % 9)) for number in range(45)], tmp_path / "data.pt")
+    usual = (
+        "train",
+        tmp_path / "data.pt",
+        "--model",
+        tmp_path / "model",
+        "--seq-len",
+        16,
+        "--accumulate",
+        2,
+        "--epochs",
+        2,
+    )
+    out = torchrun(2, "fastfeed", *usual, "--batch-size", 2, "--out", tmp_path / "team")
+    alone = command(*usual, "--batch-size", 4, "--device", "cpu", "--out", tmp_path / "alone")[1]
+    assert out.count("sample:") == 1 and "on 2 ranks" in out
+    assert [line for line in out.splitlines() if ": validation" in line] == [
+        line for line in alone.splitlines() if ": validation" in line
+    ]
+    assert error(*(test_train.final_weights(tmp_path / name) for name in ("team", "alone"))) < 1e-4

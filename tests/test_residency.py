@@ -1,0 +1,107 @@
+import gc
+import os
+import sys
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+from fastfeed import FastFeed, residency
+from tests import writers
+from tests.oracles import no_waits, numbered, plain
+from tests.processes import python
+from tests.test_packing import distinct, message_lengths
+
+
+def workers():
+    return [thread for thread in threading.enumerate() if thread.name.startswith("fastfeed")]
+
+
+@pytest.fixture
+def path(tmp_path):
+    np.save(tmp_path / "rows.npy", numbered(5000).numpy())
+    return tmp_path / "rows.npy"
+
+
+@pytest.mark.parametrize("kind", ["ram", "map", "stream", "documents", "packs"])
+def test_batches_equal_the_resident_feeds(device, tmp_path, kind):
+    documents = distinct(message_lengths(25))
+    trove = writers.datatrove(tmp_path / "a", [[70_000 + token for token in document] for document in documents])
+    (writers.flat(documents, "i4") % 3 > 0).tofile(f"{trove}.loss")
+    stream = writers.npy(tmp_path / "b", documents)
+    data = {"ram": documents, "map": np.load(stream, mmap_mode="r"), "stream": [stream, stream]}.get(kind, trove)
+    options = {"seq_len": 16, "pack": kind == "packs", "rank": 6, "world_size": 7, "batch_size": 2}
+    host, resident = FastFeed(data, device=device, residency="host", **options), FastFeed(data, device="cpu", **options)
+    for _ in range(2):
+        batches = list(host)
+        assert plain(batches) == plain(resident) and batches[0]["labels"].device == device
+    assert host.state_dict() == resident.state_dict()
+
+
+def test_staging_never_waits_for_the_device(gpu, path):
+    feed = FastFeed(path, 64, device=gpu, residency="host")
+    with no_waits():
+        total = sum(batch["input_ids"][:, 0].sum() for batch in feed)
+    assert total == 4999 * 2500 and feed.nbytes == 0
+
+
+def test_auto_keeps_what_would_crowd_out_the_model_on_the_host_and_says_so_once(device, path, monkeypatch, recwarn):
+    assert "host" not in repr(FastFeed(path, 500, device=device))
+    monkeypatch.setattr(residency, "free_bytes", lambda device: 60_000)
+    feed = FastFeed(path, 500, device=device)
+    assert len(list(feed)) == len(list(feed)) == 10 and "from the host" in repr(feed)
+    assert ["crowd out" in str(warning.message) for warning in recwarn].count(True) == 1
+
+
+def test_a_bad_id_is_refused_with_its_place_before_it_is_served(tmp_path):
+    ids = np.ones(100_000, np.uint16)
+    ids[700] = 60_000  # between two probes
+    np.save(tmp_path / "a.npy", ids)
+    feed = FastFeed(tmp_path / "a.npy", 4, seq_len=64, vocab_size=50257, residency="host")
+    with pytest.raises(ValueError, match="token 60000 at position 700"):
+        for batch in feed:
+            assert batch["input_ids"].max() == 1
+
+
+def test_a_read_error_reaches_the_caller_and_ends_the_thread(device, path):
+    batches = iter(FastFeed(path, 2, device=device, residency="host"))
+    next(batches)
+    os.truncate(path, 1000)
+    with pytest.raises(OSError, match="truncated or replaced"):
+        list(batches)
+    assert not workers()
+
+
+def test_no_thread_outlives_its_pass(path):
+    feed = FastFeed(path, 2, residency="host")
+    batches = iter(feed)
+    assert not workers()
+    next(batches)
+    assert len(workers()) == 1
+    del batches, feed
+    gc.collect()
+    assert not workers()
+
+
+def test_blocks_are_read_off_the_training_thread(path, monkeypatch):
+    feed, threads, concatenate = FastFeed(path, 64, residency="host"), set(), np.concatenate
+    monkeypatch.setattr(np, "concatenate", lambda *a: threads.add(threading.current_thread()) or concatenate(*a))
+    assert torch.cat([batch["labels"] for batch in feed]).shape == (5000, 4)
+    assert threads and threading.current_thread() not in threads
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="needs sparse files and /proc")
+def test_a_20_gb_file_feeds_in_under_500_mb(tmp_path):
+    with (tmp_path / "big.bin").open("wb") as file:
+        file.write(np.arange(1000, 3000, dtype="<u2").tobytes())
+        file.truncate(20 * 10**9)
+    script = """import itertools, re, sys, fastfeed
+private = lambda: int(re.search(r"RssAnon:\\s+(\\d+)", open("/proc/self/status").read())[1]) << 10
+before = private()
+feed = fastfeed.FastFeed(sys.argv[1], 16, seq_len=1024, device="cpu", residency="host")
+print(len(feed), max(private() for _ in itertools.islice(feed, 500)) - before)
+"""
+    steps, grown = map(int, python("-c", script, tmp_path / "big.bin").split())
+    assert steps == 610_352 and grown < 200e6

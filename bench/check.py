@@ -28,6 +28,7 @@ BENCHMARKS: list[Stage] = [
     ("loss", 2, ["bench/test_loss.py"]),
     ("feed", 1, ["bench/test_feed.py"]),
     ("packing", 1, ["bench/test_packing.py"]),
+    ("columns", 1, ["bench/test_columns.py"]),
 ]
 
 

@@ -35,4 +35,8 @@ TARGETS = [
     Target("planning packs", "fastfeed, a tenth of the documents", 1 / 12),
     Target("training on messages", "padded to 512", 12),
     Target("training on messages", "padded to the longest", 2),
+    Target("ragged rows", "DataLoader", 10),
+    Target("masking", "DataLoader", 10),
+    Target("sliding windows", "DataLoader", 10),
+    Target("large dense rows", "DataLoader", 1),
 ]

@@ -105,7 +105,8 @@ def launch_on(device: torch.device) -> contextlib.AbstractContextManager[Any]:
 def compiled(function: Function) -> Function:
     """`numba.njit`, cached on disk wherever a folder can be written.
 
-    numba notices changes to the function's own file only, so a compiled function calls none from another file.
+    numba notices changes to the function's own file only. So a compiled function takes nothing from another file
+    but what a saved format fixes for good.
     """
     try:
         return cast(Function, numba.njit(cache=True, nogil=True)(function))

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from fastfeed import arguments, backends, ranks, samples, source
+from fastfeed import arguments, backends, ranks, samples, source, stages
 from fastfeed.arguments import integer, one_of, optional_integer
+from fastfeed.notices import notice
 from fastfeed.order import UNSHUFFLED, hash_key, samples_on_host
 from fastfeed.prefetch import prefetcher
 from fastfeed.schedule import Schedule, Tail
-from fastfeed.stages import Options, TokenStages
 from fastfeed.state import State
 
 
@@ -69,7 +69,7 @@ class FastFeed:
             tokenizer=arguments.tokenizer(tokenizer),
             token_dtype=arguments.token_dtype(token_dtype),
         )
-        options = Options(
+        options = stages.Options(
             device=self.device,
             backend=backends.feed_backend(backend, self.device),
             residency=one_of("residency", residency, "auto", "device", "host"),
@@ -77,10 +77,14 @@ class FastFeed:
             seq_len=optional_integer("seq_len", seq_len, 1, samples.MAX_SEQ_LEN),
             pack=bool(pack),
             vocab_size=optional_integer("vocab_size", vocab_size, 1),
-            pads=(recipe.pad_id, recipe.eos_id, getattr(recipe.tokenizer, "eos_token_id", None)),
+            pads=(
+                recipe.pad_id,
+                recipe.eos_id,
+                *(getattr(recipe.tokenizer, f"{n}_token_id", None) for n in ("pad", "eos")),
+            ),
         )
         with torch.inference_mode(False):
-            self._stages = TokenStages(source.read(tokens, recipe), options, self._seed)
+            self._stages = stages.build(source.read(tokens, recipe), options, self._seed)
         self._tail = Tail.DROPPED if drop_last else self._stages.tail
         self._prefetch = prefetcher(self._stages.gather, self.device, self._stages.on_host)
         len(self)  # refuses data that makes no step
@@ -108,8 +112,15 @@ class FastFeed:
             facts |= {"batch_size": self.batch_size, "drop_last": self._tail is Tail.DROPPED}
             ranks.agree(schedule.rank, schedule.world_size, facts | {"place": [place.epoch, place.position]})
             self._agreed = True
+        if schedule.tail is Tail.UNEVEN and (lost := schedule.left_out(place.position)):
+            notice(
+                f"each epoch leaves out its last {lost} sample(s), too few to give all {schedule.world_size} ranks one"
+            )
         self._place, place.taken = place, True
-        blocks = schedule.blocks(self._key(place.epoch), place.position, self._prefetch.steps_a_block(self.batch_size))
+        salt = hash_key("salt", self._seed, place.epoch)
+        blocks = schedule.blocks(
+            self._key(place.epoch), salt, place.position, self._prefetch.steps_a_block(self.batch_size)
+        )
         stride, count = schedule.stride, schedule.samples
         for batch in self._prefetch.batches(blocks):
             place.position = min(place.position + stride, count)
@@ -132,10 +143,10 @@ class FastFeed:
         """Make the next pass go on from `state`, with its seed. The batch size may differ; the data may not."""
         saved = State.from_dict(state)
         saved.check_fits(self._stages.description, self._shuffle)
-        stages = self._stages if saved.seed == self._seed else self._stages.reseeded(saved.seed)
-        integer("the state's position", saved.position, 0, stages.count)
-        if stages is not self._stages:
-            self._stages, self._prefetch = stages, prefetcher(stages.gather, self.device, stages.on_host)
+        built = self._stages if saved.seed == self._seed else self._stages.reseeded(saved.seed)
+        integer("the state's position", saved.position, 0, built.count)
+        if built is not self._stages:
+            self._stages, self._prefetch = built, prefetcher(built.gather, self.device, built.on_host)
         self._seed, self._place, self._agreed = saved.seed, _Place(saved.epoch, saved.position), False
 
     def __repr__(self) -> str:

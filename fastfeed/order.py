@@ -44,6 +44,7 @@ class Block(NamedTuple):
     rows: int
     stride: int
     end: int
+    salt: int = 0  # for what else is random in this epoch, shuffled or not
 
     @property
     def bits(self) -> int:
@@ -106,7 +107,7 @@ def _walk(
 def samples_on_host(block: Block) -> np.ndarray:
     """The sample in each of a block's rows, or FILLER: int64 [steps * rows]."""
     out = np.empty(block.steps * block.rows, np.int64)
-    _walk(out, block.bits, *block)
+    _walk(out, block.bits, *block[:-1])
     return out
 
 
@@ -117,7 +118,7 @@ def samples_with_torch(block: Block, device: torch.device) -> torch.Tensor:
     filler = position >= block.end
     x = position.clamp(max=block.samples - 1).masked_fill(filler, 0)
     keys, small = _round_keys(block.key), block.bits <= TABLE_BITS
-    longest = _walk(np.empty(len(index), np.int64), block.bits, *block)
+    longest = _walk(np.empty(len(index), np.int64), block.bits, *block[:-1])
     if longest and small:
         table = _permute(torch.arange(1 << block.bits, device=device), keys, block.bits)
     for walked in range(longest):

@@ -43,18 +43,20 @@ class Schedule:
         """The filler rows of a whole epoch, over all ranks."""
         return -(self.samples % self.stride) % self.world_size if self.tail is Tail.FILLED else 0
 
-    def blocks(self, key: int, position: int, steps_a_block: int) -> Iterator[Block]:
+    def blocks(self, key: int, salt: int, position: int, steps_a_block: int) -> Iterator[Block]:
         full, rest = divmod(self.samples - position, self.stride)
         even = full + (rest > 0 and self.tail is Tail.PADDED)
         end = position + even * self.stride
         for step in range(0, even, steps_a_block):
             first = position + step * self.stride + self.rank * self.batch_size
-            yield Block(key, self.samples, first, min(steps_a_block, even - step), self.batch_size, self.stride, end)
+            yield Block(
+                key, self.samples, first, min(steps_a_block, even - step), self.batch_size, self.stride, end, salt
+            )
         if self.steps(position) > even:
             share, extra = divmod(rest, self.world_size)
             first, mine = self.samples - rest + self.rank * share + min(self.rank, extra), share + (self.rank < extra)
             rows = share + (extra > 0) if self.tail is Tail.FILLED else mine
-            yield Block(key, self.samples, first, 1, rows, self.stride, first + mine)
+            yield Block(key, self.samples, first, 1, rows, self.stride, first + mine, salt)
 
     def dropped(self, key: int) -> Block:
         """The positions that a whole epoch does not reach."""

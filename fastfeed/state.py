@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fastfeed.source.flat import Part, Tokens, probes
+from fastfeed.source.table import Table
 
 VERSION = 1
 
@@ -49,7 +50,7 @@ def digest(*parts: Part | None) -> str:
     for part in parts:
         if part is not None:
             for _, values in probes(part):
-                sample.update(np.asarray(values, "<f8").tobytes())
+                sample.update(np.asarray(values.real, "<f8").tobytes())
     return sample.hexdigest()
 
 
@@ -60,3 +61,18 @@ def describe_tokens(source: Tokens, seq_len: int, pack: bool) -> dict[str, Any]:
     ragged = offsets is not None and np.diff(offsets).max() * documents != size
     sample = digest(source.ids, offsets if ragged else None, source.learnt)
     return {"tokens": size, "documents": documents, "seq_len": seq_len, "pack": pack, "sample": sample}
+
+
+def describe_table(table: Table) -> dict[str, Any]:
+    """The order of the columns does not count, and nor does how they are stored."""
+    columns = sorted(table.columns.items(), key=lambda item: str(item[0]))
+    windows = table.windows
+    parts = [part for _, column in columns for part in (column.values, column.offsets)]
+    return {
+        "rows": table.samples,
+        "columns": {str(name): list(column.shape) for name, column in columns},
+        "by_length": table.by_length,
+        "masking": table.masking and table.masking.probability,
+        "windows": windows and [windows.past, windows.future, windows.stride],
+        "sample": digest(*parts, windows.offsets if windows else None),
+    }

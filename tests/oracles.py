@@ -86,7 +86,10 @@ def weights(model):
 
 
 @contextlib.contextmanager
-def no_waits():
+def no_waits(device=None):
+    if device == torch.device("cpu"):
+        yield
+        return
     torch.cuda.set_sync_debug_mode("error")
     try:
         yield

@@ -9,7 +9,9 @@ import torch
 pytest.importorskip("triton")
 
 from fastfeed.corpus import Corpus
+from fastfeed.gather.fields import Field, Masker
 from fastfeed.gather.tokens import TokenGather
+from fastfeed.kernels import columns
 from fastfeed.loss import linear, logits
 from fastfeed.order import Block
 from fastfeed.samples import Samples
@@ -50,6 +52,19 @@ def packs(block=BLOCK, pad=0):
     documents(block, pad, packed=True)
 
 
+def dense_columns(block=BLOCK, pad=0):
+    index = columns.order(block, torch.device("meta")).view(block.steps, block.rows)
+    field = Field(meta(2**32, dtype=torch.int16), None, 240_000, 240_000, bias=pad)
+    columns.take(meta(block.steps, block.rows * 240_000, dtype=torch.int16), field, index, None)
+
+
+def masked_columns(block=BLOCK, pad=0):
+    out, index, lengths = meta(block.steps, block.rows * 48), meta(block.steps, block.rows), meta(block.steps)
+    for values in (meta(2**32, dtype=torch.int16), None):
+        columns.take(out, Field(values, meta(10**7), 1, 512, bias=pad, pad=pad), index, lengths)
+    columns.mask(out, out, Masker(meta(30_522, dtype=torch.uint8), pad, pad), index, lengths, block.key)
+
+
 def head(count=8192, ignore=-100, dtype=torch.bfloat16, vocab=50257, options=False):
     hidden, weight = meta(count, 768, dtype=torch.float32), meta(vocab, 768, dtype=torch.float32)
     bias, weights = (meta(size, dtype=torch.float32) if options else None for size in (vocab, count))
@@ -70,7 +85,7 @@ def plain_logits(count=8192, ignore=-100):
         run_op(logits.op, meta(count, 50257, dtype=torch.bfloat16), meta(count), weights, ignore, 0.0, "mean", "triton")
 
 
-GATHERS = [rows, stream_pairs, documents, packs]
+GATHERS = [rows, stream_pairs, documents, packs, dense_columns, masked_columns]
 LOSSES = [head, head_fp16_with_options, head_fp32, plain_logits]
 
 
@@ -105,9 +120,9 @@ def test_the_loss_loops_move_128_bits_at_a_time(call):
 
 @pytest.mark.parametrize("call", GATHERS)
 def test_the_gathers_store_128_bits_at_a_time(call):
-    [kernel] = kernels_of(call)
-    assert set(access_widths(kernel, "st")) == {128}
-    assert call not in (rows, stream_pairs) or 128 in access_widths(kernel, "ld")
+    kernels = [kernel for kernel in kernels_of(call) if kernel.name != "order_rows"]  # it writes one number a row
+    assert {width for kernel in kernels for width in access_widths(kernel, "st")} == {128}
+    assert call not in (rows, stream_pairs, dense_columns) or 128 in access_widths(kernels[0], "ld")
 
 
 @pytest.mark.parametrize("call", GATHERS)
@@ -116,7 +131,7 @@ def test_no_step_epoch_seed_or_short_batch_compiles_again(call):
     blocks += [BLOCK._replace(**{name: value}) for name in ("samples", "stride") for value in EDGES[1:]]
     blocks += [BLOCK._replace(key=-1), BLOCK._replace(steps=1, rows=1), BLOCK._replace(steps=3, rows=5)]
     variants = [*zip(blocks, itertools.repeat(0)), *zip(itertools.repeat(BLOCK), EDGES)]
-    assert len(kernels_of(*(lambda variant=variant: call(*variant) for variant in variants))) == 1
+    assert len(kernels_of(*(lambda variant=variant: call(*variant) for variant in variants))) == len(kernels_of(call))
 
 
 @pytest.mark.parametrize("call", [head, plain_logits])

@@ -13,15 +13,17 @@ pytest.importorskip("triton")
 
 from fastfeed import FastFeed, cross_entropy
 from fastfeed.corpus import Corpus
+from fastfeed.gather.fields import Field
 from fastfeed.gather.tokens import TokenGather
+from fastfeed.kernels import columns
 from fastfeed.loss import rows
 from fastfeed.order import Block
 from fastfeed.samples import Samples
-from tests import test_loss
+from tests import test_columns, test_loss
 from tests.gpusim import ptx
 from tests.gpusim.cuda import Card
 from tests.gpusim.driver import compiling_for
-from tests.oracles import column, error, keyed, numbered, shuffled
+from tests.oracles import column, error, keyed, numbered, plain, shuffled
 from tests.processes import python
 
 pytestmark = pytest.mark.kernels
@@ -42,6 +44,13 @@ def test_the_loss_is_right_with_warps_in_reverse_order(loss_of, dtype):
     assert card.launches
 
 
+@pytest.mark.parametrize("name", test_columns.SOURCES)
+def test_the_column_kernels_are_right_with_warps_in_reverse_order(name):
+    expected = plain(FastFeed(test_columns.SOURCES[name](), 50, device="cpu"))
+    with Card(reverse=True):
+        assert plain(FastFeed(test_columns.SOURCES[name](), 50)) == expected
+
+
 def test_the_gather_is_right_with_warps_in_reverse_order():
     with Card(reverse=True):
         served = column(FastFeed(numbered(5, 1024), 2))
@@ -58,6 +67,15 @@ def test_the_gather_reaches_samples_and_offsets_past_2_to_the_31(key):
         gather = TokenGather(Corpus(tokens), Samples(count, 2, 2), 0, "pair", "triton")
         [out] = gather.fill(Block(key, count, count - 8, 1, 8, 8, count)).buffers
     assert max(expected) > 2**31 and out[:8, 0].tolist() == list(range(1, 9))
+
+
+def test_the_column_gather_reaches_offsets_past_2_to_the_31():
+    values, out = untouched(2**32, torch.int8), torch.empty(1, 16, dtype=torch.int64)
+    values[-8:], ends = torch.arange(8), torch.tensor([2**32 - 8, 2**32])
+    for field, sample, lengths in ((Field(values, None, 8, 8), 2**29 - 1, None), (Field(values, ends, 1, 8), 0, [8])):
+        with compiling_for(90, ptx.execute):
+            columns.take(out.zero_(), field, torch.tensor([[sample]]), lengths and torch.tensor(lengths))
+        assert out[0, :8].tolist() == list(range(8))
 
 
 @pytest.mark.parametrize("width", [50257, 50304])
@@ -80,9 +98,9 @@ def test_logits_that_start_off_a_16_byte_boundary_are_read_aligned(gpu):
 @pytest.mark.slow
 def test_tritons_interpreter_runs_the_shipped_launch_code():
     script = """import torch, fastfeed
-from tests import oracles, test_loss
-for data in (oracles.numbered(9), [[1, 2, 3], [4], [5, 6]]):
-    served = [oracles.plain(fastfeed.FastFeed(data, 2, device="cpu", backend=name)) for name in ("triton", "numba")]
+from tests import oracles, test_columns, test_loss
+for data in (oracles.numbered(9), [[1, 2, 3], [4], [5, 6]], *(make() for make in test_columns.SOURCES.values())):
+    served = [oracles.plain(fastfeed.FastFeed(data, 40, device="cpu", backend=name)) for name in ("triton", "numba")]
     assert served[0] == served[1]
 for loss_of in (test_loss.fused, test_loss.from_logits):
     test_loss.check(lambda **inputs: loss_of(**inputs, backend="triton"), test_loss.problem(), "cpu")

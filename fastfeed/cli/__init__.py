@@ -74,6 +74,14 @@ def prepare(
     prepare_file(settings, out or data[0].absolute().with_suffix(".safetensors"), overwrite)
 
 
+@app.command("doctor")
+def diagnose(as_json: Annotated[bool, Option("--json", help="For a program to read.")] = False) -> None:
+    """Say which device and backend will be used, why, and how to do better."""
+    from fastfeed.cli.doctor import run
+
+    raise typer.Exit(run(as_json))
+
+
 def main() -> None:
     """What a user can cause is one line on stderr. FASTFEED_DEBUG=1 shows the traceback instead."""
     try:

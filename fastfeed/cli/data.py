@@ -32,7 +32,7 @@ def read(settings: Settings, tokenizer: Any) -> Tokens:
             settings.column,
             lambda characters: bar.advance(task, characters),
         )
-        return source.read(paths or _manual(), recipe)
+        return source.language_only(source.read(paths or _manual(), recipe))
 
 
 def _manual() -> str:

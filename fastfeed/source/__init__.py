@@ -7,13 +7,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fastfeed.source import arrays, columns, documents, files, language
+import torch
+from torch.utils.data import IterableDataset, TensorDataset
+
+from fastfeed.source import arrays, columns, documents, files, language, table
+from fastfeed.source.arrays import to_numpy
 from fastfeed.source.columns import Column, Columns
 from fastfeed.source.flat import Tokens
+from fastfeed.source.table import Table
 from fastfeed.source.tokenizing import Recipe, identity, limited, passages_of, text_columns, tokenize
 
 
-def read(data: Any, recipe: Recipe) -> Tokens:
+def read(data: Any, recipe: Recipe) -> Tokens | Table:
     items = data if isinstance(data, list | tuple) else [data]
     if items and isinstance(items[0], str | os.PathLike):
         if recipe.tokenizer is None or all(map(files.names_a_path, items)):
@@ -24,24 +29,50 @@ def read(data: Any, recipe: Recipe) -> Tokens:
     return _interpret(_convert(data), recipe)
 
 
-def _convert(data: Any) -> Tokens | Columns:
-    if isinstance(data, Tokens):
+def read_table(data: Any) -> Table:
+    """`data` as columns, even where it could be language-model data."""
+    found = _read_files([data], Recipe()) if isinstance(data, str | os.PathLike) else None
+    if found is None and isinstance(data, arrays.Array) and to_numpy(data[:0]).dtype.kind == "f":
+        return table.from_tuple([data], [None])
+    found = _convert(data) if found is None else found
+    if not isinstance(found, Tokens):
+        return found if isinstance(found, Table) else table.from_columns(found)
+    if found.width is None and found.offsets is None:
+        raise ValueError("the data is one stream of tokens; cut it into rows first, as with .view(-1, length)")
+    edges = found.boundaries()
+    return Table({"input_ids": Column(found.ids, torch.int64, len(edges) - 1, (), edges).tidied()})
+
+
+def _convert(data: Any) -> Tokens | Table | Columns:
+    if isinstance(data, Tokens | Table):
         return data
+    if isinstance(data, tuple | TensorDataset):
+        return table.from_tuple(data if isinstance(data, tuple) else data.tensors)
     if isinstance(data, arrays.Array):
         return arrays.from_array(data)
     if _is(data, "datasets", "DatasetDict"):
         raise TypeError(f"tokens is a DatasetDict; choose one of its splits {list(data)}, as in data['train']")
+    if _is(data, "datasets", "Dataset") and data.format["type"] == "custom":  # a transform runs on each access
+        return table.from_dataset(data)
     if _is(data, "datasets", "Dataset") or _is(data, "pyarrow", "Table"):
         from fastfeed.source import arrow
 
         return arrow.from_table(data) if _is(data, "pyarrow", "Table") else arrow.from_dataset(data)
-    if isinstance(data, Mapping):
+    if isinstance(data, Mapping) or _is(data, "pandas", "DataFrame"):
         return columns.from_mapping(data)
     if _is(data, "datasets.arrow_dataset", "Column"):  # lazy, and slow to index
         data = list(data)
-    if isinstance(data, Sequence) and not isinstance(data, str | bytes | tuple):
-        return arrays.from_list(data)
-    raise TypeError(f"tokens is a {type(data).__name__}; give a tensor, an array, a list, a table or a path")
+    if isinstance(data, Sequence) and not isinstance(data, str | bytes):
+        first = data[0] if data else None
+        records = isinstance(first, Mapping) or (
+            isinstance(first, tuple) and any(getattr(x, "ndim", None) for x in first)
+        )
+        return table.from_dataset(data) if records else arrays.from_list(data)
+    if hasattr(data, "__len__") and hasattr(data, "__getitem__") and not isinstance(data, bytes | IterableDataset):
+        return table.from_dataset(data)
+    raise TypeError(
+        f"tokens is a {type(data).__name__}; give a tensor, an array, a list, a table, a path or a finite dataset"
+    )
 
 
 def _is(data: Any, module: str, name: str) -> bool:
@@ -49,7 +80,9 @@ def _is(data: Any, module: str, name: str) -> bool:
     return isinstance(data, getattr(sys.modules.get(module), name, ()))
 
 
-def _interpret(data: Tokens | Columns, recipe: Recipe) -> Tokens:
+def _interpret(data: Tokens | Table | Columns, recipe: Recipe) -> Tokens | Table:
+    if isinstance(data, Table):
+        return data
     if isinstance(data, Tokens):
         if (
             data.tokenizer
@@ -68,7 +101,10 @@ def _interpret(data: Tokens | Columns, recipe: Recipe) -> Tokens:
         rows = zip(*(texts[name] for name in names), strict=True)
         records = ((f"row {at}", dict(zip(names, row, strict=True))) for at, row in enumerate(rows))
         return tokenize(passages_of(records, recipe.column), recipe)
-    return language.to_tokens(data, recipe.pad_id, recipe.eos_id)
+    try:
+        return language.to_tokens(data, recipe.pad_id, recipe.eos_id)
+    except language.NotLanguage as why:
+        return table.from_columns(data, str(why))
 
 
 @contextlib.contextmanager
@@ -79,17 +115,26 @@ def _naming(path: Path) -> Iterator[None]:
         raise ValueError(f"{path}: {error}") from error
 
 
-def _read_files(paths: Sequence[Any], recipe: Recipe) -> Tokens | Columns:
-    shards = {}
-    for at, path in enumerate(files.shards(paths)):
+def _read_files(paths: Sequence[Any], recipe: Recipe) -> Tokens | Table | Columns:
+    shards = []
+    for path in (names := files.shards(paths)):
         with _naming(path):
-            shards[at, path] = _convert(files.load(path, recipe))
-    tables = [shard for shard in shards.values() if not isinstance(shard, Tokens)]
+            shards.append(_convert(files.load(path, recipe)))
+    tables = [shard for shard in shards if isinstance(shard, dict)]
     if len(tables) == len(shards):
         return columns.join(tables)
-    streams = all(isinstance(shard, Tokens) and not shard.width and shard.offsets is None for shard in shards.values())
+    if len(shards) == 1:
+        return shards[0]
+    # Streams are joined before they are split, since a document may cross shards.
+    streams = all(isinstance(shard, Tokens) and not shard.width and shard.offsets is None for shard in shards)
     parts = []
-    for (_, path), shard in shards.items():
-        with _naming(path):  # streams are joined before they are split, since a document may cross shards
-            parts.append(shard if streams and isinstance(shard, Tokens) else _interpret(shard, recipe))
+    for path, shard in zip(names, shards, strict=True):
+        with _naming(path):
+            parts.append(language_only(shard if streams and isinstance(shard, Tokens) else _interpret(shard, recipe)))
     return documents.join(parts)
+
+
+def language_only(data: Tokens | Table) -> Tokens:
+    if isinstance(data, Table):
+        raise ValueError(f"the data is not language-model data: {data.why}; give it a column `input_ids`, or `text`")
+    return data

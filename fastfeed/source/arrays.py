@@ -15,7 +15,7 @@ Array = torch.Tensor | np.ndarray
 def to_numpy(values: Any) -> np.ndarray:
     if isinstance(values, torch.Tensor):
         values = values.detach().cpu()
-        return (values.float() if values.dtype == torch.bfloat16 else values).numpy()
+        return (values.float() if values.is_floating_point() and values.itemsize < 4 else values).numpy(force=True)
     return np.asarray(values)
 
 

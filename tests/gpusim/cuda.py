@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import warnings
 from concurrent import futures
 from types import SimpleNamespace
 from unittest import mock
@@ -33,6 +34,9 @@ class Stream(Timeline):
     def wait_stream(self, stream):
         self.join(stream.clock)
 
+    def query(self):
+        return not self._card.busy
+
     def synchronize(self):
         self._card.wait("Stream.synchronize", streams=[self])
 
@@ -54,13 +58,14 @@ class Event:
 class Card:
     """While it is entered, torch finds two cards. Leaving it fails if anything raced."""
 
+    busy = False  # what streams say when they are asked whether work is left
     dry = False  # whether results are left uncomputed
 
     def __init__(self, capability=(9, 0), memory=80 << 30, reverse=False):
         self.capability, self.memory, self._reverse = capability, memory, reverse
         self.checker, self.tensors = Checker(), Tensors(self)
         self.waits, self.transfers, self.allocated, self.peak = [], [], 0, 0
-        self._device, self._forbid_waits = 0, False
+        self._device, self._debug_mode = 0, 0
         self._streams = [Stream(self, index) for index in range(CARDS)]
         self._current = list(self._streams)
 
@@ -91,8 +96,10 @@ class Card:
         self.checker.access(timeline, str(func), self.tensors.memory_of(reads), self.tensors.memory_of(writes))
 
     def wait(self, why, device=None, streams=None):
-        if self._forbid_waits:
+        if self._debug_mode == 2:
             raise RuntimeError(f"called a synchronizing CUDA operation ({why})")
+        if self._debug_mode == 1:
+            warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
         self.waits.append(why)
         for stream in streams or [self.current_stream(device)]:
             self.checker.host.join(stream.clock)
@@ -173,7 +180,7 @@ class Card:
         self.wait("synchronize", streams=[s for s in self._streams if s.device.index == self.index(device)])
 
     def _set_sync_debug_mode(self, debug_mode):
-        self._forbid_waits = debug_mode in (2, "error")
+        self._debug_mode = {"default": 0, "warn": 1, "error": 2}.get(debug_mode, debug_mode)
 
     def _properties(self, device=None):
         name, (major, minor) = f"Simulated card {self.index(device)}", self.capability
@@ -198,7 +205,7 @@ class Card:
             "current_stream": self.current_stream,
             "synchronize": self._synchronize,
             "set_sync_debug_mode": self._set_sync_debug_mode,
-            "get_sync_debug_mode": lambda: 2 * self._forbid_waits,
+            "get_sync_debug_mode": lambda: self._debug_mode,
             "is_current_stream_capturing": lambda: False,
             "manual_seed_all": lambda seed: None,
         }

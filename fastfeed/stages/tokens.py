@@ -1,10 +1,8 @@
-"""Build the stages between a source and the prefetcher."""
+"""corpus -> samples -> gather, for language-model data."""
 
 import copy
-from dataclasses import dataclass
 
 import numpy as np
-import torch
 
 from fastfeed import corpus, samples
 from fastfeed.gather import Gather
@@ -13,34 +11,11 @@ from fastfeed.gather.tokens import TokenGather
 from fastfeed.residency import stays_on_host
 from fastfeed.schedule import Tail
 from fastfeed.source.flat import Tokens
+from fastfeed.stages.options import Options
 from fastfeed.state import describe_tokens
 
 
-@dataclass(frozen=True)
-class Options:
-    device: torch.device
-    backend: str
-    residency: str
-    output: str
-    seq_len: int | None
-    pack: bool
-    vocab_size: int | None
-    pads: tuple[int | None, ...]  # ids that could stand for padding, best first
-
-    def home(self, on_host: bool) -> tuple[torch.device, str]:
-        """Where the data lives, and the backend that gathers there."""
-        return (torch.device("cpu"), "numba") if on_host else (self.device, self.backend)
-
-    @property
-    def pad(self) -> int:
-        """What fills `input_ids` where there is no token: it must be an id that the model can look up."""
-        limit = self.vocab_size or corpus.WIDE_IDS
-        return next((pad for pad in self.pads if pad is not None and 0 <= pad < limit), 0)
-
-
 class TokenStages:
-    """corpus -> samples -> gather, for language-model data."""
-
     gather: Gather
     tail = Tail.FILLED
 

@@ -1,0 +1,98 @@
+"""Look at what the model is called with: devices, padding, and labels."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch.nn.modules import module as modules
+
+from fastfeed import backends
+from fastfeed.source.flat import IGNORE_INDEX
+from fastfeed.source.language import SHIFTED_SHARE
+from fastfeed.watching.report import Finding
+
+MUCH_PADDING = 0.25
+LARGE_STORAGE = 256  # batches; more than one of a feed's blocks
+
+
+class ModelProbe:
+    """Counts stay on the device until the report, so the probe itself never waits."""
+
+    def __init__(self) -> None:
+        self.device: torch.device | None = None
+        self.calls, self._depth = 0, 0
+        self._found: dict[str, str] = {}
+        self._padding: list[tuple[torch.Tensor, int]] = []
+        self._shifted: list[torch.Tensor] = []
+
+    def install(self, hooks: contextlib.ExitStack) -> None:
+        hooks.enter_context(modules.register_module_forward_pre_hook(self._enter))
+        handle = modules.register_module_forward_hook(self._leave, with_kwargs=True, always_call=True)
+        hooks.enter_context(handle)
+        hooks.callback(modules._global_forward_hooks_with_kwargs.pop, handle.id, None)  # the handle forgets this
+
+    def _enter(self, module: torch.nn.Module, args: tuple[Any, ...]) -> None:
+        if torch.compiler.is_compiling():
+            return
+        if self._depth == 0 and (parameter := next(module.parameters(), None)) is not None:
+            self.device, self.calls = parameter.device, self.calls + 1
+        if self.device and (self._depth == 0 or isinstance(module, torch.nn.Embedding)):
+            self._check_devices(module, args)
+        self._depth += 1
+
+    def _leave(self, module: torch.nn.Module, args: tuple[Any, ...], *rest: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        self._depth = max(self._depth - 1, 0)
+        kwargs = rest[0] if len(rest) == 2 else {}  # after an exception, torch passes none
+        ids = kwargs.get("input_ids", args[0] if args else None)
+        if not (isinstance(ids, torch.Tensor) and ids.ndim == 2 and ids.dtype == torch.int64 and ids.numel()):
+            return
+        if self._depth == 0:
+            self._count_padding(ids, kwargs.get("attention_mask"))
+            if (size := ids.untyped_storage().nbytes()) > LARGE_STORAGE * ids.nbytes:
+                self._found["wide_corpus"] = (
+                    f"Batches are slices of a {size / 1e6:,.1f} MB int64 tensor, which a shuffle has to copy whole. "
+                    "FastFeed holds the ids once, at 2 bytes each, and shuffles without a copy."
+                )
+        labels, shifts = kwargs.get("labels"), type(module).__name__.endswith(("LMHeadModel", "ForCausalLM"))
+        if shifts and "shift_labels" not in kwargs and isinstance(labels, torch.Tensor) and labels.shape == ids.shape:
+            labels = labels[:, :-1].to(ids.device)
+            telling = (labels != IGNORE_INDEX) & (ids[:, 1:] != ids[:, :-1])
+            self._shifted.append(torch.stack([(telling & (labels == ids[:, 1:])).sum(), telling.sum()]))
+
+    def _check_devices(self, module: torch.nn.Module, args: tuple[Any, ...]) -> None:
+        parameter = next(module.parameters(), None)
+        if parameter is not None and args and isinstance(args[0], torch.Tensor) and args[0].device != parameter.device:
+            self._found["batch_device"] = (
+                f"The batch is on {args[0].device} and the model is on {parameter.device}. Put both on one device."
+            )
+
+    def _count_padding(self, ids: torch.Tensor, mask: Any) -> None:
+        if isinstance(mask, torch.Tensor) and mask.shape == ids.shape:
+            self._padding.append(((mask == 0).sum(), ids.numel()))
+            return
+        repeats = (ids[:, 1:] == ids[:, :-1]).long()  # with no mask, padding is a run of one id at either end
+        runs = torch.maximum(repeats.cumprod(1).sum(1), repeats.flip(1).cumprod(1).sum(1))
+        self._padding.append((runs.sum(), ids.numel()))
+
+    def padding(self) -> float | None:
+        cells = sum(cells for _, cells in self._padding)
+        return sum(int(padded) for padded, _ in self._padding) / cells if cells else None
+
+    def findings(self) -> list[Finding]:
+        found = dict(self._found)
+        if self.device == torch.device("cpu") and (best := backends.choose_device(None)).type != "cpu":
+            found["model_device"] = f"The model is on the CPU, and {best} is idle. Call model.to('{best}')."
+        equal, telling = (sum(int(counts[at]) for counts in self._shifted) for at in (0, 1))
+        if telling and equal >= SHIFTED_SHARE * telling:
+            found["double_shift"] = (
+                "The labels are shifted twice: they are the next tokens already, and the model shifts them again, so "
+                "it learns to skip a token. Pass labels=input_ids."
+            )
+        if (share := self.padding() or 0) >= MUCH_PADDING:
+            found["padding"] = (
+                f"Padding makes the model do {1 / max(1 - share, 1e-3):.1f} times the work. "
+                "Pass pack=True to FastFeed, or use by_length() for other models."
+            )
+        return [Finding(*item) for item in found.items()]

@@ -25,16 +25,19 @@ LIMIT = 460  # seconds; with start-up and the report, under 8 minutes
 # (name, share of the time, arguments to pytest), most wanted first. What a stage leaves goes to the later ones.
 Stage = tuple[str, float, list[str]]
 BENCHMARKS: list[Stage] = [
-    ("loss", 2, ["bench/test_loss.py"]),
-    ("feed", 1, ["bench/test_feed.py"]),
+    ("loss", 4, ["bench/test_loss.py"]),
+    ("step", 1.5, ["bench/test_step.py", "-k", "not compiled"]),
+    ("feed", 1.5, ["bench/test_feed.py"]),
+    ("sweep", 1, ["bench/test_sweep.py"]),
     ("packing", 1, ["bench/test_packing.py"]),
     ("columns", 1, ["bench/test_columns.py"]),
+    ("compiled", 6, ["bench/test_step.py", "-k", "compiled"]),
 ]
 
 
 def stages() -> list[Stage]:
     workers = ["-n", "4"] if machine.ON_GPU and (os.cpu_count() or 1) >= 8 else []
-    tests: Stage = ("tests", 3, ["tests", "-m", "gpu and not pretrained", *workers])
+    tests: Stage = ("tests", 4, ["tests", "-m", "gpu and not pretrained", *workers])
     return [tests, *((name, share, [*arguments, "--benchmark-only"]) for name, share, arguments in BENCHMARKS)]
 
 

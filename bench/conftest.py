@@ -29,9 +29,14 @@ def _save(record):
 
 @pytest.fixture
 def measure(benchmark):
-    """Time `function`, which does `count` units of work."""
+    """Time `function`, which does `count` units of work.
 
-    def run(group, name, function, *, count=1, unit="call", rounds=5, warm=True, memory=False, wait=True, **extra):
+    Given `memory`, which frees what the last call left, it also finds the peak. `error` is called after the last round.
+    """
+
+    def run(
+        group, name, function, *, count=1, unit="call", rounds=5, warm=True, memory=None, error=None, wait=True, **extra
+    ):
         def timed():
             function()
             if wait:
@@ -40,6 +45,7 @@ def measure(benchmark):
         if warm:
             function()
         if memory:
+            memory()
             extra["peak_bytes"] = machine.peak_bytes(function)
         gc.collect()
         benchmark.group, benchmark.name = group, name
@@ -47,6 +53,7 @@ def measure(benchmark):
         stats = benchmark.stats.stats
         record = {"group": group, "name": name, "unit": unit, "seconds": stats.median / count, **extra}
         record["spread"] = (stats.max - stats.min) / stats.median
+        record["error"] = error and error()
         benchmark.extra_info.update(record)
         _save(record)
 

@@ -18,13 +18,14 @@ DEVICE = choose_device(None)
 ON_GPU = DEVICE.type == "cuda"
 PRECISION = precision_for(DEVICE)
 REHEARSAL = bool(os.environ.get("FASTFEED_REHEARSAL"))  # toy sizes: the code runs, and the figures mean nothing
+EVERYTHING = ON_GPU or os.environ.get("FASTFEED_BENCH") == "all"  # or only what the CPU's targets need
 
 
 def sized(real: Size, toy: Size) -> Size:
     return toy if REHEARSAL else real
 
 
-def autocast() -> torch.autocast:
+def autocast(cache_enabled: bool = True) -> torch.autocast:
     return torch.autocast(DEVICE.type, PRECISION, enabled=torch.float32 != PRECISION)
 
 

@@ -26,11 +26,13 @@ class Target:
 
 
 TARGETS = [
-    Target("feed", "DataLoader", 8),
-    Target("feed", "indexing", 1.5),
+    Target("feed", "DataLoader", 12),
+    Target("feed", "indexing", 2),
     Target("first batch of an epoch", "fastfeed, a tenth of the rows", 0.5),
-    Target("loss", "eager", 1),
+    Target("loss", "eager", 1.15),
     Target("loss", "eager", 3, metric="peak_bytes"),
+    Target("loss", "torch's own", 1),
+    Target("loss, half the targets ignored", "eager", 1.8),
     Target("planning packs", None, 2, ours="fastfeed, a tenth of the documents"),
     Target("planning packs", "fastfeed, a tenth of the documents", 1 / 12),
     Target("training on messages", "padded to 512", 12),
@@ -39,4 +41,11 @@ TARGETS = [
     Target("masking", "DataLoader", 10),
     Target("sliding windows", "DataLoader", 10),
     Target("large dense rows", "DataLoader", 1),
+    Target("loss", None, 3.5e-3, "cuda"),
+    Target("loss", "eager", 2, "cuda"),
+    Target("loss", "Liger", 2, "cuda"),
+    Target("loss", "compile", 1, "cuda"),
+    Target("whole step", "stock, eager", 2, "cuda"),
+    Target("whole step", "stock, compiled", 1.1, "cuda", ours="fastfeed, compiled"),
+    Target("feed, host time", None, 5e-6, "cuda"),
 ]

@@ -3,11 +3,12 @@
 import collections
 import os
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from bench.machine import DEVICE, ON_GPU, sized
+from bench.machine import DEVICE, ON_GPU, REHEARSAL, sized
 from fastfeed import FastFeed
 
 BATCH, SEQ_LEN, ROWS = 16, 512, sized(32_768, 256)
@@ -25,6 +26,8 @@ def drain(batches):
 
 
 def uploaded(batches):
+    if DEVICE.type == "cpu":
+        return batches
     return ((x.to(DEVICE, non_blocking=True), y.to(DEVICE, non_blocking=True)) for x, y in batches)
 
 
@@ -37,10 +40,44 @@ def test_fastfeed(measure, rows):
 def test_dataloader(measure, rows, workers):
     options = {"num_workers": workers, "persistent_workers": workers > 0, "pin_memory": ON_GPU}
     loader = DataLoader(TensorDataset(rows, rows.roll(-1, 1)), BATCH, shuffle=True, **options)
-    batches = uploaded if DEVICE.type != "cpu" else iter
     measure(
-        "feed", f"DataLoader, {workers} workers", lambda: drain(batches(loader)), rounds=3 if workers else 7, **EPOCH
+        "feed", f"DataLoader, {workers} workers", lambda: drain(uploaded(loader)), rounds=3 if workers else 7, **EPOCH
     )
+
+
+def test_stateful_dataloader(measure, rows):
+    stateful = pytest.importorskip("torchdata.stateful_dataloader", reason="StatefulDataLoader is not installed")
+    loader = stateful.StatefulDataLoader(TensorDataset(rows, rows.roll(-1, 1)), BATCH, shuffle=True, pin_memory=ON_GPU)
+    measure("feed", "StatefulDataLoader, 0 workers", lambda: drain(uploaded(loader)), **EPOCH)
+
+
+def test_memory_map(measure, rows, tmp_path):
+    """Random windows of a uint16 file, as in nanoGPT, but with one map for the epoch and one read for both tensors."""
+    rows.numpy().astype(np.uint16).tofile(tmp_path / "train.bin")
+    tokens = np.asarray(np.memmap(tmp_path / "train.bin", np.uint16, "r"))
+    spans, random = np.lib.stride_tricks.sliding_window_view(tokens, SEQ_LEN + 1), np.random.default_rng(0)
+
+    def batch(starts):
+        both = spans[starts]
+        pair = (torch.from_numpy(part.astype(np.int64)) for part in (both[:, :-1], both[:, 1:]))
+        return tuple(tensor.pin_memory() if ON_GPU else tensor for tensor in pair)
+
+    def epoch():
+        drain(uploaded(map(batch, random.integers(0, len(spans), (ROWS // BATCH, BATCH)))))
+
+    measure("feed", "memory map, as in nanoGPT", epoch, **EPOCH)
+
+
+def test_from_disk(measure, rows, tmp_path):
+    np.save(tmp_path / "rows.npy", rows.numpy().astype(np.uint16))
+    feed = FastFeed(tmp_path / "rows.npy", BATCH, residency="host")
+    measure("feed", "fastfeed, read from disk", lambda: drain(feed), rounds=3, **EPOCH)
+
+
+@pytest.mark.skipif(not (ON_GPU or REHEARSAL), reason="only a card works while the host goes on")
+def test_host_time(measure, rows):
+    feed = FastFeed(rows, BATCH)
+    measure("feed, host time", "fastfeed", lambda: drain(feed), rounds=21, wait=False, **EPOCH)
 
 
 def test_indexing(measure, rows):

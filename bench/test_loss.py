@@ -1,28 +1,79 @@
 """The head and the loss, forward and backward."""
 
+import functools
+
 import pytest
 import torch
-import torch.nn.functional as F
 
-from bench.machine import DEVICE, ON_GPU, autocast, sized
-from fastfeed import linear_cross_entropy
+from bench import peers
+from bench.machine import DEVICE, EVERYTHING, ON_GPU, REHEARSAL, autocast, sized
 
-ROWS, DEPTH, VOCAB = sized((8192 if ON_GPU else 4096, 768, 50257), (64, 16, 1001))
+USUAL = sized(8192 if ON_GPU else 4096, 64)
+DEPTH, GPT2, LLAMA = sized((768, 50257, 128_256), (16, 1001, 2048))
+# The rows, how often they are repeated, the vocabulary, and the share of targets that are ignored.
+GROUPS = {
+    "loss": (USUAL, 1, GPT2, 0),
+    "loss, half the targets ignored": (USUAL, 1, GPT2, 0.5),
+    "loss, Llama's vocabulary": (USUAL if ON_GPU else USUAL // 4, 1, LLAMA, 0),
+    "loss, ten times the rows": (USUAL, 10, GPT2, 0),
+}
+ALWAYS = {
+    "loss": ("fastfeed", "eager", "torch's own", "torch's own, large chunks"),
+    "loss, half the targets ignored": ("fastfeed", "eager"),
+}
 
 
-@pytest.mark.parametrize(
-    ("name", "loss_of"), [("fastfeed", linear_cross_entropy), ("eager", lambda h, w, t: F.cross_entropy(h @ w.T, t))]
-)
-def test_loss(measure, name, loss_of):
-    hidden = torch.randn(ROWS, DEPTH, device=DEVICE, requires_grad=True)
-    weight = (torch.randn(VOCAB, DEPTH, device=DEVICE) / 10).requires_grad_()
-    targets = torch.randint(0, VOCAB, (ROWS,), device=DEVICE)
+def inputs(rows, vocab, ignored):
+    generator = torch.Generator().manual_seed(0)
+    hidden, weight = torch.randn(rows, DEPTH, generator=generator), torch.randn(vocab, DEPTH, generator=generator) / 10
+    targets = torch.randint(0, min(vocab, GPT2), (rows,), generator=generator)
+    targets[torch.randperm(rows, generator=generator)[: int(ignored * rows)]] = -100
+    return hidden.to(DEVICE), weight.to(DEVICE), targets.to(DEVICE)
+
+
+@functools.lru_cache(2)
+def exact_gradients(rows, vocab, ignored):
+    """In float64, a slice of rows at a time."""
+    hidden, weight, targets = (t.cpu() if DEVICE.type == "mps" else t for t in inputs(rows, vocab, ignored))
+    hidden, weight = hidden.double().requires_grad_(), weight.double().requires_grad_()
+    for part, wanted in zip(hidden.split(512), targets.split(512), strict=True):
+        (torch.nn.functional.cross_entropy(part @ weight.T, wanted, reduction="sum") / (targets >= 0).sum()).backward()
+    return hidden.grad.cpu(), weight.grad.cpu()
+
+
+@pytest.mark.parametrize("name", peers.LOSSES)
+@pytest.mark.parametrize("group", GROUPS)
+def test_loss(measure, group, name):
+    rows, repeats, vocab, ignored = GROUPS[group]
+    if not peers.is_installed(name):
+        pytest.skip(f"{name} is not installed")
+    if name.startswith(peers.CUDA_ONLY) and not ON_GPU:
+        pytest.skip(f"{name} needs a CUDA card")
+    if not (EVERYTHING or (REHEARSAL and "compile" not in name)) and name not in ALWAYS.get(group, ()):
+        pytest.skip("slow on a CPU; set FASTFEED_BENCH=all")
+    if not ON_GPU and not REHEARSAL and repeats > 1 and not name.startswith(("fastfeed", "torch's own, large")):
+        pytest.skip("on a CPU, whole logits would take 25 GB, and small chunks minutes")
+
+    torch.compiler.reset()
+    vocab, loss_of, gradients = peers.vocabulary_for(name, vocab), peers.LOSSES[name](), []
+    hidden, weight, targets = inputs(rows, vocab, ignored)
+    leaves, targets = (hidden.repeat(repeats, 1).requires_grad_(), weight.requires_grad_()), targets.repeat(repeats)
 
     def step():
+        gradients.clear()
         with autocast():
-            loss = loss_of(hidden, weight, targets)
-        torch.autograd.grad(loss, (hidden, weight))
+            loss = loss_of(*leaves, targets)
+        gradients.extend(torch.autograd.grad(loss, leaves))
 
-    measure(
-        "loss", name, step, rounds=30 if ON_GPU else 3, warm=ON_GPU, memory=True, shape=f"{ROWS} x {DEPTH} x {VOCAB}"
-    )
+    def error():
+        pairs = zip((gradients[0][:rows] * repeats, gradients[1]), exact_gradients(rows, vocab, ignored), strict=True)
+        return max(float((actual.cpu() - exact).norm() / exact.norm()) for actual, exact in pairs)
+
+    rounds = 20 if ON_GPU else 3 if repeats == 1 else 1
+    options = {"warm": ON_GPU or "compile" in name, "memory": gradients.clear, "error": error}
+    try:
+        measure(
+            group, name, step, rounds=rounds, shape=f"{rows * repeats:,} x {DEPTH} x {GROUPS[group][2]:,}", **options
+        )
+    except torch.OutOfMemoryError:
+        pytest.skip(f"{name} runs out of memory")

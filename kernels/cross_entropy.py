@@ -20,20 +20,23 @@ def _load(logits: tl.tensor, bias: tl.tensor, at: tl.tensor, column: tl.tensor, 
     return tl.where(mask, x, float("-inf"))
 
 
-@triton.jit(do_not_specialize=["ignore_index"], do_not_specialize_on_alignment=["targets", "losses", "weights"])
+@triton.jit(do_not_specialize=["ignore_index"], do_not_specialize_on_alignment=["targets", "losses", "hits", "weights"])
 def cross_entropy_rows(
     logits: tl.tensor,
     gradient: tl.tensor,
     targets: tl.tensor,
     losses: tl.tensor,
+    hits: tl.tensor,
     bias: tl.tensor,
     weights: tl.tensor,
     ignore_index: tl.int64,
     smoothing: tl.float32,
+    z_loss: tl.float32,
     gain: tl.float32,
     VOCAB: tl.constexpr,
     WIDTH: tl.constexpr,
     SMOOTH: tl.constexpr,
+    Z_LOSS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     """One program reads a row for its log-sum-exp, then reads it again and writes the gradient, perhaps over it.
@@ -66,6 +69,8 @@ def cross_entropy_rows(
     mass = tl.sum(tl.exp(edge_x - peak))
     if SMOOTH:
         total = tl.sum(tl.where(in_edge, edge_x, 0.0))
+    if hits is not None:  # as in argmax, the first of equal logits wins
+        earlier = tl.max(tl.where(edge < target, edge_x, float("-inf")))
     for offset in range(0, VOCAB, COLUMNS):
         index = offset + tl.arange(0, COLUMNS)
         x = _load(logits, bias, body_start + index, head + index, (index < body) & counted)
@@ -74,12 +79,21 @@ def cross_entropy_rows(
         peak = higher
         if SMOOTH:
             total += tl.sum(tl.where(index < body, x, 0.0))
+        if hits is not None:
+            earlier = tl.maximum(earlier, tl.max(tl.where(head + index < target, x, float("-inf"))))
 
     # The peak is kept apart from the logarithm: added up, a large peak would round the logarithm away.
     mass = tl.where(counted, mass, 1.0)
     gap = peak - wanted
     if SMOOTH:
         gap = (1 - smoothing) * gap + smoothing * (peak - total / VOCAB)
+    stretch = 1.0
+    if Z_LOSS:
+        log_z = tl.where(counted, peak + tl.log(mass), 0.0)
+        gap += z_loss * log_z * log_z
+        stretch += 2 * z_loss * log_z
+    if hits is not None:
+        tl.store(hits + row, tl.where(counted & known & (wanted >= peak) & (wanted > earlier), 1.0, 0.0))
     tl.store(losses + row, tl.where(counted, tl.where(known, gap + tl.log(mass), float("nan")), 0.0))
 
     if gradient is not None:
@@ -87,7 +101,7 @@ def cross_entropy_rows(
         if weights is not None:
             scale *= tl.load(weights + row)
         scale = tl.where(counted, scale, 0.0)
-        share, hit, floor = scale / mass, scale * (1 - smoothing), scale * smoothing / VOCAB
+        share, hit, floor = scale * stretch / mass, scale * (1 - smoothing), scale * smoothing / VOCAB
         edge_x = tl.exp(edge_x - peak) * share - tl.where(edge == target, hit + floor, floor)
         tl.store(gradient + start + edge, edge_x, mask=in_edge)
         for offset in range(0, VOCAB, COLUMNS):
@@ -106,14 +120,17 @@ def run(rows: Rows) -> None:
             rows.gradient,
             rows.targets,
             rows.losses,
+            rows.hits,
             rows.bias,
             rows.weights,
-            rows.ignore_index,
-            rows.smoothing,
+            rows.settings.ignore_index,
+            rows.settings.smoothing,
+            rows.settings.z_loss,
             rows.gain,
             VOCAB=rows.vocab,
             WIDTH=width,
-            SMOOTH=rows.smoothing > 0,
+            SMOOTH=rows.settings.smoothing > 0,
+            Z_LOSS=rows.settings.z_loss > 0,
             COLUMNS=warps * WARP_BYTES // rows.logits.itemsize,
             num_warps=warps,
         )

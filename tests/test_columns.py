@@ -254,3 +254,9 @@ def test_bad_columns_are_refused(make, message, monkeypatch):
         monkeypatch.setattr("fastfeed.state.probes", lambda part: iter(()))
     with pytest.raises((ValueError, TypeError), match=message):
         make()
+
+
+def test_long_rows_are_copied_whole():
+    rows = torch.randn(5, 8193)
+    assert_same(FastFeed((rows,), 2, shuffle=False), DataLoader(TensorDataset(rows), 2))
+    assert_same(FastFeed(windows(rows, 1, 1), 4, shuffle=False), [(rows[:-1, None], rows[1:, None])])

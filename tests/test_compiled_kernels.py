@@ -13,6 +13,7 @@ from fastfeed.gather.fields import Field, Masker
 from fastfeed.gather.tokens import TokenGather
 from fastfeed.kernels import columns
 from fastfeed.loss import linear, logits
+from fastfeed.loss.rows import Settings
 from fastfeed.order import Block
 from fastfeed.samples import Samples
 from tests.gpusim.driver import TARGETS, access_widths, compiling_for, spilled_bytes
@@ -68,7 +69,7 @@ def masked_columns(block=BLOCK, pad=0):
 def head(count=8192, ignore=-100, dtype=torch.bfloat16, vocab=50257, options=False):
     hidden, weight = meta(count, 768, dtype=torch.float32), meta(vocab, 768, dtype=torch.float32)
     bias, weights = (meta(size, dtype=torch.float32) if options else None for size in (vocab, count))
-    settings = ([True, True, options], dtype, ignore, 0.1 * options, "mean", "triton")
+    settings = ([True, True, options], dtype, None, ignore, 0.1 * options, 1e-4 * options, options, "mean", "triton")
     run_op(linear.op, hidden, weight, bias, meta(count + 1)[count % 2 :][:count], weights, *settings)
 
 
@@ -82,7 +83,13 @@ def head_fp32():
 
 def plain_logits(count=8192, ignore=-100):
     for weights in (None, meta(count, dtype=torch.float32)):
-        run_op(logits.op, meta(count, 50257, dtype=torch.bfloat16), meta(count), weights, ignore, 0.0, "mean", "triton")
+        run_op(
+            logits.op,
+            meta(count, 50257, dtype=torch.bfloat16),
+            meta(count),
+            weights,
+            *Settings(ignore, backend="triton"),
+        )
 
 
 GATHERS = [rows, stream_pairs, documents, packs, dense_columns, masked_columns]

@@ -84,7 +84,7 @@ def test_the_loss_reaches_offsets_past_2_to_the_31(width):
     last = torch.randn(2, 50257).bfloat16()
     logits[-2:, :50257], losses = last, torch.zeros(42_740)
     with compiling_for(90, lambda launch: ptx.execute(launch, last_programs=2)):
-        rows.run(rows.Rows(logits, 50257, targets, losses, -100, 0.0, gradient=logits), "triton")
+        rows.run(rows.Rows(logits, 50257, targets, losses, rows.Settings(), gradient=logits), "triton")
     assert error(losses[-2:], F.cross_entropy(last.double(), targets[:2], reduction="none")) < 2e-5
     assert error(logits[-2:, :50257], last.double().softmax(1) - F.one_hot(targets[:2])) < 4e-3
 

@@ -11,6 +11,7 @@ triton = pytest.importorskip("triton")
 
 import triton.language as tl  # noqa: E402
 
+from fastfeed import cross_entropy  # noqa: E402
 from tests.gpusim import ptx  # noqa: E402
 from tests.gpusim.cuda import Card  # noqa: E402
 from tests.gpusim.driver import access_widths, compiling_for, spilled_bytes  # noqa: E402
@@ -131,6 +132,14 @@ def test_every_way_to_read_the_device_is_a_wait(read):
     with Card() as card:
         read(torch.ones(1, device="cuda:1") * 2)
     assert card.waits
+
+
+@pytest.mark.parametrize("read", [bool, int])
+def test_a_read_inside_a_registered_op_is_a_wait(read, monkeypatch):
+    monkeypatch.setattr("fastfeed.loss.logits.check_range", lambda targets, *_: read(targets[0]))
+    with Card() as card:
+        cross_entropy(torch.zeros(1, 4, device="cuda"), torch.ones(1, dtype=torch.int64, device="cuda"))
+    assert len(card.waits) == 1
 
 
 def test_a_read_in_backward_and_an_upload_are_seen():

@@ -5,7 +5,6 @@ import torch
 import torch.nn.functional as F
 
 from fastfeed import CrossEntropyLoss, LinearCrossEntropyLoss, cross_entropy, linear_cross_entropy
-from fastfeed.loss import linear
 from tests.oracles import IGNORE, error
 
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 1.5e-2, torch.float16: 2e-3}
@@ -39,9 +38,12 @@ def differentiate(function, inputs, device, after=lambda loss: loss, **options):
 
 
 def check(function, inputs, device, tolerance=2e-5, after=lambda loss: loss, **options):
-    def reference(hidden, weight, targets, bias=None, **options):
+    def reference(hidden, weight, targets, bias=None, z_loss=0, **options):
         logits = F.linear(hidden, weight, bias)
         loss = F.cross_entropy(logits.flatten(0, -2), targets.flatten().long(), **options)
+        if z_loss:
+            extra = z_loss * logits.logsumexp(-1).square() * (targets != IGNORE)
+            loss = loss + (extra if loss.ndim else extra.sum() / (targets != IGNORE).sum())
         return loss.view(targets.shape) if loss.ndim else loss
 
     exact = {name: t.double() if t.is_floating_point() else t for name, t in inputs.items()}
@@ -148,9 +150,13 @@ def test_fp16_keeps_the_small_probabilities_of_a_large_vocabulary(device, backen
 
 
 @pytest.mark.parametrize("rows", [1, 7, 512])
-def test_bf16_error_does_not_grow_with_the_chunks(device, backend, monkeypatch, rows):
-    monkeypatch.setattr(linear, "chunk_rows", lambda *args: rows)
-    check(functools.partial(fused, backend=backend), problem(300, dtype=torch.bfloat16), device, 6e-3)
+def test_bf16_error_does_not_grow_with_the_chunks(device, backend, rows):
+    check(
+        functools.partial(fused, backend=backend, memory_budget=rows * 128 * 2),
+        problem(300, dtype=torch.bfloat16),
+        device,
+        6e-3,
+    )
 
 
 @pytest.mark.parametrize(
@@ -206,6 +212,8 @@ def test_the_modules_pass_their_settings_on():
     expected = F.cross_entropy(logits, inputs["targets"], **options)
     assert error(LinearCrossEntropyLoss(**options)(**inputs), expected) < 2e-5
     assert error(CrossEntropyLoss(**options)(logits, inputs["targets"]), expected) < 2e-5
+    with pytest.raises(TypeError, match="takes no 'memory_budget'"):
+        CrossEntropyLoss(memory_budget=1)
     assert "reduction='sum'" in repr(CrossEntropyLoss(**options))
 
 
@@ -220,9 +228,40 @@ def test_the_modules_pass_their_settings_on():
         ({"targets": [1] * 6}, "pass a tensor"),
         ({"reduction": "avg"}, "reduction"),
         ({"label_smoothing": 2}, "label_smoothing"),
+        ({"z_loss": -1}, "z_loss"),
+        ({"memory_budget": 100}, "pass 512 or more"),
         ({"backend": "numba"}, "backend"),
     ],
 )
 def test_bad_arguments_are_named(change, message):
     with pytest.raises((ValueError, TypeError), match=message):
         fused(**problem() | change)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_z_loss_sees_the_logits_as_they_are(device, loss_of, reduction, dtype):
+    inputs = problem(dtype=dtype) | {"bias": (torch.randn(77) + 3).to(dtype)}
+    inputs["weight"] += 0.25  # an offset that centring would hide
+    check(loss_of, inputs, device, TOLERANCE[dtype], torch.sum, reduction=reduction, z_loss=0.3, label_smoothing=0.1)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_accuracy_is_that_of_argmax_even_with_ties(device, loss_of, reduction):
+    hidden, weight, _ = problem(40, 9001).values()
+    hidden[:4] = 0  # every logit ties, and the first one wins
+    best = (hidden.double() @ weight.double().T).argmax(1)
+    targets = torch.where(torch.arange(40) % 3 > 0, best, 9000)
+    targets[5:9] = IGNORE
+    inputs = [tensor.to(device) for tensor in (hidden.requires_grad_(), weight, targets)]
+    loss, accuracy = loss_of(*inputs, reduction=reduction, return_accuracy=True)
+    assert accuracy.item() == pytest.approx((best == targets).sum().item() / 36) and not accuracy.requires_grad
+    assert torch.equal(loss, loss_of(*inputs, reduction=reduction))
+
+
+@pytest.mark.parametrize(("budget", "most"), [(512, 1), (512 * 50, 50), (512 * 130, 128), (2**40, 299)])
+def test_a_memory_budget_sets_the_chunk(budget, most):
+    with torch.profiler.profile(record_shapes=True) as profile:
+        check(functools.partial(fused, memory_budget=budget), problem(300), "cpu")
+    chunks = [e.input_shapes[0][0] for e in profile.events() if e.name == "aten::mm" and e.input_shapes[1] == [8, 128]]
+    assert max(chunks) == most and sum(chunks) == 299  # the ignored row costs nothing on a CPU

@@ -1,9 +1,11 @@
+import functools
 import json
 import re
 import signal
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from fastfeed.cli import loop, report
@@ -165,3 +167,11 @@ def test_data_that_does_not_suit_the_model_is_refused_before_training(command, t
     torch.save(data, tmp_path / "a.pt")
     status, _, err = command("train", tmp_path / "a.pt", "--model", tiny_model, "--out", tmp_path / "run")
     assert status == 1 and message in err and not (tmp_path / "run").exists()
+
+
+def test_compile_gives_the_eager_weights(train, tmp_path, monkeypatch):
+    backend = CompileCounterWithBackend("aot_eager")
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
+    assert train("--steps", 3, "--compile")[0] == train("--steps", 3, out="eager")[0] == 0
+    assert backend.frame_count == 1
+    assert error(final_weights(tmp_path / "run"), final_weights(tmp_path / "eager")) < 1e-4

@@ -42,6 +42,7 @@ def train(
     patience: Annotated[int | None, Option(min=0, help="Stop after this many with no gain.  [default: 3]")] = None,
     seed: Annotated[int | None, Option(help="For the order and dropout.  [default: 0]")] = None,
     pack: Annotated[bool | None, Option("--pack/--no-pack", help="Several documents a row.  [default: pack]")] = None,
+    compile: Annotated[bool | None, Option("--compile/--no-compile", help="Use torch.compile; slow to start.")] = None,
     pad_id: PadId = None,
     token_dtype: TokenDtype = None,
     column: TextColumn = None,

@@ -52,6 +52,7 @@ def train(
     groups = accumulation_groups(feed, settings.accumulate)
     display.start(history, steps)
     wrapped = team.wrap(model.train())
+    forward = torch.compile(wrapped) if settings.compile else wrapped
     while history.step < steps and not history.out_of_patience(settings.patience) and not team.any(display.interrupted):
         torch.manual_seed(hash_key("dropout", settings.seed, history.step, team.rank))  # a resumed run draws the same
         for group in optimizer.param_groups:
@@ -64,7 +65,7 @@ def train(
         for batch in batches:
             with team.syncing(wrapped, now=batch is batches[-1]):
                 with autocast:
-                    loss = wrapped(**batch, num_items_in_batch=items).loss
+                    loss = forward(**batch, num_items_in_batch=items).loss
                 scaler.scale(loss).backward()
             totals[0] += loss.detach() * items
         totals[1] += targets

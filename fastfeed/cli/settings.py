@@ -20,6 +20,7 @@ class Settings:
     patience: int = 3
     seed: int = 0
     pack: bool = True
+    compile: bool = False
     pad_id: int | None = None
     token_dtype: str | None = None
     column: str | None = None

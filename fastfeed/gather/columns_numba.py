@@ -8,6 +8,8 @@ from fastfeed.gather.fields import MASK_SHARE, RANDOM_SHARE, Field, Masker
 from fastfeed.order import LOW_32, Block, mix, samples_on_host
 from fastfeed.source.flat import IGNORE_INDEX
 
+LONG_ROW = 1 << 15  # bytes; rows this long that need no widening are copied faster by torch, on all its threads
+
 
 def order(block: Block, device: torch.device) -> torch.Tensor:
     return torch.from_numpy(samples_on_host(block))
@@ -15,6 +17,12 @@ def order(block: Block, device: torch.device) -> torch.Tensor:
 
 def take(out: torch.Tensor, field: Field, index: torch.Tensor, lengths: torch.Tensor | None) -> None:
     """out: [steps, slot], index: [steps, rows], lengths: [steps], in items."""
+    whole = lengths is None and field.item == field.length and field.length * out.itemsize >= LONG_ROW
+    if field.values is not None and field.values.dtype == out.dtype and whole:
+        for slot, rows in zip(out, index, strict=True):
+            batch = slot[: len(rows) * field.length].view(len(rows), -1)
+            torch.index_select(field.values[field.skip :].view(-1, field.length), 0, rows, out=batch)
+        return
     values, offsets, longest = (None if t is None else t.numpy() for t in (field.values, field.offsets, lengths))
     _take(
         out.numpy(),

@@ -1,12 +1,14 @@
 """The public losses: they check their arguments and call a registered op."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from fastfeed.arguments import integer, one_of
+from fastfeed.arguments import integer, one_of, optional_integer
 from fastfeed.loss import linear
 from fastfeed.loss import logits as from_logits
+from fastfeed.loss.rows import Settings
 
 
 def linear_cross_entropy(
@@ -19,14 +21,20 @@ def linear_cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
     backend: str = "auto",
-) -> torch.Tensor:
+    z_loss: float = 0.0,
+    return_accuracy: bool = False,
+    memory_budget: int | None = None,
+) -> Any:
     """`F.cross_entropy(F.linear(hidden, weight, bias), targets)`, without ever holding all the logits.
 
     hidden: [..., D], weight: [V, D], targets: [...], not shifted here. Follows autocast, and returns fp32. With every
     target ignored, the loss and gradients are 0. A target outside the vocabulary raises on a CPU; elsewhere it makes
     the loss and gradients NaN, since raising would take a wait for the device.
+
+    `z_loss` adds that factor times each row's squared log-sum-exp. With `return_accuracy` the result is
+    `(loss, share of targets that have the largest logit)`. `memory_budget` is the bytes of logits held at once.
     """
-    options = _options(ignore_index, label_smoothing, reduction, backend)
+    settings = _settings(ignore_index, label_smoothing, z_loss, return_accuracy, reduction, backend)
     flat_targets = _flat_targets(targets, hidden, "hidden", weight=weight, bias=bias)
     if weight.ndim != 2 or weight.shape[1] != hidden.shape[-1] or weight.shape[0] == 0:
         raise ValueError(f"weight is {list(weight.shape)}, but hidden needs [vocabulary, {hidden.shape[-1]}]")
@@ -38,8 +46,10 @@ def linear_cross_entropy(
     early = torch.is_grad_enabled() and reduction != "none"
     wanted = [early and tensor is not None and tensor.requires_grad for tensor in (hidden, weight, bias)]
     flat = hidden.reshape(flat_targets.shape[0], hidden.shape[-1])
-    loss = linear.op(flat, weight, bias, flat_targets, None, wanted, dtype, *options)[0]
-    return loss.reshape(targets.shape) if reduction == "none" else loss
+    budget = optional_integer("memory_budget", memory_budget, 1)
+    return _result(
+        linear.op(flat, weight, bias, flat_targets, None, wanted, dtype, budget, *settings), targets, settings
+    )
 
 
 def cross_entropy(
@@ -50,23 +60,36 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
     backend: str = "auto",
-) -> torch.Tensor:
+    z_loss: float = 0.0,
+    return_accuracy: bool = False,
+) -> Any:
     """`F.cross_entropy` with the classes last: logits: [..., V], targets: [...]. See `linear_cross_entropy`."""
-    options = _options(ignore_index, label_smoothing, reduction, backend)
+    settings = _settings(ignore_index, label_smoothing, z_loss, return_accuracy, reduction, backend)
     flat_targets = _flat_targets(targets, logits, "logits")
-    loss = from_logits.op(logits.reshape(flat_targets.shape[0], logits.shape[-1]), flat_targets, None, *options)[0]
-    return loss.reshape(targets.shape) if reduction == "none" else loss
+    flat = logits.reshape(flat_targets.shape[0], logits.shape[-1])
+    return _result(from_logits.op(flat, flat_targets, None, *settings), targets, settings)
 
 
-def _options(ignore_index: int, smoothing: float, reduction: str, backend: str) -> tuple[int, float, str, str]:
+def _settings(
+    ignore_index: int, smoothing: float, z_loss: float, accuracy: bool, reduction: str, backend: str
+) -> Settings:
     if not 0 <= smoothing <= 1:
         raise ValueError(f"label_smoothing={smoothing} is not a share; pass a value from 0 to 1")
-    return (
+    if not z_loss >= 0:
+        raise ValueError(f"z_loss={z_loss} would reward large logits; pass 0 or more, such as 1e-4")
+    return Settings(
         integer("ignore_index", ignore_index),
         float(smoothing),
+        float(z_loss),
+        bool(accuracy),
         one_of("reduction", reduction, "mean", "sum", "none"),
         one_of("backend", backend, "auto", "triton", "torch"),
     )
+
+
+def _result(outputs: tuple[torch.Tensor, ...], targets: torch.Tensor, settings: Settings) -> Any:
+    loss = outputs[0].reshape(targets.shape) if settings.reduction == "none" else outputs[0]
+    return (loss, outputs[2]) if settings.accuracy else loss
 
 
 def _flat_targets(targets: torch.Tensor, rows: torch.Tensor, name: str, **others: torch.Tensor | None) -> torch.Tensor:
@@ -89,31 +112,47 @@ def _flat_targets(targets: torch.Tensor, rows: torch.Tensor, name: str, **others
 
 
 class _Loss(torch.nn.Module):
-    def __init__(
-        self, *, ignore_index: int = -100, reduction: str = "mean", label_smoothing: float = 0.0, backend: str = "auto"
-    ) -> None:
-        super().__init__()
-        checked = _options(ignore_index, label_smoothing, reduction, backend)
-        self.ignore_index, self.label_smoothing, self.reduction, self.backend = checked
+    """Holds the keyword arguments of a loss function as attributes."""
 
-    def _settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("ignore_index", "reduction", "label_smoothing", "backend")}
+    def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
+        super().__init__()
+        defaults = {name: value for name, value in (function.__kwdefaults__ or {}).items() if name != "bias"}
+        if unknown := options.keys() - defaults.keys():
+            raise TypeError(f"{type(self).__name__} takes no {min(unknown)!r}; it takes {', '.join(defaults)}")
+        self._names, given = tuple(defaults), defaults | options
+        _settings(
+            *map(
+                given.__getitem__,
+                ("ignore_index", "label_smoothing", "z_loss", "return_accuracy", "reduction", "backend"),
+            )
+        )
+        for name, value in given.items():
+            setattr(self, name, value)
+
+    def _options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._names}
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{name}={value!r}" for name, value in self._settings().items())
+        return ", ".join(f"{name}={value!r}" for name, value in self._options().items())
 
 
 class LinearCrossEntropyLoss(_Loss):
-    """`linear_cross_entropy` as a module. It owns no weight, so a tied head stays tied."""
+    """`linear_cross_entropy` as a module, with its keyword arguments. It owns no weight, so a tied head stays tied."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(linear_cross_entropy, options)
 
     def forward(
         self, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, bias: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        return linear_cross_entropy(hidden, weight, targets, bias=bias, **self._settings())
+    ) -> Any:
+        return linear_cross_entropy(hidden, weight, targets, bias=bias, **self._options())
 
 
 class CrossEntropyLoss(_Loss):
-    """`cross_entropy` as a module."""
+    """`cross_entropy` as a module, with its keyword arguments."""
 
-    def forward(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        return cross_entropy(logits, targets, **self._settings())
+    def __init__(self, **options: Any) -> None:
+        super().__init__(cross_entropy, options)
+
+    def forward(self, logits: torch.Tensor, targets: torch.Tensor) -> Any:
+        return cross_entropy(logits, targets, **self._options())

@@ -1,6 +1,7 @@
 """The row step of both losses: logits in, losses and the logits' gradient out."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -8,6 +9,17 @@ from fastfeed.backends import loss_backend
 
 CPU_TILE_BYTES = 4 << 20  # the torch path passes over a tile six times, so on a CPU it should stay in cache
 DEVICE_TILE_BYTES = 128 << 20  # bounds the fp32 copy of 16-bit logits
+
+
+class Settings(NamedTuple):
+    """The last arguments of both ops."""
+
+    ignore_index: int = -100
+    smoothing: float = 0.0
+    z_loss: float = 0.0
+    accuracy: bool = False
+    reduction: str = "mean"
+    backend: str = "auto"
 
 
 @dataclass(frozen=True)
@@ -18,12 +30,12 @@ class Rows:
     vocab: int
     targets: torch.Tensor  # int64 [N], contiguous
     losses: torch.Tensor  # out: [N], in the wide dtype
-    ignore_index: int
-    smoothing: float
+    settings: Settings
     gradient: torch.Tensor | None = None  # out: like `logits`, and may be `logits`
     bias: torch.Tensor | None = None  # [vocab], in the wide dtype
     weights: torch.Tensor | None = None  # [N], in the wide dtype
     gain: float = 1.0
+    hits: torch.Tensor | None = None  # out: like `losses`; 1 where the first largest logit is the target's
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -52,18 +64,24 @@ def run(rows: Rows, backend: str) -> None:
 
 def _run_tile(rows: Rows, tile: slice) -> None:
     targets = rows.targets[tile, None]
-    ignored, unknown = targets == rows.ignore_index, (targets < 0) | (targets >= rows.vocab)
+    ignore_index, smoothing, z_loss, *_ = rows.settings
+    ignored, unknown = targets == ignore_index, (targets < 0) | (targets >= rows.vocab)
     targets = targets.masked_fill(unknown, 0)
 
     x = rows.logits[tile, : rows.vocab].to(rows.losses.dtype)
     if rows.bias is not None:
         x = x + rows.bias
-    x = x - x.amax(1, keepdim=True)
+    if rows.hits is not None:
+        rows.hits[tile] = ((x.argmax(1, keepdim=True) == targets) & ~ignored & ~unknown)[:, 0]
+    x = x - (peak := x.amax(1, keepdim=True))
     gap = -x.gather(1, targets)
-    if rows.smoothing:
-        gap = (1 - rows.smoothing) * gap - rows.smoothing * x.mean(1, keepdim=True)
+    if smoothing:
+        gap = (1 - smoothing) * gap - smoothing * x.mean(1, keepdim=True)
     mass = x.exp_().sum(1, keepdim=True)  # `sum` adds pairwise; log_softmax does not, and loses a digit on a CPU
-    loss = gap + mass.log()
+    loss, share = gap + mass.log(), 1 / mass
+    if z_loss:
+        log_z = peak + mass.log()
+        loss, share = loss + z_loss * log_z**2, share * (1 + 2 * z_loss * log_z)
     rows.losses[tile] = loss.masked_fill_(unknown, torch.nan).masked_fill_(ignored, 0)[:, 0]
     if rows.gradient is None:
         return
@@ -71,10 +89,10 @@ def _run_tile(rows: Rows, tile: slice) -> None:
     scale = torch.full_like(loss, rows.gain) if rows.weights is None else rows.weights[tile, None] * rows.gain
     scale.masked_fill_(unknown, torch.nan).masked_fill_(ignored, 0)
     out = rows.gradient[tile, : rows.vocab]
-    gradient = torch.mul(x, scale / mass, out=out if out.dtype == x.dtype else x)
-    if rows.smoothing:
-        gradient -= scale * (rows.smoothing / rows.vocab)
-    gradient.scatter_add_(1, targets, scale * (rows.smoothing - 1))
+    gradient = torch.mul(x, scale * share, out=out if out.dtype == x.dtype else x)
+    if smoothing:
+        gradient -= scale * (smoothing / rows.vocab)
+    gradient.scatter_add_(1, targets, scale * (smoothing - 1))
     if gradient is x:
         out.copy_(x)
     if rows.gradient.device.type != "cpu" or ignored.any():

@@ -5,4 +5,6 @@ ptx       that PTX, translated to C and run on the CPU (runtime.c)
 streams   happens-before checking, for streams and the caching allocator
 tensors   CPU tensors that answer as CUDA tensors, and refuse what those refuse
 cuda      stand-ins for torch.cuda, tying the rest together
+ledger    a card that counts launches, bytes and FLOPs instead of computing
+replay    a card that records its work and does it again, as a CUDA graph does
 """

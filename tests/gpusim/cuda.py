@@ -59,7 +59,6 @@ class Card:
     """While it is entered, torch finds two cards. Leaving it fails if anything raced."""
 
     busy = False  # what streams say when they are asked whether work is left
-    dry = False  # whether results are left uncomputed
 
     def __init__(self, capability=(9, 0), memory=80 << 30, reverse=False):
         self.capability, self.memory, self._reverse = capability, memory, reverse
@@ -84,8 +83,8 @@ class Card:
 
     # What the tensors report
 
-    def compute(self, func, args, kwargs, place):
-        return func(*args, **kwargs)
+    def compute(self, work, func, args, kwargs, place):
+        return work()
 
     def allocate(self, size):
         self.allocated += size

@@ -19,6 +19,7 @@ NEEDS_A_VALUE = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "_u
 FACTORIES = ("empty", "zeros", "ones", "full", "arange", "rand", "randn", "randint", "randperm", "empty_strided")
 FACTORIES += tuple(f"{name}_like" for name in ("empty", "zeros", "ones", "full", "randn"))
 METHODS = ("new_empty", "new_zeros", "new_ones", "new_full")
+COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 real_device = torch._C.TensorBase.device.__get__
 
 
@@ -87,9 +88,12 @@ class Tensors(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
-        if func.namespace == "fastfeed":  # step into our own ops
+        if func.namespace in ("fastfeed", "torch_nn"):  # step into ops that are written in Python
             with self:
                 return func.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
+        if func.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), COMPOSITE):
+            with self:  # inside such an op, `item` and `to` arrive whole instead of as their parts
+                return func._op_dk(COMPOSITE, *args, **kwargs)
         inputs = tensors_in(args, kwargs)
         place = self._copy(*args, **kwargs) if func is aten.copy_.default else self._common_place(func, inputs)
         on_card = isinstance(place, int)
@@ -97,14 +101,15 @@ class Tensors(TorchDispatchMode):
         if on_card and (name in NEEDS_A_VALUE or masks or func is aten.repeat_interleave.Tensor):
             self.card.wait(name, place)
 
-        if on_card and name in ("mm", "addmm") and "dtype" in func._overloadname and not self.card.dry:
-            result = wide_product(self.card, func, args[:-1], args[-1], kwargs.get("out"))
-        else:
-            result = self.card.compute(func, args, kwargs, place if self._making is None else self._making)
+        def work():
+            if on_card and name in ("mm", "addmm") and "dtype" in func._overloadname:
+                return wide_product(self.card, func, args[:-1], args[-1], kwargs.get("out"))
+            return func(*args, **kwargs)
 
+        place = place if self._making is None else self._making
+        result = self.card.compute(work, func, args, kwargs, place)
         known = {tensor.untyped_storage()._cdata for tensor in inputs}
         fresh = [tensor for tensor in tensors_in(result) if tensor.untyped_storage()._cdata not in known]
-        place = place if self._making is None else self._making
         for tensor in fresh if place != CPU else ():
             self._place(tensor, place)
         writes = written_by(func, args, kwargs) + fresh
@@ -128,6 +133,8 @@ class Tensors(TorchDispatchMode):
         if self.on_card(to) == self.on_card(source) or UNKNOWN in (self.place_of(to), self.place_of(source)):
             return self._common_place(aten.copy_, [to, source])
         device, host = (to, source) if self.on_card(to) else (source, to)
+        if source.numel() == 0:
+            return self.place_of(device)
         self.card.transfers.append(("upload" if device is to else "download", source.nbytes))
         if not (non_blocking and self.place_of(host) == PINNED):
             self.card.wait("a copy from or to pageable memory", self.place_of(device))

@@ -1,0 +1,63 @@
+"""Turn benchmark JSON into a page of tables and a chart: `python -m bench.publish FILE`.
+
+FILE is from `pytest --benchmark-only --benchmark-json FILE`, or the report.json of `python -m bench.check`.
+"""
+
+import argparse
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from bench import report
+from bench.targets import OURS
+
+DOCS = Path(__file__).parent.parent / "docs"
+
+
+def chart(run: dict[str, Any], path: Path) -> None:
+    """A panel for each comparison, whoever wins it."""
+    panels = {
+        group: rows
+        for group, rows in report.groups(run["results"]).items()
+        if {row["name"].startswith(OURS) for row in rows} == {True, False}
+    }
+    lines = max(-(-len(panels) // 2), 1)
+    figure = Figure(figsize=(13, 0.6 + 2.1 * lines), layout="constrained")
+    figure.suptitle(f"Time, lower is better (log scale). Measured on {run['machine']['name']}")
+    for index, (group, rows) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(lines, 2, index)
+        seconds = [row["seconds"] for row in rows]
+        colours = ["#1f6fb4" if row["name"].startswith(OURS) else "#a6a6a6" for row in rows]
+        bars = axes.barh([row["name"] for row in rows], seconds, color=colours, log=True)
+        axes.bar_label(bars, list(map(report.duration, seconds)), padding=3)
+        axes.set(title=f"{group}, a {rows[0]['unit']}", xlim=(min(seconds) / 3, max(seconds) * 3), xticks=[])
+        axes.minorticks_off()
+        axes.invert_yaxis()
+    figure.savefig(path, dpi=80)
+
+
+def publish(file: Path, folder: Path) -> Path:
+    saved = json.loads(file.read_text(encoding="utf-8"))
+    run = saved.get("fastfeed", saved)
+    machine = run["machine"]
+    if machine["rehearsal"] and folder.resolve() == DOCS.resolve():
+        raise SystemExit("this is a rehearsal, whose times mean nothing; it does not belong in docs/")
+    name = re.sub(r"\W+", "-", machine["name"] if machine["device"] == "cuda" else machine["device"]).lower()
+    page = folder / f"results-{name}.md"
+    chart(run, page.with_suffix(".png"))
+    head = f"# Results: {machine['name']}\n\nWritten by `python -m bench.publish`. [Benchmarks](benchmarks.md) gives the method.\n"
+    page.write_text(
+        f"{head}\n{report.markdown(run)}\n![The same times as a chart]({page.stem}.png)\n", encoding="utf-8"
+    )
+    return page
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", type=Path)
+    parser.add_argument("--folder", type=Path, default=DOCS)
+    given = parser.parse_args()
+    print(publish(given.file, given.folder))

@@ -1,0 +1,46 @@
+"""The constants that only a card can tune: rows a chunk, the row kernel's shape, and batches a block."""
+
+import itertools
+
+import pytest
+import torch
+
+from bench import test_feed, test_loss
+from bench.machine import ON_GPU, PRECISION, REHEARSAL, autocast
+from fastfeed import FastFeed, linear_cross_entropy, prefetch
+from fastfeed.loss.sweep import VOCAB_ALIGN
+
+pytestmark = pytest.mark.skipif(not (ON_GPU or REHEARSAL), reason="these constants are for a card")
+
+
+@pytest.fixture(scope="module")
+def step():
+    hidden, weight, targets = test_loss.inputs(test_loss.USUAL, test_loss.GPT2, 0)
+
+    def run(**options):
+        with autocast():
+            loss = linear_cross_entropy(hidden.requires_grad_(), weight.requires_grad_(), targets, **options)
+        torch.autograd.grad(loss, (hidden, weight))
+
+    return run
+
+
+@pytest.mark.parametrize("rows", [512, 1024, 2048, 2752, 4096, 8192])
+def test_chunk(measure, step, rows):
+    budget = rows * -(-test_loss.GPT2 // VOCAB_ALIGN) * VOCAB_ALIGN * PRECISION.itemsize
+    measure("sweep of rows a chunk", str(rows), lambda: step(memory_budget=budget), rounds=20, memory=lambda: None)
+
+
+@pytest.mark.parametrize(("warps", "warp_bytes"), list(itertools.product([4, 8, 16, 32], [512, 1024, 2048])))
+def test_row_kernel(measure, step, monkeypatch, warps, warp_bytes):
+    kernel = pytest.importorskip("fastfeed.kernels.cross_entropy")
+    monkeypatch.setattr(kernel, "MAX_WARPS", warps)
+    monkeypatch.setattr(kernel, "WARP_BYTES", warp_bytes)
+    measure("sweep of the row kernel", f"{warps} warps of {warp_bytes} bytes", step, rounds=20)
+
+
+@pytest.mark.parametrize("steps", [8, 16, 32, 64, 128])
+def test_block(measure, monkeypatch, steps):
+    monkeypatch.setattr(prefetch, "MAX_BLOCK_STEPS", steps)
+    feed = FastFeed(torch.randint(0, 50257, (test_feed.ROWS, test_feed.SEQ_LEN)), test_feed.BATCH)
+    measure("sweep of batches a block", str(steps), lambda: test_feed.drain(feed), wait=False, **test_feed.EPOCH)

@@ -1,0 +1,98 @@
+"""A card that counts instead of computing, so that production sizes take seconds."""
+
+import contextlib
+import math
+from dataclasses import dataclass
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch.utils._pytree import tree_map_only
+
+from tests.gpusim import ptx
+from tests.gpusim.cuda import Card
+from tests.gpusim.tensors import tensors_in, written_by
+
+SMALL = 1 << 16  # values; ops on no more floats than this are computed, since code may branch on their results
+OVERWRITE = ("copy_", "zero_", "fill_", "normal_", "uniform_")
+GATHERS = ("embedding", "index", "index_select", "gather", "nll_loss_forward")  # read about what they write
+ONLY_WRITE = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "nll_loss_backward")
+
+
+@dataclass
+class Counts:
+    launches: int = 0
+    bytes: int = 0  # each launch reads each operand once and writes each result once; caches are not modelled
+    flops: int = 0  # of matrix products and attention
+    peak: int = 0  # beyond what was held before
+    waits: int = 0
+
+
+def _size(tensor):
+    return tensor.itemsize * math.prod(size for size, step in zip(tensor.shape, tensor.stride(), strict=True) if step)
+
+
+def _flops(name, inputs):
+    if name.rstrip("_") in ("mm", "addmm", "bmm"):
+        left, right = inputs[name.startswith("add") :][:2]
+        return 2 * left.numel() * right.shape[-1]
+    if "flash_attention" in name:  # causal, so half of two products; backward makes five
+        return (5 if "backward" in name else 2) * inputs[0].numel() * inputs[0].shape[-2]
+    return 0
+
+
+def _attention(query, key, value, attn_mask=None, dropout_p=0.0, **options):
+    """On a card, dropout is inside the one attention kernel. On a CPU it would turn that into a chain of ops."""
+    return torch._C._nn.scaled_dot_product_attention(query, key, value, attn_mask, **options)
+
+
+def _dropout(x, p=0.5, training=True, inplace=False):
+    return torch.native_dropout(x, p, True)[0] if training and p else x
+
+
+class Ledger(Card):
+    counts = Counts()
+
+    def stand_ins(self):
+        return [*super().stand_ins(), (F, "scaled_dot_product_attention", _attention), (F, "dropout", _dropout)]
+
+    @contextlib.contextmanager
+    def counting(self):
+        self.peak, held, waits = self.allocated, self.allocated, len(self.waits)
+        with mock.patch.object(self, "counts", Counts()) as counts:
+            yield counts
+            counts.peak, counts.waits = self.peak - held, len(self.waits) - waits
+
+    def compute(self, work, func, args, kwargs, place):
+        large = any(t.is_floating_point() and t.numel() > SMALL for t in tensors_in(args, kwargs))
+        if not large or func.is_view or func.overloadpacket.__name__ == "_unsafe_view":
+            return work()
+        if written := written_by(func, args, kwargs):
+            return written[0] if func._schema.returns else None
+
+        def blank(device):
+            return lambda t: torch._C._VariableFunctions.empty_strided(
+                t.shape, t.stride(), dtype=t.dtype, device=device
+            )
+
+        args, kwargs = tree_map_only(torch.Tensor, blank("meta"), (args, kwargs))
+        kwargs = kwargs | {"device": "meta"} if "device" in kwargs else kwargs
+        return tree_map_only(torch.Tensor, blank("cpu"), func(*args, **kwargs))  # untouched, so it takes no memory
+
+    def ran(self, func, args, kwargs, place, reads, writes):
+        name = func.overloadpacket.__name__
+        if not isinstance(place, int) or not any(tensor.numel() for tensor in writes):
+            return
+        reads = tensors_in(args[name in OVERWRITE :], {key: value for key, value in kwargs.items() if key != "out"})
+        written = sum(map(_size, writes))
+        self.counts.launches += 1
+        self.counts.bytes += written + (
+            written if name in GATHERS else 0 if name in ONLY_WRITE else sum(map(_size, reads))
+        )
+        self.counts.flops += _flops(name, reads)
+
+    def run_kernel(self, launch):
+        """One program's PTX runs, and stands for all."""
+        moved = sum(loaded + stored for _, loaded, stored in ptx.execute(launch, last_programs=1))
+        self.counts.launches += 1
+        self.counts.bytes += moved * math.prod(launch.grid)

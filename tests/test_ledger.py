@@ -1,0 +1,43 @@
+"""Counts, at 16 x 512 on GPT-2 small in bf16. No time is measured here."""
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from bench import ledger
+from tests.gpusim.ledger import Ledger
+
+pytestmark = pytest.mark.kernels
+
+
+def test_the_ledger_counts_a_known_program():
+    with Ledger() as card:
+        x = torch.empty(1000, 1000, device="cuda")
+        with card.counting() as counts:
+            (x @ x.T).view(-1).add_(1)[:1].sum().item()
+    assert (counts.launches, counts.bytes, counts.flops) == (3, 5 * 4_000_000 + 8, 2 * 1000**3)
+    assert (counts.peak, counts.waits) == (4_000_004, 1)
+
+
+def test_the_loss_takes_three_products_little_traffic_and_no_wait():
+    counts = ledger.loss("fastfeed")
+    assert counts.flops == 3 * 2 * 8192 * 768 * 50304
+    assert 5e9 < counts.bytes < 7.5e9 and counts.peak < 0.6e9 and counts.waits == 0 and counts.launches <= 26
+
+
+def test_options_add_no_pass_over_the_logits_and_a_budget_lowers_the_peak():
+    usual, options = ledger.loss("fastfeed"), ledger.loss("fastfeed", z_loss=1e-4, return_accuracy=True)
+    assert options.flops == usual.flops and options.bytes <= usual.bytes and options.waits == 0
+    assert ledger.loss("fastfeed", memory_budget=64 << 20).peak < usual.peak - 0.15e9
+
+
+@pytest.mark.model
+def test_a_fused_step_moves_at_most_half_of_what_a_stock_one_does():
+    fused, stock = ledger.step(True), ledger.step(False)
+    assert fused.bytes <= stock.bytes / 2 and fused.waits == 0 and fused.flops == pytest.approx(stock.flops, rel=1e-3)
+
+
+def test_the_feed_makes_at_most_one_launch_for_eight_batches():
+    counts = ledger.feed("fastfeed")
+    assert 0 < counts.launches <= ledger.FEED_STEPS / 8 and counts.waits == 0

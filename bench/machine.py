@@ -26,7 +26,7 @@ def sized(real: Size, toy: Size) -> Size:
 
 
 def autocast(cache_enabled: bool = True) -> torch.autocast:
-    return torch.autocast(DEVICE.type, PRECISION, enabled=torch.float32 != PRECISION)
+    return torch.autocast(DEVICE.type, PRECISION, torch.float32 != PRECISION, cache_enabled)
 
 
 def synchronize() -> None:

@@ -48,7 +48,8 @@ def publish(file: Path, folder: Path) -> Path:
     name = re.sub(r"\W+", "-", machine["name"] if machine["device"] == "cuda" else machine["device"]).lower()
     page = folder / f"results-{name}.md"
     chart(run, page.with_suffix(".png"))
-    head = f"# Results: {machine['name']}\n\nWritten by `python -m bench.publish`. [Benchmarks](benchmarks.md) gives the method.\n"
+    head = f"# Results: {machine['name']}\n\n"
+    head += "Written by `python -m bench.publish`. [Benchmarks](benchmarks.md) gives the method.\n"
     page.write_text(
         f"{head}\n{report.markdown(run)}\n![The same times as a chart]({page.stem}.png)\n", encoding="utf-8"
     )

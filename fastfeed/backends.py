@@ -38,6 +38,9 @@ def choose_device(device: torch.device | str | int | None) -> torch.device:
         if not torch.backends.mps.is_available():
             raise ValueError("device='mps', but torch finds no MPS device; leave `device` out")
         return torch.device("mps", 0)
+    present = getattr(getattr(torch, chosen.type, None), "is_available", lambda: False)
+    if chosen.type != "meta" and not present():
+        raise ValueError(f"device={device!r} is not available to this torch; leave `device` out")
     return torch.device("cpu") if chosen.type == "cpu" else chosen
 
 

@@ -60,7 +60,8 @@ class FastFeed:
         self._seed, self._shuffle = integer("seed", seed), bool(shuffle)
         self._ranks = ranks.Ranks(optional_integer("rank", rank, 0), optional_integer("world_size", world_size, 1))
         self._ranks.resolve()
-        self._place, self._agreed = _Place(), False
+        self._place = _Place()
+        self._agreed: tuple[int, int] | None = None  # the last start of a pass that all ranks confirmed
         if pack and output == "pair":
             raise ValueError("pack=True needs output='dict': a pair has no position_ids to keep documents apart")
         recipe = source.Recipe(
@@ -107,11 +108,8 @@ class FastFeed:
         """One epoch, or what is left of a restored one. Nothing changes until a batch is drawn."""
         schedule = self._schedule
         place = self._next_place()
-        if not self._agreed and schedule.world_size > 1:
-            facts = {"data": self._stages.description, "seed": self._seed, "shuffle": self._shuffle}
-            facts |= {"batch_size": self.batch_size, "drop_last": self._tail is Tail.DROPPED}
-            ranks.agree(schedule.rank, schedule.world_size, facts | {"place": [place.epoch, place.position]})
-            self._agreed = True
+        if schedule.world_size > 1 and self._agreed != (place.epoch, place.position):
+            self._agree(schedule, place)
         if schedule.tail is Tail.UNEVEN and (lost := schedule.left_out(place.position)):
             notice(
                 f"each epoch leaves out its last {lost} sample(s), too few to give all {schedule.world_size} ranks one"
@@ -147,7 +145,7 @@ class FastFeed:
         integer("the state's position", saved.position, 0, built.count)
         if built is not self._stages:
             self._stages, self._prefetch = built, prefetcher(built.gather, self.device, built.on_host)
-        self._seed, self._place, self._agreed = saved.seed, _Place(saved.epoch, saved.position), False
+        self._seed, self._place, self._agreed = saved.seed, _Place(saved.epoch, saved.position), None
 
     def __repr__(self) -> str:
         """Accounts for every token of the next epoch."""
@@ -160,10 +158,18 @@ class FastFeed:
         facts = [where, f"{self.nbytes:,} bytes", f"{schedule.samples:,} samples", steps]
         return f"FastFeed({', '.join(facts + self._stages.summary(dropped, schedule.filler()))})"
 
+    def _agree(self, schedule: Schedule, start: _Place) -> None:
+        facts = {"data": self._stages.description, "seed": self._seed, "shuffle": self._shuffle}
+        facts |= {"batch_size": self.batch_size, "drop_last": self._tail is Tail.DROPPED}
+        facts |= {"the epoch and position": [start.epoch, start.position]}
+        facts |= {"where the last pass ended": self._place.position if self._place.taken else None}
+        ranks.agree(schedule.rank, schedule.world_size, facts)
+        self._agreed = start.epoch, start.position
+
     def _for_evaluation(self) -> "FastFeed":
         """The same data in its own order, with a place of its own, and the tail that accelerate expects."""
         other = copy.copy(self)
-        other._shuffle, other._place, other._agreed = False, _Place(), False
+        other._shuffle, other._place, other._agreed = False, _Place(), None
         if self._tail is not Tail.DROPPED and self._ranks.resolve()[1] > 1:
             other._tail = Tail.PADDED
         return other

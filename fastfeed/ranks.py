@@ -62,8 +62,8 @@ def agree(rank: int, world_size: int, facts: dict[str, Any]) -> None:
         store.wait(keys, PATIENCE)
     except RuntimeError as error:
         raise ValueError(
-            f"rank {rank} started on a feed, and not every other rank did within {PATIENCE}; "
-            "pass world_size=1 to a feed that only some ranks use"
+            f"rank {rank} started a pass, and not every other rank did within {PATIENCE}; draw from a feed on all "
+            "ranks alike, and pass world_size=1 to one that only some use"
         ) from error
     everyone = [json.loads(store.get(key)) for key in keys]
     store.set(f"{keys[rank]}/read", "")

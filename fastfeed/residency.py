@@ -16,8 +16,7 @@ def stays_on_host(residency: str, nbytes: int, on_disk: bool, device: torch.devi
     if residency != "auto":
         return residency == "host"
     total = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
-    free = free_bytes(device) or 0
-    if nbytes <= min(SHARE_OF_TOTAL * total, SHARE_OF_FREE * free):
+    if (free := free_bytes(device)) is None or nbytes <= min(SHARE_OF_TOTAL * total, SHARE_OF_FREE * free):
         return False
     notice(
         f"the data ({nbytes:,} bytes) would crowd out the model on {device} ({free:,} bytes free), so it stays "

@@ -1,5 +1,6 @@
 """The corpus stage for columns: each one's values as integers of the fewest bytes, on the device."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 import torch
 
 from fastfeed.corpus import allocate
-from fastfeed.source.columns import Column
+from fastfeed.source.columns import Column, torch_dtype
 from fastfeed.source.flat import chunks
 
 SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -59,3 +60,18 @@ def load(name: Any, column: Column, encoding: Encoding, device: torch.device) ->
         words = (rounded.view(encoding.gathered) - encoding.bias).to(encoding.stored)
         out[start * encoding.words :][: len(words)].copy_(words)
     return out
+
+
+def in_place(column: Column) -> tuple[torch.Tensor, Encoding] | None:
+    """A column's values where they lie, if that is one memory map of its own dtype."""
+    values = column.values.mapping() if hasattr(column.values, "mapping") else None
+    if (
+        values is None
+        or not (values.dtype.isnative and values.flags.aligned)
+        or torch_dtype(values.dtype) != column.dtype
+    ):
+        return None
+    encoding = Encoding(column.dtype, column.dtype, SIGNED[min(column.dtype.itemsize, 8)])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # and nothing writes to it
+        return torch.from_numpy(values.view(f"i{encoding.stored.itemsize}")), encoding

@@ -56,6 +56,10 @@ def disagreement_is_an_error(rank):
     }.items():
         with pytest.raises(ValueError, match=f"disagree on {name}"):
             next(iter(FastFeed(**{"tokens": numbered(8), "batch_size": 1} | options)))
+    peeked = FastFeed(numbered(12), 1)
+    next(iter(peeked)) if odd else list(peeked)  # a look at one batch on one rank puts it an epoch ahead
+    with pytest.raises(ValueError, match="where the last pass ended"):
+        list(peeked)
     if rank == 0:  # last, since the meetings are out of step from here on
         ranks.PATIENCE = timedelta(seconds=1)
         with pytest.raises(ValueError, match="world_size=1"):

@@ -1,12 +1,14 @@
 import collections
+from unittest import mock
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
-from fastfeed import FastFeed, by_length, in_16_bits, masked, windows
+from fastfeed import FastFeed, by_length, in_16_bits, masked, store, windows
 from tests.oracles import IGNORE, column, no_waits, plain, shuffled
 from tests.test_packing import distinct, message_lengths
 
@@ -75,9 +77,9 @@ def test_a_datasets_table_gives_what_its_torch_format_gives(tmp_path):
     datasets = pytest.importorskip("datasets")
     table = datasets.Dataset.from_dict({"x": np.random.rand(7, 2, 3).tolist(), "y": range(7), "z": [True] * 7})
     for each in (table, table.cast_column("x", datasets.Array2D((2, 3), "float32")), table.select([5, 1, 2])):
-        assert_same(FastFeed(each, 3, shuffle=False), DataLoader(each.with_format("torch"), 3))
+        assert_same(FastFeed(each.with_format("torch"), 3, shuffle=False), DataLoader(each.with_format("torch"), 3))
     table.save_to_disk(tmp_path, num_shards=2)
-    assert_same(FastFeed(tmp_path, 3, shuffle=False), DataLoader(table.with_format("torch"), 3))
+    assert plain(FastFeed(tmp_path, 7, shuffle=False)) == plain(FastFeed(table, 7, shuffle=False)) == [table.to_dict()]
     doubled = table.with_transform(lambda rows: {"y": [2 * y for y in rows["y"]]})
     assert column(FastFeed(doubled, 3, shuffle=False), "y") == list(range(0, 14, 2))
 
@@ -239,6 +241,8 @@ class Endless(IterableDataset):
         (lambda: FastFeed(in_16_bits(torch.tensor([1e6])), 2), "too large"),
         (lambda: FastFeed(masked([[1000]], Bert()), 2), "outside the vocabulary"),
         (lambda: next(iter(FastFeed((torch.zeros(1, 1).expand(2, 2**30),), 2, device="meta"))), r"2\^31"),
+        (lambda: by_length({"input_ids": [[1, 2, 3], [4, 5]], "labels": [[2, 3, 9], [5, 9]]}), "shift them twice"),
+        (lambda: FastFeed((torch.zeros(2, device="meta"),), 2), "dense tensor"),
         (lambda: masked({"x": [1]}, Bert()), "input_ids"),
         (lambda: masked([[1]], Bert(), 15), "probability"),
         (lambda: masked([[1]], None), "no mask token"),
@@ -260,3 +264,26 @@ def test_long_rows_are_copied_whole():
     rows = torch.randn(5, 8193)
     assert_same(FastFeed((rows,), 2, shuffle=False), DataLoader(TensorDataset(rows), 2))
     assert_same(FastFeed(windows(rows, 1, 1), 4, shuffle=False), [(rows[:-1, None], rows[1:, None])])
+
+
+def test_grouping_by_length_does_not_choose_what_drop_last_drops():
+    feed = FastFeed(by_length({"input_ids": distinct(range(1, 61)), "label": range(60)}), 16, drop_last=True)
+    served = np.bincount([label for _ in range(200) for label in column(feed, "labels")], minlength=60)
+    assert served.min() > 135 and served.max() < 185
+
+
+def test_shards_of_different_dtypes_keep_their_values(tmp_path):
+    for name, x in (("a", np.array([200], np.uint8)), ("b", np.array([-5], np.int8))):
+        np.savez(tmp_path / name, x=x, y=x)
+    assert column(FastFeed(tmp_path, 2, shuffle=False), "x") == [200, -5]
+
+
+def test_columns_on_the_host_stay_in_their_maps(device, tmp_path):
+    table = {"x": torch.rand(9, 3), "y": torch.arange(9)}
+    safetensors.torch.save_file(table, tmp_path / "a.safetensors")
+    np.save(tmp_path / "x.npy", table["x"].numpy())
+    for data in (tmp_path / "a.safetensors", table | {"x": np.load(tmp_path / "x.npy", mmap_mode="r")}):
+        with mock.patch("fastfeed.store.allocate", side_effect=store.allocate) as allocate:
+            feed = FastFeed(data, 4, shuffle=False, device=device, residency="host")
+        assert plain(feed) == plain(FastFeed(table, 4, shuffle=False, device="cpu"))
+        assert 27 not in [call.args[0] for call in allocate.call_args_list]

@@ -58,12 +58,17 @@ def test_padded_rows_give_their_documents(left, pad, monkeypatch):
         ([[0, 5, 0, 0], [0, 6, 7, 0]], 0, [[0, 5, 0], [0, 6, 7, 0]]),  # it begins the text too
         ([[5, 0, 6, 0], [0, 6, 0, 0]], None, [[5, 0, 6], [0, 6]]),
         ([[0, 0, 5, 0], [0, 0, 0, 7]], None, [[5, 0], [7]]),
-        ([[0, 0, 5, 6], [7, 8, 0, 0]], None, [[5, 6], [7, 8]]),
+        ([[0, 5, 0, 0, 0], [0, 0, 7, 0, 0]], None, [[0, 5], [0, 0, 7]]),
     ],
 )
 def test_a_real_token_that_equals_the_pad_id_is_kept(rows, eos, documents):
     assert served(torch.tensor(rows), pad_id=0, eos_id=eos) == documents
     assert served(torch.tensor(rows), "shift_labels", pad_id=0, eos_id=eos) == [d[1:] for d in documents]
+
+
+def test_rows_padded_on_different_sides_are_served_with_a_notice():
+    with pytest.warns(UserWarning, match="attention_mask"):
+        assert served(torch.tensor([[0, 0, 5, 6], [7, 8, 0, 0]]), pad_id=0) == [[5, 6], [7, 8]]
 
 
 def test_a_stream_is_split_after_each_end_of_text():
@@ -105,6 +110,8 @@ ROWS = padded([[5, 6, 7, 8], [9, 1, 2]], 5, 0)
         ({"input_ids": ROWS, "labels": ROWS.roll(-1, 1)}, {}, "shift them twice"),
         ({"input_ids": ROWS, "labels": padded([[6, 7, 8], [1, 2]], 5, X)}, {"pad_id": 0}, "shift them twice"),
         ({"input_ids": [[1, 2, 3], [4, 5]], "labels": [[2, 3, 0], [5, 0]]}, {}, "shift them twice"),
+        ({"input_ids": ROWS, "labels": padded([[6, 7, 8, 3], [1, 2, 4]], 5, X)}, {}, "shift them twice"),
+        ({"input_ids": ROWS, "labels": padded([[6, 7, 8, 3], [1, 2, 4]], 5, 0)}, {}, "shift them twice"),
         ({"input_ids": ROWS, "labels": ROWS * 2}, {"pack": True}, "10 at row 0, column 0, where input_ids has 5"),
         ({"input_ids": ROWS, "labels": torch.full((2, 5), X)}, {}, "no token to learn"),
         ({"input_ids": ROWS, "attention_mask": ROWS % 2}, {}, "gap in row 0"),

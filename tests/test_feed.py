@@ -120,6 +120,8 @@ def test_dataloader_arguments_are_accepted_or_explained():
         (np.array([1, 2, 2**40]), {"seq_len": 1}, "at position 2 does not fit in 32 bits"),
         (torch.tensor([[1.0, 2.5]]), {}, "2.5 at row 0, column 1"),
         ([[1, 2], [3, 4.5]], {}, "document 1 holds 4.5"),
+        ([[1, 2**70]], {}, f"holds {2**70}"),
+        (numbered(4), {"device": "xla"}, "not available"),
         ([[1, 2], 3], {}, "document 1 is 3"),
         ([[[1, 2]], [[3, 4]]], {}, "not a flat sequence"),
         (torch.ones(2, 2, dtype=torch.bool), {}, "dtype bool"),

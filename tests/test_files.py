@@ -82,7 +82,7 @@ def test_a_dataset_is_read_as_selected():
 
 def test_a_folder_keeps_validation_data_out_of_training(tmp_path):
     writers.nanogpt(tmp_path / "train", DOCUMENTS), writers.nanogpt(tmp_path / "val", [[9000, EOS]])
-    for name in ("input.txt", "meta.pkl", "README.md", ".DS_Store"):
+    for name in ("input.txt", "meta.pkl", "config.yaml", "README.md", ".DS_Store"):
         (tmp_path / name).write_text("other")
     with pytest.warns(UserWarning, match="val.bin"):
         assert served(tmp_path, eos_id=EOS) == DOCUMENTS
@@ -152,6 +152,8 @@ BAD = {
     "Megatron count": (lambda p: _claims(writers.megatron(p, DOCUMENTS).with_suffix(".idx"), 24, b"\x7f"), "claims"),
     "Megatron fraction": (lambda p: writers.megatron_floats(p, [[1, 2.5]]), "2.5 at document 0, position 1"),
     "safetensors header": (lambda p: _claims(writers.safe(p, DOCUMENTS), 0, struct.pack("<Q", 2**60)), "damaged"),
+    "negative, no header": (lambda p: writers.nanogpt(p, [[*range(900, 999), -1]], "<i4"), "in doubt.*int32"),
+    "fields": (lambda p: _bytes(p, b'{"input_ids": [1]}\n{"input_ids": [1], "labels": [1]}'), "row 0 of column"),
     "negative": (lambda p: writers.npy(p, [[1, -2]]), "negative"),
     "vocabulary": (lambda p: writers.nanogpt(p, [[1000, 60_000]]), "outside the vocabulary"),
     "state dict": (lambda p: _saved(p, tiny_gpt2().state_dict()), "checkpoint"),

@@ -91,6 +91,7 @@ def test_logits_come_back_only_where_they_can_be_wanted(build):
         assert error(output.logits, expected.logits) < 1e-5 and error(output.loss, expected.loss) < 1e-5
         assert model(IDS, labels=IDS, skip_logits=True).logits is None
         assert model.train()(IDS, labels=IDS).logits is None
+    assert model(IDS, shift_labels=IDS).logits is not None  # Trainer takes `labels` away to compute its own loss
     assert model(IDS, labels=IDS, skip_logits=False).logits.shape == (3, 12, 101)
 
 
@@ -162,11 +163,15 @@ def _own_loss(model):
     model.loss_function = lambda logits, labels, **_: logits.square().mean()
 
 
+def _other_loss(model):
+    model.loss_type = "ForMaskedLM"
+
+
 def _bias(model):
     model.lm_head.bias = torch.nn.Parameter(torch.linspace(-2, 2, 101))
 
 
-@pytest.mark.parametrize("change", [_hook, _wrap, _own_loss, _bias])
+@pytest.mark.parametrize("change", [_hook, _wrap, _own_loss, _other_loss, _bias])
 def test_a_head_changed_after_fusing_stays_exact(build, change):
     stock = build()
     model = fuse(copy.deepcopy(stock))
@@ -179,9 +184,18 @@ def test_a_model_that_cannot_be_fused_exactly_is_refused_by_name():
         def forward(self, *args, **kwargs):
             return super().forward(*args, **kwargs).loss * 2
 
+    class OwnLoss(transformers.GPT2LMHeadModel):
+        loss_function = staticmethod(lambda logits, *_, **__: logits.sum())
+
     config, wrapped = tiny_gpt2().config, tiny_gpt2()
     wrapped.forward = wrapped.forward
-    for model in (Scaled(config), transformers.GPT2DoubleHeadsModel(config), torch.nn.Linear(2, 2), wrapped):
+    for model in (
+        Scaled(config),
+        OwnLoss(config),
+        transformers.GPT2DoubleHeadsModel(config),
+        torch.nn.Linear(2, 2),
+        wrapped,
+    ):
         with pytest.raises((TypeError, ValueError), match=type(model).__name__):
             fuse(model)
 
@@ -216,6 +230,9 @@ def test_real_gpt2_under_bf16_has_a_third_of_the_stock_gradient_error(hardware):
 def test_rows_longer_than_the_context_are_refused():
     with pytest.raises(ValueError, match="36 tokens are longer than the model's context"):
         fuse(tiny_gpt2())(IDS.repeat(1, 3))
+    with pytest.raises(ValueError, match="longer than the model's context"):
+        fuse(tiny_gpt2())(**next(iter(FastFeed([[3] * 40], 1, pack=True, device="cpu"))))
+    assert fuse(tiny_gpt2())(**next(iter(FastFeed([[3] * 20] * 2, 1, seq_len=40, pack=True, device="cpu")))).loss > 0
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -71,12 +71,21 @@ def test_ordinary_variations_give_the_same_documents(decoded, name, content):
 
 def test_strings_tables_and_emoji_are_tokenized(decoded, tiny_model):
     texts = ["👩‍👩‍👧 ok", "a\u2028b", "see notes.txt"]
-    assert decoded(texts) == decoded({"Text": texts, "label": [0, 1, 0]}) == texts
+    with pytest.warns(UserWarning, match="text alone"):
+        assert decoded(texts) == decoded({"Text": texts, "label": [0, 1, 0]}) == texts
     assert decoded("\n".join(json.dumps({"text": t}, ensure_ascii=False) for t in texts), "a.jsonl") == texts
     assert decoded("one string") == ["one string"]
     assert len(FastFeed(texts, 1, tokenizer=tiny_model)) == 3
-    with pytest.raises(FileNotFoundError):
-        decoded("typo.txt")
+    for typo in ("my typo.txt", "./corpsu/", "corpus/*", "~/corpsu", [__file__ + "x", __file__]):
+        with pytest.raises(FileNotFoundError):
+            decoded(typo)
+
+
+def test_rows_default_to_no_more_than_the_tokenizers_context(tokenizer, monkeypatch):
+    monkeypatch.setattr(tokenizer, "model_max_length", 8)
+    assert (
+        next(iter(FastFeed(["a long piece of text", "b"], 2, tokenizer=tokenizer, pack=True)))["labels"].shape[1] == 8
+    )
 
 
 def test_a_prompt_is_read_but_not_learnt(decoded, tokenizer, tmp_path):

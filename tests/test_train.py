@@ -116,6 +116,7 @@ def test_a_finished_run_is_never_overwritten_silently(train, tmp_path):
 def test_a_run_that_cannot_be_resumed_is_left_as_it_was(train, tmp_path):
     train("--steps", 2)
     settings = (tmp_path / "run/run.json").read_text()
+    assert "leave --seed out" in train("--resume", "--seed", 5)[2]
     assert "other data" in train("--resume", "--seq-len", 8)[2]
     (tmp_path / "run/checkpoint.pt").write_bytes(b"PK\x03\x04 cut")
     assert "damaged" in train("--resume")[2] and (tmp_path / "run/run.json").read_text() == settings
@@ -132,6 +133,7 @@ def test_a_run_that_cannot_be_resumed_is_left_as_it_was(train, tmp_path):
         (["--steps", 0], "text.txt", "--steps"),
         (["--bogus"], "text.txt", "--bogus"),
         (["--device", "tpu"], "text.txt", "not a device"),
+        (["--device", "meta"], "text.txt", "no values"),
         (["--model", "./no/such/folder"], "text.txt", "cannot load"),
         (["--resume", "--overwrite"], "text.txt", "contradict"),
     ],

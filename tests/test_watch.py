@@ -117,13 +117,29 @@ def test_a_loop_slowed_only_by_its_loader_is_input_bound(slow_loader):
 
 
 @pytest.mark.kernels
-def test_a_loader_that_a_busy_card_hides_costs_nothing(slow_loader):
+@pytest.mark.parametrize("non_blocking", [False, True])
+@pytest.mark.parametrize(("loader", "step", "verdict"), [(0, 9, "compute"), (6, 9, "compute"), (9, 1, "input")])
+def test_only_a_loader_that_leaves_the_card_idle_is_blamed(monkeypatch, non_blocking, loader, step, verdict):
     from tests.gpusim.cuda import Card
 
-    with Card() as card:
-        card.busy = True
-        sound_loop(watched := watch(slow_loader[0]("cuda"), 4), "cuda", slow_loader[1])
-    assert watched.report.verdict == "compute-bound"
+    class Clocked(Card):
+        now = 0.0
+
+        def wait(self, *args, **kwargs):
+            self.now = max(self.now, self.busy_until)
+
+    def batches():
+        for _ in range(8):
+            card.now += loader
+            yield torch.ones(2, pin_memory=True).to("cuda", non_blocking=non_blocking)
+
+    with Clocked() as card:
+        monkeypatch.setattr(time, "perf_counter", lambda: card.now)
+        model = torch.nn.Linear(2, 2).to("cuda")
+        for batch in (watched := watch(batches())):
+            model(batch)
+            card.busy_until = max(card.busy_until, card.now) + step
+    assert watched.report.verdict == f"{verdict}-bound"
 
 
 def test_waits_on_a_card_are_found_inside_ops_too(gpu):

@@ -1,6 +1,7 @@
 """The commands' data: read it with a progress bar, split it for validation, or save it prepared."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,8 @@ def feeds(
 ) -> tuple[FastFeed, FastFeed]:
     """Hold out the end, so that no validation text lies between training rows."""
     size, seq_len, edges = len(tokens.ids), settings.seq_len, tokens.boundaries()
+    if tokens.width == size:  # a single row has to be cut
+        tokens = replace(tokens, width=None, offsets=edges)
     if size < 2 * (seq_len + 1) and len(edges) < 3:
         raise ValueError(f"the data has {size} tokens, too few to train and validate at --seq-len {seq_len}; lower it")
     held = min(max(min(int(size * HELD_OUT_SHARE), most_held_out), seq_len + 1), size // 2)

@@ -23,6 +23,8 @@ INTERRUPTED = 130  # the exit status that shells give to Ctrl-C
 def run(given: dict[str, Any]) -> int:
     """`given` holds the options on the command line. Returns the exit status."""
     device = backends.choose_device(given.get("device"))
+    if device.type == "meta":
+        raise ValueError("the meta device holds no values to train; leave --device out")
     with joined(device) as team:
         return _run(given, device, team)
 
@@ -85,6 +87,8 @@ def _settle(given: dict[str, Any], saved: dict[str, Any], device: torch.device) 
         chosen["data"] = paths
     if Path(chosen.get("model", "")).is_dir() and "model" in chosen:
         chosen["model"] = str(Path(chosen["model"]).absolute())
+    if saved and chosen.get("seed", saved["seed"]) != saved["seed"]:
+        raise ValueError(f"the run began with --seed {saved['seed']}, and its order depends on that; leave --seed out")
     if "epochs" in chosen:
         chosen.setdefault("steps", None)
     shape = {"batch_size": 16, "seq_len": 512} if device.type == "cuda" else {"batch_size": 4, "seq_len": 128}

@@ -107,27 +107,36 @@ class ColumnGather:
     def _index(self, block: Block, backend: Any, device: torch.device) -> torch.Tensor:
         """The sample in each row: [steps, rows].
 
-        To group by length, the shuffled order is sorted a run at a time, down and up in turn so that a batch which
-        straddles two runs is still even. That is still a function of the position alone, whatever the batch size.
+        To group by length, the shuffled order is sorted a run at a time, and then entered at a random place, so that
+        `drop_last` drops no length more than another. That is still a function of the position alone.
         """
         if self._grouped_by is None or block.key == UNSHUFFLED:
             return backend.order(block, device).view(block.steps, block.rows)
-        run = min(SORTED_RUN, max(block.samples // 8, 64))
-        low = block.first // run * run
-        runs = -(-(block.first + (block.steps - 1) * block.stride + block.rows - low) // run)
-        shuffled = backend.order(Block(block.key, block.samples, low, runs, run, run, block.samples), device)
-        shuffled = shuffled.view(runs, run)
         lengths = self._grouped_by.on_host if device == CPU else self._grouped_by.on_device
-        direction = (torch.arange(runs, device=device)[:, None] + low // run) % 2 * 2 - 1
-        keys = (lengths[shuffled] * direction).masked_fill(shuffled < 0, 1 << 62)  # filler goes last
-        ordered = shuffled.gather(1, keys.argsort(dim=1, stable=True)).flatten()
-        return ordered[block.first - low :].unfold(0, block.rows, block.stride)[: block.steps].clone().contiguous()
+        low = (block.first + block.key) % block.samples
+        high = low + (block.steps - 1) * block.stride + block.rows
+        spans = [(low, min(high, block.samples))] + [(0, high - block.samples)] * (high > block.samples)
+        ordered = torch.cat([_sorted_runs(block, *span, backend, lengths) for span in spans])
+        return ordered.unfold(0, block.rows, block.stride).clone(memory_format=torch.contiguous_format)
 
     def split(self, filled: Filled) -> Iterable[Any]:
         views = map(_views, self._served, filled.buffers, filled.lengths, [filled.block.rows] * len(self._served))
         if not self._positional:
             return [dict(zip(self._names, batch, strict=True)) for batch in zip(*views, strict=True)]
         return next(views) if self._names == [None] else zip(*views, strict=True)
+
+
+def _sorted_runs(block: Block, low: int, high: int, backend: Any, lengths: torch.Tensor) -> torch.Tensor:
+    """Positions `low` to `high`. Runs go down and up in turn, so that a batch which straddles two is still even."""
+    run = min(SORTED_RUN, max(block.samples // 8, 64))
+    first, runs = low // run, -(-high // run) - low // run
+    shuffled = backend.order(
+        Block(block.key, block.samples, first * run, runs, run, run, block.samples), lengths.device
+    )
+    shuffled = shuffled.view(runs, run)
+    direction = torch.arange(first, first + runs, device=lengths.device)[:, None] % 2 * 2 - 1
+    keys = (lengths[shuffled] * direction).masked_fill(shuffled < 0, 1 << 62)  # filler goes last
+    return shuffled.gather(1, keys.argsort(dim=1, stable=True)).flatten()[low - first * run : high - first * run]
 
 
 def _views(output: Output, buffer: torch.Tensor, lengths: list[int] | None, rows: int) -> Iterable[torch.Tensor]:

@@ -97,8 +97,8 @@ def _is_fused(model: torch.nn.Module) -> bool:
 
 
 def _family(kind: type) -> Family:
-    """A subclass is as good as its parent, unless it has a forward of its own."""
-    owner = next((base for base in kind.__mro__ if "forward" in vars(base)), kind)
+    """A subclass is as good as its parent, unless it has a forward or a loss of its own."""
+    owner = next((base for base in kind.__mro__ if {"forward", "loss_function"} & vars(base).keys()), kind)
     if owner.__name__ not in FAMILIES or not owner.__module__.startswith("transformers.models."):
         raise TypeError(
             f"fuse() cannot fuse a {kind.__name__} exactly; it knows {' and '.join(FAMILIES)}. "
@@ -140,7 +140,9 @@ def _forward(model: Any, stock_forward: Any, output_class: Any, kwargs: dict[str
     skip_logits = kwargs.pop("skip_logits", None)
     has_targets = kwargs.get("labels") is not None or kwargs.get("shift_labels") is not None
     _avoid_waits(model, kwargs, has_targets)
-    if not has_targets or "_loss_function" in vars(model):  # no loss to fuse, or the user's own
+    if (
+        not has_targets or "_loss_function" in vars(model) or model.loss_type not in (None, "ForCausalLM")
+    ):  # no loss to fuse, or the user's own
         return stock_forward(model, **kwargs)
 
     ignore_index = kwargs.pop("ignore_index", IGNORE_INDEX)
@@ -150,7 +152,7 @@ def _forward(model: Any, stock_forward: Any, output_class: Any, kwargs: dict[str
     items, as_dict = kwargs.pop("num_items_in_batch", None), kwargs.pop("return_dict", None)
     options = {"ignore_index": ignore_index, "reduction": "mean" if items is None else "sum"}
     if skip_logits is None:
-        skip_logits = model.training or torch.is_grad_enabled()
+        skip_logits = labels is not None and (model.training or torch.is_grad_enabled())
 
     kept = kwargs.pop("logits_to_keep", 0)
     if skip_logits and isinstance(kept, int) and kept == 0 and _is_plain(model.lm_head):
@@ -193,11 +195,7 @@ def _avoid_waits(model: Any, kwargs: dict[str, Any], has_targets: bool) -> None:
     inputs = kwargs.get("inputs_embeds") if ids is None else ids
     if inputs is None or kwargs.get("cache") is not None or kwargs.get("past_key_values") is not None:
         return
-    length = inputs.shape[-2 if ids is None else -1]
-    if kwargs.get("position_ids") is None and length > getattr(config, "n_positions", length):
-        raise ValueError(  # on a GPU the stock model would end in a device-side assert
-            f"rows of {length} tokens are longer than the model's context; pass seq_len={config.n_positions}"
-        )
+    _check_context(config, inputs.shape[-2 if ids is None else -1], kwargs.get("position_ids"))
     use_cache = kwargs.get("use_cache")
     # The stock model tells documents apart by their positions only when it has no cache.
     checkpointing = model.base_model.gradient_checkpointing and model.training and torch.is_grad_enabled()
@@ -214,3 +212,14 @@ def _avoid_waits(model: Any, kwargs: dict[str, Any], has_targets: bool) -> None:
         kwargs["attention_mask"] = attention.mask_for(inputs, padding, positions, config._attn_implementation, dtype)
     if has_targets and use_cache is None and (usual or padding is not None or kwargs.get("position_ids") is None):
         kwargs["use_cache"] = False
+
+
+def _check_context(config: Any, length: int, positions: torch.Tensor | None) -> None:
+    """On a GPU the stock model ends in a device-side assert. Packed rows may be longer, if no document in them is."""
+    if length <= getattr(config, "n_positions", length):
+        return
+    visible = positions is not None and positions.device.type == "cpu" and not torch.compiler.is_compiling()
+    if positions is None or (visible and positions.max() >= config.n_positions):
+        raise ValueError(
+            f"rows of {length} tokens are longer than the model's context; pass seq_len={config.n_positions}"
+        )

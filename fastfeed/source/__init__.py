@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset, TensorDataset
 
+from fastfeed.notices import notice
 from fastfeed.source import arrays, columns, documents, files, language, table
 from fastfeed.source.arrays import to_numpy
 from fastfeed.source.columns import Column, Columns
@@ -21,7 +22,7 @@ from fastfeed.source.tokenizing import Recipe, identity, limited, passages_of, t
 def read(data: Any, recipe: Recipe) -> Tokens | Table:
     items = data if isinstance(data, list | tuple) else [data]
     if items and isinstance(items[0], str | os.PathLike):
-        if recipe.tokenizer is None or all(map(files.names_a_path, items)):
+        if recipe.tokenizer is None or files.are_paths(items):
             data = _read_files(items, recipe)
         else:
             tokens = tokenize(passages_of(((f"item {at}", text) for at, text in enumerate(items)), None), recipe)
@@ -35,8 +36,11 @@ def read_table(data: Any) -> Table:
     if found is None and isinstance(data, arrays.Array) and to_numpy(data[:0]).dtype.kind == "f":
         return table.from_tuple([data], [None])
     found = _convert(data) if found is None else found
+    if isinstance(found, Table):
+        return found
     if not isinstance(found, Tokens):
-        return found if isinstance(found, Table) else table.from_columns(found)
+        language.refuse_shifted(found)
+        return table.from_columns(found)
     if found.width is None and found.offsets is None:
         raise ValueError("the data is one stream of tokens; cut it into rows first, as with .view(-1, length)")
     edges = found.boundaries()
@@ -98,6 +102,8 @@ def _interpret(data: Tokens | Table | Columns, recipe: Recipe) -> Tokens | Table
         texts = {name: values for name, values in data.items() if not isinstance(values, Column)}
         if not (names := text_columns(texts, recipe.column) or list(texts)):
             raise ValueError(f"the table has no text for the tokenizer (only {list(data)}); leave `tokenizer` out")
+        if "label" in data or "labels" in data:
+            notice("with a tokenizer, the text alone is learnt; to classify, tokenize the table first")
         rows = zip(*(texts[name] for name in names), strict=True)
         records = ((f"row {at}", dict(zip(names, row, strict=True))) for at, row in enumerate(rows))
         return tokenize(passages_of(records, recipe.column), recipe)

@@ -1,6 +1,5 @@
 """Tensors, arrays, memory maps and lists, read without a copy of the whole."""
 
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,6 +34,11 @@ class Raveled:
         rows = to_numpy(self._array[first : -(-stop // self._width)])
         return rows.reshape(-1)[skipped : skipped + stop - start]
 
+    def mapping(self) -> np.ndarray | None:
+        """All of it as a memory map, if it is one."""
+        array = self._array
+        return array.reshape(-1) if isinstance(array, np.memmap) and array.flags.c_contiguous else None
+
 
 def _integers(values: Any, where: str) -> np.ndarray:
     """`values` as a 1-D array of integers, or an error that names the first one that is not."""
@@ -47,13 +51,19 @@ def _integers(values: Any, where: str) -> np.ndarray:
     if array.dtype.kind in "iu":
         return array
     items = array.tolist() if isinstance(values, Array) else values
-    odd = next((at for at, item in enumerate(items) if not isinstance(item, numbers.Integral)), 0)
+    odd = next(
+        (at for at, item in enumerate(items) if not isinstance(item, int | np.integer) or abs(int(item)) >> 32), 0
+    )
     raise TypeError(f"{where} holds {items[odd]!r}, which is not a token id; ids are integers below 2^32")
 
 
-def from_array(array: Array) -> Tokens:
+def check_dense(array: Array, name: str) -> None:
     if isinstance(array, torch.Tensor) and (array.is_meta or array.is_nested or array.layout != torch.strided):
-        raise TypeError("tokens is a meta, nested or sparse tensor; pass a dense tensor, or a list of sequences")
+        raise TypeError(f"{name} is a meta, nested or sparse tensor; pass a dense tensor, or a list of sequences")
+
+
+def from_array(array: Array) -> Tokens:
+    check_dense(array, "tokens")
     if array.ndim not in (1, 2):
         raise ValueError(f"tokens has shape {tuple(array.shape)}; give a 1-D stream or 2-D rows")
     if 0 in array.shape:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastfeed.source.arrays import Array, Raveled, to_numpy
+from fastfeed.source.arrays import Array, Raveled, check_dense, to_numpy
 from fastfeed.source.flat import Joined, Part, joined, joined_offsets, offsets_of
 
 
@@ -65,6 +65,7 @@ def from_values(name: Any, values: Any) -> Column | Sequence[Any]:
     if isinstance(values, str) or not hasattr(values, "__len__") or getattr(values, "ndim", 1) == 0:
         raise TypeError(f"column {name!r} is a single {type(values).__name__}; give it one value for each row")
     if isinstance(values, torch.Tensor) or (isinstance(values, np.ndarray) and values.dtype.kind in "biufc"):
+        check_dense(values, f"column {name!r}")
         dtype = values.dtype if isinstance(values, torch.Tensor) else torch_dtype(values.dtype)
         return Column(Raveled(values), dtype, len(values), tuple(values.shape[1:]), None, isinstance(values, np.memmap))
     return _from_rows(name, list(values))
@@ -113,5 +114,8 @@ def _join(name: Any, shards: list[Any]) -> Column | Sequence[Any]:
         raise ValueError(f"column {name!r} has another shape or type in one shard than in the next")
     offsets = None if shards[0].offsets is None else joined_offsets([shard.offsets for shard in shards])
     values, rows = joined([shard.values for shard in shards]), sum(shard.rows for shard in shards)
-    widest = max((shard.dtype for shard in shards), key=lambda dtype: dtype.itemsize)
-    return replace(shards[0], values=values, dtype=widest, rows=rows, offsets=offsets).tidied()
+    dtypes = {shard.dtype for shard in shards}
+    common = torch.float64 if shards[0].dtype.is_floating_point else torch.int64
+    return replace(
+        shards[0], values=values, dtype=common if len(dtypes) > 1 else dtypes.pop(), rows=rows, offsets=offsets
+    ).tidied()

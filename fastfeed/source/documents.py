@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from fastfeed.notices import notice
 from fastfeed.source.flat import (
     CONTEXT,
     Part,
@@ -71,11 +72,19 @@ def _strip_padding(tokens: Tokens, pad_id: int, pad_ends_text: bool) -> Tokens:
     if pad_ends_text:
         stops = np.minimum(stops + used, edges[1:])
     left, right = starts - edges[:-1], (edges[1:] - stops) * used
-    # On the side with less padding, runs of one are tokens: GPT-2 begins text with its pad id, and id 0 is "!".
-    if left.max() == 1 and (left.sum() <= right.sum() or right.max() > 1 or (pad_ends_text and left[used].all())):
-        starts = edges[:-1]
-    elif right.max() == 1 and right.sum() < left.sum():
-        stops = np.where(used, edges[1:], stops)
+    begins_text = pad_ends_text and (left[used] == 1).all()  # GPT-2 has one id for the start, the end and padding
+    on_the_left = left.sum() > right.sum() and not begins_text
+    # On the other side the id is a token, such as GPT-2's "!", except for a run in a row that has no other padding.
+    main, other = (left, right) if on_the_left else (right, left)
+    if (doubtful := (main == 0) & (other > 1)).any():
+        notice(
+            f"row {doubtful.argmax()} seems to be padded on the other side than the rest, and is read so; "
+            "if those are real tokens, pass an attention_mask"
+        )
+    if on_the_left:
+        stops = np.where(used & ~doubtful, edges[1:], stops)
+    else:
+        starts = np.where(doubtful, starts, edges[:-1])
     return _select(tokens, starts, stops)
 
 

@@ -1,5 +1,6 @@
 """Find the shards that a path stands for, and tell each one's format by its content."""
 
+import operator
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -34,15 +35,18 @@ NO_SHARD = re.compile(r"^[._]|^(readme|licen[sc]e)\b|\.(index|loss|metadata|pkl|
 HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|dev|test)(?![a-z])", re.IGNORECASE)
 
 
-def names_a_path(value: Any) -> bool:
-    """With a tokenizer, a string may be text. One that ends like a file's name is not, so that a typo is an error."""
-    if not isinstance(value, str):
-        return isinstance(value, os.PathLike)
-    return (
-        "\n" not in value
-        and len(value) < 1024
-        and (os.path.exists(value) or value.lower().endswith(HEADERLESS + WITH_A_HEADER + TEXT))
-    )
+def are_paths(items: Sequence[Any]) -> bool:
+    """With a tokenizer, strings may be text. Those that look like paths are not, so that a typo is an error."""
+    if not all(isinstance(item, str) for item in items):
+        return all(isinstance(item, str | os.PathLike) for item in items)
+    if any("\n" in item or len(item) > 1024 for item in items):
+        return False
+    present = [os.path.exists(os.path.expanduser(item)) for item in items[:64]]
+    named = [item.lower().endswith(HEADERLESS + WITH_A_HEADER + TEXT) for item in items[:64]]
+    if all(map(operator.or_, present, named)):
+        return True
+    wordless = not any(" " in item for item in items)
+    return wordless and (len(items) == 1 or any(map(operator.and_, present, named)) or all(os.sep in i for i in items))
 
 
 def shards(paths: Sequence[str | os.PathLike[str]]) -> list[Path]:
@@ -63,8 +67,8 @@ def _expand(path: Path) -> list[Path]:
     entries = [e for e in path.iterdir() if not NO_SHARD.search(e.name) and e.name != "dataset_dict.json"]
     entries.sort(key=lambda entry: [int(s) if s.isdecimal() else s for s in re.split(r"(\d+)", entry.name)])
     kept = entries
-    if any(entry.suffix in HEADERLESS + WITH_A_HEADER for entry in kept):  # text beside tokens is their source
-        kept = [entry for entry in kept if entry.suffix.lower() not in TEXT]
+    if any(entry.suffix in HEADERLESS + WITH_A_HEADER for entry in kept):  # the rest is their source, or notes
+        kept = [entry for entry in kept if entry.suffix in HEADERLESS + WITH_A_HEADER or entry.is_dir()]
     if any("train" in entry.name.lower() for entry in kept):
         kept = [entry for entry in kept if not HELD_OUT.search(entry.name) or "train" in entry.name.lower()]
     if not kept:

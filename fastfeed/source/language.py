@@ -1,5 +1,6 @@
 """Tell whether a table is language-model data, and turn it into tokens with a loss mask."""
 
+import contextlib
 from dataclasses import replace
 
 import numpy as np
@@ -54,6 +55,14 @@ def to_tokens(table: Columns, pad_id: int | None, eos_id: int | None) -> Tokens:
     return found if count == len(learnt) else replace(found, learnt=learnt)
 
 
+def refuse_shifted(table: Columns) -> None:
+    """For a table that is served as columns whatever it holds."""
+    ids, labels = table.get("input_ids"), table.get("labels")
+    if isinstance(ids, Column) and isinstance(labels, Column) and _alike(labels, ids):
+        with contextlib.suppress(NotLanguage):
+            _check_labels(Tokens(ids.values, ids.width if ids.shape else None, ids.offsets), labels.values)
+
+
 def _alike(column: object, ids: Column) -> bool:
     if not isinstance(column, Column) or column.shape != ids.shape:
         return False
@@ -67,9 +76,11 @@ def _check_labels(tokens: Tokens, labels: Part) -> None:
         ids, learnt = tokens.ids[start : start + len(given)], given != IGNORE_INDEX
         if not (wrong := np.flatnonzero(learnt & (given != ids))).size:
             continue
-        edges = tokens.boundaries() - start
-        learnt[edges[(edges > 0) & (edges < len(given))] - 1] = False  # a document's last token has no next one
-        ahead = (given[:-1] == ids[1:])[learnt[:-1]]
+        edges, telling = tokens.boundaries() - start, learnt & (given != ids)
+        inside = telling.copy()
+        inside[edges[(edges > 0) & (edges < len(given))] - 1] = False  # a document's last token has no next one
+        before_more = inside[:-1] & telling[1:]  # nor has the last one before padding
+        ahead = (given[:-1] == ids[1:])[before_more if before_more.any() else inside[:-1]]
         where = f"{given[wrong[0]]} at {tokens.place(start + int(wrong[0]))}, where input_ids has {ids[wrong[0]]}"
         if ahead.size and ahead.mean() >= SHIFTED_SHARE:
             raise ValueError(

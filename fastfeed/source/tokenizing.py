@@ -144,9 +144,10 @@ def tokenize(passages: Iterable[Passage], recipe: Recipe) -> Tokens:
     if blank:
         raise ValueError("the text is empty; there is nothing to serve")
     mask = learnt.finish() if masked else None
-    return Tokens(ids.finish(), None, np.array(offsets), mask, on_disk=True, tokenizer=identity(tokenizer))
+    documents = Tokens(ids.finish(), None, np.array(offsets), mask, on_disk=True, tokenizer=identity(tokenizer))
+    return limited(documents, tokenizer.model_max_length)
 
 
-def limited(tokens: Tokens) -> Tokens:
-    """Running text is one long document, whose own length is no use as a row's."""
-    return replace(tokens, seq_len=min(tokens.row_length(), CONTEXT))
+def limited(tokens: Tokens, context: int = CONTEXT) -> Tokens:
+    """The longest document is no use as a row's length where a model cannot take it, as with running text."""
+    return replace(tokens, seq_len=min(tokens.row_length(), int(context)))

@@ -30,7 +30,8 @@ class ColumnStages:
             for name, column in columns.items()
         }
         size = sum(len(columns[name].values) * e.words * e.stored.itemsize for name, e in encodings.items())
-        self.on_host = stays_on_host(options.residency, size, False, options.device)
+        on_disk = any(column.on_disk for column in columns.values())
+        self.on_host = stays_on_host(options.residency, size, on_disk, options.device)
         self._device, backend = options.home(self.on_host)
         self._ragged: list[tuple[np.ndarray, torch.Tensor, Lengths]] = []
         pad = table.masking.pad_id if table.masking else options.pad
@@ -53,7 +54,9 @@ class ColumnStages:
         del self._ragged
 
     def _output(self, name: Any, column: Column, encoding: store.Encoding, pad: int) -> Output:
-        values, item = store.load(name, column, encoding, self._device), column.width * encoding.words
+        mapped = self.on_host and encoding.rounded == encoding.dtype and store.in_place(column)
+        values, encoding = mapped or (store.load(name, column, encoding, self._device), encoding)
+        item = column.width * encoding.words
         if column.offsets is None:
             return Output(name, Field(values, None, item, item, bias=encoding.bias), encoding, column.shape)
         shared = next((entry for entry in self._ragged if np.array_equal(entry[0], column.offsets)), None)

@@ -61,13 +61,12 @@ class Watch:
                     probe.install(hooks)
                 hooks.callback(lambda: _drain(model.device, waits, steps))
                 while len(steps) < self._steps:
-                    began = time.perf_counter()
-                    with waits.loading():
+                    began, waited = time.perf_counter(), waits.seconds
+                    with waits.loading() as loading:
                         batch = next(batches, _END)
                     if batch is _END:
                         return False
-                    data = 0.0 if _busy(model.device) else time.perf_counter() - began  # the card had work meanwhile
-                    waited = waits.seconds
+                    data = 0.0 if loading.hidden else time.perf_counter() - began - (waits.seconds - waited)
                     optimizer.batch += 1
                     try:
                         yield batch
@@ -91,10 +90,6 @@ class Watch:
 
 
 _END = object()
-
-
-def _busy(device: torch.device | None) -> bool:
-    return device is not None and device.type == "cuda" and not torch.cuda.current_stream(device).query()
 
 
 def _drain(device: torch.device | None, waits: WaitProbe, steps: list[tuple[float, float, float]]) -> None:

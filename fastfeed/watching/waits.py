@@ -6,6 +6,7 @@ import functools
 import time
 import warnings
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,9 +21,21 @@ MOVES = ("to", "cuda")
 SYNC_WARNING = "called a synchronizing CUDA operation"
 
 
+@dataclass
+class Loading:
+    """One call of the loader. It costs nothing if the card is still at the work that was queued before it."""
+
+    earlier_work: Any  # an event, or None with no card
+    hidden: bool = False
+
+    def look(self) -> None:
+        self.hidden = self.hidden or (self.earlier_work is not None and not self.earlier_work.query())
+
+
 class WaitProbe:
     def __init__(self, model: ModelProbe) -> None:
-        self.seconds, self._model, self._recording, self._loading = 0.0, model, True, False
+        self.seconds, self._model, self._recording = 0.0, model, True
+        self._loading: Loading | None = None
         self._seen: collections.Counter[tuple[str, str]] = collections.Counter()
 
     def install(self, hooks: contextlib.ExitStack) -> None:
@@ -46,13 +59,15 @@ class WaitProbe:
             self._recording = before
 
     @contextlib.contextmanager
-    def loading(self) -> Iterator[None]:
-        """A loader's own CPU tensors would be on the host with a GPU too."""
-        self._loading = True
+    def loading(self) -> Iterator[Loading]:
+        device = self._model.device
+        earlier = torch.cuda.current_stream(device).record_event() if device and device.type == "cuda" else None
+        self._loading = loading = Loading(earlier)
         try:
-            yield
+            yield loading
         finally:
-            self._loading = False
+            self._loading = None
+            loading.look()
 
     def _method(self, name: str, original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or not self._recording or not self._waits(name, tensor, args, kwargs):
@@ -69,13 +84,15 @@ class WaitProbe:
             return on_host != to_host and not kwargs.get("non_blocking")
         if not on_host:
             return True
-        if self._loading or self._model.device != torch.device("cpu"):
+        if self._loading or self._model.device != torch.device("cpu"):  # with a GPU, these would be on the host too
             return False
         return not callers()[0].startswith(("fastfeed", "torch.optim", "torch.utils"))  # these read only host tensors
 
     def _timed(self, label: str, original: Any, *args: Any, **kwargs: Any) -> Any:
         if self._recording:
             self._seen[callers()[1], label] += 1
+        if self._loading:
+            self._loading.look()  # now, since this wait will leave the card idle
         began = time.perf_counter()
         try:
             with self.unrecorded():

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import time
 import warnings
 from concurrent import futures
 from types import SimpleNamespace
@@ -34,9 +35,6 @@ class Stream(Timeline):
     def wait_stream(self, stream):
         self.join(stream.clock)
 
-    def query(self):
-        return not self._card.busy
-
     def synchronize(self):
         self._card.wait("Stream.synchronize", streams=[self])
 
@@ -47,6 +45,10 @@ class Event:
 
     def record(self, stream=None):
         self.clock = dict((stream or self._card.current_stream()).clock)
+        self._done_at = self._card.busy_until
+
+    def query(self):
+        return time.perf_counter() >= self._done_at
 
     def wait(self, stream=None):
         (stream or self._card.current_stream()).wait_event(self)
@@ -58,7 +60,7 @@ class Event:
 class Card:
     """While it is entered, torch finds two cards. Leaving it fails if anything raced."""
 
-    busy = False  # what streams say when they are asked whether work is left
+    busy_until = 0  # by perf_counter; work takes no time here, unless a test says so
 
     def __init__(self, capability=(9, 0), memory=80 << 30, reverse=False):
         self.capability, self.memory, self._reverse = capability, memory, reverse

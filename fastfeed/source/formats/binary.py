@@ -32,11 +32,12 @@ def _guess_width(path: Path, size: int) -> np.dtype:
     """Read 16 bits at a time, a wider file has a tiny value in every second place. Real text never has."""
     pairs = Stored(path, "<u4", size // 4)
     sample = np.concatenate([pairs[at : at + 4096] for at in np.linspace(0, max(len(pairs) - 4096, 0), 16, dtype=int)])
-    if not sample.size or sample.max() >= LARGEST_VOCABULARY:
+    small, negative = sample < LARGEST_VOCABULARY, sample >> 16 == 0xFFFF
+    if not sample.any() or np.mean((small | negative)[sample != 0]) < 0.9:  # zeros read alike at any width
         return np.dtype("<u2")
-    if sample.max() >> 16 and np.median(sample & 0xFFFF) > 255 and sample[1::2].any():
+    if small.all() and sample.max() >> 16 and np.median(sample & 0xFFFF) > 255 and sample[1::2].any():
         return np.dtype("<u4")
-    likely = "uint32" if sample[1::2].any() else "int64"
+    likely = "int64" if not sample[1::2][~negative[1::2]].any() else "int32" if negative.any() else "uint32"
     raise ValueError(
         f"it has no header, and its width is in doubt: it could hold uint16 or {likely} ids; "
         f"state it with token_dtype='{likely}' or 'uint16' (--token-dtype on the command line)"

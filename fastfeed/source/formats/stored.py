@@ -23,6 +23,9 @@ class Stored:
     def __len__(self) -> int:
         return self._count
 
+    def mapping(self) -> np.ndarray:
+        return np.memmap(self.path, self._dtype, "r", self._offset, (self._count,))
+
     def __getitem__(self, span: slice) -> np.ndarray:
         start, stop, _ = span.indices(self._count)
         out = np.empty(max(stop - start, 0), self._dtype)

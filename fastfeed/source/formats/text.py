@@ -31,7 +31,7 @@ def read(path: Path, file: TextIO, recipe: Recipe) -> Any:
         records = itertools.chain(first, records)
         if first and isinstance(first[0][1], dict) and "input_ids" in first[0][1]:
             rows = [record if isinstance(record, dict) else {} for _, record in records]
-            return {name: [row.get(name) for row in rows] for name in rows[0]}
+            return {name: [row.get(name) for row in rows] for name in dict.fromkeys(itertools.chain(*rows))}
         return tokenize(passages_of(records, recipe.column), recipe)
     return limited(tokenize(_plain(file), recipe))
 

@@ -1,0 +1,64 @@
+"""Every script in examples/, and every Python block in the README and docs/."""
+
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.processes import ROOT, environment
+
+pytestmark = [pytest.mark.slow, pytest.mark.pretrained, pytest.mark.filterwarnings("ignore")]
+
+SCRIPTS = sorted({path.name for path in (ROOT / "examples").glob("*.py")} - {"manual.py", "with_ray.py"})
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def assert_it_learnt(output):
+    losses = re.findall(r"loss ([\d.]+) -> ([\d.]+)", output)
+    assert losses and all(float(after) < float(before) for before, after in losses), output[-3000:]
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_an_example_learns(name, tmp_path, monkeypatch, capsys):
+    for library in ("accelerate", "lightning", "datasets"):
+        pytest.importorskip(library)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+    assert_it_learnt(capsys.readouterr().out)
+
+
+def test_the_ray_example_shards_and_learns(tmp_path):
+    """Ray listens on every interface and looks for a cloud around it, so it gets a network with only loopback."""
+    pytest.importorskip("ray.train")
+    alone = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+    if not shutil.which("unshare") or subprocess.run([*alone, "true"], capture_output=True).returncode:
+        pytest.skip("needs unshare and ip, to run in a network namespace")
+    settings = environment(RAY_USAGE_STATS_ENABLED=0, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0, GLOO_SOCKET_IFNAME="lo")
+    command = [*alone, sys.executable, ROOT / "examples/with_ray.py"]
+    done = subprocess.run(command, cwd=tmp_path, env=settings, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0 and "on 2 ranks" in done.stdout, done.stderr[-3000:]
+    assert_it_learnt(done.stdout)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text("utf-8")], ids=lambda p: p.name
+)
+def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "__main__"}
+    for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
+        exec(compile(block, page.name, "exec"), names)
+
+
+def test_links_lead_somewhere_and_the_reference_names_everything_public():
+    import fastfeed
+
+    for page in PAGES:
+        for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8")):
+            assert (page.parent / link).exists(), f"{page.name}: {link}"
+    reference = (ROOT / "docs/api.md").read_text("utf-8")
+    assert [name for name in fastfeed.__all__ if f"{name}(" not in reference] == []

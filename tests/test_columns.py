@@ -287,3 +287,13 @@ def test_columns_on_the_host_stay_in_their_maps(device, tmp_path):
             feed = FastFeed(data, 4, shuffle=False, device=device, residency="host")
         assert plain(feed) == plain(FastFeed(table, 4, shuffle=False, device="cpu"))
         assert 27 not in [call.args[0] for call in allocate.call_args_list]
+
+
+def test_memory_is_reused_only_when_nothing_of_a_batch_is_left(monkeypatch):
+    monkeypatch.setattr("fastfeed.gather.recycling.WORTHWHILE", 0)
+    monkeypatch.setattr("fastfeed.prefetch.MAX_BLOCK_STEPS", 1)
+    feed = FastFeed((torch.arange(64.0).view(16, 4),), 2, shuffle=False, device="cpu")
+    assert len({x.data_ptr() for (x,) in feed}) <= 3
+    slivers = [x[1, :1].numpy() if step % 2 else x[1, :1].detach() for step, (x,) in enumerate(feed)]
+    list(feed)
+    assert [sliver.item() for sliver in slivers] == list(range(4, 64, 8))

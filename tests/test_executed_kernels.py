@@ -99,7 +99,8 @@ def test_logits_that_start_off_a_16_byte_boundary_are_read_aligned(gpu):
 def test_tritons_interpreter_runs_the_shipped_launch_code():
     script = """import torch, fastfeed
 from tests import oracles, test_columns, test_loss
-for data in (oracles.numbered(9), [[1, 2, 3], [4], [5, 6]], fastfeed.masked(test_columns.sentences(5), test_columns.Bert())):
+masked = fastfeed.masked(test_columns.sentences(5), test_columns.Bert())
+for data in (oracles.numbered(9), [[1, 2, 3], [4], [5, 6]], masked):
     served = [oracles.plain(fastfeed.FastFeed(data, 4, device="cpu", backend=name)) for name in ("triton", "numba")]
     assert served[0] == served[1]
 for loss_of in (test_loss.fused, test_loss.from_logits):

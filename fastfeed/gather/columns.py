@@ -11,6 +11,7 @@ import torch
 
 from fastfeed.gather import Filled, columns_numba
 from fastfeed.gather.fields import SLOT_ALIGN, Field, Masker
+from fastfeed.gather.recycling import Recycler
 from fastfeed.order import UNSHUFFLED, Block
 from fastfeed.store import Encoding
 
@@ -62,6 +63,7 @@ class ColumnGather:
     ) -> None:
         self._outputs, self._positional, self._device, self._backend = outputs, positional, device, backend
         self._grouped_by, self._starts, self._masker = grouped_by, starts, masker
+        self._recyclers = {output.name: Recycler() for output in outputs}
         self._served = outputs + [output for output in outputs if masker and output.name == "input_ids"]
         self._names = [output.name for output in outputs] + ["labels"] * bool(masker)
         self.row_bytes = sum(o.field.length // o.encoding.words * o.encoding.dtype.itemsize for o in self._served)
@@ -100,8 +102,8 @@ class ColumnGather:
         if slot > LARGEST_BATCH:
             raise ValueError(f"a batch of {output.name!r} would hold over 2^31 values; lower batch_size")
         dtype = output.encoding.gathered
-        if self._backend == "numba":  # numpy asks for huge pages
-            return torch.from_numpy(np.empty((block.steps, slot), f"i{dtype.itemsize}"))
+        if self._backend == "numba":
+            return self._recyclers[output.name].empty((block.steps, slot), dtype)
         return torch.empty((block.steps, slot), dtype=dtype, device=self._device)
 
     def _index(self, block: Block, backend: Any, device: torch.device) -> torch.Tensor:

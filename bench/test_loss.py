@@ -54,6 +54,9 @@ def test_loss(measure, group, name):
     if not ON_GPU and not REHEARSAL and repeats > 1 and not name.startswith(("fastfeed", "torch's own, large")):
         pytest.skip("on a CPU, whole logits would take 25 GB, and small chunks minutes")
 
+    if not ON_GPU and "compile" in name and group != "loss":
+        pytest.skip("on a CPU, torch.compile is timed at one shape")
+
     torch.compiler.reset()
     vocab, loss_of, gradients = peers.vocabulary_for(name, vocab), peers.LOSSES[name](), []
     hidden, weight, targets = inputs(rows, vocab, ignored)

@@ -27,7 +27,15 @@ class _Place:
 
 
 class FastFeed:
-    """A DataLoader replacement that keeps the data on the device, and builds batches there."""
+    """A DataLoader replacement that keeps the data on the device, and builds batches there.
+
+    `tokens` is rows of ids, one stream of them, a list of documents, a table, a dataset, or paths to any of these. A
+    language-model batch is a dict for `model(**batch)`: `input_ids`, unshifted `labels`, and `shift_labels`. An epoch
+    serves each sample once, in an order that depends only on `seed` and the epoch, and a batch is never overwritten.
+
+    `pad_id`, `eos_id` and `tokenizer` find documents, which are padded to `seq_len` or, with `pack`, share rows.
+    `rank` and `world_size` default to torch.distributed's. docs/api.md lists every argument.
+    """
 
     batch_sampler = None  # Lightning reads it from any loader that has a `sampler`
 
@@ -78,11 +86,7 @@ class FastFeed:
             seq_len=optional_integer("seq_len", seq_len, 1, samples.MAX_SEQ_LEN),
             pack=bool(pack),
             vocab_size=optional_integer("vocab_size", vocab_size, 1),
-            pads=(
-                recipe.pad_id,
-                recipe.eos_id,
-                *(getattr(recipe.tokenizer, f"{n}_token_id", None) for n in ("pad", "eos")),
-            ),
+            pads=recipe.pads,
         )
         with torch.inference_mode(False):
             self._stages = stages.build(source.read(tokens, recipe), options, self._seed)
@@ -152,9 +156,8 @@ class FastFeed:
         schedule = self._schedule
         dropped = samples_on_host(schedule.dropped(self._key(self._next_place().epoch)))
         where = f"on {self.device}" + " from the host" * self._stages.on_host
-        steps = f"{len(self):,} steps of {self.batch_size}" + f" on {schedule.world_size} ranks" * (
-            schedule.world_size > 1
-        )
+        shared = f" on {schedule.world_size} ranks" if schedule.world_size > 1 else ""
+        steps = f"{len(self):,} steps of {self.batch_size}{shared}"
         facts = [where, f"{self.nbytes:,} bytes", f"{schedule.samples:,} samples", steps]
         return f"FastFeed({', '.join(facts + self._stages.summary(dropped, schedule.filler()))})"
 

@@ -146,3 +146,13 @@ def test_the_printed_counts_are_those_of_the_next_epoch(lengths, pack):
         printed = [int(n) for n in re.findall(r"(\d+) (?:tokens served|padded|left out)", repr(feed))]
         ids = torch.tensor(column(feed))
         assert printed == [ids.sum(), (ids == 0).sum(), sum(lengths) + 27 - ids.sum()]
+
+
+@pytest.mark.parametrize("kind", [list, np.array, torch.tensor])
+def test_many_documents_are_read_in_bulk_and_still_checked(kind, monkeypatch):
+    monkeypatch.setattr("fastfeed.source.flat.CHUNK", 504)
+    documents = [list(range(n, n + 1 + n % 5)) for n in range(600)]
+    assert served([kind(d) for d in documents]) == served([kind(d) for d in documents] + [[]] * 70) == documents
+    documents[300] = [1, 2.5]
+    with pytest.raises(TypeError, match="document 300"):
+        served([kind(d) for d in documents])

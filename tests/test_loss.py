@@ -265,3 +265,13 @@ def test_a_memory_budget_sets_the_chunk(budget, most):
         check(functools.partial(fused, memory_budget=budget), problem(300), "cpu")
     chunks = [e.input_shapes[0][0] for e in profile.events() if e.name == "aten::mm" and e.input_shapes[1] == [8, 128]]
     assert max(chunks) == most and sum(chunks) == 299  # the ignored row costs nothing on a CPU
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_tiled_onednn_products_match(monkeypatch, dtype):
+    for name, value in {"LARGE": 0, "TILE": 48, "_onednn_is_faster": lambda: True}.items():
+        monkeypatch.setattr(f"fastfeed.loss.products.{name}", value)
+    with torch.profiler.profile() as profile:
+        check(functools.partial(fused, memory_budget=64 * 512), problem(150, dtype=dtype), "cpu", TOLERANCE[dtype])
+    assert "mkldnn::_linear_pointwise" in {event.name for event in profile.events()}

@@ -146,7 +146,9 @@ def _views(output: Output, buffer: torch.Tensor, lengths: list[int] | None, rows
     steps, slot = buffer.shape
     shape, item = output.shape, math.prod(output.shape)
     if lengths is None and slot == rows * item:
-        return buffer.view(steps * rows, *shape).unsafe_split(rows)  # as `.data` does, and in one call
+        return buffer.view(steps * rows, *shape).unsafe_split_with_sizes(
+            [rows] * steps
+        )  # as `.data` does, and in one call
     strides = tuple(math.prod(shape[at + 1 :]) for at in range(len(shape)))
     if lengths is None:
         return [buffer.as_strided((rows, *shape), (item, *strides), step * slot).data for step in range(steps)]

@@ -23,7 +23,8 @@ class Planes:
 
     def split(self, filled: Filled) -> Iterable[Any]:
         # Plain views share one version counter, so editing one batch would break another's backward. These do not.
-        views, steps = filled.buffers[0].unsafe_split(filled.block.rows), filled.block.steps
+        steps = filled.block.steps
+        views = filled.buffers[0].unsafe_split_with_sizes([filled.block.rows] * (steps * self.planes))
         if self.planes == 2:
             return zip(views[:steps], views[steps:], strict=True)
         batches: list[dict[str, Any]] = [

@@ -62,7 +62,7 @@ def fuse(model: Model) -> Model:
         )
     model.__class__ = _fused_class(kind)
     for module in list(model.modules()):
-        if any(kind.__name__ == family.attention for kind in type(module).__mro__):
+        if any(base.__name__ == family.attention for base in type(module).__mro__):
             module.register_forward_pre_hook(attention.drop_marker, with_kwargs=True)
         for name, child in module.named_children():
             if type(child).__name__ == "NewGELUActivation":
@@ -140,9 +140,8 @@ def _forward(model: Any, stock_forward: Any, output_class: Any, kwargs: dict[str
     skip_logits = kwargs.pop("skip_logits", None)
     has_targets = kwargs.get("labels") is not None or kwargs.get("shift_labels") is not None
     _avoid_waits(model, kwargs, has_targets)
-    if (
-        not has_targets or "_loss_function" in vars(model) or model.loss_type not in (None, "ForCausalLM")
-    ):  # no loss to fuse, or the user's own
+    own_loss = "_loss_function" in vars(model) or model.loss_type not in (None, "ForCausalLM")
+    if own_loss or not has_targets:
         return stock_forward(model, **kwargs)
 
     ignore_index = kwargs.pop("ignore_index", IGNORE_INDEX)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from fastfeed.loss import rows
-from fastfeed.loss.products import wide_product
+from fastfeed.loss.products import product
 from fastfeed.loss.targets import row_buffers
 
 VOCAB_ALIGN = 64  # keeps cuBLAS on its aligned kernels
@@ -118,7 +118,7 @@ def _run(sweep: Sweep, backend: str) -> Results:
     for start in range(0, len(hidden), size):
         chunk = slice(start, start + size)
         logits = scratch[: len(hidden[chunk])]
-        torch.mm(hidden[chunk], head.T, out=logits)
+        product(logits, hidden[chunk], head.T)
         step = rows.Rows(
             logits,
             len(sweep.weight),
@@ -133,9 +133,9 @@ def _run(sweep: Sweep, backend: str) -> Results:
         )
         rows.run(step, backend)
         if sweep.wanted[0]:
-            wide_product(d_hidden[chunk], logits, head)
+            product(d_hidden[chunk], logits, head)
         if sweep.wanted[1]:
-            wide_product(d_weight, logits.T, hidden[chunk], add=start > 0)
+            product(d_weight, logits.T, hidden[chunk], add=start > 0)
         if sweep.wanted[2]:
             d_bias += logits.sum(0, dtype=d_bias.dtype)
     return losses, hits, [d_hidden, d_weight, d_bias]

@@ -16,7 +16,7 @@ from fastfeed.source.arrays import to_numpy
 from fastfeed.source.columns import Column, Columns
 from fastfeed.source.flat import Tokens
 from fastfeed.source.table import Table
-from fastfeed.source.tokenizing import Recipe, identity, limited, passages_of, text_columns, tokenize
+from fastfeed.source.tokenizing import Recipe, check_tokenizer, limited, passages_of, text_columns, tokenize
 
 
 def read(data: Any, recipe: Recipe) -> Tokens | Table:
@@ -88,15 +88,7 @@ def _interpret(data: Tokens | Table | Columns, recipe: Recipe) -> Tokens | Table
     if isinstance(data, Table):
         return data
     if isinstance(data, Tokens):
-        if (
-            data.tokenizer
-            and recipe.tokenizer is not None
-            and data.tokenizer["hash"] != identity(recipe.tokenizer)["hash"]
-        ):
-            raise ValueError(
-                f"the data was tokenized by {data.tokenizer['name']!r}, whose vocabulary is not that of "
-                f"{recipe.tokenizer.name_or_path!r}; run `fastfeed prepare` again with this model"
-            )
+        check_tokenizer(data, recipe.tokenizer)
         return documents.find(data, recipe.pad_id, recipe.eos_id)
     if recipe.tokenizer is not None and "input_ids" not in data:
         texts = {name: values for name, values in data.items() if not isinstance(values, Column)}

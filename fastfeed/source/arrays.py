@@ -1,6 +1,8 @@
 """Tensors, arrays, memory maps and lists, read without a copy of the whole."""
 
+import contextlib
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,7 @@ import torch
 from fastfeed.source.flat import Joined, Tokens, offsets_of
 
 Array = torch.Tensor | np.ndarray
+MANY = 64  # documents
 
 
 def to_numpy(values: Any) -> np.ndarray:
@@ -95,9 +98,29 @@ def from_list(items: Sequence[Any]) -> Tokens:
     except TypeError:
         odd = next(at for at, item in enumerate(items) if not _is_sequence(item))
         raise TypeError(f"document {odd} is {items[odd]!r}, not a sequence of ids; give each one as a list") from None
-    return Tokens(
-        Joined(offsets, lambda at, low, high: _integers(items[at][low:high], f"document {at}")), None, offsets
-    )
+    return Tokens(Documents(items, offsets), offsets=offsets)
+
+
+class Documents(Joined):
+    """Many short ones are converted in one call. One by one is for the few, and for naming what is wrong."""
+
+    def __init__(self, items: Sequence[Any], offsets: np.ndarray) -> None:
+        super().__init__(offsets, lambda at, low, high: _integers(items[at][low:high], f"document {at}"))
+        self._items = items
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        start, stop, _ = span.indices(len(self))
+        if start >= stop:
+            return np.empty(0, np.int64)
+        first, last = int(self._offsets.searchsorted(start)), int(self._offsets.searchsorted(stop, "right")) - 1
+        if last - first >= MANY and self._offsets[last] > self._offsets[first]:
+            whole = self._items[first:last]
+            with contextlib.suppress(ValueError, TypeError, RuntimeError):
+                ids = np.concatenate(whole) if isinstance(whole[0], Array) else np.array(list(chain(*whole)))
+                if ids.ndim == 1 and ids.dtype.kind in "iu" and ids.dtype != np.uint64:
+                    head, tail = self[start : self._offsets[first]], self[self._offsets[last] : stop]
+                    return np.concatenate([head, ids, tail], dtype=np.int64, casting="unsafe")
+        return super().__getitem__(span)
 
 
 def _is_sequence(item: Any) -> bool:

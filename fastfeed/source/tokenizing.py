@@ -32,6 +32,11 @@ class Recipe:
     column: str | None = None  # the one that holds the text
     progress: Callable[[int], None] | None = None  # called with the characters just tokenized
 
+    @property
+    def pads(self) -> tuple[int | None, ...]:
+        """The ids that could stand for padding, best first."""
+        return self.pad_id, self.eos_id, *(getattr(self.tokenizer, f"{kind}_token_id", None) for kind in ("pad", "eos"))
+
 
 class Passage(NamedTuple):
     text: str
@@ -76,6 +81,14 @@ def identity(tokenizer: Any) -> dict[str, str]:
     """Models that share a vocabulary share the hash, whatever their names and added tokens."""
     words = sorted((at, word) for word, at in tokenizer.get_vocab().items() if at < tokenizer.vocab_size)
     return {"name": tokenizer.name_or_path, "hash": hashlib.sha256(json.dumps(words).encode()).hexdigest()[:16]}
+
+
+def check_tokenizer(tokens: Tokens, tokenizer: Any) -> None:
+    if tokens.tokenizer and tokenizer is not None and tokens.tokenizer["hash"] != identity(tokenizer)["hash"]:
+        raise ValueError(
+            f"the data was tokenized by {tokens.tokenizer['name']!r}, whose vocabulary is not that of "
+            f"{tokenizer.name_or_path!r}; run `fastfeed prepare` again with this model"
+        )
 
 
 class _Spool:

@@ -1,6 +1,7 @@
-"""Turn benchmark JSON into a page of tables and a chart: `python -m bench.publish FILE`.
+"""Turn benchmark JSON into a page of tables and a chart: `python -m bench.publish FILE...`.
 
 FILE is from `pytest --benchmark-only --benchmark-json FILE`, or the report.json of `python -m bench.check`.
+A later file replaces whole groups of an earlier one, so every ratio still comes from one run.
 """
 
 import argparse
@@ -39,10 +40,13 @@ def chart(run: dict[str, Any], path: Path) -> None:
     figure.savefig(path, dpi=80)
 
 
-def publish(file: Path, folder: Path) -> Path:
-    saved = json.loads(file.read_text(encoding="utf-8"))
-    run = saved.get("fastfeed", saved)
-    machine = run["machine"]
+def publish(files: list[Path], folder: Path) -> Path:
+    runs = [saved.get("fastfeed", saved) for saved in (json.loads(file.read_text("utf-8")) for file in files)]
+    machine = runs[0]["machine"]
+    if any(run["machine"] != machine for run in runs):
+        raise SystemExit("these files are from different machines or versions; publish them one by one")
+    groups = {name: rows for run in runs for name, rows in report.groups(run["results"]).items()}
+    run = {"machine": machine, "results": [row for rows in groups.values() for row in rows]}
     if machine["rehearsal"] and folder.resolve() == DOCS.resolve():
         raise SystemExit("this is a rehearsal, whose times mean nothing; it does not belong in docs/")
     name = re.sub(r"\W+", "-", machine["name"] if machine["device"] == "cuda" else machine["device"]).lower()
@@ -58,7 +62,7 @@ def publish(file: Path, folder: Path) -> Path:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", type=Path)
+    parser.add_argument("files", type=Path, nargs="+")
     parser.add_argument("--folder", type=Path, default=DOCS)
     given = parser.parse_args()
-    print(publish(given.file, given.folder))
+    print(publish(given.files, given.folder))

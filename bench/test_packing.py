@@ -36,7 +36,8 @@ def to_the_longest(documents, size):
 
 
 LAYOUTS = {
-    "fastfeed": lambda documents: FastFeed(documents, ROWS, seq_len=512, pack=True, drop_last=True),
+    "fastfeed": lambda documents: FastFeed(documents, 2 * ROWS, seq_len=256, pack=True, drop_last=True),
+    "fastfeed, rows of 512": lambda documents: FastFeed(documents, ROWS, seq_len=512, pack=True, drop_last=True),
     "padded to 512": lambda documents: FastFeed(documents, ROWS, seq_len=512),
     "padded to the longest of 16": lambda documents: to_the_longest(documents, 16),
     "grouped by length, as many tokens a step": lambda documents: to_the_longest(sorted(documents, key=len), 21 * ROWS),

@@ -9,7 +9,7 @@ OURS = "fastfeed"
 @dataclass(frozen=True)
 class Target:
     group: str
-    peer: str | None  # the start of the peers' names; None for a limit in seconds
+    peer: str | None  # part of the peers' names; None for a limit in seconds
     goal: float  # peer / fastfeed at least, or that limit
     device: str = "cpu"
     metric: str = "seconds"
@@ -21,7 +21,7 @@ class Target:
         ours = [row[self.metric] for row in rows if row["name"] == self.ours]
         if self.peer is None:
             return (ours[0], ours[0] <= self.goal) if ours else None
-        peers = [row[self.metric] for row in rows if row["name"].startswith(self.peer)]
+        peers = [row[self.metric] for row in rows if self.peer in row["name"]]
         return (min(peers) / ours[0], min(peers) / ours[0] >= self.goal) if ours and peers else None
 
 

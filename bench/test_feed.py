@@ -33,7 +33,7 @@ def uploaded(batches):
 
 def test_fastfeed(measure, rows):
     feed = FastFeed(rows, BATCH)
-    measure("feed", "fastfeed", lambda: drain(feed), rounds=21, **EPOCH)
+    measure("feed", "fastfeed", lambda: drain(feed), rounds=101, **EPOCH)
 
 
 @pytest.mark.parametrize("workers", WORKERS)

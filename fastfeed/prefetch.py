@@ -12,7 +12,7 @@ from fastfeed.order import Block
 
 Item = TypeVar("Item")
 
-CPU_BLOCK_BYTES = 3 << 19  # 8 batches of 16 x 512: enough to share the cost of a call, and still in cache
+CPU_BLOCK_BYTES = 3 << 20  # 16 batches of 16 x 512: enough to share the cost of a call, and still in cache
 DEVICE_BLOCK_BYTES = 32 << 20  # two blocks are alive at a time
 MAX_BLOCK_STEPS = 64  # by here a launch costs each batch less than its views do
 

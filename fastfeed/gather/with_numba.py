@@ -97,10 +97,8 @@ def _assemble(
                 span = spans[piece]
             count = min(span, seq_len)
             _copy(out, cell, count, tokens, None, start)
-            # One token too many keeps the loop whole vectors long; 511 would end in a slow scalar tail.
-            _copy(out, plane + cell, min(count, len(tokens) - start - 1), tokens, learnt, start + 1)
-            if span <= seq_len:  # the document ends here
-                out[plane + cell + count - 1] = IGNORE_INDEX
+            out[plane + cell + count - 1] = IGNORE_INDEX  # unless the document goes on
+            _copy(out, plane + cell, span - 1, tokens, learnt, start + 1)
             if planes > 2:
                 _copy(out, 2 * plane + cell, count, tokens, learnt, start)
             if planes > 3:

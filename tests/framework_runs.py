@@ -39,6 +39,9 @@ def with_trainer(folder, rank=0, size=1):
 
     from fastfeed.integrations.trainer import Trainer
 
+    # On several CPU ranks, transformers 5.17 restores the optimizer to "cpu:0", which torch does not know.
+    torch.serialization.register_package(9, lambda _: None, lambda data, place: data if place == "cpu:0" else None)
+
     def metrics(predicted):
         assert predicted.label_ids.tolist() == numbered(7).tolist() and predicted.predictions.shape == (7, 4, 101)
         return {"accuracy": np.mean(predicted.predictions.argmax(-1)[:, :-1] == predicted.label_ids[:, 1:])}

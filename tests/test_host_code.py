@@ -1,6 +1,7 @@
 """The Python side of the CUDA path: no waits, no uploads, and the right calls for each kind of card."""
 
 import contextlib
+import sys
 from unittest import mock
 
 import pytest
@@ -159,3 +160,15 @@ def test_a_team_on_cards_joins_by_nccl_on_its_own_card(card, monkeypatch):
     with mock.patch.object(team, "dist") as dist, team.joined(torch.device("cuda", 1)):
         assert torch.cuda.current_device() == 1
     dist.init_process_group.assert_called_once_with("nccl")
+
+
+def test_without_triton_or_a_place_for_numbas_cache_the_rest_still_works(monkeypatch):
+    def njit(cache=False, real=backends.numba.njit, **options):
+        if cache:
+            raise RuntimeError("cannot cache function: no locator available")
+        return real(**options)
+
+    monkeypatch.setattr(backends.numba, "njit", njit)
+    monkeypatch.setitem(sys.modules, "triton", None)
+    assert backends.compiled(lambda x: x + 1)(1) == 2
+    assert "not installed" in backends._import_obstacle.__wrapped__()

@@ -4,6 +4,7 @@ import json
 import pydoc_data.topics
 import tracemalloc
 
+import pyarrow
 import pytest
 import safetensors
 import transformers
@@ -163,3 +164,7 @@ def test_tokenizing_takes_no_more_memory_for_more_text(tokenizer, tmp_path, monk
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.5 * peaks[0]
+
+
+def test_an_arrow_table_of_text_is_tokenized(decoded):
+    assert decoded(pyarrow.table({"id": range(4), "Text": TEXTS})) == TEXTS

@@ -177,3 +177,8 @@ def test_compile_gives_the_eager_weights(train, tmp_path, monkeypatch):
     assert train("--steps", 3, "--compile")[0] == train("--steps", 3, out="eager")[0] == 0
     assert backend.frame_count == 1
     assert error(final_weights(tmp_path / "run"), final_weights(tmp_path / "eager")) < 1e-4
+
+
+def test_a_held_out_end_with_no_target_is_explained(train, tmp_path):
+    torch.save([[1, 2, 3]] * 20 + [[4]] * 40, tmp_path / "a.pt")
+    assert "no target to predict" in train(data="a.pt")[2]

@@ -168,7 +168,7 @@ def test_without_triton_or_a_place_for_numbas_cache_the_rest_still_works(monkeyp
             raise RuntimeError("cannot cache function: no locator available")
         return real(**options)
 
-    monkeypatch.setattr(backends.numba, "njit", njit)
+    monkeypatch.setattr(backends, "numba", mock.Mock(njit=njit))
     monkeypatch.setitem(sys.modules, "triton", None)
     assert backends.compiled(lambda x: x + 1)(1) == 2
     assert "not installed" in backends._import_obstacle.__wrapped__()

@@ -1,6 +1,5 @@
 """The commands' data: read it with a progress bar, split it for validation, or save it prepared."""
 
-import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -39,8 +38,9 @@ def read(settings: Settings, tokenizer: Any) -> Tokens:
 def _manual() -> str:
     from pydoc_data.topics import topics
 
-    text = "\n".join(dict.fromkeys(topics.values()))  # some topics share their text
-    return re.sub(r"([ *=+|-])\1+", r"\1", text)  # indents and rules would cost a token for each character
+    paragraphs = (" ".join(paragraph.split()) for topic in topics.values() for paragraph in topic.split("\n\n"))
+    prose = (text for text in paragraphs if len(text) > 80 and sum(map(str.isalpha, text)) > 0.75 * len(text))
+    return "\n".join(dict.fromkeys(prose))  # no tables or grammar, and nothing twice
 
 
 def feeds(

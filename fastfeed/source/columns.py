@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from fastfeed.source.arrays import Array, Raveled, check_dense, to_numpy
-from fastfeed.source.flat import Joined, Part, joined, joined_offsets, offsets_of
+from fastfeed.source.flat import Joined, Part, Tokens, joined, joined_offsets, offsets_of
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,10 @@ class Column:
         if self.offsets is not None or not self.shape:
             return self
         return replace(self, shape=self.shape[1:], offsets=np.arange(self.rows + 1) * self.shape[0])
+
+    def as_tokens(self) -> Tokens:
+        """A column of ids as documents if it is ragged, as rows if it has a shape, and else as a stream."""
+        return Tokens(self.values, self.width if self.shape else None, self.offsets, on_disk=self.on_disk)
 
     def tidied(self) -> "Column":
         """Dense, if every row has the same length."""

@@ -25,7 +25,7 @@ def to_tokens(table: Columns, pad_id: int | None, eos_id: int | None) -> Tokens:
         raise NotLanguage(f"it has no column `input_ids` with a sequence in each row (only {list(table)})")
     if "label" in table:
         raise NotLanguage("it has a column `label`")
-    tokens = of_integers(Tokens(ids.values, ids.width if ids.shape else None, ids.offsets, on_disk=ids.on_disk))
+    tokens = of_integers(ids.as_tokens())
     if "labels" in table and not _alike(table["labels"], ids):
         raise NotLanguage("its `labels` have another shape than its `input_ids`")
 
@@ -60,7 +60,7 @@ def refuse_shifted(table: Columns) -> None:
     ids, labels = table.get("input_ids"), table.get("labels")
     if isinstance(ids, Column) and isinstance(labels, Column) and _alike(labels, ids):
         with contextlib.suppress(NotLanguage):
-            _check_labels(Tokens(ids.values, ids.width if ids.shape else None, ids.offsets), labels.values)
+            _check_labels(ids.as_tokens(), labels.values)
 
 
 def _alike(column: object, ids: Column) -> bool:
@@ -73,11 +73,11 @@ def _alike(column: object, ids: Column) -> bool:
 
 def _check_labels(tokens: Tokens, labels: Part) -> None:
     for start, given in chunks(labels):
-        ids, learnt = tokens.ids[start : start + len(given)], given != IGNORE_INDEX
-        if not (wrong := np.flatnonzero(learnt & (given != ids))).size:
+        ids = tokens.ids[start : start + len(given)]
+        telling = (given != IGNORE_INDEX) & (given != ids)
+        if not (wrong := np.flatnonzero(telling)).size:
             continue
-        edges, telling = tokens.boundaries() - start, learnt & (given != ids)
-        inside = telling.copy()
+        edges, inside = tokens.boundaries() - start, telling.copy()
         inside[edges[(edges > 0) & (edges < len(given))] - 1] = False  # a document's last token has no next one
         before_more = inside[:-1] & telling[1:]  # nor has the last one before padding
         ahead = (given[:-1] == ids[1:])[before_more if before_more.any() else inside[:-1]]

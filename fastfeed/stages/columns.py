@@ -12,7 +12,7 @@ from fastfeed.gather.fields import Field, Masker
 from fastfeed.residency import stays_on_host
 from fastfeed.schedule import Tail
 from fastfeed.source.columns import Column
-from fastfeed.source.flat import IGNORE_INDEX, Tokens, chunks
+from fastfeed.source.flat import IGNORE_INDEX, chunks
 from fastfeed.source.table import Masking, Table, Windows
 from fastfeed.stages.options import Options
 from fastfeed.state import describe_table
@@ -97,7 +97,7 @@ def _check(table: Table, options: Options) -> None:
         )
     vocab_size = table.masking.vocab_size if table.masking else options.vocab_size
     if vocab_size and (ids := table.columns.get("input_ids")):
-        tokens = Tokens(ids.values, ids.width if ids.shape else None, ids.offsets)
+        tokens = ids.as_tokens()
         for start, values in chunks(ids.values):
             corpus.check_ids(values, start, tokens, min(vocab_size, options.vocab_size or vocab_size))
 

@@ -88,7 +88,7 @@ def safe(path: Path) -> Any:
     only = _unwrapped(columns)
     if not isinstance(only, Column) or len(only.shape) > 1 or not len(only.values):
         return columns
-    return of_integers(Tokens(only.values, only.width if only.shape else None, on_disk=True))
+    return of_integers(only.as_tokens())
 
 
 def _unwrapped(named: Mapping[Any, Any]) -> Any:

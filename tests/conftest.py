@@ -9,6 +9,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.oracles import byte_tokenizer, tiny_gpt2
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -73,21 +75,12 @@ def backend(request):
 
 @pytest.fixture(scope="session")
 def tokenizer():
-    """One token a byte, and an end-of-text token: it needs no download."""
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
-
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    core = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
-    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|endoftext|>")
+    return byte_tokenizer()
 
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory, tokenizer):
     """The folder of a small GPT-2, with dropout, and its tokenizer."""
-    from tests.oracles import tiny_gpt2
-
     folder = tmp_path_factory.mktemp("tiny")
     torch.manual_seed(0)
     tiny_gpt2(vocab_size=257, eos_token_id=256, bos_token_id=256, resid_pdrop=0.1).save_pretrained(folder)

@@ -61,6 +61,17 @@ def error(actual, expected):
     return float((actual - expected).norm() / (expected.norm() or 1))
 
 
+def byte_tokenizer():
+    """One token a byte, and an end-of-text token: it needs no download."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|endoftext|>")
+
+
 def tiny_gpt2(attention="sdpa", **config):
     from transformers import GPT2Config, GPT2LMHeadModel
 

@@ -1,0 +1,90 @@
+"""The programs whose results are pinned. They use released names only, so they run on every version."""
+
+import inspect
+import pkgutil
+
+import torch
+
+import fastfeed
+from fastfeed import FastFeed, by_length, in_16_bits, masked, windows
+
+DOCUMENTS = [[5 + (7 * number + at) % 90 for at in range(1 + number * 5 % 13)] for number in range(24)]
+LABELS = [[-100 if at < len(document) // 2 else token for at, token in enumerate(document)] for document in DOCUMENTS]
+ROWS = torch.arange(22 * 4).view(22, 4)
+PADDED = torch.tensor([document + [0] * (13 - len(document)) for document in DOCUMENTS])
+RECORDS = [{"prompt": f"{number} + 1 =", "completion": f" {number + 1}"} for number in range(12)]
+TEXT = " ".join(f"Line {number % 7} says hello." for number in range(20))
+
+
+class MaskingTokenizer:
+    """As much of a tokenizer as `masked` needs."""
+
+    pad_token_id = 0
+    mask_token_id = 3
+    all_special_ids = (0, 1, 2, 3)
+    get_vocab = __call__ = None
+
+    def __len__(self):
+        return 100
+
+
+def feeds(folder):
+    """A function for each kind of feed state, which builds its feed from FastFeed's other arguments."""
+
+    def of(data, **fixed):
+        return lambda **options: FastFeed(data(), 3, **fixed, **options)
+
+    classified = {"input_ids": DOCUMENTS, "label": list(range(24))}
+    many = {"input_ids": DOCUMENTS * 3, "label": list(range(72))}  # more than one sorted run
+    series = [torch.arange(2.0 * steps).view(steps, 2) / 4 for steps in (14, 2, 11)]
+    return {
+        "rows": of(lambda: ROWS),
+        "unshuffled pairs": of(lambda: ROWS, shuffle=False, output="pair"),
+        "second of two ranks": of(lambda: ROWS[:21], rank=1, world_size=2),
+        "stream of wide ids": of(lambda: torch.arange(90) * 1000, seq_len=4, drop_last=True),
+        "documents": of(lambda: DOCUMENTS, seq_len=8),
+        "padded rows": of(lambda: PADDED, pad_id=0),
+        "stream of documents": of(lambda: torch.arange(90) % 7, eos_id=6, seq_len=8),
+        "packs": of(lambda: DOCUMENTS, seq_len=12, pack=True),
+        "packs with a loss mask": of(lambda: {"input_ids": DOCUMENTS, "labels": LABELS}, seq_len=16, pack=True),
+        "prepared file": of(lambda: folder / "prepared.safetensors"),
+        "text file": of(lambda: folder / "text.txt", seq_len=32, tokenizer=str(folder / "model")),
+        "records": of(lambda: folder / "records.jsonl", tokenizer=str(folder / "model")),
+        "tuple": of(lambda: (ROWS / 2, ROWS[:, 0])),
+        "ragged table": of(lambda: classified, pad_id=1),
+        "by_length": of(lambda: by_length(many)),
+        "masked": of(lambda: masked(DOCUMENTS, MaskingTokenizer(), 0.4)),
+        "masked by_length": of(lambda: by_length(masked(DOCUMENTS, MaskingTokenizer()))),
+        "in_16_bits": of(lambda: in_16_bits({"x": ROWS / 3})),
+        "windows": of(lambda: windows(series, 3, 2)),
+    }
+
+
+PUBLIC = [
+    *(f"fastfeed:{name}" for name in fastfeed.__all__),
+    *(f"fastfeed:FastFeed.{name}" for name in ("set_epoch", "state_dict", "load_state_dict")),
+    "fastfeed:CrossEntropyLoss.forward",
+    "fastfeed:LinearCrossEntropyLoss.forward",
+    "fastfeed.integrations.accelerate:loader",
+]
+
+
+def signature(name):
+    """[name, kind, default] for each parameter."""
+    parameters = inspect.signature(pkgutil.resolve_name(name)).parameters.values()
+    return [
+        [each.name, each.kind.name, None if each.default is each.empty else repr(each.default)] for each in parameters
+    ]
+
+
+def flags():
+    """For each command, the words that name its options."""
+    import typer
+
+    from fastfeed.cli import app
+
+    commands = typer.main.get_command(app).commands
+    return {
+        name: sorted(word for option in command.params for word in (*option.opts, *option.secondary_opts))
+        for name, command in commands.items()
+    }

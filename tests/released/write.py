@@ -1,0 +1,88 @@
+"""Pin a release: `python -m tests.released.write FOLDER`, with that release's fastfeed first on the path.
+
+A pickle holds transformers' own classes too, so run it again with `--pickles` under each version that is tested.
+"""
+
+import itertools
+import json
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch
+import transformers
+
+from fastfeed import LinearCrossEntropyLoss, fuse
+from fastfeed.cli import app, report
+from tests.oracles import byte_tokenizer, plain, tiny_gpt2, tiny_llama
+from tests.released import cases
+
+TRAIN = ["--model", "model", "--seq-len", "16", "--steps", "6", "--eval-every", "2", "--lr", "0.01", "--device", "cpu"]
+
+
+def save_json(name, entries):
+    lines = (f"{json.dumps(key)}: {json.dumps(value, separators=(',', ':'))}" for key, value in entries.items())
+    Path(name).write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def write_inputs():
+    torch.manual_seed(0)
+    tiny_gpt2(vocab_size=257, n_embd=8, n_layer=1, eos_token_id=256, bos_token_id=256).save_pretrained("model")
+    byte_tokenizer().save_pretrained("model")
+    Path("text.txt").write_text(cases.TEXT)
+    Path("records.jsonl").write_text("".join(json.dumps(record) + "\n" for record in cases.RECORDS))
+    app(["prepare", "records.jsonl", "--model", "model", "--out", "prepared.safetensors"], standalone_mode=False)
+
+
+def write_states():
+    """Each state is from two steps into the second epoch. The batches run on into the third."""
+    pinned = {}
+    for name, build in cases.feeds(Path()).items():
+        feed = build(seed=7, device="cpu")
+        feed.set_epoch(1)
+        batches = iter(feed)
+        list(itertools.islice(batches, 2))
+        state = feed.state_dict()
+        pinned[name] = {"state": state, "batches": plain([*batches, next(iter(feed))])}
+    save_json("states.json", pinned)
+
+
+def write_run():
+    """A run that was stopped after its third step, and the losses of the same run left alone."""
+    app(["train", "text.txt", *TRAIN, "--out", "whole"], standalone_mode=False)
+    save_json("history.json", torch.load("whole/checkpoint.pt")["history"])
+    shutil.rmtree("whole")
+
+    steps = itertools.count(1)
+    with mock.patch.object(
+        report.Display, "advance", lambda _: next(steps) == 3 and signal.raise_signal(signal.SIGINT)
+    ):
+        app(["train", "text.txt", *TRAIN, "--out", "run"], standalone_mode=False)
+    Path("run/loss.png").unlink()
+    settings = Path("run/run.json")
+    settings.write_text(settings.read_text().replace(f"{Path.cwd()}{os.sep}", ""))  # so that the folder can move
+
+
+def write_pickles():
+    torch.manual_seed(0)
+    folder = Path(f"transformers-{transformers.__version__}")
+    folder.mkdir(exist_ok=True)
+    models = {"gpt2": tiny_gpt2(n_layer=1, n_embd=8), "llama": tiny_llama(num_hidden_layers=1, hidden_size=8)}
+    torch.save(models, folder / "stock.pt")
+    torch.save({name: fuse(model) for name, model in models.items()}, folder / "fused.pt")
+
+
+if __name__ == "__main__":
+    Path(sys.argv[1]).mkdir(exist_ok=True)
+    os.chdir(sys.argv[1])
+    write_pickles()
+    if "--pickles" not in sys.argv:
+        write_inputs()
+        write_states()
+        write_run()
+        torch.save(LinearCrossEntropyLoss(ignore_index=0, reduction="sum"), "loss_module.pt")
+        save_json("signatures.json", {name: cases.signature(name) for name in cases.PUBLIC})
+        save_json("flags.json", cases.flags())

@@ -1,0 +1,112 @@
+"""The two promises: programs written for a release keep working, and what it stored still opens."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from fastfeed import FastFeed, unfuse, watch
+from tests.oracles import IGNORE, column, error, gradients, numbered, plain
+from tests.released import cases
+
+RELEASE = Path(__file__).parent / "released/c21d359"
+
+
+def pinned(name):
+    return json.loads((RELEASE / name).read_text())
+
+
+@pytest.mark.parametrize("name", pinned("states.json"))
+def test_a_released_state_goes_on_with_the_released_batches(device, backend, name):
+    saved = pinned("states.json")[name]
+    feed = cases.feeds(RELEASE)[name](device=device, backend=backend)
+    feed.load_state_dict(saved["state"])
+    assert plain([*feed, next(iter(feed))]) == saved["batches"]
+
+
+def test_a_released_prepared_file_opens_with_its_text_and_loss_mask(tokenizer):
+    batches = list(FastFeed(RELEASE / "prepared.safetensors", 5, shuffle=False, tokenizer=tokenizer))
+    texts = [tokenizer.decode(row, skip_special_tokens=True) for row in column(batches)]
+    learnt = [tokenizer.decode([token for token in row if token != IGNORE]) for row in column(batches, "labels")]
+    assert texts == [record["prompt"] + record["completion"] for record in cases.RECORDS]
+    assert learnt == [record["completion"] + tokenizer.eos_token for record in cases.RECORDS]
+
+
+@pytest.mark.model
+def test_a_released_run_resumes_to_the_losses_that_it_would_have_had(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(RELEASE, tmp_path / "copy"))
+    status, out, err = command("train", "--resume", "--out", "run", "--device", "cpu")
+    assert (status, err) == (0, "") and "resuming after step 3 of 6" in out
+    validation = dict(torch.load("run/checkpoint.pt")["history"]["validation"])
+    assert validation == pytest.approx(dict(pinned("history.json")["validation"]), rel=1e-4)
+
+
+@pytest.mark.model
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_a_released_pickle_is_still_fused_exact_and_reversible(name):
+    ids = numbered(3, 8)
+    folder = RELEASE / f"transformers-{transformers.__version__}"
+    folder = folder if folder.exists() else max(RELEASE.glob("transformers-*"))
+    try:
+        stock = torch.load(folder / "stock.pt", weights_only=False)[name]
+        expected = stock(ids, labels=ids)
+    except (AttributeError, ImportError):
+        pytest.skip(f"this version cannot run the stock models that {folder.name} pickled")
+    model = torch.load(folder / "fused.pt", weights_only=False)[name]
+    actual = model(ids, labels=ids)
+    (actual.loss + expected.loss).backward()
+    assert actual.logits is None and error(actual.loss, expected.loss) < 1e-5
+    assert error(gradients(model), gradients(stock)) < 2e-5
+    assert repr(unfuse(model)) == repr(stock) and not any(module._forward_pre_hooks for module in model.modules())
+    assert torch.equal(model(ids).logits, expected.logits)
+
+
+def test_a_released_loss_module_keeps_its_options():
+    hidden, weight, targets = torch.randn(4, 3), torch.randn(5, 3), torch.arange(4)
+    expected = torch.nn.functional.cross_entropy(hidden @ weight.T, targets, ignore_index=0, reduction="sum")
+    module = torch.load(RELEASE / "loss_module.pt", weights_only=False)
+    assert error(module(hidden, weight, targets), expected) < 1e-5
+
+
+def breaks(released, now):
+    """The parameters through which a call that fits `released` could fail, or mean something else, under `now`."""
+    broken = []
+    for at, (name, kind, default) in enumerate(released):
+        candidates = now[at : at + 1] if kind == "POSITIONAL_OR_KEYWORD" else now
+        if kind.startswith("VAR_"):
+            kept = any(other[1] == kind for other in now)
+        else:
+            kept = any(other[0] == name and other[1] == kind and default in (None, other[2]) for other in candidates)
+        if not kept:
+            broken.append(name)
+    known = {name for name, _, _ in released}
+    required = [name for name, kind, default in now if default is None and not kind.startswith("VAR_")]
+    return broken + [name for name in required if name not in known]
+
+
+@pytest.mark.parametrize("name", pinned("signatures.json"))
+def test_released_calls_still_fit(name):
+    if "accelerate" in name:
+        pytest.importorskip("accelerate")
+    assert breaks(pinned("signatures.json")[name], cases.signature(name)) == []
+
+
+def test_a_moved_changed_or_newly_required_parameter_is_a_break():
+    first, second = ["a", "POSITIONAL_OR_KEYWORD", None], ["b", "POSITIONAL_OR_KEYWORD", "1"]
+    assert breaks([first, second], [first, second, ["c", "KEYWORD_ONLY", "0"]]) == []
+    assert breaks([first, second], [second, first]) == ["a", "b"]
+    assert breaks([first, second], [first, ["b", "POSITIONAL_OR_KEYWORD", "2"]]) == ["b"]
+    assert breaks([first], [first, ["c", "KEYWORD_ONLY", None]]) == ["c"]
+
+
+def test_released_flags_and_members_remain():
+    for name, words in pinned("flags.json").items():
+        assert set(words) <= set(cases.flags()[name])
+    feed = FastFeed(numbered(4), 2, device="cpu")
+    assert (feed.device.type, feed.batch_size, feed.nbytes, feed.sampler.set_epoch(1)) == ("cpu", 2, 32, None)
+    list(watched := watch(feed))
+    members = ("data", "compute", "device", "steps", "seconds_a_step", "verdict", "loader_gain", "padding", "findings")
+    assert [name for name in members if not hasattr(watched.report, name)] == []

@@ -9,8 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from fastfeed.backends import choose_device
-from fastfeed.cli.loop import precision_for
+from fastfeed.backends.devices import choose_device, precision_for
 
 Size = TypeVar("Size")
 

@@ -7,7 +7,7 @@ import torch
 from bench import training
 from bench.machine import ON_GPU, sized
 from fastfeed import FastFeed, fuse
-from fastfeed.samples import Layout
+from fastfeed.feed.tokens.samples import Layout
 from fastfeed.source.flat import Tokens, offsets_of
 
 ROWS = 16 if ON_GPU else 2  # of 512 tokens; on a CPU that is as many cells as 16 messages padded to their longest

@@ -1,9 +1,9 @@
 """A GPU-resident data feed and a fused cross-entropy for language-model training."""
 
-from fastfeed.builders import by_length, in_16_bits, masked, windows
 from fastfeed.feed import FastFeed
-from fastfeed.integrations.fusion import fuse, unfuse
 from fastfeed.loss import CrossEntropyLoss, LinearCrossEntropyLoss, cross_entropy, linear_cross_entropy
+from fastfeed.models import fuse, unfuse
+from fastfeed.source.builders import by_length, in_16_bits, masked, windows
 from fastfeed.watching import watch
 
 __version__ = "0.1.0"

@@ -64,7 +64,7 @@ def token_dtype(value: Any) -> np.dtype | None:
 def tokenizer(value: Any) -> Any:
     """A transformers tokenizer, loaded if it is given by name."""
     if isinstance(value, str | os.PathLike):
-        from fastfeed.integrations import pretrained
+        from fastfeed import pretrained
 
         return pretrained.tokenizer(os.fspath(value))
     if value is not None and not (callable(value) and hasattr(value, "get_vocab")):

@@ -6,7 +6,9 @@ import warnings
 
 def notice(message: str) -> None:
     """A UserWarning that points at the user's line, however deep in fastfeed it is raised."""
-    frame, level = inspect.currentframe(), 1
+    frame = inspect.currentframe()
+    level = 1
     while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] == "fastfeed":
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level = level + 1
     warnings.warn(message, stacklevel=level)

@@ -1,47 +1,31 @@
-"""The column gather: order, take and mask. See fastfeed/gather/columns_numba.py for the shapes."""
+"""The column gather: take and mask. fastfeed/feed/columns/with_torch.py has the reference and the shapes."""
 
 import torch
 import triton
 import triton.language as tl
 
-from fastfeed.backends import launch_on
-from fastfeed.gather import fields
-from fastfeed.gather.fields import Field, Masker
-from fastfeed.kernels.gather import IGNORE
-from fastfeed.kernels.order import BLOCK_ARGUMENTS, block_arguments, mix, sample_in_row
-from fastfeed.order import Block
+from fastfeed import constants
+from fastfeed.backends.devices import launch_on
+from fastfeed.backends.operands import Field, Masker
+from fastfeed.kernels.order import avalanche
 
-SLOT_ALIGN = tl.constexpr(fields.SLOT_ALIGN)
-MASK_SHARE = tl.constexpr(fields.MASK_SHARE)
-CHANGED_SHARE = tl.constexpr(fields.MASK_SHARE + fields.RANDOM_SHARE)
+IGNORE = tl.constexpr(constants.IGNORE_INDEX)
+SLOT_ALIGN = tl.constexpr(constants.SLOT_ALIGN)
+MASK_SHARE = tl.constexpr(constants.MASK_SHARE)
+CHANGED_SHARE = tl.constexpr(constants.MASK_SHARE + constants.RANDOM_SHARE)
 PROGRAM_BYTES = 4096  # written: two 128-bit stores for each of 128 threads
-
-
-@triton.jit(do_not_specialize=BLOCK_ARGUMENTS)
-def order_rows(
-    out: tl.tensor,
-    bits: tl.int64,
-    key: tl.int64,
-    samples: tl.int64,
-    first: tl.int64,
-    rows: tl.int64,
-    stride: tl.int64,
-    end: tl.int64,
-) -> None:
-    """One program writes one row's sample: 8 bytes. Every column then reads it, and need not walk again."""
-    row = tl.program_id(0)
-    tl.store(out + row, sample_in_row(row, bits, key, samples, first, rows, stride, end))
 
 
 @triton.jit
 def _locate(
-    index: tl.tensor, rows: tl.tensor, slots: tl.tensor, size: tl.tensor, CELLS: tl.constexpr
+    chosen: tl.tensor, rows: tl.tensor, slots: tl.tensor, size: tl.tensor, CELLS: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """This program's cells of its step's slot: their offsets, which are in the slot, in the batch, and where in it."""
-    step, slot = tl.program_id(1).to(tl.int64), slots.to(tl.int32) * SLOT_ALIGN
+    """For each cell: its offset, whether it is in the slot and in the batch, its sample and column."""
+    step = tl.program_id(1).to(tl.int64)
+    slot = slots.to(tl.int32) * SLOT_ALIGN
     cell = tl.program_id(0) * CELLS + tl.arange(0, CELLS)
     row = cell // size
-    sample = tl.load(index + step * rows + row, mask=row < rows, other=0)
+    sample = tl.load(chosen + step * rows + row, mask=row < rows, other=0)
     return step * slot + cell, cell < slot, row < rows, sample, cell % size
 
 
@@ -50,8 +34,8 @@ def take_rows(
     out: tl.tensor,
     values: tl.tensor,
     offsets: tl.tensor,
-    index: tl.tensor,
-    lengths: tl.tensor,
+    chosen: tl.tensor,
+    widths: tl.tensor,
     rows: tl.int32,
     slots: tl.int32,
     bias: tl.int64,
@@ -67,11 +51,11 @@ def take_rows(
     rows are whole multiples of 16 bytes.
     """
     if offsets is None:
-        cell, in_slot, present, sample, column = _locate(index, rows, slots, LENGTH, CELLS)
+        cell, in_slot, present, sample, column = _locate(chosen, rows, slots, LENGTH, CELLS)
         at = sample * ITEM + SKIP + column
     else:
-        size = tl.maximum(tl.load(lengths + tl.program_id(1)).to(tl.int32) * ITEM, 1)
-        cell, in_slot, present, sample, column = _locate(index, rows, slots, size, CELLS)
+        size = tl.maximum(tl.load(widths + tl.program_id(1)).to(tl.int32) * ITEM, 1)
+        cell, in_slot, present, sample, column = _locate(chosen, rows, slots, size, CELLS)
         at = tl.load(offsets + sample) * ITEM + column
         present &= at < tl.load(offsets + sample + 1) * ITEM
     kind = out.dtype.element_ty
@@ -86,9 +70,9 @@ def take_rows(
 def mask_tokens(
     ids: tl.tensor,
     labels: tl.tensor,
-    spared: tl.tensor,
-    index: tl.tensor,
-    lengths: tl.tensor,
+    special: tl.tensor,
+    chosen: tl.tensor,
+    widths: tl.tensor,
     rows: tl.int32,
     slots: tl.int32,
     vocab: tl.int64,
@@ -98,44 +82,60 @@ def mask_tokens(
     CELLS: tl.constexpr,
 ) -> None:
     """One program reads CELLS ids and writes them back with their labels: 24 bytes a token, 128 bits at a time."""
-    size = tl.maximum(tl.load(lengths + tl.program_id(1)).to(tl.int32), 1)
-    cell, in_slot, present, sample, column = _locate(index, rows, slots, size, CELLS)
+    size = tl.maximum(tl.load(widths + tl.program_id(1)).to(tl.int32), 1)
+    cell, in_slot, present, sample, column = _locate(chosen, rows, slots, size, CELLS)
     salt = salt.to(tl.int64)
-    key = mix(mix((sample ^ salt).to(tl.uint32)) ^ (sample >> 32).to(tl.uint32))
-    draw = mix(key ^ mix(column.to(tl.uint32) + (salt >> 32).to(tl.uint32)))
+    key = avalanche(avalanche((sample ^ salt).to(tl.uint32)) ^ (sample >> 32).to(tl.uint32))
+    draw = avalanche(key ^ avalanche(column.to(tl.uint32) + (salt >> 32).to(tl.uint32)))
     token = tl.load(ids + cell, mask=in_slot, other=0)
-    chosen = (draw.to(tl.int64) < threshold) & (tl.load(spared + token, mask=present, other=1) == 0)
-    action = mix(draw ^ key)
-    replaced = tl.where(action % 10 < MASK_SHARE, mask_id.to(tl.int64), (mix(action).to(tl.int64) * vocab) >> 32)
-    tl.store(labels + cell, tl.where(chosen, token, IGNORE), mask=in_slot)
+    is_target = (draw.to(tl.int64) < threshold) & (tl.load(special + token, mask=present, other=1) == 0)
+    action = avalanche(draw ^ key)
+    replaced = tl.where(action % 10 < MASK_SHARE, mask_id.to(tl.int64), (avalanche(action).to(tl.int64) * vocab) >> 32)
+    tl.store(labels + cell, tl.where(is_target, token, IGNORE), mask=in_slot)
     tl.debug_barrier()  # Triton may have loaded `ids` again in another layout, from other warps than store them
-    tl.store(ids + cell, tl.where(chosen & (action % 10 < CHANGED_SHARE), replaced, token), mask=in_slot)
+    tl.store(ids + cell, tl.where(is_target & (action % 10 < CHANGED_SHARE), replaced, token), mask=in_slot)
 
 
-def order(block: Block, device: torch.device) -> torch.Tensor:
-    out = torch.empty(block.steps * block.rows, dtype=torch.int64, device=device)
-    with launch_on(device):
-        order_rows[(len(out),)](out, *block_arguments(block), num_warps=1)
-    return out
-
-
-def _shape(out: torch.Tensor, index: torch.Tensor) -> tuple[tuple[int, int], int, int, int]:
-    """The grid, the rows of a batch, a slot's size in units of its alignment, and the cells of a program."""
+def _tiling(out: torch.Tensor, chosen: torch.Tensor) -> tuple[tuple[int, int], dict[str, int]]:
+    """The grid, and the arguments that `_locate` needs."""
+    steps, slot = out.shape
     cells = PROGRAM_BYTES // out.itemsize
-    return (triton.cdiv(out.shape[1], cells), len(out)), index.shape[1], out.shape[1] // fields.SLOT_ALIGN, cells
+    grid = triton.cdiv(slot, cells), steps
+    return grid, {"rows": chosen.shape[1], "slots": slot // constants.SLOT_ALIGN, "CELLS": cells}
 
 
-def take(out: torch.Tensor, field: Field, index: torch.Tensor, lengths: torch.Tensor | None) -> None:
-    grid, rows, slots, cells = _shape(out, index)
-    sizes = {"ITEM": field.item, "LENGTH": field.length * (lengths is None), "SKIP": field.skip, "CELLS": cells}
+def take(out: torch.Tensor, field: Field, chosen: torch.Tensor, widths: torch.Tensor | None) -> None:
+    grid, tiling = _tiling(out, chosen)
     with launch_on(out.device):
-        take_rows[grid](out, field.values, field.offsets, index, lengths, rows, slots, field.bias, field.pad, **sizes)
+        take_rows[grid](
+            out,
+            field.values,
+            field.offsets,
+            chosen,
+            widths,
+            bias=field.bias,
+            pad=field.pad,
+            ITEM=field.item,
+            LENGTH=field.length if widths is None else 0,  # a ragged field's longest row must not recompile it
+            SKIP=field.skip,
+            **tiling,
+        )
 
 
 def mask(
-    ids: torch.Tensor, labels: torch.Tensor, masker: Masker, index: torch.Tensor, lengths: torch.Tensor, salt: int
+    ids: torch.Tensor, labels: torch.Tensor, masker: Masker, chosen: torch.Tensor, widths: torch.Tensor, salt: int
 ) -> None:
-    grid, rows, slots, cells = _shape(ids, index)
-    settings = len(masker.spared), masker.threshold, masker.mask_id, salt
+    grid, tiling = _tiling(ids, chosen)
     with launch_on(ids.device):
-        mask_tokens[grid](ids, labels, masker.spared, index, lengths, rows, slots, *settings, CELLS=cells)
+        mask_tokens[grid](
+            ids,
+            labels,
+            masker.special,
+            chosen,
+            widths,
+            vocab=len(masker.special),
+            threshold=masker.threshold,
+            mask_id=masker.mask_id,
+            salt=salt,
+            **tiling,
+        )

@@ -1,10 +1,13 @@
-"""The row kernel: logits to losses and, in the same launch, to their gradient."""
+"""The row kernel: logits to losses and, in the same launch, to their gradient.
+
+fastfeed/loss/rows.py has the reference.
+"""
 
 import triton
 import triton.language as tl
 
-from fastfeed.backends import launch_on
-from fastfeed.loss.rows import Rows
+from fastfeed.backends.devices import launch_on
+from fastfeed.backends.operands import Rows
 
 VECTOR = tl.constexpr(8)  # logits in a 128-bit access at 16 bits each; fp32 makes two accesses of them
 LOWEST = tl.constexpr(-3.4028234663852886e38)  # a finite start for the maximum, since -inf minus -inf is NaN
@@ -101,7 +104,9 @@ def cross_entropy_rows(
         if weights is not None:
             scale *= tl.load(weights + row)
         scale = tl.where(counted, scale, 0.0)
-        share, hit, floor = scale * stretch / mass, scale * (1 - smoothing), scale * smoothing / VOCAB
+        share = scale * stretch / mass
+        hit = scale * (1 - smoothing)
+        floor = scale * smoothing / VOCAB
         edge_x = tl.exp(edge_x - peak) * share - tl.where(edge == target, hit + floor, floor)
         tl.store(gradient + start + edge, edge_x, mask=in_edge)
         for offset in range(0, VOCAB, COLUMNS):
@@ -123,14 +128,14 @@ def run(rows: Rows) -> None:
             rows.hits,
             rows.bias,
             rows.weights,
-            rows.settings.ignore_index,
-            rows.settings.smoothing,
-            rows.settings.z_loss,
+            rows.options.ignore_index,
+            rows.options.label_smoothing,
+            rows.options.z_loss,
             rows.gain,
             VOCAB=rows.vocab,
             WIDTH=width,
-            SMOOTH=rows.settings.smoothing > 0,
-            Z_LOSS=rows.settings.z_loss > 0,
+            SMOOTH=rows.options.label_smoothing > 0,
+            Z_LOSS=rows.options.z_loss > 0,
             COLUMNS=warps * WARP_BYTES // rows.logits.itemsize,
             num_warps=warps,
         )

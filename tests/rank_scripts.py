@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 
-from fastfeed import FastFeed, fuse, ranks
+from fastfeed import FastFeed, fuse
+from fastfeed.feed import ranks
 from tests import framework_runs
 from tests.oracles import error, numbered, numbers, shuffled, tiny_gpt2, weights
 

@@ -8,7 +8,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
-from fastfeed import FastFeed, by_length, in_16_bits, masked, store, windows
+from fastfeed import FastFeed, by_length, in_16_bits, masked, windows
+from fastfeed.feed.columns import store
 from tests.oracles import IGNORE, column, no_waits, plain, shuffled
 from tests.test_packing import distinct, message_lengths
 
@@ -202,7 +203,7 @@ def test_floats_in_16_bits_take_half_and_come_back_as_they_were(device):
 
 
 def test_nine_thousand_whisper_clips_take_4_3_gb(monkeypatch):
-    monkeypatch.setattr("fastfeed.store.chunks", lambda part: iter(()))  # only their size matters here
+    monkeypatch.setattr("fastfeed.feed.columns.store.chunks", lambda part: iter(()))  # only their size matters here
     clips = {"input_features": torch.zeros(1, 1, 1).expand(9000, 80, 3000)}
     assert FastFeed(in_16_bits(clips), 16, device="meta").nbytes == 4_320_000_000
 
@@ -254,8 +255,8 @@ class Endless(IterableDataset):
 )
 def test_bad_columns_are_refused(make, message, monkeypatch):
     if "31" in message:
-        monkeypatch.setattr("fastfeed.store.chunks", lambda part: iter(()))
-        monkeypatch.setattr("fastfeed.state.probes", lambda part: iter(()))
+        monkeypatch.setattr("fastfeed.feed.columns.store.chunks", lambda part: iter(()))
+        monkeypatch.setattr("fastfeed.feed.state.probes", lambda part: iter(()))
     with pytest.raises((ValueError, TypeError), match=message):
         make()
 
@@ -283,15 +284,15 @@ def test_columns_on_the_host_stay_in_their_maps(device, tmp_path):
     safetensors.torch.save_file(table, tmp_path / "a.safetensors")
     np.save(tmp_path / "x.npy", table["x"].numpy())
     for data in (tmp_path / "a.safetensors", table | {"x": np.load(tmp_path / "x.npy", mmap_mode="r")}):
-        with mock.patch("fastfeed.store.allocate", side_effect=store.allocate) as allocate:
+        with mock.patch("fastfeed.feed.columns.store.allocate", side_effect=store.allocate) as allocate:
             feed = FastFeed(data, 4, shuffle=False, device=device, residency="host")
         assert plain(feed) == plain(FastFeed(table, 4, shuffle=False, device="cpu"))
         assert 27 not in [call.args[0] for call in allocate.call_args_list]
 
 
 def test_memory_is_reused_only_when_nothing_of_a_batch_is_left(monkeypatch):
-    monkeypatch.setattr("fastfeed.gather.recycling.WORTHWHILE", 0)
-    monkeypatch.setattr("fastfeed.prefetch.MAX_BLOCK_STEPS", 1)
+    monkeypatch.setattr("fastfeed.feed.columns.recycling.WORTHWHILE", 0)
+    monkeypatch.setattr("fastfeed.feed.prefetch.MAX_BLOCK_STEPS", 1)
     feed = FastFeed((torch.arange(64.0).view(16, 4),), 2, shuffle=False, device="cpu")
     assert len({x.data_ptr() for (x,) in feed}) <= 3
     slivers = [x[1, :1].numpy() if step % 2 else x[1, :1].detach() for step, (x,) in enumerate(feed)]

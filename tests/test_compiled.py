@@ -7,8 +7,8 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from fastfeed import FastFeed, fuse
+from fastfeed.backends.operands import LossOptions
 from fastfeed.loss import linear, logits
-from fastfeed.loss.rows import Settings
 from tests import test_loss
 from tests.oracles import error, gradients, numbered, tiny_gpt2, tiny_llama, weights
 from tests.test_packing import distinct
@@ -19,14 +19,18 @@ def _fresh_compiler():
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize("settings", [Settings(), Settings(-100, 0.1, 0.01, True, "none"), Settings(reduction="sum")])
-def test_the_ops_pass_opcheck(hardware, settings):
+@pytest.mark.parametrize(
+    "options", [LossOptions(), LossOptions(-100, 0.1, 0.01, True, "none"), LossOptions(reduction="sum")]
+)
+def test_the_ops_pass_opcheck(hardware, options):
     hidden, weight, targets = (tensor.to(hardware) for tensor in test_loss.problem().values())
     leaves = [tensor.requires_grad_() for tensor in (hidden, weight, torch.randn(77, device=hardware))]
-    wanted = [settings.reduction != "none"] * 3
+    wanted = [options.reduction != "none"] * 3
     results = [
-        torch.library.opcheck(linear.op, (*leaves, targets, None, wanted, torch.float32, None, *settings)),
-        torch.library.opcheck(logits.op, ((hidden @ weight.T).detach().requires_grad_(), targets, None, *settings)),
+        torch.library.opcheck(linear.op, (*leaves, targets, None, wanted, torch.float32, None), options._asdict()),
+        torch.library.opcheck(
+            logits.op, ((hidden @ weight.T).detach().requires_grad_(), targets, None), options._asdict()
+        ),
     ]
     assert {outcome for result in results for outcome in result.values()} == {"SUCCESS"}
 

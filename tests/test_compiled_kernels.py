@@ -8,14 +8,10 @@ import torch
 
 pytest.importorskip("triton")
 
-from fastfeed.corpus import Corpus
-from fastfeed.gather.fields import Field, Masker
-from fastfeed.gather.tokens import TokenGather
-from fastfeed.kernels import columns
+from fastfeed.backends.operands import BatchFormat, Block, Corpus, Field, LossOptions, Masker, Samples
+from fastfeed.feed.tokens.gather import PACKED, PAIR, UNPACKED
+from fastfeed.kernels import columns, gather, order
 from fastfeed.loss import linear, logits
-from fastfeed.loss.rows import Settings
-from fastfeed.order import Block
-from fastfeed.samples import Samples
 from tests.gpusim.driver import TARGETS, access_widths, compiling_for, spilled_bytes
 from tests.processes import ROOT
 
@@ -29,24 +25,29 @@ def meta(*shape, dtype=torch.int64):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def run_op(op, *arguments):
+def run_op(op, *arguments, **options):
     """The op's real body: meta tensors would otherwise go to its shape function."""
-    op._opoverload.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *arguments)
+    options = LossOptions(backend="triton", **options)._asdict()
+    op._opoverload.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *arguments, **options)
+
+
+def tokens(block, corpus, samples, outputs, pad):
+    gather.gather(order.shuffle(block, torch.device("meta")), corpus, samples, BatchFormat(outputs, pad))
 
 
 def rows(block=BLOCK, pad=0):
-    TokenGather(Corpus(meta(2**32, dtype=torch.int16)), Samples(10**6, 512, 512), pad, "dict", "triton").fill(block)
+    tokens(block, Corpus(meta(2**32, dtype=torch.int16)), Samples(10**6, 512, 512), UNPACKED, pad)
 
 
 def stream_pairs(block=BLOCK, pad=0):
-    TokenGather(Corpus(meta(2**32, dtype=torch.int32)), Samples(10**6, 2048, 2049), pad, "pair", "triton").fill(block)
+    tokens(block, Corpus(meta(2**32, dtype=torch.int32)), Samples(10**6, 2048, 2049), PAIR, pad)
 
 
 def documents(block=BLOCK, pad=0, packed=False):
     corpus = Corpus(meta(2**32, dtype=torch.int16), meta(2**29, dtype=torch.uint8))
     tables = [meta(10**7), meta(10**7, dtype=torch.int32)]
     tables += [meta(10**6 + 1), meta(10**7, dtype=torch.int32), 7] if packed else []
-    TokenGather(corpus, Samples(10**6, 512, 0, *tables), pad, "dict", "triton").fill(block)
+    tokens(block, corpus, Samples(10**6, 512, 0, *tables), PACKED if packed else UNPACKED, pad)
 
 
 def packs(block=BLOCK, pad=0):
@@ -54,7 +55,7 @@ def packs(block=BLOCK, pad=0):
 
 
 def dense_columns(block=BLOCK, pad=0):
-    index = columns.order(block, torch.device("meta")).view(block.steps, block.rows)
+    index = order.shuffle(block, torch.device("meta"))
     field = Field(meta(2**32, dtype=torch.int16), None, 240_000, 240_000, bias=pad)
     columns.take(meta(block.steps, block.rows * 240_000, dtype=torch.int16), field, index, None)
 
@@ -69,8 +70,21 @@ def masked_columns(block=BLOCK, pad=0):
 def head(count=8192, ignore=-100, dtype=torch.bfloat16, vocab=50257, options=False):
     hidden, weight = meta(count, 768, dtype=torch.float32), meta(vocab, 768, dtype=torch.float32)
     bias, weights = (meta(size, dtype=torch.float32) if options else None for size in (vocab, count))
-    settings = ([True, True, options], dtype, None, ignore, 0.1 * options, 1e-4 * options, options, "mean", "triton")
-    run_op(linear.op, hidden, weight, bias, meta(count + 1)[count % 2 :][:count], weights, *settings)
+    targets = meta(count + 1)[count % 2 :][:count]
+    extras = {"label_smoothing": 0.1, "z_loss": 1e-4, "return_accuracy": True} if options else {}
+    run_op(
+        linear.op,
+        hidden,
+        weight,
+        bias,
+        targets,
+        weights,
+        [True, True, options],
+        dtype,
+        None,
+        ignore_index=ignore,
+        **extras,
+    )
 
 
 def head_fp16_with_options():
@@ -83,13 +97,7 @@ def head_fp32():
 
 def plain_logits(count=8192, ignore=-100):
     for weights in (None, meta(count, dtype=torch.float32)):
-        run_op(
-            logits.op,
-            meta(count, 50257, dtype=torch.bfloat16),
-            meta(count),
-            weights,
-            *Settings(ignore, backend="triton"),
-        )
+        run_op(logits.op, meta(count, 50257, dtype=torch.bfloat16), meta(count), weights, ignore_index=ignore)
 
 
 GATHERS = [rows, stream_pairs, documents, packs, dense_columns, masked_columns]

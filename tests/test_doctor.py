@@ -5,12 +5,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fastfeed import backends
+from fastfeed.backends import devices, toolchain
 from fastfeed.cli import doctor, selftest
 
 
 def test_it_names_the_device_and_checks_each_kernel(command, device, monkeypatch):
-    monkeypatch.setattr(backends, "choose_device", lambda given, real=backends.choose_device: real(given or device))
+    monkeypatch.setattr(devices, "choose_device", lambda given, real=devices.choose_device: real(given or device))
     status, out, _ = command("doctor", "--json")
     facts = json.loads(out)
     assert status == 0 and list(facts["checks"].values()) == ["ok"] * 5
@@ -66,6 +66,6 @@ def test_it_says_what_a_card_lacks(machine, monkeypatch):
 
     with Card():
         assert machine("cuda", "H100, 591.1\n" * 2) == []
-    monkeypatch.setattr(backends, "_import_obstacle", lambda: "Triton is not installed")
+    monkeypatch.setattr(toolchain, "is_installed", lambda: False)
     with Card(capability=(7, 5)):
         assert machine("cuda", "T4, 591.1\n" * 3, visible="0,1") == ["hidden_devices", "no_triton", "no_bf16"]

@@ -12,13 +12,11 @@ import torch.nn.functional as F
 pytest.importorskip("triton")
 
 from fastfeed import FastFeed, cross_entropy
-from fastfeed.corpus import Corpus
-from fastfeed.gather.fields import Field
-from fastfeed.gather.tokens import TokenGather
-from fastfeed.kernels import columns
+from fastfeed.backends import Backend
+from fastfeed.backends.operands import BatchFormat, Block, Corpus, Field, LossOptions, Rows, Samples
+from fastfeed.feed.tokens.gather import PAIR
+from fastfeed.kernels import columns, gather, order
 from fastfeed.loss import rows
-from fastfeed.order import Block
-from fastfeed.samples import Samples
 from tests import test_columns, test_loss
 from tests.gpusim import ptx
 from tests.gpusim.cuda import Card
@@ -64,8 +62,8 @@ def test_the_gather_reaches_samples_and_offsets_past_2_to_the_31(key):
     for row, sample in enumerate(expected):
         tokens[2 * sample] = row + 1
     with compiling_for(90, ptx.execute):
-        gather = TokenGather(Corpus(tokens), Samples(count, 2, 2), 0, "pair", "triton")
-        [out] = gather.fill(Block(key, count, count - 8, 1, 8, 8, count)).buffers
+        chosen = order.shuffle(Block(key, count, count - 8, 1, 8, 8, count), torch.device("cpu"))
+        out = gather.gather(chosen, Corpus(tokens), Samples(count, 2, 2), BatchFormat(PAIR, 0))
     assert max(expected) > 2**31 and out[:8, 0].tolist() == list(range(1, 9))
 
 
@@ -84,7 +82,7 @@ def test_the_loss_reaches_offsets_past_2_to_the_31(width):
     last = torch.randn(2, 50257).bfloat16()
     logits[-2:, :50257], losses = last, torch.zeros(42_740)
     with compiling_for(90, lambda launch: ptx.execute(launch, last_programs=2)):
-        rows.run(rows.Rows(logits, 50257, targets, losses, rows.Settings(), gradient=logits), "triton")
+        rows.run(Rows(logits, 50257, targets, losses, LossOptions(), gradient=logits), Backend.TRITON)
     assert error(losses[-2:], F.cross_entropy(last.double(), targets[:2], reduction="none")) < 2e-5
     assert error(logits[-2:, :50257], last.double().softmax(1) - F.one_hot(targets[:2])) < 4e-3
 

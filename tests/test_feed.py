@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from fastfeed import FastFeed, corpus
+from fastfeed import FastFeed
+from fastfeed.feed import residency
 from tests.oracles import IGNORE, column, numbered, numbers, plain, shuffled
 
 
@@ -150,6 +151,6 @@ def test_bad_input_is_refused_at_construction(tokens, options, message):
 
 
 def test_data_that_does_not_fit_gives_the_bytes_needed_and_free(monkeypatch):
-    monkeypatch.setattr(corpus, "free_bytes", lambda device: 1000)
+    monkeypatch.setattr(residency, "free_bytes", lambda device: 1000)
     with pytest.raises(ValueError, match=r"needs 8,000 bytes on cpu and 1,000 are free"):
         FastFeed(numbered(1000), 2, device="cpu")

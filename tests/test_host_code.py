@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from fastfeed import FastFeed, backends, fuse
+from fastfeed.backends import Backend, devices, jit, toolchain
 from tests import test_fusion, test_loss
 from tests.oracles import no_waits, numbered, numbers, tiny_gpt2, tiny_llama
 
@@ -58,7 +59,11 @@ def test_whole_steps_copy_nothing_to_or_from_the_host(card):
     simulated.transfers.clear()
     epoch()
     assert simulated.transfers == []
-    assert {launch.kernel.name for launch in simulated.launches} == {"gather_tokens", "cross_entropy_rows"}
+    assert {launch.kernel.name for launch in simulated.launches} == {
+        "order_rows",
+        "gather_tokens",
+        "cross_entropy_rows",
+    }
 
 
 @pytest.mark.model
@@ -97,8 +102,8 @@ def test_out_dtype_is_used_only_where_it_exists(card, monkeypatch, capability, h
     calls, real = [], tensors.wide_product
     monkeypatch.setattr(tensors, "wide_product", lambda *args: calls.append(args[1]) or real(*args))
     card(capability=capability, memory=1 << 19)  # so small that the rows take two chunks
-    monkeypatch.setattr(backends.torch.version, "hip", hip)
-    monkeypatch.setattr("fastfeed.loss.rows.loss_backend", lambda *args: "torch")
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr("fastfeed.loss.rows.loss_backend", lambda *args: Backend.TORCH)
     test_loss.check(test_loss.fused, test_loss.problem(100, dtype=dtype), "cuda:1", test_loss.TOLERANCE[dtype])
     assert len(calls) == 4 * wide_products
 
@@ -107,7 +112,7 @@ def test_out_dtype_is_used_only_where_it_exists(card, monkeypatch, capability, h
 @pytest.mark.parametrize(("capability", "compiler"), [((6, 1), True), ((9, 0), False)])
 def test_a_card_that_triton_cannot_serve_gets_the_torch_backend(card, monkeypatch, capability, compiler):
     simulated = card(capability=capability)
-    monkeypatch.setattr(backends, "_has_c_compiler", lambda: compiler)
+    monkeypatch.setattr(toolchain, "has_c_compiler", lambda: compiler)
     feed = FastFeed(numbered(5), 2, shuffle=False)
     assert feed.device == torch.device("cuda", 0) and numbers(feed) == list(range(5)) and not simulated.launches
     with pytest.raises(ValueError, match="capability 6.1" if compiler else "C compiler"):
@@ -132,10 +137,10 @@ def test_mps_is_chosen_after_cuda_and_gets_the_torch_backend(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
     with pytest.raises(ValueError, match="no MPS"):
-        backends.choose_device("mps")
+        devices.choose_device("mps")
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
-    device = backends.choose_device(None)
-    assert (device.type, backends.feed_backend("auto", device)) == ("mps", "torch")
+    device = devices.choose_device(None)
+    assert (device.type, backends.feed_backend("auto", device)) == ("mps", Backend.AUTO)
     with pytest.raises(ValueError, match="no backend for mps"):
         backends.loss_backend("triton", device)
 
@@ -152,23 +157,23 @@ def test_each_rank_takes_its_own_card(card, monkeypatch):
 
 
 @pytest.mark.kernels
-def test_a_team_on_cards_joins_by_nccl_on_its_own_card(card, monkeypatch):
-    from fastfeed.cli import team
+def test_a_rank_joins_by_nccl_on_its_own_card(card, monkeypatch):
+    from fastfeed.cli import distributed
 
     card()
-    monkeypatch.setattr("fastfeed.ranks.launched", lambda: (1, 2))
-    with mock.patch.object(team, "dist") as dist, team.joined(torch.device("cuda", 1)):
+    monkeypatch.setattr("fastfeed.launcher.rank_and_world_size", lambda: (1, 2))
+    with mock.patch.object(distributed, "dist") as dist, distributed.joined(torch.device("cuda", 1)):
         assert torch.cuda.current_device() == 1
     dist.init_process_group.assert_called_once_with("nccl")
 
 
 def test_without_triton_or_a_place_for_numbas_cache_the_rest_still_works(monkeypatch):
-    def njit(cache=False, real=backends.numba.njit, **options):
+    def njit(cache=False, real=jit.numba.njit, **options):
         if cache:
             raise RuntimeError("cannot cache function: no locator available")
         return real(**options)
 
-    monkeypatch.setattr(backends, "numba", mock.Mock(njit=njit))
+    monkeypatch.setattr(jit, "numba", mock.Mock(njit=njit))
     monkeypatch.setitem(sys.modules, "triton", None)
-    assert backends.compiled(lambda x: x + 1)(1) == 2
-    assert "not installed" in backends._import_obstacle.__wrapped__()
+    assert jit.compiled(lambda x: x + 1)(1) == 2
+    assert not toolchain.is_installed.__wrapped__()

@@ -2,16 +2,17 @@ import collections
 
 import numpy as np
 import pytest
-import torch
 from scipy import stats
 
 from fastfeed import FastFeed
-from fastfeed.order import Block, hash_key, samples_on_host, samples_with_torch
+from fastfeed.backends.devices import CPU
+from fastfeed.backends.operands import Block
+from fastfeed.feed.permutation import hash_key, with_numba, with_torch
 from tests.oracles import keyed, numbered, numbers, shuffled
 
 
 def order(count, seed=0, epoch=0):
-    return samples_on_host(Block(hash_key(seed, epoch), count, 0, 1, count, count, count))
+    return with_numba(Block(hash_key(seed, epoch), count, 0, 1, count, count, count), CPU).numpy()[0]
 
 
 @pytest.mark.parametrize("count", sorted({1, *(2**k + d for k in (1, 2, 4, 7, 8, 9, 16, 17) for d in (-1, 0, 1))}))
@@ -36,8 +37,8 @@ def test_every_backend_serves_the_specified_order(device, backend, count):
 def test_large_counts_and_keys_do_not_overflow(count, key):
     block = Block(key, count, count - 20, 2, 8, 14, count)
     expected = [keyed(p, count, key) if p < count else -1 for s in (20, 6) for p in range(count - s, count - s + 8)]
-    assert samples_on_host(block).tolist() == expected
-    assert samples_with_torch(block, torch.device("cpu")).tolist() == expected
+    assert with_numba(block, CPU).flatten().tolist() == expected
+    assert with_torch(block, CPU).flatten().tolist() == expected
 
 
 def test_all_orders_of_four_are_equally_likely():

@@ -8,7 +8,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastfeed import FastFeed, fuse, packing
+from fastfeed import FastFeed, fuse
+from fastfeed.feed.tokens import packing
 from fastfeed.source.flat import offsets_of
 from tests.oracles import IGNORE, column, error, gradients, plain, tiny_gpt2, tiny_llama
 

@@ -67,5 +67,5 @@ def test_impossible_ranks_are_refused(options):
 
 
 def test_for_evaluation_the_last_step_is_made_full_by_repeats(device, backend):
-    feeds = [feed._for_evaluation() for feed in team(numbered(5), 2, 2, device=device, backend=backend)]
+    feeds = [feed.for_evaluation() for feed in team(numbered(5), 2, 2, device=device, backend=backend)]
     assert real_rows(feeds) == [0, 1, 2, 3, 4, 4, 4, 4]

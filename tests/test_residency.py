@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from fastfeed import FastFeed, residency
+from fastfeed import FastFeed
+from fastfeed.feed import residency
 from tests import writers
 from tests.oracles import no_waits, numbered, plain
 from tests.processes import python

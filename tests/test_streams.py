@@ -7,7 +7,8 @@ import re
 import pytest
 import torch
 
-from fastfeed import FastFeed, prefetch
+from fastfeed import FastFeed
+from fastfeed.feed import prefetch
 from tests.oracles import numbered, shuffled
 
 ROWS = numbered(23)
@@ -64,15 +65,11 @@ def a_consumer_that_changes_streams(device, **options):
 
 def an_upload_that_is_still_running(device, **options):
     """A blocking copy hides a missing wait for the upload, so this one leaves work on the stream behind it."""
-    gather = FastFeed(ROWS, 2, device=device, **options)._prefetch.gather
+    feed = FastFeed(ROWS, 2, device=device, **options)
     torch.cuda.synchronize(device)
-    for tensor in gather.tensors:
+    for tensor in feed._pipeline.gather.tensors:
         tensor.add_(0)
-    feed = FastFeed.__new__(FastFeed)
-    vars(feed).update(
-        vars(FastFeed(ROWS, 2, device="cpu")),
-        _prefetch=prefetch.SideStream(gather, device, options.get("residency") == "host"),
-    )
+    feed._use(feed._pipeline)
     assert_epochs([consume(batch) for batch in feed], device, 0)
 
 

@@ -10,7 +10,7 @@ import safetensors
 import transformers
 
 from fastfeed import FastFeed
-from fastfeed.source import Recipe, read
+from fastfeed.source import ReadOptions, read
 from fastfeed.source.formats import text
 from tests.oracles import column
 from tests.test_documents import served
@@ -124,7 +124,7 @@ def test_a_file_read_in_pieces_has_the_tokens_of_the_whole(tmp_path, monkeypatch
     monkeypatch.setattr(text, "PIECE", 300)
     tokenizer, content = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2"), pydoc_data.topics.topics
     (tmp_path / "a.txt").write_text(content := content["specialnames"], encoding="utf-8")
-    tokens = read(tmp_path / "a.txt", Recipe(tokenizer=tokenizer))
+    tokens = read(tmp_path / "a.txt", ReadOptions(tokenizer=tokenizer))
     assert tokens.ids[:].tolist() == [*tokenizer(content)["input_ids"], 50256] and tokens.row_length() == 1024
 
 
@@ -160,7 +160,7 @@ def test_tokenizing_takes_no_more_memory_for_more_text(tokenizer, tmp_path, monk
     for words in (20_000, 200_000):
         (tmp_path / "a.txt").write_text("word " * words)
         tracemalloc.start()
-        assert len(read(tmp_path / "a.txt", Recipe(tokenizer=tokenizer)).ids) == 5 * words + 1
+        assert len(read(tmp_path / "a.txt", ReadOptions(tokenizer=tokenizer)).ids) == 5 * words + 1
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.5 * peaks[0]

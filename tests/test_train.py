@@ -33,7 +33,11 @@ def checkpoint(folder):
 
 
 def final_weights(folder):
-    return torch.cat([tensor.flatten() for tensor in checkpoint(folder)["model"].values()])
+    """Without the keys' bias. Softmax cannot see it, so its gradient is rounding error, which Adam magnifies."""
+    tensors = checkpoint(folder)["model"]
+    for name in [name for name in tensors if name.endswith("c_attn.bias")]:
+        tensors[name].view(3, -1)[1] = 0
+    return torch.cat([tensor.flatten() for tensor in tensors.values()])
 
 
 def interrupt_at(monkeypatch, step):
@@ -85,7 +89,7 @@ def test_accumulation_equals_one_large_batch(train, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.nn.Dropout, "forward", lambda self, x: x)
     train("--steps", 3, "--batch-size", 6, out="large")
     train("--steps", 3, "--batch-size", 2, "--accumulate", 3)
-    assert error(final_weights(tmp_path / "run"), final_weights(tmp_path / "large")) < 1e-4
+    assert error(final_weights(tmp_path / "run"), final_weights(tmp_path / "large")) < 1e-5
 
 
 def test_early_stopping_keeps_the_best_model(train, tmp_path, monkeypatch):

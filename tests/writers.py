@@ -93,10 +93,10 @@ def jsonl(path, documents):
 
 
 def prepared(path, documents):
-    from fastfeed.source import Recipe, read
+    from fastfeed.source import ReadOptions, read
     from fastfeed.source.formats.prepared import write
 
-    write(path := path.with_suffix(".safetensors"), read(documents, Recipe()), 65535)
+    write(path := path.with_suffix(".safetensors"), read(documents, ReadOptions()), 65535)
     return path
 
 

@@ -9,11 +9,11 @@ import torch
 from rich.console import Console
 from rich.progress import Progress
 
-from fastfeed import FastFeed, arguments, corpus, source
+from fastfeed import FastFeed, arguments, pretrained, source
 from fastfeed.cli.settings import Settings
-from fastfeed.integrations import pretrained
 from fastfeed.source.flat import Tokens, chunks
 from fastfeed.source.formats import prepared
+from fastfeed.source.ids import check_ids
 
 HELD_OUT_SHARE = 0.05
 WORTH_PACKING = 0.02  # the share of padding at which packing makes up for losing attention's causal fast path
@@ -24,7 +24,7 @@ def read(settings: Settings, tokenizer: Any) -> Tokens:
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("tokenizing", total=sum(path.stat().st_size for path in paths))
-        recipe = source.Recipe(
+        reading = source.ReadOptions(
             settings.pad_id,
             tokenizer.eos_token_id,
             tokenizer,
@@ -32,7 +32,7 @@ def read(settings: Settings, tokenizer: Any) -> Tokens:
             settings.column,
             lambda characters: bar.advance(task, characters),
         )
-        return source.language_only(source.read(paths or _manual(), recipe))
+        return source.language_only(source.read(paths or _manual(), reading))
 
 
 def _manual() -> str:
@@ -47,7 +47,9 @@ def feeds(
     tokens: Tokens, settings: Settings, most_held_out: int, device: torch.device, vocab_size: int
 ) -> tuple[FastFeed, FastFeed]:
     """Hold out the end, so that no validation text lies between training rows."""
-    size, seq_len, edges = len(tokens.ids), settings.seq_len, tokens.boundaries()
+    size = len(tokens.ids)
+    seq_len = settings.seq_len
+    edges = tokens.boundaries()
     if tokens.width == size:  # a single row has to be cut
         tokens = replace(tokens, width=None, offsets=edges)
     if size < 2 * (seq_len + 1) and len(edges) < 3:
@@ -74,7 +76,7 @@ def prepare_file(settings: Settings, out: Path, overwrite: bool) -> None:
     pretrained.hush()
     tokenizer = pretrained.tokenizer(settings.model)
     tokens = read(settings, tokenizer)
-    largest = max(corpus.check_ids(ids, start, tokens, len(tokenizer)) for start, ids in chunks(tokens.ids))
+    largest = max(check_ids(ids, start, tokens, len(tokenizer)) for start, ids in chunks(tokens.ids))
     out.parent.mkdir(parents=True, exist_ok=True)
     prepared.write(out, tokens, largest)
     print(f"wrote {len(tokens.ids):,} tokens in {len(tokens.boundaries()) - 1:,} documents to {out}")

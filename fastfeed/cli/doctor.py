@@ -11,6 +11,7 @@ import torch
 
 import fastfeed
 from fastfeed import backends
+from fastfeed.backends import devices, toolchain
 from fastfeed.cli import selftest
 
 OLDEST_DRIVER = {"11": 450, "12": 525, "13": 580}  # for each major version of CUDA
@@ -35,12 +36,15 @@ def nvidia_cards() -> list[tuple[str, str]]:
 
 
 def _why_no_cuda() -> list[Finding]:
-    cards, visible, found = nvidia_cards(), os.environ.get("CUDA_VISIBLE_DEVICES"), []
+    cards = nvidia_cards()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    found = []
     if cards and not torch.version.cuda:
         text = f"This torch ({torch.__version__}) is built without CUDA, so it cannot use your {cards[0][0]}."
         found.append(Finding("cpu_only_torch", text, f"Uninstall torch, and {INSTALL}"))
     if cards and torch.version.cuda:
-        needed, major = OLDEST_DRIVER.get(torch.version.cuda.partition(".")[0], 0), cards[0][1].partition(".")[0]
+        needed = OLDEST_DRIVER.get(torch.version.cuda.partition(".")[0], 0)
+        major = cards[0][1].partition(".")[0]
         if major.isdigit() and int(major) < needed:
             text = f"The NVIDIA driver ({cards[0][1]}) is too old for this torch, built for CUDA {torch.version.cuda}."
             found.append(Finding("old_driver", text, f"Update the driver to {needed} or newer, or {INSTALL}"))
@@ -64,10 +68,10 @@ def _about_the_card(device: torch.device) -> list[Finding]:
     if (hidden := len(nvidia_cards()) - torch.cuda.device_count()) > 0:
         text = f"{hidden} card(s) are hidden (CUDA_VISIBLE_DEVICES={os.environ.get('CUDA_VISIBLE_DEVICES')!r})."
         found.append(Finding("hidden_devices", text, "Unset it to use them all, under torchrun."))
-    if obstacle := backends.triton_obstacle(device):
+    if obstacle := toolchain.obstacle(device):
         text = f"{obstacle[0].upper()}{obstacle[1:]}, so plain torch does the kernels' work: as right, but slower."
         found.append(Finding("no_triton", text, "On Linux or WSL 2, install triton and gcc."))
-    if not backends.has_bf16(device):
+    if not devices.has_bf16(device):
         cure = "Use fp16 autocast with one GradScaler for the whole run, as `fastfeed train` does."
         found.append(Finding("no_bf16", "This card has no bf16 arithmetic; torch only emulates it, slowly.", cure))
     return found
@@ -90,10 +94,12 @@ def run(as_json: bool) -> int:
     """Returns the exit status: 1 if a kernel gave a wrong result."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch's, about the driver: a finding says it better
-        device = backends.choose_device(None)
+        device = devices.choose_device(None)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
-    feed, loss = backends.feed_backend("auto", device), backends.loss_backend("auto", device)
-    found, checks = findings(device), selftest.run(device)
+    loss = "triton" if device.type == "cuda" and not toolchain.obstacle(device) else "torch"
+    feed = "numba" if backends.feed_backend("auto", device) is backends.Backend.NUMBA else loss
+    found = findings(device)
+    checks = selftest.run(device)
     if failed := [check for check, outcome in checks.items() if outcome != "ok"]:
         cure = f"Pass backend='torch' and check your results, or {INSTALL}"
         found.append(Finding("wrong_result", f"These failed on {device}: {', '.join(failed)}.", cure))

@@ -14,13 +14,16 @@ from fastfeed import atomic
 from fastfeed.cli.settings import History, Settings
 
 VERSION = 1  # of both files
-SETTINGS, CHECKPOINT = "run.json", "checkpoint.pt"
+SETTINGS = "run.json"
+CHECKPOINT = "checkpoint.pt"
 
 
 class RunFolder:
     def __init__(self, path: Path, resume: bool, overwrite: bool, writes: bool) -> None:
         """Checks that the folder may be used, and writes nothing yet. Of several ranks, only one `writes`."""
-        self.path, self.saved_step, self._writes = path, -1, writes
+        self.path = path
+        self.saved_step = -1
+        self._writes = writes
         self._tokenizer: Any = None
         self._resume = resume and (path / SETTINGS).exists()
         if resume and overwrite:
@@ -47,7 +50,8 @@ class RunFolder:
 
     def begin(self, settings: Settings, tokenizer: Any) -> None:
         """Claim the folder. A resumed run's settings are rewritten only once its checkpoint has proved to fit them."""
-        self._settings, self._tokenizer = settings, tokenizer
+        self._settings = settings
+        self._tokenizer = tokenizer
         if self._writes and not self.has_checkpoint:
             self.path.mkdir(parents=True, exist_ok=True)
             (self.path / CHECKPOINT).unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""The training loop of `fastfeed train`. It is meant to be read from top to bottom, and copied."""
+"""The training loop of `fastfeed train`."""
 
 import itertools
 import math
@@ -8,22 +8,16 @@ from typing import Any
 import torch
 
 from fastfeed import FastFeed
-from fastfeed.backends import has_bf16
+from fastfeed.backends.devices import precision_for
+from fastfeed.cli.distributed import Ranks
 from fastfeed.cli.folder import RunFolder
 from fastfeed.cli.report import Display
 from fastfeed.cli.settings import History, Settings
-from fastfeed.cli.team import Team
-from fastfeed.order import hash_key
+from fastfeed.feed.permutation import hash_key
 
 WARM_UP = 0.05  # of the run
 FINAL_RATE = 0.1  # of the peak
 LOG_EVERY = 10  # steps; reading the loss is the only time that the host waits for the device
-
-
-def precision_for(device: torch.device) -> torch.dtype:
-    if device.type != "cuda":
-        return torch.float32
-    return torch.bfloat16 if has_bf16(device) else torch.float16
 
 
 def learning_rate(step: int, steps: int, peak: float) -> float:
@@ -36,34 +30,43 @@ def learning_rate(step: int, steps: int, peak: float) -> float:
 
 
 def train(
-    model: Any, feed: FastFeed, held_out: FastFeed, settings: Settings, folder: RunFolder, display: Display, team: Team
+    model: Any,
+    feed: FastFeed,
+    held_out: FastFeed,
+    settings: Settings,
+    folder: RunFolder,
+    display: Display,
+    ranks: Ranks,
 ) -> History:
-    device, precision = feed.device, precision_for(feed.device)
+    device = feed.device
+    precision = precision_for(feed.device)
     autocast = torch.autocast(device.type, precision, enabled=precision != torch.float32)
     scaler = torch.amp.GradScaler(device.type, enabled=precision == torch.float16)  # one, for the whole run
     matrices, vectors = ([p for p in model.parameters() if (p.ndim > 1) == decay] for decay in (True, False))
     optimizer = torch.optim.AdamW(matrices, fused=True)
     optimizer.add_param_group({"params": vectors, "weight_decay": 0.0})
     stateful = {"model": model, "optimizer": optimizer, "scaler": scaler, "feed": feed}
-    history = folder.restore(stateful) or History(validation=[(0, validate(model, held_out, autocast, team))])
+    history = folder.restore(stateful) or History(validation=[(0, validate(model, held_out, autocast, ranks))])
 
     steps = settings.total_steps(len(feed))
     totals = torch.zeros(2, device=device)  # the loss and the targets since the last log
     groups = accumulation_groups(feed, settings.accumulate)
     display.start(history, steps)
-    wrapped = team.wrap(model.train())
+    wrapped = ranks.wrap(model.train())
     forward = torch.compile(wrapped) if settings.compile else wrapped
-    while history.step < steps and not history.out_of_patience(settings.patience) and not team.any(display.interrupted):
-        torch.manual_seed(hash_key("dropout", settings.seed, history.step, team.rank))  # a resumed run draws the same
+    while history.step < steps:
+        if history.out_of_patience(settings.patience) or ranks.any(display.interrupted):
+            break
+        torch.manual_seed(hash_key("dropout", settings.seed, history.step, ranks.rank))  # a resumed run draws the same
         for group in optimizer.param_groups:
             group["lr"] = learning_rate(history.step, steps, settings.lr)
 
         batches = next(groups)
         targets = torch.stack([(batch["shift_labels"] != -100).sum() for batch in batches]).sum()
         # Every batch divides by the whole step's targets, since a mean of means is another loss. DDP then averages.
-        items = team.sum(targets.clone()).clamp(min=1) / team.size
+        items = ranks.sum(targets.clone()).clamp(min=1) / ranks.size
         for batch in batches:
-            with team.syncing(wrapped, now=batch is batches[-1]):
+            with ranks.syncing(wrapped, now=batch is batches[-1]):
                 with autocast:
                     loss = forward(**batch, num_items_in_batch=items).loss
                 scaler.scale(loss).backward()
@@ -79,12 +82,12 @@ def train(
 
         validating = history.step % settings.steps_between_validations(steps) == 0 or history.step == steps
         if validating or history.step % LOG_EVERY == 0:
-            loss_sum, tokens = team.sum(totals).tolist()
+            loss_sum, tokens = ranks.sum(totals).tolist()
             totals.zero_()
             history.training.append((history.step, finite(loss_sum / max(tokens, 1))))
             display.log(history, tokens)
         if validating:
-            history.validation.append((history.step, validate(model, held_out, autocast, team)))
+            history.validation.append((history.step, validate(model, held_out, autocast, ranks)))
             display.validated(history)
             folder.save(stateful, history)
     if folder.saved_step != history.step:
@@ -101,7 +104,7 @@ def accumulation_groups(feed: FastFeed, size: int) -> Iterator[list[dict[str, An
 
 
 @torch.no_grad()
-def validate(model: Any, feed: FastFeed, autocast: torch.autocast, team: Team) -> float:
+def validate(model: Any, feed: FastFeed, autocast: torch.autocast, ranks: Ranks) -> float:
     """The mean loss of a target."""
     model.eval()
     totals = torch.zeros(2, device=feed.device)
@@ -110,7 +113,7 @@ def validate(model: Any, feed: FastFeed, autocast: torch.autocast, team: Team) -
             totals[0] += model(**batch, num_items_in_batch=1, skip_logits=True).loss
         totals[1] += (batch["shift_labels"] != -100).sum()
     model.train()
-    loss_sum, tokens = team.sum(totals).tolist()
+    loss_sum, tokens = ranks.sum(totals).tolist()
     if not tokens:
         raise ValueError("the held-out end of the data has no target to predict; check the labels, or give more data")
     return finite(loss_sum / tokens)

@@ -47,7 +47,9 @@ class Display:
 
     def start(self, history: History, steps: int) -> None:
         self._task = self._bar.add_task("", total=steps, completed=history.step)
-        self._steps, self._began, self._logged = steps, (history.step, time.monotonic()), time.monotonic()
+        self._steps = steps
+        self._began = (history.step, time.monotonic())
+        self._logged = time.monotonic()
         if history.step:
             self.say(f"resuming after step {history.step} of {steps}")
         else:
@@ -57,9 +59,11 @@ class Display:
         self._bar.advance(self._task)
 
     def log(self, history: History, tokens: float) -> None:
-        now, (first_step, began) = time.monotonic(), self._began
+        now = time.monotonic()
+        first_step, began = self._began
         minutes, seconds = divmod(round((now - began) / (history.step - first_step) * (self._steps - history.step)), 60)
-        speed, self._logged = tokens / max(now - self._logged, 1e-9), now
+        speed = tokens / max(now - self._logged, 1e-9)
+        self._logged = now
         text = f"loss {history.training[-1][1]:.3f}, {speed:,.0f} tokens/s, {minutes}:{seconds:02} left"
         self._bar.update(self._task, description=text)
         if self._bar.disable:

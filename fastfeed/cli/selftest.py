@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from fastfeed import FastFeed, cross_entropy, linear_cross_entropy, source
-from fastfeed.cli.loop import precision_for
+from fastfeed import FastFeed, cross_entropy, linear_cross_entropy
+from fastfeed.backends.devices import precision_for
+from fastfeed.source.builders import Masked, as_table
 from fastfeed.source.table import Masking
 
 DOCUMENTS = [[(n * 7919 + k * 104_729) % 50_257 for k in range(1 + n * 13 % 90)] for n in range(40)]
@@ -23,12 +23,13 @@ def _same_batches(data: Callable[[], Any], device: torch.device, **options: Any)
 
 
 def _masked() -> Any:
-    return replace(source.read_table(DOCUMENTS), masking=Masking(0.15, 1, 0, 50_257, (0, 1)))
+    return Masked(as_table(DOCUMENTS), Masking(0.15, 1, 0, 50_257, (0, 1)))
 
 
 def _same_loss(loss_of: Callable[..., torch.Tensor], device: torch.device) -> bool:
     """The reference is torch in float64, on the CPU."""
-    generator, dtype = torch.Generator().manual_seed(0), precision_for(device)
+    generator = torch.Generator().manual_seed(0)
+    dtype = precision_for(device)
     inputs = [torch.randn(rows, 32, generator=generator).div(2).to(dtype) for rows in (8, 50_257)]
     targets = torch.tensor([0, 50_256, -100, 7, 8, 9, 10, 11])
     exact = [tensor.double().requires_grad_() for tensor in inputs]

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from fastfeed import backends, fuse
+from fastfeed import fuse, pretrained
+from fastfeed.backends.devices import choose_device, precision_for
 from fastfeed.cli import data, loop, report
+from fastfeed.cli.distributed import Ranks, joined
 from fastfeed.cli.folder import RunFolder
 from fastfeed.cli.settings import Settings
-from fastfeed.cli.team import Team, joined
-from fastfeed.integrations import pretrained
 
 HELD_OUT_TOKENS = {"cuda": 1 << 18}  # at most: a validation should take seconds
 HELD_OUT_TOKENS_ELSEWHERE = 1 << 11
@@ -22,17 +22,17 @@ INTERRUPTED = 130  # the exit status that shells give to Ctrl-C
 
 def run(given: dict[str, Any]) -> int:
     """`given` holds the options on the command line. Returns the exit status."""
-    device = backends.choose_device(given.get("device"))
+    device = choose_device(given.get("device"))
     if device.type == "meta":
         raise ValueError("the meta device holds no values to train; leave --device out")
-    with joined(device) as team:
-        return _run(given, device, team)
+    with joined(device) as ranks:
+        return _run(given, device, ranks)
 
 
-def _run(given: dict[str, Any], device: torch.device, team: Team) -> int:
-    folder = RunFolder(given["out"], given["resume"], given["overwrite"], writes=team.rank == 0)
+def _run(given: dict[str, Any], device: torch.device, ranks: Ranks) -> int:
+    folder = RunFolder(given["out"], given["resume"], given["overwrite"], writes=ranks.rank == 0)
     saved = folder.saved_settings()
-    team.any(False)  # every rank has looked at the folder before the first one writes to it
+    ranks.any(False)  # every rank has looked at the folder before the first one writes to it
     settings = _settle(given, saved, device)
     pretrained.hush()
     tokenizer = pretrained.tokenizer(settings.model)
@@ -49,15 +49,15 @@ def _run(given: dict[str, Any], device: torch.device, team: Team) -> int:
     most_held_out = HELD_OUT_TOKENS.get(device.type, HELD_OUT_TOKENS_ELSEWHERE)
     feed, held_out = data.feeds(tokens, settings, most_held_out, device, model.config.vocab_size)
 
-    with report.Display(shown=team.rank == 0) as display:
+    with report.Display(shown=ranks.rank == 0) as display:
         card = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
-        precision = str(loop.precision_for(device)).removeprefix("torch.")
+        precision = str(precision_for(device)).removeprefix("torch.")
         display.say(f"training {settings.model} on {device}{card} in {precision}\n{feed}")
         if given["resume"] and not folder.has_checkpoint:
             display.say(f"{folder.path} holds no checkpoint yet, so the run starts from the beginning")
         folder.begin(settings, tokenizer)
-        history = loop.train(model, feed, held_out, settings, folder, display, team)
-    if team.rank:
+        history = loop.train(model, feed, held_out, settings, folder, display, ranks)
+    if ranks.rank:
         return 0
 
     report.plot(history, folder.path / "loss.png")
@@ -69,7 +69,8 @@ def _run(given: dict[str, Any], device: torch.device, team: Team) -> int:
         return INTERRUPTED
     if stopped_early:
         display.say(f"stopped early: {settings.patience} validations brought no gain")
-    (step, loss), before = history.best, history.validation[0][1]
+    step, loss = history.best
+    before = history.validation[0][1]
     display.say(
         f"validation loss {before:.4f} -> {loss:.4f}; the model of step {step} and loss.png are in {folder.path}"
     )

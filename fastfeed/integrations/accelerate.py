@@ -20,7 +20,7 @@ def loader(feed: FastFeed, *, evaluation: bool = False) -> "Loader":
 
     With `evaluation`, it is unshuffled, and its last step is padded in the way that `gather_for_metrics` undoes.
     """
-    return Loader(feed._for_evaluation() if evaluation else feed, evaluation)
+    return Loader(feed.for_evaluation() if evaluation else feed, evaluation)
 
 
 def _same(batch: Any) -> Any:
@@ -31,22 +31,24 @@ class _Passes:
     """The batches, while telling accelerate which one is the last. It never draws ahead, so the state stays exact."""
 
     def __init__(self, feed: FastFeed, evaluation: bool) -> None:
-        self.feed, self._evaluation = feed, evaluation
-        self.end_of_dataloader, self.remainder = False, -1
+        self.feed = feed
+        self._evaluation = evaluation
+        self.end_of_dataloader = False
+        self.remainder = -1
         self.set_epoch = feed.set_epoch
 
     def __len__(self) -> int:
         return len(self.feed)
 
     def __iter__(self) -> Iterator[Any]:
-        schedule, state = self.feed._schedule, GradientState()
-        left = schedule.steps(self.feed._next_place().position)
+        coming = self.feed.next_pass()
+        state = GradientState()
         self.end_of_dataloader = False
-        self.remainder = (schedule.samples - schedule.left_out()) % schedule.stride if self._evaluation else -1
+        self.remainder = coming.samples % coming.samples_a_step if self._evaluation else -1
         state._add_dataloader(self)
         try:
             for step, batch in enumerate(self.feed, 1):
-                self.end_of_dataloader = step == left
+                self.end_of_dataloader = step == coming.steps
                 yield batch
         finally:
             if self in state.dataloader_references:
@@ -58,8 +60,7 @@ class _Samples:
         self._feed = feed
 
     def __len__(self) -> int:
-        schedule = self._feed._schedule
-        return schedule.samples - schedule.left_out()
+        return self._feed.next_pass().samples
 
     def __getitems__(self, batch: Any) -> Any:
         return batch
@@ -76,8 +77,10 @@ class Loader:
     collate_fn = staticmethod(_same)
 
     def __init__(self, feed: FastFeed, evaluation: bool) -> None:
-        self._feed, self.batch_size = feed, feed.batch_size
-        self.dataset, self.batch_sampler = _Samples(feed), _Passes(feed, evaluation)
+        self._feed = feed
+        self.batch_size = feed.batch_size
+        self.dataset = _Samples(feed)
+        self.batch_sampler = _Passes(feed, evaluation)
         self.generator = torch.Generator()  # or that DataLoader would draw from the global one
 
     def __len__(self) -> int:

@@ -5,10 +5,13 @@ from typing import Any
 
 import torch
 
-from fastfeed.arguments import integer, one_of, optional_integer
+from fastfeed.arguments import optional_integer
+from fastfeed.backends.operands import LossOptions
 from fastfeed.loss import linear
 from fastfeed.loss import logits as from_logits
-from fastfeed.loss.rows import Settings
+from fastfeed.loss.options import checked_options
+from fastfeed.loss.sweep import Sweep, Wanted
+from fastfeed.loss.targets import Reduced
 
 
 def linear_cross_entropy(
@@ -34,22 +37,34 @@ def linear_cross_entropy(
     `z_loss` adds that factor times each row's squared log-sum-exp. With `return_accuracy` the result is
     `(loss, share of targets that have the largest logit)`. `memory_budget` is the bytes of logits held at once.
     """
-    settings = _settings(ignore_index, label_smoothing, z_loss, return_accuracy, reduction, backend)
+    options = checked_options(
+        ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
+        z_loss=z_loss,
+        return_accuracy=return_accuracy,
+        reduction=reduction,
+        backend=backend,
+    )
     flat_targets = _flat_targets(targets, hidden, "hidden", weight=weight, bias=bias)
     if weight.ndim != 2 or weight.shape[1] != hidden.shape[-1] or weight.shape[0] == 0:
         raise ValueError(f"weight is {list(weight.shape)}, but hidden needs [vocabulary, {hidden.shape[-1]}]")
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(f"bias is {list(bias.shape)}, but weight needs [{weight.shape[0]}]")
-    dtype, kind = torch.promote_types(hidden.dtype, weight.dtype), hidden.device.type
-    if dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind):
-        dtype = torch.get_autocast_dtype(kind)
-    early = torch.is_grad_enabled() and reduction != "none"
-    wanted = [early and tensor is not None and tensor.requires_grad for tensor in (hidden, weight, bias)]
-    flat = hidden.reshape(flat_targets.shape[0], hidden.shape[-1])
-    budget = optional_integer("memory_budget", memory_budget, 1)
-    return _result(
-        linear.op(flat, weight, bias, flat_targets, None, wanted, dtype, budget, *settings), targets, settings
+    in_forward = torch.is_grad_enabled() and reduction != "none"
+    wanted = [in_forward and tensor is not None and tensor.requires_grad for tensor in (hidden, weight, bias)]
+    work = Sweep(
+        hidden=hidden.reshape(flat_targets.shape[0], hidden.shape[-1]),
+        weight=weight,
+        bias=bias,
+        targets=flat_targets,
+        row_weights=None,
+        wanted=Wanted(*wanted),
+        dtype=_product_dtype(hidden, weight),
+        budget=optional_integer("memory_budget", memory_budget, 1),
+        options=options,
     )
+    reduced, _ = linear.run(work)
+    return _result(reduced, targets, options)
 
 
 def cross_entropy(
@@ -64,32 +79,31 @@ def cross_entropy(
     return_accuracy: bool = False,
 ) -> Any:
     """`F.cross_entropy` with the classes last: logits: [..., V], targets: [...]. See `linear_cross_entropy`."""
-    settings = _settings(ignore_index, label_smoothing, z_loss, return_accuracy, reduction, backend)
+    options = checked_options(
+        ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
+        z_loss=z_loss,
+        return_accuracy=return_accuracy,
+        reduction=reduction,
+        backend=backend,
+    )
     flat_targets = _flat_targets(targets, logits, "logits")
     flat = logits.reshape(flat_targets.shape[0], logits.shape[-1])
-    return _result(from_logits.op(flat, flat_targets, None, *settings), targets, settings)
+    reduced, _ = from_logits.run(flat, flat_targets, None, options)
+    return _result(reduced, targets, options)
 
 
-def _settings(
-    ignore_index: int, smoothing: float, z_loss: float, accuracy: bool, reduction: str, backend: str
-) -> Settings:
-    if not 0 <= smoothing <= 1:
-        raise ValueError(f"label_smoothing={smoothing} is not a share; pass a value from 0 to 1")
-    if not z_loss >= 0:
-        raise ValueError(f"z_loss={z_loss} would reward large logits; pass 0 or more, such as 1e-4")
-    return Settings(
-        integer("ignore_index", ignore_index),
-        float(smoothing),
-        float(z_loss),
-        bool(accuracy),
-        one_of("reduction", reduction, "mean", "sum", "none"),
-        one_of("backend", backend, "auto", "triton", "torch"),
-    )
+def _product_dtype(hidden: torch.Tensor, weight: torch.Tensor) -> torch.dtype:
+    dtype = torch.promote_types(hidden.dtype, weight.dtype)
+    kind = hidden.device.type
+    if dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind):
+        return torch.get_autocast_dtype(kind)
+    return dtype
 
 
-def _result(outputs: tuple[torch.Tensor, ...], targets: torch.Tensor, settings: Settings) -> Any:
-    loss = outputs[0].reshape(targets.shape) if settings.reduction == "none" else outputs[0]
-    return (loss, outputs[2]) if settings.accuracy else loss
+def _result(reduced: Reduced, targets: torch.Tensor, options: LossOptions) -> Any:
+    loss = reduced.loss.reshape(targets.shape) if options.reduction == "none" else reduced.loss
+    return (loss, reduced.accuracy) if options.return_accuracy else loss
 
 
 def _flat_targets(targets: torch.Tensor, rows: torch.Tensor, name: str, **others: torch.Tensor | None) -> torch.Tensor:
@@ -119,13 +133,9 @@ class _Loss(torch.nn.Module):
         defaults = {name: value for name, value in (function.__kwdefaults__ or {}).items() if name != "bias"}
         if unknown := options.keys() - defaults.keys():
             raise TypeError(f"{type(self).__name__} takes no {min(unknown)!r}; it takes {', '.join(defaults)}")
-        self._names, given = tuple(defaults), defaults | options
-        _settings(
-            *map(
-                given.__getitem__,
-                ("ignore_index", "label_smoothing", "z_loss", "return_accuracy", "reduction", "backend"),
-            )
-        )
+        self._names = tuple(defaults)
+        given = defaults | options
+        checked_options(**{name: given[name] for name in LossOptions._fields})
         for name, value in given.items():
             setattr(self, name, value)
 

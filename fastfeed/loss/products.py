@@ -5,7 +5,7 @@ import itertools
 
 import torch
 
-from fastfeed.backends import has_bf16
+from fastfeed.backends.devices import has_bf16
 
 TILE = 4096  # rows and columns of a result from oneDNN, which allocates it: small enough for malloc to reuse
 LARGE = 1 << 30  # multiplications; below this, oneDNN's set-up costs more than it saves
@@ -28,11 +28,12 @@ def _onednn_is_faster() -> bool:
 def _with_onednn(out: torch.Tensor, left: torch.Tensor, right: torch.Tensor, add: bool) -> None:
     for rows, columns in itertools.product(*(range(0, size, TILE) for size in out.shape)):
         operands = left[rows : rows + TILE], right.T[columns : columns + TILE]
-        tile, result = (
-            out[rows : rows + TILE, columns : columns + TILE],
-            torch.ops.mkldnn._linear_pointwise(*operands, None, "none", [], ""),
-        )
-        tile.add_(result) if add else tile.copy_(result)
+        result = torch.ops.mkldnn._linear_pointwise(*operands, None, "none", [], "")
+        tile = out[rows : rows + TILE, columns : columns + TILE]
+        if add:
+            tile.add_(result)
+        else:
+            tile.copy_(result)
 
 
 def product(out: torch.Tensor, left: torch.Tensor, right: torch.Tensor, *, add: bool = False) -> None:
@@ -43,7 +44,8 @@ def product(out: torch.Tensor, left: torch.Tensor, right: torch.Tensor, *, add: 
         else:
             torch.mm(left, right, out_dtype=out.dtype, out=out)
         return
-    left, right = left.to(out.dtype), right.to(out.dtype)
+    left = left.to(out.dtype)
+    right = right.to(out.dtype)
     large = out.device.type == "cpu" and out.dtype == torch.float32 and out.numel() * len(right) >= LARGE
     if large and torch.backends.mkldnn.enabled and _onednn_is_faster():
         _with_onednn(out, left, right, add)

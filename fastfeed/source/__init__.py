@@ -7,47 +7,32 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch.utils.data import IterableDataset, TensorDataset
 
 from fastfeed.notices import notice
 from fastfeed.source import arrays, columns, documents, files, language, table
-from fastfeed.source.arrays import to_numpy
 from fastfeed.source.columns import Column, Columns
+from fastfeed.source.description import Description
 from fastfeed.source.flat import Tokens
+from fastfeed.source.options import ReadOptions
 from fastfeed.source.table import Table
-from fastfeed.source.tokenizing import Recipe, check_tokenizer, limited, passages_of, text_columns, tokenize
+from fastfeed.source.tokenizing import check_tokenizer, limited, passages_of, text_columns, tokenize
 
 
-def read(data: Any, recipe: Recipe) -> Tokens | Table:
+def read(data: Any, options: ReadOptions) -> Tokens | Table:
+    if isinstance(data, Description):
+        return data.read(options)
     items = data if isinstance(data, list | tuple) else [data]
     if items and isinstance(items[0], str | os.PathLike):
-        if recipe.tokenizer is None or files.are_paths(items):
-            data = _read_files(items, recipe)
+        if options.tokenizer is None or files.are_paths(items):
+            data = read_files(items, options)
         else:
-            tokens = tokenize(passages_of(((f"item {at}", text) for at, text in enumerate(items)), None), recipe)
+            tokens = tokenize(passages_of(((f"item {at}", text) for at, text in enumerate(items)), None), options)
             data = limited(tokens) if isinstance(data, str) else tokens
-    return _interpret(_convert(data), recipe)
+    return _interpret(convert(data), options)
 
 
-def read_table(data: Any) -> Table:
-    """`data` as columns, even where it could be language-model data."""
-    found = _read_files([data], Recipe()) if isinstance(data, str | os.PathLike) else None
-    if found is None and isinstance(data, arrays.Array) and to_numpy(data[:0]).dtype.kind == "f":
-        return table.from_tuple([data], [None])
-    found = _convert(data) if found is None else found
-    if isinstance(found, Table):
-        return found
-    if not isinstance(found, Tokens):
-        language.refuse_shifted(found)
-        return table.from_columns(found)
-    if found.width is None and found.offsets is None:
-        raise ValueError("the data is one stream of tokens; cut it into rows first, as with .view(-1, length)")
-    edges = found.boundaries()
-    return Table({"input_ids": Column(found.ids, torch.int64, len(edges) - 1, (), edges).tidied()})
-
-
-def _convert(data: Any) -> Tokens | Table | Columns:
+def convert(data: Any) -> Tokens | Table | Columns:
     if isinstance(data, Tokens | Table):
         return data
     if isinstance(data, tuple | TensorDataset):
@@ -84,25 +69,25 @@ def _is(data: Any, module: str, name: str) -> bool:
     return isinstance(data, getattr(sys.modules.get(module), name, ()))
 
 
-def _interpret(data: Tokens | Table | Columns, recipe: Recipe) -> Tokens | Table:
+def _interpret(data: Tokens | Table | Columns, options: ReadOptions) -> Tokens | Table:
     if isinstance(data, Table):
         return data
     if isinstance(data, Tokens):
-        check_tokenizer(data, recipe.tokenizer)
-        return documents.find(data, recipe.pad_id, recipe.eos_id)
-    if recipe.tokenizer is not None and "input_ids" not in data:
+        check_tokenizer(data, options.tokenizer)
+        return documents.find(data, options.pad_id, options.eos_id)
+    if options.tokenizer is not None and "input_ids" not in data:
         texts = {name: values for name, values in data.items() if not isinstance(values, Column)}
-        if not (names := text_columns(texts, recipe.column) or list(texts)):
+        if not (names := text_columns(texts, options.column) or list(texts)):
             raise ValueError(f"the table has no text for the tokenizer (only {list(data)}); leave `tokenizer` out")
         if "label" in data or "labels" in data:
             notice("with a tokenizer, the text alone is learnt; to classify, tokenize the table first")
         rows = zip(*(texts[name] for name in names), strict=True)
         records = ((f"row {at}", dict(zip(names, row, strict=True))) for at, row in enumerate(rows))
-        return tokenize(passages_of(records, recipe.column), recipe)
+        return tokenize(passages_of(records, options.column), options)
     try:
-        return language.to_tokens(data, recipe.pad_id, recipe.eos_id)
-    except language.NotLanguage as why:
-        return table.from_columns(data, str(why))
+        return language.to_tokens(data, options.pad_id, options.eos_id)
+    except language.NotLanguage as reason:
+        return table.from_columns(data, str(reason))
 
 
 @contextlib.contextmanager
@@ -113,26 +98,26 @@ def _naming(path: Path) -> Iterator[None]:
         raise ValueError(f"{path}: {error}") from error
 
 
-def _read_files(paths: Sequence[Any], recipe: Recipe) -> Tokens | Table | Columns:
+def read_files(paths: Sequence[Any], options: ReadOptions) -> Tokens | Table | Columns:
     shards = []
     for path in (names := files.shards(paths)):
         with _naming(path):
-            shards.append(_convert(files.load(path, recipe)))
+            shards.append(convert(files.load(path, options)))
     tables = [shard for shard in shards if isinstance(shard, dict)]
     if len(tables) == len(shards):
         return columns.join(tables)
     if len(shards) == 1:
         return shards[0]
     # Streams are joined before they are split, since a document may cross shards.
-    streams = all(isinstance(shard, Tokens) and not shard.width and shard.offsets is None for shard in shards)
+    streams = all(isinstance(shard, Tokens) and shard.is_stream for shard in shards)
     parts = []
     for path, shard in zip(names, shards, strict=True):
         with _naming(path):
-            parts.append(language_only(shard if streams and isinstance(shard, Tokens) else _interpret(shard, recipe)))
+            parts.append(language_only(shard if streams and isinstance(shard, Tokens) else _interpret(shard, options)))
     return documents.join(parts)
 
 
 def language_only(data: Tokens | Table) -> Tokens:
     if isinstance(data, Table):
-        raise ValueError(f"the data is not language-model data: {data.why}; give it a column `input_ids`, or `text`")
+        raise ValueError(f"the data is not language-model data: {data.reason}; give it a column `input_ids`, or `text`")
     return data

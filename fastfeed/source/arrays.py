@@ -112,13 +112,15 @@ class Documents(Joined):
         start, stop, _ = span.indices(len(self))
         if start >= stop:
             return np.empty(0, np.int64)
-        first, last = int(self._offsets.searchsorted(start)), int(self._offsets.searchsorted(stop, "right")) - 1
+        first = int(self._offsets.searchsorted(start))
+        last = int(self._offsets.searchsorted(stop, "right")) - 1
         if last - first >= MANY and self._offsets[last] > self._offsets[first]:
             whole = self._items[first:last]
             with contextlib.suppress(ValueError, TypeError, RuntimeError):
                 ids = np.concatenate(whole) if isinstance(whole[0], Array) else np.array(list(chain(*whole)))
                 if ids.ndim == 1 and ids.dtype.kind in "iu" and ids.dtype != np.uint64:
-                    head, tail = self[start : self._offsets[first]], self[self._offsets[last] : stop]
+                    head = self[start : self._offsets[first]]
+                    tail = self[self._offsets[last] : stop]
                     return np.concatenate([head, ids, tail], dtype=np.int64, casting="unsafe")
         return super().__getitem__(span)
 

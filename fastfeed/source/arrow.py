@@ -53,7 +53,9 @@ def _plain(array: pa.Array) -> pa.Array:
 
 
 def _column(name: str, array: pa.ChunkedArray, on_disk: bool) -> Column | Sequence[Any]:
-    chunks, levels, missing = [_plain(chunk) for chunk in array.chunks if len(chunk)], [], array.null_count
+    chunks = [_plain(chunk) for chunk in array.chunks if len(chunk)]
+    levels = []
+    missing = array.null_count
     while isinstance(chunks[0].type, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
         levels.append(np.concatenate([pc.list_value_length(chunk).fill_null(0).to_numpy() for chunk in chunks]))
         chunks = [_plain(chunk.flatten()) for chunk in chunks]

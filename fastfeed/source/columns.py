@@ -9,14 +9,14 @@ import numpy as np
 import torch
 
 from fastfeed.source.arrays import Array, Raveled, check_dense, to_numpy
-from fastfeed.source.flat import Joined, Part, Tokens, joined, joined_offsets, offsets_of
+from fastfeed.source.flat import Joined, Sliceable, Tokens, joined, joined_offsets, offsets_of
 
 
 @dataclass(frozen=True)
 class Column:
     """Row i is `offsets[i + 1] - offsets[i]` items of `shape`. Without offsets, it is one."""
 
-    values: Part
+    values: Sliceable
     dtype: torch.dtype  # as batches have it
     rows: int
     shape: tuple[int, ...] = ()
@@ -117,7 +117,8 @@ def _join(name: Any, shards: list[Any]) -> Column | Sequence[Any]:
     if len({shard and (shard.shape, shard.dtype.is_floating_point, shard.offsets is None) for shard in shards}) > 1:
         raise ValueError(f"column {name!r} has another shape or type in one shard than in the next")
     offsets = None if shards[0].offsets is None else joined_offsets([shard.offsets for shard in shards])
-    values, rows = joined([shard.values for shard in shards]), sum(shard.rows for shard in shards)
+    values = joined([shard.values for shard in shards])
+    rows = sum(shard.rows for shard in shards)
     dtypes = {shard.dtype for shard in shards}
     common = torch.float64 if shards[0].dtype.is_floating_point else torch.int64
     return replace(

@@ -8,8 +8,8 @@ import numpy as np
 from fastfeed.notices import notice
 from fastfeed.source.flat import (
     CONTEXT,
-    Part,
     Selected,
+    Sliceable,
     Tokens,
     chunks,
     joined,
@@ -23,14 +23,14 @@ from fastfeed.source.flat import (
 def find(tokens: Tokens, pad_id: int | None, eos_id: int | None) -> Tokens:
     if tokens.width and pad_id is not None:
         return _strip_padding(tokens, pad_id, pad_id == eos_id)
-    if tokens.width is None and tokens.offsets is None and eos_id is not None:
+    if tokens.is_stream and eos_id is not None:
         ends = [np.flatnonzero(ids == eos_id) + (start + 1) for start, ids in chunks(tokens.ids)]
         offsets = np.concatenate([[0], *ends, [len(tokens.ids)]])
         return replace(tokens, offsets=offsets[:-1] if offsets[-2] == offsets[-1] else offsets, seq_len=CONTEXT)
     return tokens
 
 
-def attended(tokens: Tokens, mask: Part) -> Tokens:
+def attended(tokens: Tokens, mask: Sliceable) -> Tokens:
     """The tokens that an attention mask keeps."""
     starts, stops, counts = _extents(mapped(_binary, mask), tokens.boundaries())
     if (holed := np.flatnonzero(stops - starts != counts)).size:
@@ -40,7 +40,7 @@ def attended(tokens: Tokens, mask: Part) -> Tokens:
     return _select(tokens, starts, stops)
 
 
-def alongside(found: Tokens, part: Part) -> Part:
+def alongside(found: Tokens, part: Sliceable) -> Sliceable:
     """`part`, which has a value for each token of a table, without those that `found` left out as padding."""
     return found.ids.of(part) if isinstance(found.ids, Selected) else part
 
@@ -51,7 +51,7 @@ def _binary(mask: np.ndarray) -> np.ndarray:
     return mask != 0
 
 
-def _extents(real: Part, offsets: np.ndarray) -> np.ndarray:
+def _extents(real: Sliceable, offsets: np.ndarray) -> np.ndarray:
     """[3, runs]: where each run's first true value is, where its last one ends, and how many it has."""
     out = np.empty((3, len(offsets) - 1), np.int64)
     for first, stop in whole_runs(offsets):
@@ -71,7 +71,8 @@ def _strip_padding(tokens: Tokens, pad_id: int, pad_ends_text: bool) -> Tokens:
     used = counts > 0
     if pad_ends_text:
         stops = np.minimum(stops + used, edges[1:])
-    left, right = starts - edges[:-1], (edges[1:] - stops) * used
+    left = starts - edges[:-1]
+    right = (edges[1:] - stops) * used
     begins_text = pad_ends_text and (left[used] == 1).all()  # GPT-2 has one id for the start, the end and padding
     on_the_left = left.sum() > right.sum() and not begins_text
     # On the other side the id is a token, such as GPT-2's "!", except for a run in a row that has no other padding.
@@ -91,8 +92,10 @@ def _strip_padding(tokens: Tokens, pad_id: int, pad_ends_text: bool) -> Tokens:
 def _select(tokens: Tokens, starts: np.ndarray, stops: np.ndarray) -> Tokens:
     offsets = offsets_of(stops - starts)
     ids = Selected(tokens.ids, starts, offsets)
-    learnt = None if tokens.learnt is None else ids.of(tokens.learnt)
-    return replace(tokens, ids=ids, learnt=learnt, width=None, offsets=offsets, seq_len=tokens.width or tokens.seq_len)
+    learnt = None if tokens.loss_mask is None else ids.of(tokens.loss_mask)
+    return replace(
+        tokens, ids=ids, loss_mask=learnt, width=None, offsets=offsets, seq_len=tokens.width or tokens.seq_len
+    )
 
 
 def join(shards: Sequence[Tokens]) -> Tokens:
@@ -104,11 +107,11 @@ def join(shards: Sequence[Tokens]) -> Tokens:
         names = " and ".join(maker["name"] for maker in makers.values())
         raise ValueError(f"the shards were made by different tokenizers ({names}); prepare them with the same one")
     learnt = None
-    if any(shard.learnt is not None for shard in shards):
-        learnt = joined([np.broadcast_to(True, len(s.ids)) if s.learnt is None else s.learnt for s in shards])
+    if any(shard.loss_mask is not None for shard in shards):
+        learnt = joined([np.broadcast_to(True, len(s.ids)) if s.loss_mask is None else s.loss_mask for s in shards])
     whole = Tokens(
         joined([shard.ids for shard in shards]),
-        learnt=learnt,
+        loss_mask=learnt,
         on_disk=any(shard.on_disk for shard in shards),
         tokenizer=next(iter(makers.values()), None),
     )

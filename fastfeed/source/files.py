@@ -9,7 +9,7 @@ from typing import Any
 
 from fastfeed.notices import notice
 from fastfeed.source.formats import binary, encodings, tables, tensors, text
-from fastfeed.source.tokenizing import Recipe
+from fastfeed.source.options import ReadOptions
 
 HEAD = 1 << 14
 READERS: dict[bytes | tuple[bytes, ...], Callable[[Path], Any]] = {
@@ -78,7 +78,7 @@ def _expand(path: Path) -> list[Path]:
     return [shard for entry in kept for shard in _expand(entry)]
 
 
-def load(path: Path, recipe: Recipe) -> Any:
+def load(path: Path, options: ReadOptions) -> Any:
     """What one shard holds: tokens, or something that `source.read` takes."""
     if path.is_dir():
         return tables.saved_dataset(path)
@@ -97,15 +97,15 @@ def load(path: Path, recipe: Recipe) -> Any:
             return reader(path)
     if head[8:9] == b"{" and (head[4:8] == bytes(4) or path.suffix == ".safetensors") and head[9:10] in b'"} ':
         return tensors.safe(path)
-    if recipe.token_dtype is not None and path.suffix.lower() not in TEXT:
-        return binary.headerless(path, recipe.token_dtype)
+    if options.token_dtype is not None and path.suffix.lower() not in TEXT:
+        return binary.headerless(path, options.token_dtype)
     for magics, problem in NOT_DATA.items():
         if head.startswith(magics):
             raise ValueError(f"it is {problem}")
     encoding = encodings.sniff(head)
     if encoding and not (path.suffix in HEADERLESS and _may_be_tokens(head, encoding)):
         with encodings.open_text(path, encoding) as file:
-            return text.read(path, file, recipe)
+            return text.read(path, file, options)
     if path.suffix.lower() in WITH_A_HEADER + TEXT or b"\x93NUMPY".startswith(head):
         raise ValueError(f"it does not begin as a {path.suffix} file does; it is damaged, or needs a token_dtype")
     return binary.headerless(path, None)

@@ -7,12 +7,11 @@ from typing import Protocol
 
 import numpy as np
 
-IGNORE_INDEX = -100
 CONTEXT = 1024  # GPT-2's: the row length for text that has no length of its own
 CHUNK = 1 << 21  # values read at once: 16 MB as int64, which bounds the memory that loading takes
 
 
-class Part(Protocol):
+class Sliceable(Protocol):
     """A 1-D array, or something that makes slices of one on demand."""
 
     def __len__(self) -> int: ...
@@ -27,13 +26,13 @@ def offsets_of(lengths: Sequence[int] | np.ndarray) -> np.ndarray:
     return offsets
 
 
-def chunks(part: Part) -> Iterator[tuple[int, np.ndarray]]:
+def chunks(part: Sliceable) -> Iterator[tuple[int, np.ndarray]]:
     """All of `part` in bounded slices, each with its start."""
     for start in range(0, len(part), CHUNK):
         yield start, part[start : start + CHUNK]
 
 
-def probes(part: Part) -> Iterator[tuple[int, np.ndarray]]:
+def probes(part: Sliceable) -> Iterator[tuple[int, np.ndarray]]:
     """A fixed sample: 64 evenly spaced slices of 64 values. Saved states depend on which."""
     last = max(len(part) - 64, 0)
     for start in sorted({last * probe // 63 for probe in range(64)}):
@@ -44,7 +43,8 @@ class Joined:
     """Runs laid end to end. `read(run, start, stop)` gives a slice of one run."""
 
     def __init__(self, offsets: np.ndarray, read: Callable[[int, int, int], np.ndarray]) -> None:
-        self._offsets, self._read = offsets, read
+        self._offsets = offsets
+        self._read = read
 
     def __len__(self) -> int:
         return int(self._offsets[-1])
@@ -65,7 +65,7 @@ class Joined:
         return np.concatenate(pieces or [np.empty(0, np.int64)], dtype=np.int64 if mixed else None, casting="unsafe")
 
 
-def joined(parts: Sequence[Part]) -> Part:
+def joined(parts: Sequence[Sliceable]) -> Sliceable:
     if len(parts) == 1:
         return parts[0]
     return Joined(offsets_of([len(part) for part in parts]), lambda run, start, stop: parts[run][start:stop])
@@ -87,8 +87,10 @@ def whole_runs(offsets: np.ndarray) -> Iterator[tuple[int, int]]:
 class Selected:
     """Ascending, disjoint spans of `part`, end to end. Span i starts at `starts[i]` there and `offsets[i]` here."""
 
-    def __init__(self, part: Part, starts: np.ndarray, offsets: np.ndarray) -> None:
-        self._part, self._starts, self._offsets = part, starts, offsets
+    def __init__(self, part: Sliceable, starts: np.ndarray, offsets: np.ndarray) -> None:
+        self._part = part
+        self._starts = starts
+        self._offsets = offsets
 
     def __len__(self) -> int:
         return int(self._offsets[-1])
@@ -97,23 +99,24 @@ class Selected:
         start, stop, _ = span.indices(len(self))
         if start >= stop:
             return self._part[:0]
-        first, end = self._offsets.searchsorted(start, "right") - 1, self._offsets.searchsorted(stop)
+        first = self._offsets.searchsorted(start, "right") - 1
+        end = self._offsets.searchsorted(stop)
         edges = self._offsets[first : end + 1]
         at = np.arange(start, stop) + np.repeat(self._starts[first:end] - edges[:-1], np.diff(edges.clip(start, stop)))
         groups = np.split(at, at.searchsorted(np.arange(at[0] + CHUNK, at[-1] + 1, CHUNK)))
         return np.concatenate([self._part[g[0] : g[-1] + 1][g - g[0]] for g in groups if len(g)])
 
-    def of(self, part: Part) -> "Selected":
+    def of(self, part: Sliceable) -> "Selected":
         """The same spans of another part."""
         return Selected(part, self._starts, self._offsets)
 
 
-def mapped(function: Callable[..., np.ndarray], *parts: Part) -> Part:
+def mapped(function: Callable[..., np.ndarray], *parts: Sliceable) -> Sliceable:
     """An elementwise function of parts of one length, not computed yet."""
     return Joined(offsets_of([len(parts[0])]), lambda _, low, high: function(*(part[low:high] for part in parts)))
 
 
-def window(part: Part, low: int, high: int) -> Part:
+def window(part: Sliceable, low: int, high: int) -> Sliceable:
     """`part[low:high]`, not read yet."""
     return Joined(offsets_of([high - low]), lambda _, start, stop: part[low + start : low + stop])
 
@@ -122,14 +125,18 @@ def window(part: Part, low: int, high: int) -> Part:
 class Tokens:
     """Language-model data on the host: rows if `width` is set, documents if `offsets` is, else a stream."""
 
-    ids: Part
+    ids: Sliceable
     width: int | None = None
     offsets: np.ndarray | None = None  # int64 [documents + 1]
-    learnt: Part | None = None  # beside `ids`: nonzero where a token is a target
+    loss_mask: Sliceable | None = None  # beside `ids`: nonzero where a token is a target
     seq_len: int | None = None  # the row length that suits these documents, if that is not the longest one's
     on_disk: bool = False  # whether `ids` reads a file or a memory map
     tokenizer: dict[str, str] | None = None  # the name and hash of the one that made the ids, where known
     whole: tuple["Tokens", int] | None = None  # what this was cut from, and where
+
+    @property
+    def is_stream(self) -> bool:
+        return self.width is None and self.offsets is None
 
     def row_length(self) -> int:
         """The default `seq_len`."""
@@ -148,8 +155,8 @@ class Tokens:
         offsets = self.offsets
         if offsets is not None:
             offsets = np.concatenate([[low], offsets[(offsets > low) & (offsets < high)], [high]]) - low
-        learnt = None if self.learnt is None else window(self.learnt, low, high)
-        return replace(self, ids=window(self.ids, low, high), offsets=offsets, learnt=learnt, whole=(self, low))
+        learnt = None if self.loss_mask is None else window(self.loss_mask, low, high)
+        return replace(self, ids=window(self.ids, low, high), offsets=offsets, loss_mask=learnt, whole=(self, low))
 
     def place(self, index: int) -> str:
         """Where the user finds the token at a flat index."""

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from fastfeed.constants import IGNORE_INDEX
 from fastfeed.notices import notice
 from fastfeed.source import documents
 from fastfeed.source.arrays import of_integers
 from fastfeed.source.columns import Column, Columns
-from fastfeed.source.flat import IGNORE_INDEX, Part, Tokens, chunks, mapped
+from fastfeed.source.flat import Sliceable, Tokens, chunks, mapped
 
 LOSS_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
 SHIFTED_SHARE = 0.95  # of labels that equal the next token: a few may differ, where documents meet
@@ -29,7 +30,7 @@ def to_tokens(table: Columns, pad_id: int | None, eos_id: int | None) -> Tokens:
     if "labels" in table and not _alike(table["labels"], ids):
         raise NotLanguage("its `labels` have another shape than its `input_ids`")
 
-    def beside(name: str) -> Part:
+    def beside(name: str) -> Sliceable:
         column = table[name]
         if not (isinstance(column, Column) and _alike(column, ids)):
             raise ValueError(f"column {name!r} has another shape than input_ids; it needs one value for each token")
@@ -52,12 +53,13 @@ def to_tokens(table: Columns, pad_id: int | None, eos_id: int | None) -> Tokens:
     count = sum(np.count_nonzero(chunk) for _, chunk in chunks(learnt))
     if count == 0:
         raise ValueError("the labels and loss masks leave no token to learn; -100 and 0 mark what is *not* learnt")
-    return found if count == len(learnt) else replace(found, learnt=learnt)
+    return found if count == len(learnt) else replace(found, loss_mask=learnt)
 
 
 def refuse_shifted(table: Columns) -> None:
     """For a table that is served as columns whatever it holds."""
-    ids, labels = table.get("input_ids"), table.get("labels")
+    ids = table.get("input_ids")
+    labels = table.get("labels")
     if isinstance(ids, Column) and isinstance(labels, Column) and _alike(labels, ids):
         with contextlib.suppress(NotLanguage):
             _check_labels(ids.as_tokens(), labels.values)
@@ -71,15 +73,16 @@ def _alike(column: object, ids: Column) -> bool:
     return np.array_equal(column.offsets, ids.offsets)
 
 
-def _check_labels(tokens: Tokens, labels: Part) -> None:
+def _check_labels(tokens: Tokens, labels: Sliceable) -> None:
     for start, given in chunks(labels):
         ids = tokens.ids[start : start + len(given)]
-        telling = (given != IGNORE_INDEX) & (given != ids)
-        if not (wrong := np.flatnonzero(telling)).size:
+        differs = (given != IGNORE_INDEX) & (given != ids)
+        if not (wrong := np.flatnonzero(differs)).size:
             continue
-        edges, inside = tokens.boundaries() - start, telling.copy()
+        edges = tokens.boundaries() - start
+        inside = differs.copy()
         inside[edges[(edges > 0) & (edges < len(given))] - 1] = False  # a document's last token has no next one
-        before_more = inside[:-1] & telling[1:]  # nor has the last one before padding
+        before_more = inside[:-1] & differs[1:]  # nor has the last one before padding
         ahead = (given[:-1] == ids[1:])[before_more if before_more.any() else inside[:-1]]
         where = f"{given[wrong[0]]} at {tokens.place(start + int(wrong[0]))}, where input_ids has {ids[wrong[0]]}"
         if ahead.size and ahead.mean() >= SHIFTED_SHARE:

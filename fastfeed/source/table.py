@@ -19,7 +19,7 @@ class Masking:
     mask_id: int
     pad_id: int
     vocab_size: int
-    spared: tuple[int, ...]
+    special_ids: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Table:
     windows: Windows | None = None
     by_length: bool = False
     stored_as: torch.dtype | None = None  # for float32 and float64 columns
-    why: str = "it is no table of token ids"  # this is not language-model data
+    reason: str = "it is no table of token ids"  # why this is not language-model data
 
     @property
     def samples(self) -> int:
@@ -58,7 +58,7 @@ class Table:
         return "input_ids" if "input_ids" in ragged else next(iter(ragged), None)
 
 
-def from_columns(given: Columns, why: str = Table.why) -> Table:
+def from_columns(given: Columns, reason: str = Table.reason) -> Table:
     """As transformers' models want it: `label` becomes `labels`, and what they cannot take is dropped."""
     kept = {name: column for name, column in given.items() if isinstance(column, Column) and column.width}
     if "label" in kept and "labels" not in kept:
@@ -72,11 +72,12 @@ def from_columns(given: Columns, why: str = Table.why) -> Table:
         name for name in given if name not in kept and not (name == "label" and isinstance(given[name], Column))
     ]:
         notice(f"batches leave out the columns {dropped}: they hold text, or nothing that a model takes")
-    return Table(kept, why=why)
+    return Table(kept, reason=reason)
 
 
 def from_tuple(members: Sequence[Any], names: Sequence[Any] | None = None) -> Table:
-    given, kept = columns.from_mapping(dict(zip(names or range(len(members)), members, strict=True))), {}
+    given = columns.from_mapping(dict(zip(names or range(len(members)), members, strict=True)))
+    kept = {}
     for name, column in given.items():
         if not isinstance(column, Column) or column.offsets is not None or not column.width:
             raise ValueError(
@@ -84,7 +85,7 @@ def from_tuple(members: Sequence[Any], names: Sequence[Any] | None = None) -> Ta
                 "and for documents a list"
             )
         kept[name] = column
-    return Table(kept, positional=True, why="it is a tuple")
+    return Table(kept, positional=True, reason="it is a tuple")
 
 
 def from_dataset(dataset: Any) -> Table | Columns:

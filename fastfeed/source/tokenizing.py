@@ -6,36 +6,21 @@ import os
 import tempfile
 import weakref
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastfeed.source.flat import CONTEXT, Part, Tokens
+from fastfeed.source.flat import CONTEXT, Sliceable, Tokens
 from fastfeed.source.formats.stored import Stored
+from fastfeed.source.options import ReadOptions
 
 TEXT_NAMES = ("text", "content", "message", "body", "sentence", "document")
 ANSWER_NAMES = ("completion", "response", "answer")
-BATCH_CHARACTERS, BATCH_PASSAGES = 1 << 19, 2048  # a tokenizer takes about 100 bytes for each character
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """How to read data whose form leaves room for doubt."""
-
-    pad_id: int | None = None
-    eos_id: int | None = None
-    tokenizer: Any = None
-    token_dtype: np.dtype | None = None
-    column: str | None = None  # the one that holds the text
-    progress: Callable[[int], None] | None = None  # called with the characters just tokenized
-
-    @property
-    def pads(self) -> tuple[int | None, ...]:
-        """The ids that could stand for padding, best first."""
-        return self.pad_id, self.eos_id, *(getattr(self.tokenizer, f"{kind}_token_id", None) for kind in ("pad", "eos"))
+BATCH_CHARACTERS = 1 << 19  # a tokenizer takes about 100 bytes for each character
+BATCH_PASSAGES = 2048
 
 
 class Passage(NamedTuple):
@@ -97,8 +82,11 @@ class _Spool:
     def __init__(self, dtype: str) -> None:
         handle, name = tempfile.mkstemp(prefix="fastfeed-")
         os.close(handle)
-        self._path, self._dtype, self.count = Path(name), dtype, 0
-        owner, path = os.getpid(), self._path  # a forked child must not remove it
+        self._path = Path(name)
+        self._dtype = dtype
+        self.count = 0
+        owner = os.getpid()  # a forked child must not remove it
+        path = self._path
         self._remove = lambda: path.unlink(missing_ok=True) if os.getpid() == owner else None
         self._guard = weakref.finalize(self, self._remove)
 
@@ -107,7 +95,7 @@ class _Spool:
             file.write(np.array(values, self._dtype).data)
         self.count += len(values)
 
-    def finish(self) -> Part:
+    def finish(self) -> Sliceable:
         stored = Stored(self._path, self._dtype, self.count)
         self._guard.detach()
         weakref.finalize(stored, self._remove)
@@ -115,26 +103,32 @@ class _Spool:
 
 
 def _batches(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
-    batch, size = [], 0
+    batch = []
+    size = 0
     for passage in passages:
         batch.append(passage)
         size += len(passage.text)
         if size >= BATCH_CHARACTERS or len(batch) == BATCH_PASSAGES:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     if batch:
         yield batch
 
 
-def tokenize(passages: Iterable[Passage], recipe: Recipe) -> Tokens:
+def tokenize(passages: Iterable[Passage], options: ReadOptions) -> Tokens:
     """Each document ends with end-of-text, and begins with beginning-of-text if the tokenizer adds that by itself."""
-    tokenizer = recipe.tokenizer
+    tokenizer = options.tokenizer
     if tokenizer is None:
         raise ValueError("it is text, not tokens; pass tokenizer=, or run `fastfeed prepare` on it")
-    if (end := tokenizer.eos_token_id if recipe.eos_id is None else recipe.eos_id) is None:
+    if (end := tokenizer.eos_token_id if options.eos_id is None else options.eos_id) is None:
         raise ValueError("the tokenizer has no end-of-text token; pass eos_id")
     begin = [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
-    ids, learnt, offsets, masked, blank = _Spool("<u4"), _Spool("u1"), array("q", [0]), False, True
+    ids = _Spool("<u4")
+    learnt = _Spool("u1")
+    offsets = array("q", [0])
+    masked = False
+    blank = True
     for batch in _batches(passages):
         texts = [passage.text for passage in batch]
         try:
@@ -151,9 +145,10 @@ def tokenize(passages: Iterable[Passage], recipe: Recipe) -> Tokens:
                 offsets.append(ids.count + len(tokens))
         ids.extend(tokens)
         learnt.extend(flags)
-        masked, blank = masked or not all(flags), blank and not any(map(str.strip, texts))
-        if recipe.progress:
-            recipe.progress(sum(map(len, texts)))
+        masked = masked or not all(flags)
+        blank = blank and not any(map(str.strip, texts))
+        if options.progress:
+            options.progress(sum(map(len, texts)))
     if blank:
         raise ValueError("the text is empty; there is nothing to serve")
     mask = learnt.finish() if masked else None

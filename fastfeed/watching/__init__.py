@@ -31,7 +31,9 @@ def watch(loader: Iterable[Any], steps: int = 20, *, epochs: int = 1) -> "Watch"
 
 class Watch:
     def __init__(self, loader: Iterable[Any], steps: int, epochs: int) -> None:
-        self._loader, self._steps, self._epochs = loader, steps, epochs
+        self._loader = loader
+        self._steps = steps
+        self._epochs = epochs
         self.report: Report | None = None
 
     def __len__(self) -> int:
@@ -52,7 +54,8 @@ class Watch:
     def _watching(self, batches: Iterator[Any]) -> Any:
         """Returns whether the loader may have more."""
         model = ModelProbe()
-        optimizer, waits = OptimizerProbe(model), WaitProbe(model)
+        optimizer = OptimizerProbe(model)
+        waits = WaitProbe(model)
         steps: list[tuple[float, float, float]] = []  # seconds: in all, for data, for the device
         try:
             with contextlib.ExitStack() as hooks:
@@ -61,7 +64,8 @@ class Watch:
                     probe.install(hooks)
                 hooks.callback(lambda: _drain(model.device, waits, steps))
                 while len(steps) < self._steps:
-                    began, waited = time.perf_counter(), waits.seconds
+                    began = time.perf_counter()
+                    waited = waits.seconds
                     with waits.loading() as loading:
                         batch = next(batches, _END)
                     if batch is _END:
@@ -98,5 +102,6 @@ def _drain(device: torch.device | None, waits: WaitProbe, steps: list[tuple[floa
         began = time.perf_counter()
         with waits.unrecorded():
             torch.cuda.current_stream(device).synchronize()
-        seconds, (total, data, waited) = time.perf_counter() - began, steps[-1]
+        seconds = time.perf_counter() - began
+        total, data, waited = steps[-1]
         steps[-1] = total + seconds, data, waited + seconds

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.nn.modules import module as modules
 
-from fastfeed import backends
-from fastfeed.source.flat import IGNORE_INDEX
+from fastfeed.backends.devices import choose_device
+from fastfeed.constants import IGNORE_INDEX
 from fastfeed.source.language import SHIFTED_SHARE
 from fastfeed.watching.report import Finding
 
@@ -20,7 +20,8 @@ class ModelProbe:
 
     def __init__(self) -> None:
         self.device: torch.device | None = None
-        self.calls, self._depth = 0, 0
+        self.calls = 0
+        self._depth = 0
         self._found: dict[str, str] = {}
         self._padding: list[tuple[torch.Tensor, int]] = []
         self._shifted: list[torch.Tensor] = []
@@ -35,7 +36,8 @@ class ModelProbe:
         if torch.compiler.is_compiling():
             return
         if self._depth == 0 and (parameter := next(module.parameters(), None)) is not None:
-            self.device, self.calls = parameter.device, self.calls + 1
+            self.device = parameter.device
+            self.calls = self.calls + 1
         if self.device and (self._depth == 0 or isinstance(module, torch.nn.Embedding)):
             self._check_devices(module, args)
         self._depth += 1
@@ -55,11 +57,12 @@ class ModelProbe:
                     f"Batches are slices of a {size / 1e6:,.1f} MB int64 tensor, which a shuffle has to copy whole. "
                     "FastFeed holds the ids once, at 2 bytes each, and shuffles without a copy."
                 )
-        labels, shifts = kwargs.get("labels"), type(module).__name__.endswith(("LMHeadModel", "ForCausalLM"))
+        labels = kwargs.get("labels")
+        shifts = type(module).__name__.endswith(("LMHeadModel", "ForCausalLM"))
         if shifts and "shift_labels" not in kwargs and isinstance(labels, torch.Tensor) and labels.shape == ids.shape:
             labels = labels[:, :-1].to(ids.device)
-            telling = (labels != IGNORE_INDEX) & (ids[:, 1:] != ids[:, :-1])
-            self._shifted.append(torch.stack([(telling & (labels == ids[:, 1:])).sum(), telling.sum()]))
+            comparable = (labels != IGNORE_INDEX) & (ids[:, 1:] != ids[:, :-1])
+            self._shifted.append(torch.stack([(comparable & (labels == ids[:, 1:])).sum(), comparable.sum()]))
 
     def _check_devices(self, module: torch.nn.Module, args: tuple[Any, ...]) -> None:
         parameter = next(module.parameters(), None)
@@ -82,10 +85,10 @@ class ModelProbe:
 
     def findings(self) -> list[Finding]:
         found = dict(self._found)
-        if self.device == torch.device("cpu") and (best := backends.choose_device(None)).type != "cpu":
+        if self.device == torch.device("cpu") and (best := choose_device(None)).type != "cpu":
             found["model_device"] = f"The model is on the CPU, and {best} is idle. Call model.to('{best}')."
-        equal, telling = (sum(int(counts[at]) for counts in self._shifted) for at in (0, 1))
-        if telling and equal >= SHIFTED_SHARE * telling:
+        equal, comparable = (sum(int(counts[at]) for counts in self._shifted) for at in (0, 1))
+        if comparable and equal >= SHIFTED_SHARE * comparable:
             found["double_shift"] = (
                 "The labels are shifted twice: they are the next tokens already, and the model shifts them again, so "
                 "it learns to skip a token. Pass labels=input_ids."

@@ -17,12 +17,15 @@ FURTHEST = 200_000  # steps of a schedule that are looked at
 
 class OptimizerProbe:
     def __init__(self, model: ModelProbe) -> None:
-        self.batch, self._model, self._depth = 0, model, 0
+        self.batch = 0
+        self._model = model
+        self._depth = 0
         self._found: dict[str, str] = {}
         self._last_step: dict[int, tuple[int, int]] = {}  # the batch and the forward call, for each optimizer
         self._rates: dict[int, float] = {}  # by batch, for the first optimizer
         self._schedule: Any = None
-        self._schedule_steps, self._fresh_scaler = 0, False
+        self._schedule_steps = 0
+        self._fresh_scaler = False
 
     def install(self, hooks: contextlib.ExitStack) -> None:
         hooks.enter_context(optimizers.register_optimizer_step_pre_hook(self._before_step))
@@ -65,13 +68,15 @@ class OptimizerProbe:
 
     def _zero_at(self, horizon: float) -> float | None:
         """The batch at which the learning rate is, or will be, zero."""
-        batches, rates = list(self._rates), np.array(list(self._rates.values()))
+        batches = list(self._rates)
+        rates = np.array(list(self._rates.values()))
         if len(rates) < 3:
             return None
         if not rates[-2:].any():
             return batches[len(np.trim_zeros(rates, "b"))]
         if lambdas := getattr(self._schedule, "lr_lambdas", None):  # transformers' schedules: plain functions
-            pace, now = self._schedule_steps / self.batch, self._schedule.last_epoch
+            pace = self._schedule_steps / self.batch
+            now = self._schedule.last_epoch
             ahead = range(min(int(horizon * pace), FURTHEST))
             return next((self.batch + n / pace for n in ahead if all(f(now + n) <= 1e-9 for f in lambdas)), None)
         slopes = np.diff(rates[-3:]) / np.diff(batches[-3:])

@@ -13,7 +13,8 @@ PACKAGES = ("fastfeed", "torch", "transformers", "accelerate", "lightning", "war
 
 def wrap(hooks: contextlib.ExitStack, owner: Any, name: str, around: Callable[..., Any]) -> None:
     """Calls go to `around(original, *args, **kwargs)` until `hooks` closes."""
-    original, inherited = getattr(owner, name), name not in vars(owner)
+    original = getattr(owner, name)
+    inherited = name not in vars(owner)
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -25,9 +26,12 @@ def wrap(hooks: contextlib.ExitStack, owner: Any, name: str, around: Callable[..
 
 def callers() -> tuple[str, str]:
     """The nearest module outside `watch` itself, and the nearest `file:line` outside any library."""
-    frame, module, place = inspect.currentframe(), "", ""
+    frame = inspect.currentframe()
+    module = ""
+    place = ""
     while frame is not None and not place:
-        name, file = frame.f_globals.get("__name__", ""), frame.f_code.co_filename
+        name = frame.f_globals.get("__name__", "")
+        file = frame.f_code.co_filename
         if not name.startswith("fastfeed.watching"):
             module = module or name
             if name.partition(".")[0] not in PACKAGES and not file.startswith(LIBRARIES):

@@ -34,7 +34,9 @@ class Loading:
 
 class WaitProbe:
     def __init__(self, model: ModelProbe) -> None:
-        self.seconds, self._model, self._recording = 0.0, model, True
+        self.seconds = 0.0
+        self._model = model
+        self._recording = True
         self._loading: Loading | None = None
         self._seen: collections.Counter[tuple[str, str]] = collections.Counter()
 
@@ -52,7 +54,8 @@ class WaitProbe:
 
     @contextlib.contextmanager
     def unrecorded(self) -> Iterator[None]:
-        before, self._recording = self._recording, False
+        before = self._recording
+        self._recording = False
         try:
             yield
         finally:

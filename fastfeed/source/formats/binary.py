@@ -32,7 +32,8 @@ def _guess_width(path: Path, size: int) -> np.dtype:
     """Read 16 bits at a time, a wider file has a tiny value in every second place. Real text never has."""
     pairs = Stored(path, "<u4", size // 4)
     sample = np.concatenate([pairs[at : at + 4096] for at in np.linspace(0, max(len(pairs) - 4096, 0), 16, dtype=int)])
-    small, negative = sample < LARGEST_VOCABULARY, sample >> 16 == 0xFFFF
+    small = sample < LARGEST_VOCABULARY
+    negative = sample >> 16 == 0xFFFF
     if not sample.any() or np.mean((small | negative)[sample != 0]) < 0.9:  # zeros read alike at any width
         return np.dtype("<u2")
     if small.all() and sample.max() >> 16 and np.median(sample & 0xFFFF) > 255 and sample[1::2].any():
@@ -64,10 +65,13 @@ def megatron(index: Path) -> Tokens:
         raise ValueError(f"{index.name} is no Megatron index that is known (version {version}, dtype code {code})")
     if index.stat().st_size == len(header) - 8 + 12 * sequences:
         raise ValueError(f"{index.name} has no document table, as from fairseq; pass the tokens as an array instead")
-    dtype, at = np.dtype(MEGATRON_DTYPES[code]), len(header)
+    dtype = np.dtype(MEGATRON_DTYPES[code])
+    at = len(header)
     documents = Stored(index, "<i8", boundaries, at + 12 * sequences)[:]
-    lengths, pointers = Stored(index, "<i4", sequences, at)[:], Stored(index, "<i8", sequences, at + 4 * sequences)[:]
-    offsets, data = offsets_of(lengths), index.with_suffix(".bin")
+    lengths = Stored(index, "<i4", sequences, at)[:]
+    pointers = Stored(index, "<i8", sequences, at + 4 * sequences)[:]
+    offsets = offsets_of(lengths)
+    data = index.with_suffix(".bin")
     if (lengths < 0).any() or not np.array_equal(pointers, offsets[:-1] * dtype.itemsize):
         raise ValueError(f"the lengths and offsets in {index.name} disagree; it is damaged")
     if (size := data.stat().st_size) != offsets[-1] * dtype.itemsize:
@@ -85,7 +89,8 @@ def beside(path: Path, suffix: str) -> Path:
 
 def datatrove(path: Path) -> Tokens:
     index, metadata, loss = (beside(path, suffix) for suffix in (".index", ".metadata", ".loss"))
-    ends, size = Stored(index, "<i8", -(-index.stat().st_size // 8))[:], path.stat().st_size
+    ends = Stored(index, "<i8", -(-index.stat().st_size // 8))[:]
+    size = path.stat().st_size
     count = int(ends[-1]) if len(ends) else 0
     stated = metadata.read_bytes().split(b"\n")[0].rpartition(b"|")[2].strip() if metadata.exists() else b""
     widths = [int(stated)] if stated in (b"2", b"4") else [2, 4]
@@ -93,4 +98,4 @@ def datatrove(path: Path) -> Tokens:
         raise ValueError(f"it has {size:,} bytes, and {index.name} claims {count:,} tokens; one of them is truncated")
     offsets = checked_offsets(np.concatenate([[0], ends]), count, "document ends")
     learnt = Stored(loss, "u1", count) if loss.exists() and loss.stat().st_size else None
-    return Tokens(Stored(path, f"<u{width}", count), offsets=offsets, learnt=learnt, on_disk=True)
+    return Tokens(Stored(path, f"<u{width}", count), offsets=offsets, loss_mask=learnt, on_disk=True)

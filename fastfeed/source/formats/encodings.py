@@ -34,15 +34,20 @@ def sniff(head: bytes) -> str | None:
 
 def _eight_bit(path: Path) -> str:
     """UTF-8 if the whole file is; else Windows-1252, if it looks like a western language in that."""
-    decoder, fault = codecs.getincrementaldecoder("utf-8")("surrogateescape"), None
-    line, bad, good, crowded = 1, 0, 0, 0
+    decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
+    fault = None
+    line = 1
+    bad = 0
+    good = 0
+    crowded = 0
     with path.open("rb") as file:
         while True:
             block = file.read(BLOCK)
             text = decoder.decode(block, final=not block)
             for run in () if text.isascii() else re.finditer("[\udc80-\udcff]+", text):
                 fault = fault or line + text.count("\n", 0, run.start())
-                bad, crowded = bad + len(run[0]), crowded + len(run[0]) * (len(run[0]) > 3)
+                bad = bad + len(run[0])
+                crowded = crowded + len(run[0]) * (len(run[0]) > 3)
             good += len(text) - len(text.encode("ascii", "ignore"))
             line += text.count("\n")
             if not block:

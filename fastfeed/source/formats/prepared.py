@@ -8,10 +8,11 @@ import numpy as np
 
 from fastfeed import atomic
 from fastfeed.source.columns import Column
-from fastfeed.source.flat import Joined, Part, Tokens, chunks, offsets_of
+from fastfeed.source.flat import Joined, Sliceable, Tokens, chunks, offsets_of
 from fastfeed.source.formats.stored import checked_offsets
 
-FORMAT, VERSION = "fastfeed", "1"
+FORMAT = "fastfeed"
+VERSION = "1"
 
 
 def write(path: Path, tokens: Tokens, largest_id: int) -> None:
@@ -22,7 +23,7 @@ def write(path: Path, tokens: Tokens, largest_id: int) -> None:
         ("offsets", "I64", len(offsets), 8),
         ("tokens", f"U{8 * dtype.itemsize}", len(tokens.ids), dtype.itemsize),
     ]
-    if tokens.learnt is not None:
+    if tokens.loss_mask is not None:
         tensors.append(("loss_mask", "U8", -(-len(tokens.ids) // 8), 1))
     metadata = {"format": FORMAT, "version": VERSION, "seq_len": str(tokens.row_length())}
     if tokens.tokenizer:
@@ -39,7 +40,7 @@ def write(path: Path, tokens: Tokens, largest_id: int) -> None:
         file.write(offsets.astype("<i8", copy=False).data)
         for _, ids in chunks(tokens.ids):
             file.write(ids.astype(dtype).data)
-        for _, learnt in chunks(tokens.learnt) if tokens.learnt is not None else ():
+        for _, learnt in chunks(tokens.loss_mask) if tokens.loss_mask is not None else ():
             file.write(np.packbits(learnt != 0, bitorder="little").data)
 
 
@@ -58,14 +59,14 @@ def read(tensors: Mapping[str, Column], metadata: Mapping[str, str]) -> Tokens:
     return Tokens(
         ids,
         offsets=checked_offsets(tensors["offsets"].values[:], len(ids), "document offsets"),
-        learnt=_bits(tensors["loss_mask"].values, len(ids)) if "loss_mask" in tensors else None,
+        loss_mask=_bits(tensors["loss_mask"].values, len(ids)) if "loss_mask" in tensors else None,
         seq_len=int(metadata["seq_len"]),
         on_disk=True,
         tokenizer=maker if maker["hash"] else None,
     )
 
 
-def _bits(packed: Part, count: int) -> Part:
+def _bits(packed: Sliceable, count: int) -> Sliceable:
     if len(packed) != -(-count // 8):
         raise ValueError("its loss mask has another length than its tokens; it is damaged")
 

@@ -11,7 +11,10 @@ class Stored:
     """Slices are read, not mapped: a failing disk is then an OSError instead of a crash, and nothing stays resident."""
 
     def __init__(self, path: Path, dtype: npt.DTypeLike, count: int, offset: int = 0) -> None:
-        self.path, self._dtype, self._count, self._offset = path.absolute(), np.dtype(dtype), count, offset
+        self.path = path.absolute()
+        self._dtype = np.dtype(dtype)
+        self._count = count
+        self._offset = offset
         status = path.stat()
         self._identity = status.st_ino, status.st_size
         if count < 0 or offset + count * self._dtype.itemsize > status.st_size:

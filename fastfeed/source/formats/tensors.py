@@ -77,7 +77,8 @@ def safe(path: Path) -> Any:
     _refuse_checkpoint(header)
     columns = {}
     for name, entry in header.items():
-        kind, shape = entry["dtype"], entry["shape"]
+        kind = entry["dtype"]
+        shape = entry["shape"]
         if not shape or not (kind == "BOOL" or (kind[0] in SAFETENSORS_KINDS and kind[1:].isdigit() and kind != "F4")):
             raise ValueError(f"its tensor {name!r} is {kind} {shape}, which is not served; is it a model checkpoint?")
         dtype = np.dtype("?" if kind == "BOOL" else f"<{SAFETENSORS_KINDS[kind[0]]}{int(kind[1:]) // 8}")

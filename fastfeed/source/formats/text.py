@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TextIO
 
-from fastfeed.source.tokenizing import Passage, Recipe, limited, passages_of, text_columns, tokenize
+from fastfeed.source.options import ReadOptions
+from fastfeed.source.tokenizing import Passage, limited, passages_of, text_columns, tokenize
 
 DELIMITERS = ",;\t|"
 HEADER_SEARCH = 50  # rows in which a header may stand below titles
@@ -18,11 +19,11 @@ PIECE = 1 << 16  # characters of plain text that are tokenized at once
 WORD_START = re.compile(r".*\S(?= \S)|.*\S\n(?=\S)", re.DOTALL)
 
 
-def read(path: Path, file: TextIO, recipe: Recipe) -> Any:
+def read(path: Path, file: TextIO, options: ReadOptions) -> Any:
     """JSON is told by content. CSV is told by its name, since prose has commas too."""
     suffix = path.suffix.lower()
     if suffix in (".csv", ".tsv"):
-        return tokenize(passages_of(_csv_records(file, recipe.column), recipe.column), recipe)
+        return tokenize(passages_of(_csv_records(file, options.column), options.column), options)
     start = file.read(PIECE)
     file.seek(0)
     if suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\s*\{\s*"[^"\n]*"\s*:.*(\}[ \t]*(\n|$)|.{4096})', start):
@@ -32,8 +33,8 @@ def read(path: Path, file: TextIO, recipe: Recipe) -> Any:
         if first and isinstance(first[0][1], dict) and "input_ids" in first[0][1]:
             rows = [record if isinstance(record, dict) else {} for _, record in records]
             return {name: [row.get(name) for row in rows] for name in dict.fromkeys(itertools.chain(*rows))}
-        return tokenize(passages_of(records, recipe.column), recipe)
-    return limited(tokenize(_plain(file), recipe))
+        return tokenize(passages_of(records, options.column), options)
+    return limited(tokenize(_plain(file), options))
 
 
 def _plain(file: TextIO) -> Iterator[Passage]:
@@ -79,7 +80,8 @@ def _fits(row: list[str], header: list[str]) -> bool:
 
 def _find_header(file: TextIO, column: str | None) -> tuple[str, int, list[str]]:
     """The delimiter, line and names of the header: the widest row that names a text column and fits the rows below."""
-    candidates, seen = [], []
+    candidates = []
+    seen = []
     for delimiter in DELIMITERS:
         file.seek(0)
         rows: list[tuple[int, list[str]]] = []

@@ -1,0 +1,167 @@
+"""What the kernels take. The Triton, numba and torch versions of a kernel all take the same."""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from fastfeed.backends.jit import as_array
+from fastfeed.constants import IGNORE_INDEX, MIN_BITS
+
+
+class Block(NamedTuple):
+    """The positions that one launch serves: `steps` batches of `rows` rows.
+
+    Row r of step s has position `first + s * stride + r`, and is filler from position `end` on.
+    A position before `end` but past the samples repeats the last one.
+    """
+
+    key: int  # of this epoch's shuffle, or UNSHUFFLED
+    samples: int
+    first: int
+    steps: int
+    rows: int
+    stride: int
+    end: int
+    salt: int = 0  # for what else is random in this epoch, shuffled or not
+
+    @property
+    def bits(self) -> int:
+        """The shuffle permutes the integers of this many bits."""
+        return max(MIN_BITS, (self.samples - 1).bit_length())
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """Every token, end to end. Ids are unsigned, but held in signed tensors because torch can index those anywhere."""
+
+    tokens: torch.Tensor  # int16 or int32 [N]
+    loss_mask: torch.Tensor | None = None  # uint8 [N / 8]: bit i % 8 of byte i // 8 says whether token i is a target
+
+    @property
+    def unsigned(self) -> torch.Tensor:
+        return self.tokens.view(torch.uint16 if self.tokens.dtype == torch.int16 else torch.uint32)
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [self.tokens] if self.loss_mask is None else [self.tokens, self.loss_mask]
+
+    @functools.cached_property
+    def arrays(self) -> tuple[np.ndarray, np.ndarray | None]:
+        """For numba: the unsigned tokens and the loss mask."""
+        return self.unsigned.numpy(), as_array(self.loss_mask)
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Which pieces of the corpus make each sample.
+
+    A *piece* is a run of one document's tokens. Its *span* counts the tokens that may be read: its inputs, and one
+    more if the document goes on, since that token is the last input's target. So a span is at most `seq_len + 1`.
+
+    Without tables, sample i is the piece at `i * seq_len`. With `starts`, it is piece i. With `firsts`, it is a pack.
+    """
+
+    count: int
+    seq_len: int
+    span: int = 0  # of every piece, where there are no tables
+    starts: torch.Tensor | None = None  # int64 [pieces]
+    spans: torch.Tensor | None = None  # int32 [pieces]
+    firsts: torch.Tensor | None = None  # int64 [count + 1]: each pack's first piece
+    columns: torch.Tensor | None = None  # int32 [pieces]: where each piece starts in its pack
+    search_bits: int = 0  # bisection steps that reach any piece of a pack
+
+    @property
+    def tables(self) -> tuple[torch.Tensor | None, ...]:
+        return self.starts, self.spans, self.firsts, self.columns
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [table for table in self.tables if table is not None]
+
+    @functools.cached_property
+    def arrays(self) -> tuple[np.ndarray | None, np.ndarray | None, np.ndarray | None]:
+        """For numba: `starts`, `spans` and `firsts`."""
+        return as_array(self.starts), as_array(self.spans), as_array(self.firsts)
+
+    def to(self, device: torch.device) -> "Samples":
+        starts, spans, firsts, columns = (None if table is None else table.to(device) for table in self.tables)
+        return replace(self, starts=starts, spans=spans, firsts=firsts, columns=columns)
+
+
+class Outputs(NamedTuple):
+    """The place of each tensor in the token gather's buffer, or None where batches do not have it.
+
+    They share one buffer, one below the other, because making three costs a CPU a tenth of a block's time.
+    """
+
+    input_ids: int
+    shift_labels: int
+    labels: int | None = None
+    position_ids: int | None = None
+
+
+@dataclass(frozen=True)
+class BatchFormat:
+    outputs: Outputs
+    pad_id: int
+
+    @functools.cached_property
+    def size(self) -> int:
+        """The tensors in a batch."""
+        return sum(place is not None for place in self.outputs)
+
+
+@dataclass(frozen=True)
+class Field:
+    """One tensor of a column batch. A *word* is one integer of its stored values.
+
+    Row i is `length` words from `i * item + skip`, or with offsets, from `offsets[i] * item` to the next row's.
+    A block is [steps, slot] words. Each slot begins with one batch, whose rows are as long as its longest.
+    """
+
+    values: torch.Tensor | None  # None stands for ones: an attention mask
+    offsets: torch.Tensor | None  # int64 [rows + 1]
+    item: int
+    length: int  # with offsets, of the longest row
+    skip: int = 0
+    bias: int = 0  # added to each word
+    pad: int = 0
+
+
+@dataclass(frozen=True)
+class Masker:
+    """How tokens are chosen for masked language modelling."""
+
+    special: torch.Tensor  # uint8 [vocabulary]: nonzero for the tokens that are never chosen
+    threshold: int  # a token is chosen when its 32-bit hash is below this
+    mask_id: int
+
+
+class LossOptions(NamedTuple):
+    """The options of both losses, under their public names."""
+
+    ignore_index: int = IGNORE_INDEX
+    label_smoothing: float = 0.0
+    z_loss: float = 0.0
+    return_accuracy: bool = False
+    reduction: str = "mean"
+    backend: str = "auto"
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Rows of logits. gradient[i] = gain * weights[i] * d losses[i] / d logits[i]. Both are 0 for an ignored row."""
+
+    logits: torch.Tensor  # [N, width], contiguous; columns from `vocab` on are padding
+    vocab: int
+    targets: torch.Tensor  # int64 [N], contiguous
+    losses: torch.Tensor  # out: [N], in fp32 or float64
+    options: LossOptions
+    gradient: torch.Tensor | None = None  # out: like `logits`, and may be `logits`
+    bias: torch.Tensor | None = None  # [vocab], in the dtype of `losses`
+    weights: torch.Tensor | None = None  # [N], in the dtype of `losses`
+    gain: float = 1.0
+    hits: torch.Tensor | None = None  # out: like `losses`; 1 where the first largest logit is the target's

@@ -1,0 +1,50 @@
+"""The processes of one run under torchrun. Alone, every method does nothing."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fastfeed import launcher
+
+
+class Ranks:
+    def __init__(self, host_group: Any = None) -> None:
+        self.rank, self.size = launcher.rank_and_world_size()
+        self._host_group = host_group
+
+    def wrap(self, model: Any) -> Any:
+        return torch.nn.parallel.DistributedDataParallel(model) if self.size > 1 else model
+
+    def syncing(self, wrapped: Any, now: bool) -> contextlib.AbstractContextManager[Any]:
+        """Gradients need to be averaged only on a step's last batch."""
+        return wrapped.no_sync() if self.size > 1 and not now else contextlib.nullcontext()
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        """In place, on the device."""
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def any(self, flag: bool) -> bool:
+        """Asked among the hosts, so that no device is waited for. It is a barrier too."""
+        if self.size == 1:
+            return flag
+        dist.all_reduce(votes := torch.tensor([int(flag)]), group=self._host_group)
+        return bool(votes)
+
+
+@contextlib.contextmanager
+def joined(device: torch.device) -> Iterator[Ranks]:
+    if launcher.rank_and_world_size()[1] == 1:
+        yield Ranks()
+        return
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    try:
+        yield Ranks(dist.new_group(backend="gloo"))
+    finally:
+        dist.destroy_process_group()

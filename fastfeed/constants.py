@@ -1,0 +1,17 @@
+"""Numbers that every backend shares. Saved feed states depend on all but SLOT_ALIGN, so they can never change."""
+
+IGNORE_INDEX = -100  # the label of a token that is not learnt, as in torch and transformers
+
+# The shuffle
+ROUNDS = 8
+MIN_BITS = 8  # on a smaller domain the Feistel network reaches some orders far more often than others
+MULTIPLIERS = (0x21F0AAAD, 0x735A2D97)  # both under 2^31, so that a 32-bit product never overflows an int64
+LOW_32 = 0xFFFFFFFF
+FILLER = -1  # stands for the sample in a row that only evens out the ranks
+UNSHUFFLED = -1  # stands for the key of a feed that does not shuffle
+
+# Masked language modelling, in tenths of the chosen tokens. The last tenth stays as it is.
+MASK_SHARE = 8
+RANDOM_SHARE = 1
+
+SLOT_ALIGN = 16  # values: each batch of a column starts on a 16-byte boundary, so that stores can be 128 bits wide

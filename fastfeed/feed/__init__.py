@@ -1,0 +1,244 @@
+"""FastFeed: composes a pipeline and its prefetcher, and owns the position."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import torch
+
+from fastfeed import arguments, backends, source
+from fastfeed.arguments import integer, one_of, optional_integer
+from fastfeed.backends.devices import choose_device
+from fastfeed.constants import UNSHUFFLED
+from fastfeed.feed import ranks
+from fastfeed.feed.columns import ColumnPipeline
+from fastfeed.feed.options import Options
+from fastfeed.feed.permutation import hash_key
+from fastfeed.feed.pipeline import Pipeline
+from fastfeed.feed.prefetch import prefetcher
+from fastfeed.feed.residency import HOST
+from fastfeed.feed.schedule import Schedule, Tail
+from fastfeed.feed.state import State
+from fastfeed.feed.tokens import TokenPipeline
+from fastfeed.feed.tokens.samples import MAX_SEQ_LEN
+from fastfeed.notices import notice
+
+
+@dataclass(slots=True)
+class _Cursor:
+    """Each pass moves a cursor of its own, so two passes at once cannot disturb each other."""
+
+    epoch: int = 0
+    position: int = 0
+    started: bool = False  # by a pass; the next pass starts the epoch after
+    requested: bool = False  # by set_epoch; the next pass serves this epoch, even if nothing of it is left
+
+
+class NextPass(NamedTuple):
+    steps: int  # that are left of its epoch
+    samples: int  # that a whole epoch serves, over all ranks
+    samples_a_step: int  # over all ranks
+
+
+class FastFeed:
+    """A DataLoader replacement that keeps the data on the device, and builds batches there.
+
+    `tokens` is rows of ids, one stream of them, a list of documents, a table, a dataset, or paths to any of these. A
+    language-model batch is a dict for `model(**batch)`: `input_ids`, unshifted `labels`, and `shift_labels`. An epoch
+    serves each sample once, in an order that depends only on `seed` and the epoch, and a batch is never overwritten.
+
+    `pad_id`, `eos_id` and `tokenizer` find documents, which are padded to `seq_len` or, with `pack`, share rows.
+    `rank` and `world_size` default to torch.distributed's. docs/api.md lists every argument.
+    """
+
+    batch_sampler = None  # Lightning reads it from any loader that has a `sampler`
+
+    def __init__(
+        self,
+        tokens: Any,
+        batch_size: int,
+        *,
+        seq_len: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+        output: str = "dict",
+        device: torch.device | str | int | None = None,
+        vocab_size: int | None = None,
+        pad_id: int | None = None,
+        eos_id: int | None = None,
+        pack: bool = False,
+        tokenizer: Any = None,
+        token_dtype: Any = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        residency: str = "auto",
+        backend: str = "auto",
+        **dataloader_arguments: Any,
+    ) -> None:
+        arguments.check_dataloader_arguments(dataloader_arguments)
+        self.batch_size = integer("batch_size", batch_size, 1)
+        self.device = choose_device(device)
+        self._seed = integer("seed", seed)
+        self._shuffle = bool(shuffle)
+        self._ranks = ranks.Ranks(optional_integer("rank", rank, 0), optional_integer("world_size", world_size, 1))
+        self._ranks.resolve()
+        self._cursor = _Cursor()
+        self._agreed: tuple[int, int] | None = None  # the last start of a pass that all ranks confirmed
+        if pack and output == "pair":
+            raise ValueError("pack=True needs output='dict': a pair has no position_ids to keep documents apart")
+        reading = source.ReadOptions(
+            pad_id=optional_integer("pad_id", pad_id, -(2**63), 2**63 - 1),
+            eos_id=optional_integer("eos_id", eos_id, 0, 2**32 - 1),
+            tokenizer=arguments.tokenizer(tokenizer),
+            token_dtype=arguments.token_dtype(token_dtype),
+        )
+        options = Options(
+            device=self.device,
+            backend=backends.feed_backend(backend, self.device),
+            residency=one_of("residency", residency, "auto", "device", "host"),
+            output=one_of("output", output, "dict", "pair"),
+            seq_len=optional_integer("seq_len", seq_len, 1, MAX_SEQ_LEN),
+            pack=bool(pack),
+            vocab_size=optional_integer("vocab_size", vocab_size, 1),
+            pad_candidates=reading.pad_candidates,
+        )
+        with torch.inference_mode(False):
+            data = source.read(tokens, reading)
+            if isinstance(data, source.Tokens):
+                self._use(TokenPipeline(data, options, self._seed))
+            else:
+                self._use(ColumnPipeline(data, options))
+        self._tail = Tail.DROPPED if drop_last else self._pipeline.tail
+        len(self)  # refuses data that makes no step
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the data takes."""
+        return sum(tensor.nbytes for tensor in self._pipeline.gather.tensors)
+
+    @property
+    def sampler(self) -> "FastFeed":
+        """The feed itself, for Lightning and other code that calls `loader.sampler.set_epoch`."""
+        return self
+
+    def __len__(self) -> int:
+        """The steps in a whole epoch."""
+        return self._schedule.steps()
+
+    def __iter__(self) -> Iterator[Any]:
+        """One epoch, or what is left of a restored one. Nothing changes until a batch is drawn."""
+        schedule = self._schedule
+        cursor = self._next_cursor()
+        if schedule.world_size > 1 and self._agreed != (cursor.epoch, cursor.position):
+            self._agree(schedule, cursor)
+        if schedule.tail is Tail.UNEVEN and (lost := schedule.left_out(cursor.position)):
+            notice(
+                f"each epoch leaves out its last {lost} sample(s), too few to give all {schedule.world_size} ranks one"
+            )
+        self._cursor = cursor
+        cursor.started = True
+
+        salt = hash_key("salt", self._seed, cursor.epoch)
+        steps_a_block = self._prefetch.steps_a_block(self.batch_size)
+        blocks = schedule.blocks(self._key(cursor.epoch), salt, cursor.position, steps_a_block)
+        stride = schedule.stride
+        samples = schedule.samples
+        for batch in self._prefetch.batches(blocks):
+            position = cursor.position + stride
+            cursor.position = position if position < samples else samples  # min() would add a call to every batch
+            yield batch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass serve `epoch`: from its start, or from the position that was just restored in it."""
+        epoch = integer("epoch", epoch, 0)
+        if self._cursor.started or self._cursor.epoch != epoch:
+            self._cursor = _Cursor(epoch)
+        self._cursor.requested = True
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch handed out: small, JSON-serialisable and versioned."""
+        cursor = self._cursor
+        return State(self._seed, self._shuffle, cursor.epoch, cursor.position, self._pipeline.fingerprint).to_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from `state`, with its seed. The batch size may differ; the data may not."""
+        saved = State.from_dict(state)
+        saved.check_fits(self._pipeline.fingerprint, self._shuffle)
+        pipeline = self._pipeline if saved.seed == self._seed else self._pipeline.reseeded(saved.seed)
+        integer("the state's position", saved.position, 0, pipeline.count)
+        if pipeline is not self._pipeline:
+            self._use(pipeline)
+        self._seed = saved.seed
+        self._cursor = _Cursor(saved.epoch, saved.position)
+        self._agreed = None
+
+    def __repr__(self) -> str:
+        """Accounts for every token of the next epoch."""
+        schedule = self._schedule
+        unreached = schedule.dropped(self._key(self._next_cursor().epoch))
+        dropped = self._pipeline.order.samples(unreached, HOST).numpy().ravel()
+        staging = " from the host" if self._pipeline.placement.staged else ""
+        sharding = f" on {schedule.world_size} ranks" if schedule.world_size > 1 else ""
+        facts = [
+            f"on {self.device}{staging}",
+            f"{self.nbytes:,} bytes",
+            f"{schedule.samples:,} samples",
+            f"{len(self):,} steps of {self.batch_size}{sharding}",
+            *self._pipeline.summary(dropped, schedule.filler()),
+        ]
+        return f"FastFeed({', '.join(facts)})"
+
+    # What fastfeed's integrations ask of a feed. These are not public API.
+
+    def next_pass(self) -> NextPass:
+        schedule = self._schedule
+        steps = schedule.steps(self._next_cursor().position)
+        return NextPass(steps, schedule.samples - schedule.left_out(), schedule.stride)
+
+    def for_evaluation(self) -> Self:
+        """The same data, unshuffled, with a cursor of its own and the tail that accelerate expects."""
+        other = copy.copy(self)
+        other._shuffle = False
+        other._cursor = _Cursor()
+        other._agreed = None
+        if self._tail is not Tail.DROPPED and self._schedule.world_size > 1:
+            other._tail = Tail.PADDED
+        return other
+
+    def _use(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        self._prefetch = prefetcher(pipeline, self.device)
+
+    def _agree(self, schedule: Schedule, start: _Cursor) -> None:
+        facts = {
+            "data": self._pipeline.fingerprint,
+            "seed": self._seed,
+            "shuffle": self._shuffle,
+            "batch_size": self.batch_size,
+            "drop_last": self._tail is Tail.DROPPED,
+            "the epoch and position": [start.epoch, start.position],
+            "where the last pass ended": self._cursor.position if self._cursor.started else None,
+        }
+        ranks.agree(schedule.rank, schedule.world_size, facts)
+        self._agreed = start.epoch, start.position
+
+    @property
+    def _schedule(self) -> Schedule:
+        schedule = Schedule(self._pipeline.count, self.batch_size, *self._ranks.resolve(), self._tail)
+        if schedule.steps() == 0:
+            raise ValueError(
+                f"{schedule.samples} samples make no batch of {self.batch_size} on {schedule.world_size} rank(s); "
+                "lower batch_size, unset drop_last or add data"
+            )
+        return schedule
+
+    def _next_cursor(self) -> _Cursor:
+        cursor = self._cursor
+        if cursor.started or not (cursor.requested or self._schedule.steps(cursor.position)):
+            return _Cursor(cursor.epoch + 1)
+        return cursor
+
+    def _key(self, epoch: int) -> int:
+        return hash_key(self._seed, epoch) if self._shuffle else UNSHUFFLED

@@ -1,0 +1,116 @@
+"""The shuffle: a pure function (key, position) -> sample, with no stored permutation.
+
+A Feistel network permutes the integers below a power of two. One that lands past the last sample is fed through
+again until it lands inside ("cycle walking"), which leaves a permutation of the samples. With 200 samples, say, the
+network permutes 0 to 255; if it sends 7 to 231 and 231 to 42, then position 7 serves sample 42.
+
+kernels/order.py is the same function for the GPU.
+"""
+
+import hashlib
+from typing import Any
+
+import numpy as np
+import torch
+from numba.extending import register_jitable
+
+from fastfeed.backends.jit import compiled
+from fastfeed.backends.kernel import Kernel
+from fastfeed.backends.operands import Block
+from fastfeed.constants import FILLER, LOW_32, MULTIPLIERS, ROUNDS, UNSHUFFLED
+
+TABLE_BITS = 16  # up to here torch walks by look-up, since small domains need up to 255 rounds of walking
+
+
+def hash_key(*values: int | str) -> int:
+    """63 bits that depend on every value, so that (seed 0, epoch 1) is unrelated to (seed 1, epoch 0)."""
+    digest = hashlib.blake2b(",".join(map(str, values)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
+
+
+@register_jitable
+def avalanche(x: Any) -> Any:
+    """A 32-bit hash. Like `_permute`, it takes ints, int64 tensors, or numba's int64."""
+    x = (x ^ (x >> 16)) * MULTIPLIERS[0] & LOW_32
+    x = (x ^ (x >> 15)) * MULTIPLIERS[1] & LOW_32
+    return x ^ (x >> 15)
+
+
+@register_jitable
+def _round_key(key: int, index: int) -> int:
+    return avalanche(avalanche((key + index) & LOW_32) ^ (key >> 32))
+
+
+@register_jitable
+def _round_keys(key: int) -> tuple[int, ...]:
+    """One for each of ROUNDS. numba keeps a tuple in registers, and can build one only by spelling it out."""
+    first = _round_key(key, 0), _round_key(key, 1), _round_key(key, 2), _round_key(key, 3)
+    return (*first, _round_key(key, 4), _round_key(key, 5), _round_key(key, 6), _round_key(key, 7))
+
+
+@register_jitable
+def _permute(x: Any, keys: tuple[int, ...], bits: int) -> Any:
+    low_bits = bits // 2
+    low_mask = (1 << low_bits) - 1
+    high_mask = (1 << (bits - low_bits)) - 1
+    high = x >> low_bits
+    low = x & low_mask
+    for index in range(0, ROUNDS, 2):
+        high = high ^ (avalanche(low ^ keys[index]) & high_mask)
+        low = low ^ (avalanche(high ^ keys[index + 1]) & low_mask)
+    return (high << low_bits) | low
+
+
+@compiled
+def _walk(out: np.ndarray, bits: int, key: int, samples: int, first: int, stride: int, end: int) -> int:
+    """Fill `out`, which is [steps, rows], with a block's samples. Returns the longest walk."""
+    for step in range(out.shape[0]):
+        for row in range(out.shape[1]):
+            position = first + step * stride + row
+            out[step, row] = min(position, samples - 1) if position < end else FILLER
+    if key == UNSHUFFLED:
+        return 0
+    flat = out.ravel()
+    keys = _round_keys(key)
+    for at in range(len(flat)):  # apart from the walks, so that it vectorizes
+        flat[at] = FILLER if flat[at] == FILLER else _permute(flat[at], keys, bits)
+    longest = 1
+    for at in range(len(flat)):
+        walked = 1
+        while flat[at] >= samples:
+            flat[at] = _permute(flat[at], keys, bits)
+            walked += 1
+        longest = max(longest, walked)
+    return longest
+
+
+def _on_host(block: Block) -> tuple[np.ndarray, int]:
+    out = np.empty((block.steps, block.rows), np.int64)
+    return out, _walk(out, block.bits, block.key, block.samples, block.first, block.stride, block.end)
+
+
+def with_numba(block: Block, device: torch.device) -> torch.Tensor:
+    """The sample in each of a block's rows, or FILLER: int64 [steps, rows]."""
+    samples, _ = _on_host(block)
+    return torch.from_numpy(samples)
+
+
+def with_torch(block: Block, device: torch.device) -> torch.Tensor:
+    """The host works out how long the longest walk is, so it never has to ask the device."""
+    _, longest = _on_host(block)
+    steps = torch.arange(block.steps, device=device)[:, None]
+    position = block.first + steps * block.stride + torch.arange(block.rows, device=device)
+    is_filler = position >= block.end
+    x = position.clamp(max=block.samples - 1).masked_fill(is_filler, 0)
+
+    keys = _round_keys(block.key)
+    table = None
+    if longest and block.bits <= TABLE_BITS:
+        table = _permute(torch.arange(1 << block.bits, device=device), keys, block.bits)
+    for walked in range(longest):
+        moved = _permute(x, keys, block.bits) if table is None else table[x]
+        x = torch.where(x >= block.samples, moved, x) if walked else moved
+    return x.masked_fill(is_filler, FILLER)
+
+
+SHUFFLE = Kernel("fastfeed.kernels.order:shuffle", with_torch, with_numba)

@@ -1,0 +1,115 @@
+"""Run a pipeline ahead of the training loop. The only module that touches streams, events and threads."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import torch
+
+from fastfeed.backends.operands import Block
+from fastfeed.feed.pipeline import Filled, Pipeline
+
+Item = TypeVar("Item")
+
+CPU_BLOCK_BYTES = 15 << 18  # 20 batches of 16 x 512 share the cost of a call; from 4 MB on, numpy allocates slowly
+DEVICE_BLOCK_BYTES = 32 << 20  # two blocks are alive at a time
+MAX_BLOCK_STEPS = 64  # by here a launch costs each batch less than its views do
+
+
+def _one_ahead(items: Iterator[Item]) -> Generator[Item]:
+    """Yields each item only after the next one has been asked for."""
+    ahead = next(items, None)
+    while ahead is not None:
+        item = ahead
+        ahead = next(items, None)
+        yield item
+
+
+def _in_background(make: Callable[[Block], Item], blocks: Iterable[Block]) -> Generator[Item]:
+    """The thread belongs to this pass, and ends with it. An error in it is raised here, when its block is due."""
+    with ThreadPoolExecutor(1, "fastfeed") as worker:
+        for future in _one_ahead(worker.submit(make, block) for block in blocks):
+            yield future.result()
+
+
+def _moved(filled: Filled, move: Callable[[torch.Tensor], torch.Tensor]) -> Filled:
+    return filled._replace(buffers={name: move(buffer) for name, buffer in filled.buffers.items()})
+
+
+class Inline:
+    """Fill each block on the caller's stream. Data that stays on the host is gathered in a thread, a block ahead."""
+
+    def __init__(self, pipeline: Pipeline, device: torch.device) -> None:
+        self._pipeline = pipeline
+        self._device = device
+
+    def steps_a_block(self, rows: int) -> int:
+        budget = CPU_BLOCK_BYTES if self._device.type == "cpu" else DEVICE_BLOCK_BYTES
+        return max(1, min(MAX_BLOCK_STEPS, budget // (rows * self._pipeline.gather.row_bytes)))
+
+    def batches(self, blocks: Iterable[Block]) -> Iterator[Any]:
+        ready = self._staged(blocks) if self._pipeline.placement.staged else map(self._fill, blocks)
+        return itertools.chain.from_iterable(map(self._pipeline.gather.split, ready))
+
+    def _staged(self, blocks: Iterable[Block]) -> Iterator[Filled]:
+        with contextlib.closing(_in_background(self._fill, blocks)) as ready:
+            for filled in ready:
+                with torch.inference_mode(False):
+                    filled = _moved(filled, lambda buffer: buffer.to(self._device))
+                yield filled
+
+    def _fill(self, block: Block) -> Filled:
+        if not torch.is_inference_mode_enabled():
+            return self._pipeline.fill(block)
+        with torch.inference_mode(False):  # the block's later batches may be trained on
+            return self._pipeline.fill(block)
+
+
+class SideStream(Inline):
+    """Fill each block on a stream of its own, one block ahead. Nothing here makes the host wait for the device.
+
+    Every block is a new allocation, so the only hazards are a read that comes too early and memory that the caching
+    allocator hands out again too soon. Waits prevent the first, and `record_stream` the second. Pinned buffers are
+    new too: torch's allocator for them reuses one only after its copy has ended.
+    """
+
+    def __init__(self, pipeline: Pipeline, device: torch.device) -> None:
+        super().__init__(pipeline, device)
+        self._stream = torch.cuda.Stream(device)
+        self._stream.wait_stream(torch.cuda.current_stream(device))  # for the upload
+        if not pipeline.placement.staged:
+            for tensor in pipeline.gather.tensors:
+                tensor.record_stream(self._stream)  # the feed may be dropped while a block is being filled
+
+    def batches(self, blocks: Iterable[Block]) -> Iterator[Any]:
+        if self._pipeline.placement.staged:
+            ahead = _in_background(self._launch, blocks)
+        else:
+            ahead = _one_ahead(map(self._launch, blocks))
+        index = self._device.index
+        with contextlib.closing(ahead):
+            for filled, done in ahead:
+                waiting_stream = None
+                for batch in self._pipeline.gather.split(filled):
+                    # The caller may change streams between two batches. This is the cheapest public way to ask.
+                    current = torch.accelerator.current_stream(index).stream_id
+                    if current != waiting_stream:
+                        waiting_stream = current
+                        consumer = torch.cuda.current_stream(index)
+                        consumer.wait_event(done)
+                        for buffer in filled.buffers.values():
+                            buffer.record_stream(consumer)
+                    yield batch
+
+    def _launch(self, block: Block) -> tuple[Filled, torch.cuda.Event]:
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            filled = self._fill(block)
+            if self._pipeline.placement.staged:
+                filled = _moved(filled, lambda buffer: buffer.pin_memory().to(self._device, non_blocking=True))
+            return filled, self._stream.record_event()
+
+
+def prefetcher(pipeline: Pipeline, device: torch.device) -> Inline:
+    return SideStream(pipeline, device) if device.type == "cuda" else Inline(pipeline, device)

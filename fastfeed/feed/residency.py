@@ -1,0 +1,73 @@
+"""Decide whether the data lives on the device or stays on the host, and make room for it there."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+
+from fastfeed.backends import Backend
+from fastfeed.backends.devices import CPU, free_bytes
+from fastfeed.backends.kernel import Kernel
+from fastfeed.feed.options import Options
+from fastfeed.notices import notice
+
+SHARE_OF_TOTAL = 0.25  # the model, its optimizer and its activations need the rest
+SHARE_OF_FREE = 0.5
+
+
+class DoesNotFit(MemoryError, ValueError):
+    """The data is larger than the device's free memory."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where the data lives, and the backend that builds batches there."""
+
+    device: torch.device
+    backend: Backend
+    staged: bool = False  # whether a thread builds the batches on the host, and then sends them to the feed's device
+
+    def run(self, kernel: Kernel, *arguments: Any) -> Any:
+        return kernel.run(self.backend, self.device, *arguments)
+
+
+HOST = Placement(CPU, Backend.NUMBA, staged=True)
+
+
+def place(nbytes: int, on_disk: bool, options: Options) -> Placement:
+    if _stays_on_host(nbytes, on_disk, options.residency, options.device):
+        return HOST
+    return Placement(options.device, options.backend)
+
+
+def _stays_on_host(nbytes: int, on_disk: bool, residency: str, device: torch.device) -> bool:
+    if device.type == "meta" or (device.type == "cpu" and not on_disk):
+        return False  # there is nowhere else
+    if residency != "auto":
+        return residency == "host"
+    total = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
+    free = free_bytes(device)
+    if free is None or nbytes <= min(SHARE_OF_TOTAL * total, SHARE_OF_FREE * free):
+        return False
+    notice(
+        f"the data ({nbytes:,} bytes) would crowd out the model on {device} ({free:,} bytes free), so it stays "
+        f"{'on disk' if on_disk else 'in host memory'} and is read ahead; pass residency='device' to load it anyway"
+    )
+    return True
+
+
+def allocate(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    needed = count * dtype.itemsize
+    free = free_bytes(device)
+    cure = "pass it as a file or a memory map" if device.type == "cpu" else "pass residency='host'"
+    problem = DoesNotFit(f"the data needs {needed:,} bytes on {device} and {free or 0:,} are free; {cure}")
+    if free is not None and needed > free:
+        raise problem
+    if device.type == "cpu" and count:  # numpy asks for huge pages, which save a shuffled read its TLB misses
+        return torch.from_numpy(np.empty(needed, np.uint8)).view(dtype)
+    try:
+        return torch.empty(count, dtype=dtype, device=device)
+    except torch.OutOfMemoryError as error:  # enough in total, but not in one piece
+        raise problem from error

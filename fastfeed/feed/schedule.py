@@ -1,0 +1,75 @@
+"""Deal an epoch's positions into steps, each step among the ranks, and one rank's steps into blocks."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum
+
+from fastfeed.backends.operands import Block
+
+
+class Tail(Enum):
+    """What becomes of the samples that are too few for a last full step."""
+
+    DROPPED = "dropped"
+    FILLED = "filled"  # shared out evenly, with a filler row for each rank that gets one less
+    UNEVEN = "uneven"  # shared out evenly, or dropped if some rank would get none
+    PADDED = "padded"  # repeats make a full step of it, as accelerate's gather_for_metrics expects
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A step takes consecutive positions, so the steps depend only on `batch_size * world_size`.
+
+    With 7 samples and 2 ranks of 2 rows, the first step gives rank 0 positions 0 and 1, and rank 1 positions 2 and 3.
+    The tail gives rank 0 positions 4 and 5, and rank 1 position 6.
+    """
+
+    samples: int
+    batch_size: int
+    rank: int
+    world_size: int
+    tail: Tail
+
+    @property
+    def stride(self) -> int:
+        """The samples that one full step takes."""
+        return self.batch_size * self.world_size
+
+    def left_out(self, position: int = 0) -> int:
+        """The samples that an epoch never reaches, going on from `position`."""
+        rest = (self.samples - position) % self.stride
+        too_few = self.tail is Tail.UNEVEN and rest < self.world_size
+        return rest if self.tail is Tail.DROPPED or too_few else 0
+
+    def steps(self, position: int = 0) -> int:
+        """The steps left in an epoch, after `position` samples."""
+        return -(-(self.samples - position - self.left_out(position)) // self.stride)
+
+    def filler(self) -> int:
+        """The filler rows of a whole epoch, over all ranks."""
+        return -(self.samples % self.stride) % self.world_size if self.tail is Tail.FILLED else 0
+
+    def blocks(self, key: int, salt: int, position: int, steps_a_block: int) -> Iterator[Block]:
+        full_steps, rest = divmod(self.samples - position, self.stride)
+        if rest and self.tail is Tail.PADDED:
+            full_steps += 1
+        stride = self.stride
+        end = position + full_steps * stride
+        own_first = position + self.rank * self.batch_size
+        for step in range(0, full_steps, steps_a_block):
+            steps = min(steps_a_block, full_steps - step)
+            yield Block(key, self.samples, own_first + step * stride, steps, self.batch_size, stride, end, salt)
+        if self.steps(position) > full_steps:
+            yield self._short_step(key, salt, rest)
+
+    def _short_step(self, key: int, salt: int, rest: int) -> Block:
+        share, extra = divmod(rest, self.world_size)  # the first `extra` ranks get one more
+        first = self.samples - rest + self.rank * share + min(self.rank, extra)
+        own_rows = share + (self.rank < extra)
+        rows = share + (extra > 0) if self.tail is Tail.FILLED else own_rows
+        return Block(key, self.samples, first, 1, rows, self.stride, first + own_rows, salt)
+
+    def dropped(self, key: int) -> Block:
+        """The positions that a whole epoch does not reach."""
+        count = self.left_out()
+        return Block(key, self.samples, first=self.samples - count, steps=1, rows=count, stride=0, end=self.samples)

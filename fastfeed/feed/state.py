@@ -1,0 +1,80 @@
+"""The saved form of a feed's place. docs/feed.md describes the format."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from fastfeed.source.flat import Sliceable, Tokens, probes
+from fastfeed.source.table import Table
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class State:
+    seed: int
+    shuffle: bool
+    epoch: int
+    position: int  # samples of this epoch that all ranks together have handed out
+    data: dict[str, Any]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"version": VERSION, **asdict(self)}
+
+    @staticmethod
+    def from_dict(saved: Mapping[str, Any]) -> "State":
+        if not isinstance(saved, Mapping):
+            raise TypeError(f"the state is a {type(saved).__name__}; pass the dict that state_dict() returned")
+        if saved.get("version", VERSION) != VERSION:
+            raise ValueError(f"the state has version {saved['version']!r}, and this is {VERSION}; upgrade fastfeed")
+        kinds = {"version": int, "seed": int, "shuffle": bool, "epoch": int, "position": int, "data": dict}
+        for name, kind in kinds.items():
+            if type(saved.get(name)) is not kind or (name in ("epoch", "position") and saved[name] < 0):
+                raise ValueError(f"the state's {name!r} is {saved.get(name)!r}; pass what state_dict() returned")
+        return State(**{field.name: saved[field.name] for field in fields(State)})
+
+    def check_fits(self, data: dict[str, Any], shuffle: bool) -> None:
+        saved = {**self.data, "shuffle": self.shuffle}
+        here = {**data, "shuffle": shuffle}
+        if saved != here:
+            names = [name for name in {**saved, **here} if saved.get(name) != here.get(name)]
+            changes = ", ".join(f"{name} was {saved.get(name)} and is {here.get(name)}" for name in names)
+            raise ValueError(f"the state was saved for other data ({changes}); build the feed as it was built then")
+
+
+def digest(*parts: Sliceable | None) -> str:
+    """A hash of evenly spaced values. It does not depend on their width, so a corpus may be saved again narrower."""
+    sample = hashlib.blake2b(digest_size=8)
+    for part in parts:
+        if part is not None:
+            for _, values in probes(part):
+                sample.update(np.asarray(values.real, "<f8").tobytes())
+    return sample.hexdigest()
+
+
+def fingerprint_tokens(source: Tokens, seq_len: int, pack: bool) -> dict[str, Any]:
+    """What a state must match. Rows count as documents of one length, since both are served alike."""
+    size = len(source.ids)
+    offsets = source.offsets
+    documents = size // source.width if source.width else 0 if offsets is None else len(offsets) - 1
+    ragged = offsets is not None and np.diff(offsets).max() * documents != size
+    sample = digest(source.ids, offsets if ragged else None, source.loss_mask)
+    return {"tokens": size, "documents": documents, "seq_len": seq_len, "pack": pack, "sample": sample}
+
+
+def fingerprint_table(table: Table) -> dict[str, Any]:
+    """The order of the columns does not count, and nor does how they are stored."""
+    columns = sorted(table.columns.items(), key=lambda item: str(item[0]))
+    windows = table.windows
+    parts = [part for _, column in columns for part in (column.values, column.offsets)]
+    return {
+        "rows": table.samples,
+        "columns": {str(name): list(column.shape) for name, column in columns},
+        "by_length": table.by_length,
+        "masking": table.masking and table.masking.probability,
+        "windows": windows and [windows.past, windows.future, windows.stride],
+        "sample": digest(*parts, windows.offsets if windows else None),
+    }

@@ -1,0 +1,92 @@
+"""Cut the flat corpus into samples: rows, stretches of a stream, documents or packs."""
+
+import numpy as np
+import torch
+
+from fastfeed.backends.jit import compiled
+from fastfeed.backends.operands import Samples
+from fastfeed.feed.tokens import packing
+from fastfeed.source.flat import Tokens
+
+MAX_SEQ_LEN = 1 << 24  # columns are int32, and a launch grid holds 65,535 runs of 1024
+
+
+class Layout:
+    """How a source is cut. It keeps only the documents' offsets, to pack them again for another seed."""
+
+    def __init__(self, source: Tokens, seq_len: int | None, pack: bool) -> None:
+        self._size = len(source.ids)
+        self._pack = pack
+        if self._size == 0:
+            raise ValueError("tokens holds no token; there is nothing to serve")
+        self.seq_len = seq_len or source.row_length()
+        if self.seq_len > MAX_SEQ_LEN:
+            raise ValueError(f"rows would be {self.seq_len:,} tokens long; pass a seq_len up to {MAX_SEQ_LEN:,}")
+        self._is_stream = source.is_stream
+        if self._is_stream and pack:
+            raise ValueError("pack=True needs documents, and this is one stream; pass the eos_id that ends each one")
+        if self._is_stream and self._size <= self.seq_len:
+            raise ValueError(
+                f"the stream has {self._size} tokens, and one sample of seq_len={self.seq_len} needs one more than "
+                "that; lower seq_len"
+            )
+        evenly_spaced = self._is_stream or (source.width == self.seq_len and not pack)
+        self._offsets = None if evenly_spaced else source.boundaries()
+        self.leftover = (self._size - 1) % self.seq_len if self._is_stream else 0  # tokens that no sample reaches
+
+    def cut(self, seed: int) -> Samples:
+        """The samples, with their tables on the host."""
+        seq_len = self.seq_len
+        if self._is_stream:
+            return Samples((self._size - 1) // seq_len, seq_len, span=seq_len + 1)
+        if self._offsets is None:
+            return Samples(self._size // seq_len, seq_len, span=seq_len)
+        count = _split(self._offsets, seq_len, np.empty(0, np.int64), np.empty(0, np.int32))
+        starts = np.empty(count, np.int64)
+        spans = np.empty(count, np.int32)
+        _split(self._offsets, seq_len, starts, spans)
+        if not self._pack:
+            return Samples(count, seq_len, starts=torch.from_numpy(starts), spans=torch.from_numpy(spans))
+        return packs(packing.plan(starts, spans, seq_len, seed), seq_len)
+
+
+def packs(plan: packing.Plan, seq_len: int) -> Samples:
+    most_pieces = int(np.diff(plan.firsts).max())
+    return Samples(
+        count=len(plan.firsts) - 1,
+        seq_len=seq_len,
+        starts=torch.from_numpy(plan.starts),
+        spans=torch.from_numpy(plan.spans),
+        firsts=torch.from_numpy(plan.firsts),
+        columns=torch.from_numpy(plan.columns),
+        search_bits=(most_pieces - 1).bit_length(),
+    )
+
+
+def inputs_a_row(samples: Samples) -> np.ndarray:
+    """The tokens in each sample's row. The tables must be on the host."""
+    if samples.spans is None:
+        return np.broadcast_to(samples.seq_len, samples.count)
+    if samples.firsts is None or samples.columns is None:
+        return np.minimum(samples.spans.numpy(), samples.seq_len)
+    last = samples.firsts.numpy()[1:] - 1
+    return np.minimum(samples.columns.numpy()[last] + samples.spans.numpy()[last], samples.seq_len)
+
+
+@compiled
+def _split(offsets: np.ndarray, seq_len: int, starts: np.ndarray, spans: np.ndarray) -> int:
+    """Cut documents into pieces that hold each target once. Returns their number, and fills tables that have room.
+
+    An empty document makes no piece. Nor does a long one's last token alone: the piece before serves it as a target.
+    """
+    count = 0
+    for document in range(len(offsets) - 1):
+        start = offsets[document]
+        end = offsets[document + 1]
+        while start < end - 1 or start == offsets[document] < end:
+            if count < len(starts):
+                starts[count] = start
+                spans[count] = min(end - start, seq_len + 1)
+            start += seq_len
+            count += 1
+    return count

@@ -1,0 +1,140 @@
+"""The token gather on a CPU. See with_torch.py for the shapes."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+from fastfeed.backends.jit import compiled
+from fastfeed.backends.operands import BatchFormat, Corpus, Samples
+from fastfeed.constants import FILLER, IGNORE_INDEX
+
+LINE = 64  # bytes; a store that crosses a cache line costs two
+AHEAD = 4  # rows: shuffled reads miss the cache, and this is about how long a miss takes
+PREFETCH_BYTES = 1024  # of a row; from there on the CPU's own prefetcher has caught on
+
+
+def gather(chosen: torch.Tensor, corpus: Corpus, samples: Samples, batch_format: BatchFormat) -> torch.Tensor:
+    rows = chosen.numpy()
+    memory = np.empty(batch_format.size * rows.size * samples.seq_len + LINE // 8, np.int64)
+    skip = _fill(
+        memory,
+        *batch_format.outputs,
+        rows,
+        *corpus.arrays,
+        *samples.arrays,
+        samples.seq_len,
+        samples.span,
+        batch_format.pad_id,
+    )
+    return torch.from_numpy(memory[skip : skip - LINE // 8].reshape(-1, samples.seq_len))
+
+
+@intrinsic
+def _prefetch(_: Any, address: Any) -> Any:
+    """Ask for the cache line at an address, without waiting for it. It cannot fault."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointer = ir.IntType(8).as_pointer()
+        word = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(arguments[0], pointer), word(0), word(3), word(1)])
+
+    return types.void(types.intp), generate
+
+
+@compiled
+def _copy(tokens: np.ndarray, start: int, count: int, out: np.ndarray, cell: int, second_cell: int | None) -> None:
+    """Unsigned indices save numba its check for negative ones, which lets the loop vectorize."""
+    for at in range(count):
+        token = tokens[np.uint64(start + at)]
+        out[np.uint64(cell + at)] = token
+        if second_cell is not None:
+            out[np.uint64(second_cell + at)] = token
+
+
+@compiled
+def _ignore_masked(loss_mask: np.ndarray | None, start: int, count: int, out: np.ndarray, cell: int) -> None:
+    if loss_mask is not None:
+        for at in range(count):
+            if not loss_mask[(start + at) >> 3] >> ((start + at) & 7) & 1:
+                out[cell + at] = IGNORE_INDEX
+
+
+@compiled
+def _count_up(out: np.ndarray, cell: int, count: int) -> None:
+    for at in range(count):
+        out[np.uint64(cell + at)] = at
+
+
+@compiled
+def _fill(
+    out: np.ndarray,
+    input_ids: int,
+    shift_labels: int,
+    labels: int | None,
+    position_ids: int | None,
+    samples: np.ndarray,
+    tokens: np.ndarray,
+    loss_mask: np.ndarray | None,
+    starts: np.ndarray | None,
+    spans: np.ndarray | None,
+    firsts: np.ndarray | None,
+    seq_len: int,
+    span: int,
+    pad_id: int,
+) -> int:
+    """Fill `out` from its first whole cache line on. Returns the cells that it skipped to get there.
+
+    numba prunes a branch on None only where that test stands alone, so some `if`s are nested.
+    """
+    chosen = samples.ravel()
+    skip = int(-np.intp(out.ctypes.data) % LINE // 8)
+    size = len(chosen) * seq_len  # of one output
+    for row in range(len(chosen)):
+        if starts is None and row + AHEAD < len(chosen):
+            address = np.intp(tokens.ctypes.data) + chosen[row + AHEAD] * seq_len * tokens.itemsize
+            for line in range(0, min(span * tokens.itemsize, PREFETCH_BYTES) + LINE, LINE):  # it starts inside a line
+                _prefetch(address + line)
+        sample = chosen[row]
+        first_piece = sample
+        end_piece = sample if sample == FILLER else sample + 1
+        if firsts is not None:  # noqa: SIM102
+            if sample != FILLER:
+                first_piece = firsts[sample]
+                end_piece = firsts[sample + 1]
+
+        cell = skip + row * seq_len
+        end = cell + seq_len
+        for piece in range(first_piece, end_piece):
+            start = piece * seq_len
+            if starts is not None:
+                start = starts[piece]
+            if spans is not None:
+                span = spans[piece]
+            count = min(span, seq_len)
+            if labels is None:
+                _copy(tokens, start, count, out, input_ids * size + cell, None)
+            else:
+                _copy(tokens, start, count, out, input_ids * size + cell, labels * size + cell)
+                _ignore_masked(loss_mask, start, count, out, labels * size + cell)
+                if position_ids is not None:
+                    out[labels * size + cell] = IGNORE_INDEX  # or the document before would learn to predict it
+                    _count_up(out, position_ids * size + cell, count)
+            out[shift_labels * size + cell + count - 1] = IGNORE_INDEX  # unless the document goes on
+            _copy(tokens, start + 1, span - 1, out, shift_labels * size + cell, None)
+            _ignore_masked(loss_mask, start + 1, span - 1, out, shift_labels * size + cell)
+            cell += count
+
+        if cell < end:
+            out[input_ids * size + cell : input_ids * size + end] = pad_id
+            out[shift_labels * size + cell : shift_labels * size + end] = IGNORE_INDEX
+            if labels is not None:
+                out[labels * size + cell : labels * size + end] = IGNORE_INDEX
+            if position_ids is not None:
+                _count_up(out, position_ids * size + cell, end - cell)
+    return skip

@@ -1,0 +1,26 @@
+"""This process's place among the ranks, as torch.distributed or a launcher such as torchrun states it."""
+
+import os
+
+import torch.distributed as dist
+
+
+def process_group() -> tuple[int, int] | None:
+    """The rank and world size of the process group, if it has started."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return None
+
+
+def rank_and_world_size() -> tuple[int, int]:
+    """The process group's, or else those that a launcher has promised it."""
+    if started := process_group():
+        return started
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    return 0, 1
+
+
+def local_rank() -> int:
+    rank, _ = rank_and_world_size()
+    return int(os.environ.get("LOCAL_RANK", rank))

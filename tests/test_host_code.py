@@ -18,7 +18,7 @@ def card():
     from tests.gpusim.cuda import Card
 
     with contextlib.ExitStack() as stack:
-        yield lambda **options: stack.enter_context(Card(**options))
+        yield lambda **options: stack.enter_context(Card(**options)).past_first_use()
 
 
 def whole_steps(device, dtype, backend="auto"):
@@ -109,13 +109,11 @@ def test_out_dtype_is_used_only_where_it_exists(card, monkeypatch, capability, h
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize(("capability", "compiler"), [((6, 1), True), ((9, 0), False)])
-def test_a_card_that_triton_cannot_serve_gets_the_torch_backend(card, monkeypatch, capability, compiler):
-    simulated = card(capability=capability)
-    monkeypatch.setattr(toolchain, "has_c_compiler", lambda: compiler)
+def test_a_card_that_is_too_old_for_triton_gets_the_torch_backend(card):
+    simulated = card(capability=(6, 1))
     feed = FastFeed(numbered(5), 2, shuffle=False)
     assert feed.device == torch.device("cuda", 0) and numbers(feed) == list(range(5)) and not simulated.launches
-    with pytest.raises(ValueError, match="capability 6.1" if compiler else "C compiler"):
+    with pytest.raises(ValueError, match=r"capability 6\.1"):
         FastFeed(numbered(5), 2, backend="triton")
 
 

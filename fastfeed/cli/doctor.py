@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import re
 import subprocess
 import warnings
 from dataclasses import asdict, dataclass
@@ -11,11 +12,15 @@ import torch
 
 import fastfeed
 from fastfeed import backends
-from fastfeed.backends import devices, toolchain
+from fastfeed.backends import devices, fast_paths, toolchain
+from fastfeed.backends.fast_paths import Failure, FastPath, Kernel
 from fastfeed.cli import selftest
+from fastfeed.feed.tokens.gather import GATHER
+from fastfeed.loss.rows import CROSS_ENTROPY
 
 OLDEST_DRIVER = {"11": 450, "12": 525, "13": 580}  # for each major version of CUDA
-INSTALL = "install a torch that suits it, from https://pytorch.org/get-started/locally/"
+TORCH_PAGE = "https://pytorch.org/get-started/locally/"
+INSTALL = f"install a torch that suits this machine, from {TORCH_PAGE}"
 
 
 @dataclass(frozen=True)
@@ -63,14 +68,39 @@ def _why_no_cuda() -> list[Finding]:
     return found
 
 
+def _has_code_for(capability: tuple[int, int]) -> bool:
+    """Machine code ("sm_86") runs on later cards of its own generation, and PTX ("compute_90") on every later card."""
+    built = [re.match(r"(sm|compute)_(\d+)(\d)", name) for name in torch.cuda.get_arch_list()]
+    targets = [(match[1], (int(match[2]), int(match[3]))) for match in built if match]
+    if not targets:  # ROCm, or a build that does not say
+        return True
+    return any(target <= capability and (kind == "compute" or target[0] == capability[0]) for kind, target in targets)
+
+
+def _no_code(device: torch.device) -> Finding:
+    capability = torch.cuda.get_device_capability(device)
+    text = (
+        f"This build of torch ({torch.__version__}) has no code for your {torch.cuda.get_device_name(device)}, whose "
+        f"compute capability is {capability[0]}.{capability[1]}, so nothing can run on it."
+    )
+    build = "for CUDA 12.6, the last to support it," if capability < toolchain.OLDEST_CARD else "for the newest CUDA"
+    return Finding("no_code_for_card", text, f"Uninstall torch, and install a build {build} from {TORCH_PAGE}")
+
+
+def _sentence(text: str) -> str:
+    return f"{text[0].upper()}{text[1:]}."
+
+
 def _about_the_card(device: torch.device) -> list[Finding]:
     found = []
+    if not _has_code_for(torch.cuda.get_device_capability(device)):
+        found.append(_no_code(device))
     if (hidden := len(nvidia_cards()) - torch.cuda.device_count()) > 0:
         text = f"{hidden} card(s) are hidden (CUDA_VISIBLE_DEVICES={os.environ.get('CUDA_VISIBLE_DEVICES')!r})."
         found.append(Finding("hidden_devices", text, "Unset it to use them all, under torchrun."))
     if obstacle := toolchain.obstacle(device):
-        text = f"{obstacle[0].upper()}{obstacle[1:]}, so plain torch does the kernels' work: as right, but slower."
-        found.append(Finding("no_triton", text, "On Linux or WSL 2, install triton and gcc."))
+        text = f"{obstacle.cause}, so plain torch does the kernels' work: as exact, but slower"
+        found.append(Finding("no_triton", _sentence(text), _sentence(obstacle.cure)))
     if not devices.has_bf16(device):
         cure = "Use fp16 autocast with one GradScaler for the whole run, as `fastfeed train` does."
         found.append(Finding("no_bf16", "This card has no bf16 arithmetic; torch only emulates it, slowly.", cure))
@@ -82,6 +112,9 @@ def findings(device: torch.device) -> list[Finding]:
     if device.type == "mps":
         text = "Apple's GPU (MPS) is used. Triton does not run on it, so plain torch does the work, in fp32."
         found.append(Finding("mps", text, "Nothing to do; the Triton kernels need an NVIDIA or AMD card."))
+    if backends.is_switched_to_torch():
+        text = f"{backends.SWITCH}=torch is set, so plain torch does all the work: as exact, but slower."
+        found.append(Finding("switched_to_torch", text, "Unset it to use the kernels, and to have them checked here."))
     if platform.system() == "Windows":
         cure = "Switch a GPU graph from '3D' to 'Cuda' or 'Compute', or run nvidia-smi."
         found.append(
@@ -90,19 +123,57 @@ def findings(device: torch.device) -> list[Finding]:
     return found
 
 
+def _check_fast_paths(device: torch.device) -> dict[FastPath, Failure | None]:
+    """The checks that the library runs before first use, for each fast path that it would try here."""
+    if backends.is_switched_to_torch():
+        return {}
+    cannot_build = toolchain.obstacle(device) is not None  # which is a finding of its own
+    tried = [path for path in fast_paths.ALL if path.suits(device) and not (cannot_build and isinstance(path, Kernel))]
+    return {path: path.check(device) for path in tried}
+
+
+def _about_failures(verdicts: dict[FastPath, Failure | None], results: dict[str, str]) -> list[Finding]:
+    failed: dict[Failure, list[str]] = {}
+    for path, failure in verdicts.items():
+        if failure:
+            failed.setdefault(failure, []).append(path.name)
+    found = []
+    for failure, names in failed.items():
+        text = f"Plain torch takes over from the {', '.join(names)}, which {failure.cause}."
+        cure = f"{_sentence(failure.cure)} Until then, {backends.SWITCH}=torch skips the checks and their warning."
+        found.append(Finding("wrong_result", text, cure))
+    if wrong := [name for name, outcome in results.items() if outcome != "ok"]:
+        cure = f"Set {backends.SWITCH}=torch and run this again. If they fail with that too, {INSTALL}"
+        found.append(Finding("wrong_result", f"These failed from end to end: {', '.join(wrong)}.", cure))
+    return found
+
+
+def _backends_in_use(device: torch.device, verdicts: dict[FastPath, Failure | None]) -> tuple[str, str]:
+    """The feed's and the loss's."""
+    passed = {path for path, failure in verdicts.items() if failure is None}
+    loss = "triton" if CROSS_ENTROPY in passed else "torch"
+    if backends.feed_backend("auto", device) is backends.Backend.NUMBA:
+        return "numba", loss
+    return "triton" if GATHER in passed else "torch", loss
+
+
 def run(as_json: bool) -> int:
-    """Returns the exit status: 1 if a kernel gave a wrong result."""
+    """Returns the exit status: 1 if a check failed."""
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch's, about the driver: a finding says it better
+        warnings.simplefilter("ignore")  # torch's about the driver, and those of the checks: findings say it better
         device = devices.choose_device(None)
+        found = findings(device)
+        if any(finding.code == "no_code_for_card" for finding in found):
+            verdicts = {}
+            checks = {"torch on this card": "has no code for it"}
+        else:
+            verdicts = _check_fast_paths(device)
+            results = selftest.run(device)
+            found += _about_failures(verdicts, results)
+            checks = {path.name: failure.cause if failure else "ok" for path, failure in verdicts.items()} | results
+
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
-    loss = "triton" if device.type == "cuda" and not toolchain.obstacle(device) else "torch"
-    feed = "numba" if backends.feed_backend("auto", device) is backends.Backend.NUMBA else loss
-    found = findings(device)
-    checks = selftest.run(device)
-    if failed := [check for check, outcome in checks.items() if outcome != "ok"]:
-        cure = f"Pass backend='torch' and check your results, or {INSTALL}"
-        found.append(Finding("wrong_result", f"These failed on {device}: {', '.join(failed)}.", cure))
+    feed, loss = _backends_in_use(device, verdicts)
     versions = {"fastfeed": fastfeed.__version__, "torch": torch.__version__, "cuda": torch.version.cuda}
     if as_json:
         facts = {"device": str(device), "name": name, "backend": feed, "loss_backend": loss, "versions": versions}
@@ -113,4 +184,4 @@ def run(as_json: bool) -> int:
         print(f"The feed runs on the {feed} backend, and the loss on the {loss} backend.")
         print(*(f"  {check}: {outcome}" for check, outcome in checks.items()), sep="\n")
         print(*(f"\n{finding.text}\n  {finding.cure}" for finding in found), sep="\n")
-    return int(bool(failed))
+    return int(any(outcome != "ok" for outcome in checks.values()))

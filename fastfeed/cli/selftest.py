@@ -1,4 +1,4 @@
-"""Hold each kernel against a reference, on the user's own device."""
+"""Hold whole feeds and losses against a reference on the user's own device, with whatever backend they get there."""
 
 import functools
 from collections.abc import Callable
@@ -16,8 +16,8 @@ DOCUMENTS = [[(n * 7919 + k * 104_729) % 50_257 for k in range(1 + n * 13 % 90)]
 
 
 def _same_batches(data: Callable[[], Any], device: torch.device, **options: Any) -> bool:
-    """The reference is another backend, on the CPU."""
-    reference = FastFeed(data(), 4, device="cpu", backend="torch" if device.type == "cpu" else "numba", **options)
+    """The reference is the CPU, on another backend where it has one."""
+    reference = FastFeed(data(), 4, device="cpu", backend="torch" if device.type == "cpu" else "auto", **options)
     pairs = zip(FastFeed(data(), 4, device=device, **options), reference, strict=True)
     return all(torch.equal(a[name].cpu(), b[name]) for a, b in pairs for name in a if name != "use_cache")
 

@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from fastfeed import fuse, pretrained
+from fastfeed.backends import is_switched_to_torch
 from fastfeed.backends.devices import choose_device, precision_for
 from fastfeed.cli import data, loop, report
 from fastfeed.cli.distributed import Ranks, joined
@@ -25,6 +26,7 @@ def run(given: dict[str, Any]) -> int:
     device = choose_device(given.get("device"))
     if device.type == "meta":
         raise ValueError("the meta device holds no values to train; leave --device out")
+    is_switched_to_torch()  # refuses a misspelt value before any work is done
     with joined(device) as ranks:
         return _run(given, device, ranks)
 

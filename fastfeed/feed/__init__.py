@@ -14,7 +14,7 @@ from fastfeed.constants import UNSHUFFLED
 from fastfeed.feed import ranks
 from fastfeed.feed.columns import ColumnPipeline
 from fastfeed.feed.options import Options
-from fastfeed.feed.permutation import hash_key
+from fastfeed.feed.permutation import SHUFFLE, hash_key
 from fastfeed.feed.pipeline import Pipeline
 from fastfeed.feed.prefetch import prefetcher
 from fastfeed.feed.residency import HOST
@@ -208,6 +208,7 @@ class FastFeed:
         return other
 
     def _use(self, pipeline: Pipeline) -> None:
+        pipeline.placement.check(SHUFFLE)
         self._pipeline = pipeline
         self._prefetch = prefetcher(pipeline, self.device)
 

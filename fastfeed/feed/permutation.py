@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from numba.extending import register_jitable
 
+from fastfeed.backends.fast_paths import Function, Kernel
 from fastfeed.backends.jit import compiled
-from fastfeed.backends.kernel import Kernel
 from fastfeed.backends.operands import Block
 from fastfeed.constants import FILLER, LOW_32, MULTIPLIERS, ROUNDS, UNSHUFFLED
 
@@ -113,4 +113,15 @@ def with_torch(block: Block, device: torch.device) -> torch.Tensor:
     return x.masked_fill(is_filler, FILLER)
 
 
-SHUFFLE = Kernel("fastfeed.kernels.order:shuffle", with_torch, with_numba)
+def _trial(shuffle: Function, device: torch.device) -> list[torch.Tensor]:
+    """Long walks and filler, samples past 2^32, and no shuffle."""
+    key = hash_key("trial")
+    blocks = [
+        Block(key, samples=300, first=270, steps=3, rows=8, stride=12, end=301),
+        Block(key, samples=1 << 40, first=1 << 39, steps=1, rows=4, stride=4, end=1 << 40),
+        Block(UNSHUFFLED, samples=5, first=2, steps=1, rows=4, stride=4, end=5),
+    ]
+    return [shuffle(block, device) for block in blocks]
+
+
+SHUFFLE = Kernel("shuffle", "fastfeed.kernels.order:shuffle", with_torch, _trial, with_numba)

@@ -1,6 +1,6 @@
 """Decide whether the data lives on the device or stays on the host, and make room for it there."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 
 from fastfeed.backends import Backend
 from fastfeed.backends.devices import CPU, free_bytes
-from fastfeed.backends.kernel import Kernel
+from fastfeed.backends.fast_paths import Kernel
 from fastfeed.feed.options import Options
 from fastfeed.notices import notice
 
@@ -29,6 +29,10 @@ class Placement:
     backend: Backend
     staged: bool = False  # whether a thread builds the batches on the host, and then sends them to the feed's device
 
+    def check(self, kernel: Kernel) -> None:
+        """Check it now, while the feed is being built, so that no batch has to wait for that."""
+        kernel.is_trusted(self.backend, self.device)
+
     def run(self, kernel: Kernel, *arguments: Any) -> Any:
         return kernel.run(self.backend, self.device, *arguments)
 
@@ -38,7 +42,7 @@ HOST = Placement(CPU, Backend.NUMBA, staged=True)
 
 def place(nbytes: int, on_disk: bool, options: Options) -> Placement:
     if _stays_on_host(nbytes, on_disk, options.residency, options.device):
-        return HOST
+        return replace(HOST, backend=Backend.TORCH) if options.backend is Backend.TORCH else HOST
     return Placement(options.device, options.backend)
 
 

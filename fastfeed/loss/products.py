@@ -3,29 +3,56 @@
 import functools
 import itertools
 
+import numpy as np
 import torch
 
+from fastfeed.backends import Backend
 from fastfeed.backends.devices import has_bf16
+from fastfeed.backends.fast_paths import FastPath, Function, Trial
 
 TILE = 4096  # rows and columns of a result from oneDNN, which allocates it: small enough for malloc to reuse
 LARGE = 1 << 30  # multiplications; below this, oneDNN's set-up costs more than it saves
 
 
-def _has_wide_output(operand: torch.Tensor) -> bool:
+def product(out: torch.Tensor, left: torch.Tensor, right: torch.Tensor, backend: Backend, *, add: bool = False) -> None:
+    """`out = left @ right`, or `out += left @ right`, with no rounding to the operands' dtype on the way."""
+    device = out.device
+    widens = left.dtype != out.dtype and _can_widen(left.dtype, device)
+    # Widening is a public op, so a backend that is asked for by name takes it unchecked, as plain torch.
+    if widens and (backend is not Backend.AUTO or WIDENING[left.dtype].is_trusted(backend, device)):
+        _widening(out, left, right, add)
+    elif out.dtype == torch.float32 and out.numel() * len(right) >= LARGE and ONEDNN.is_trusted(backend, device):
+        _with_onednn(out, left, right, add)
+    else:
+        _plain(out, left, right, add)
+
+
+def _plain(out: torch.Tensor, left: torch.Tensor, right: torch.Tensor, add: bool) -> None:
+    left = left.to(out.dtype)
+    right = right.to(out.dtype)
+    if add:
+        torch.addmm(out, left, right, out=out)
+    else:
+        torch.mm(left, right, out=out)
+
+
+def _widening(out: torch.Tensor, left: torch.Tensor, right: torch.Tensor, add: bool) -> None:
+    if add:
+        torch.addmm(out, left, right, out_dtype=out.dtype, out=out)
+    else:
+        torch.mm(left, right, out_dtype=out.dtype, out=out)
+
+
+def _can_widen(dtype: torch.dtype, device: torch.device) -> bool:
     """`out_dtype` exists on CUDA alone, not on every ROCm build, and for bf16 only from Ampere on."""
-    if operand.device.type != "cuda" or torch.version.hip:
+    if device.type != "cuda" or torch.version.hip:
         return False
-    return operand.dtype == torch.float16 or has_bf16(operand.device)
-
-
-@functools.cache
-def _onednn_is_faster() -> bool:
-    """torch sends fp32 products to MKL, which is tuned for Intel. On an EPYC, oneDNN takes 0.6 of its time."""
-    backends = torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-    return backends and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+    return dtype == torch.float16 or (dtype == torch.bfloat16 and has_bf16(device))
 
 
 def _with_onednn(out: torch.Tensor, left: torch.Tensor, right: torch.Tensor, add: bool) -> None:
+    left = left.to(out.dtype)
+    right = right.to(out.dtype)
     for rows, columns in itertools.product(*(range(0, size, TILE) for size in out.shape)):
         operands = left[rows : rows + TILE], right.T[columns : columns + TILE]
         result = torch.ops.mkldnn._linear_pointwise(*operands, None, "none", [], "")
@@ -36,20 +63,33 @@ def _with_onednn(out: torch.Tensor, left: torch.Tensor, right: torch.Tensor, add
             tile.copy_(result)
 
 
-def product(out: torch.Tensor, left: torch.Tensor, right: torch.Tensor, *, add: bool = False) -> None:
-    """`out = left @ right`, or `out += left @ right`, with no rounding to the operands' dtype on the way."""
-    if left.dtype != out.dtype and _has_wide_output(left):
-        if add:
-            torch.addmm(out, left, right, out_dtype=out.dtype, out=out)
-        else:
-            torch.mm(left, right, out_dtype=out.dtype, out=out)
-        return
-    left = left.to(out.dtype)
-    right = right.to(out.dtype)
-    large = out.device.type == "cpu" and out.dtype == torch.float32 and out.numel() * len(right) >= LARGE
-    if large and torch.backends.mkldnn.enabled and _onednn_is_faster():
-        _with_onednn(out, left, right, add)
-    elif add:
-        torch.addmm(out, left, right, out=out)
-    else:
-        torch.mm(left, right, out=out)
+def _suits_onednn(device: torch.device) -> bool:
+    return device.type == "cpu" and bool(torch.backends.mkldnn.enabled) and _onednn_is_faster()
+
+
+@functools.cache
+def _onednn_is_faster() -> bool:
+    """torch sends fp32 products to MKL, which is tuned for Intel. On an EPYC, oneDNN takes 0.6 of its time."""
+    has_both = torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    return has_both and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+
+
+def _trial(dtype: torch.dtype) -> Trial:
+    def trial(multiply: Function, device: torch.device) -> list[torch.Tensor]:
+        """Small whole numbers: their products are exact in any precision, and their sums only in fp32."""
+        values = np.random.default_rng(0).integers(-60, 60, (2, 64, 64))
+        left, right = torch.from_numpy(values).to(device, dtype)
+        out = torch.ones((64, 64), dtype=torch.float32, device=device)
+        multiply(out, left, right, False)
+        multiply(out, left.T, right, True)
+        multiply(out, left, right.T, True)
+        return [out]
+
+    return trial
+
+
+ONEDNN = FastPath("oneDNN product", _with_onednn, _plain, _trial(torch.float32), _suits_onednn)
+WIDENING = {
+    dtype: FastPath(f"{name} product into fp32", _widening, _plain, _trial(dtype), functools.partial(_can_widen, dtype))
+    for name, dtype in (("fp16", torch.float16), ("bf16", torch.bfloat16))
+}

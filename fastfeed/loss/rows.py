@@ -1,10 +1,12 @@
 """The row step of both losses: logits in, losses and the logits' gradient out."""
 
+import numpy as np
 import torch
 
 from fastfeed.backends import Backend, loss_backend
-from fastfeed.backends.kernel import Kernel
+from fastfeed.backends.fast_paths import Function, Kernel
 from fastfeed.backends.operands import LossOptions, Rows
+from fastfeed.constants import IGNORE_INDEX
 
 CPU_TILE_BYTES = 4 << 20  # the torch path passes over a tile six times, so on a CPU it should stay in cache
 DEVICE_TILE_BYTES = 128 << 20  # bounds the fp32 copy of 16-bit logits
@@ -74,4 +76,30 @@ def _run_tile(rows: Rows, tile: slice) -> None:
         out.masked_fill_(ignored, 0)  # an ignored row may hold NaN, which no scale removes
 
 
-CROSS_ENTROPY = Kernel("fastfeed.kernels.cross_entropy:run", with_torch)
+def _trial(step: Function, device: torch.device) -> list[torch.Tensor]:
+    """Every option on rows that start anywhere, and the in-place step in each 16-bit dtype.
+
+    The vocabulary is large enough for the kernel to use all its warps, and to go round its loops twice.
+    """
+    vocab = 9001
+    random = np.random.default_rng(0)
+
+    def normal(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        return torch.from_numpy(random.standard_normal(shape)).to(dtype).to(device)
+
+    targets = torch.tensor([0, IGNORE_INDEX, vocab - 1, 4500], device=device)
+    logits = normal(4, vocab)
+    logits[3, 4500:4501].fill_(12)  # one target has the largest logit
+    options = LossOptions(label_smoothing=0.1, z_loss=0.01, return_accuracy=True)
+    rows = Rows(logits, vocab, targets, normal(4), options, normal(4, vocab), normal(vocab), normal(4), hits=normal(4))
+    step(rows)
+    results = [rows.losses, rows.gradient, rows.hits]
+    for dtype in (torch.float16, torch.bfloat16):
+        padded = normal(4, 9024, dtype=dtype)
+        rows = Rows(padded, vocab, targets, normal(4), LossOptions(), gradient=padded, gain=1024.0)
+        step(rows)
+        results += [rows.losses, padded[:, :vocab], padded[:, vocab:]]
+    return [result for result in results if result is not None]
+
+
+CROSS_ENTROPY = Kernel("cross-entropy", "fastfeed.kernels.cross_entropy:run", with_torch, _trial)

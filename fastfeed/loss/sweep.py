@@ -146,7 +146,7 @@ def _run(sweep: Sweep, backend: Backend) -> Results:
     for start in range(0, len(hidden), size):
         chunk = slice(start, start + size)
         logits = scratch[: len(hidden[chunk])]
-        product(logits, hidden[chunk], head.T)
+        product(logits, hidden[chunk], head.T, backend)
         step = Rows(
             logits,
             len(sweep.weight),
@@ -161,9 +161,9 @@ def _run(sweep: Sweep, backend: Backend) -> Results:
         )
         rows.run(step, backend)
         if sweep.wanted.hidden:
-            product(gradients.hidden[chunk], logits, head)
+            product(gradients.hidden[chunk], logits, head, backend)
         if sweep.wanted.weight:
-            product(gradients.weight, logits.T, hidden[chunk], add=start > 0)
+            product(gradients.weight, logits.T, hidden[chunk], backend, add=start > 0)
         if sweep.wanted.bias:
             gradients.bias.add_(logits.sum(0, dtype=gradients.bias.dtype))
     return Results(losses, hits, gradients)

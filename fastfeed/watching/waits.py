@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from fastfeed.backends.fast_paths import is_checking
 from fastfeed.watching.model import ModelProbe
 from fastfeed.watching.patches import callers, wrap
 from fastfeed.watching.report import Finding
@@ -73,7 +74,8 @@ class WaitProbe:
             loading.look()
 
     def _method(self, name: str, original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not self._recording or not self._waits(name, tensor, args, kwargs):
+        unseen = torch.compiler.is_compiling() or not self._recording or is_checking()
+        if unseen or not self._waits(name, tensor, args, kwargs):
             return original(tensor, *args, **kwargs)
         label = f"{name.strip('_')}()" if name.startswith("_") else f".{name}()"
         return self._timed(label, original, tensor, *args, **kwargs)

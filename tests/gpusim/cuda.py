@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 import time
 import warnings
 from concurrent import futures
@@ -11,6 +12,7 @@ from unittest import mock
 import torch
 import torch._dynamo  # on import it looks for cards, and must not find these
 
+from fastfeed.backends import fast_paths
 from tests.gpusim import ptx
 from tests.gpusim.driver import compiling_for
 from tests.gpusim.streams import Checker, Timeline
@@ -62,6 +64,8 @@ class Card:
 
     busy_until = 0  # by perf_counter; work takes no time here, unless a test says so
 
+    capturing = False
+
     def __init__(self, capability=(9, 0), memory=80 << 30, reverse=False):
         self.capability, self.memory, self._reverse = capability, memory, reverse
         self.checker, self.tensors = Checker(), Tensors(self)
@@ -82,6 +86,15 @@ class Card:
     def __exit__(self, kind, *_):
         self._stack.close()
         assert kind or not self.checker.races, "\n".join(self.checker.races[:5])
+
+    def past_first_use(self):
+        """Runs the checks that precede each kernel's first use, and forgets their waits, copies and launches."""
+        for path, index in itertools.product(fast_paths.ALL, range(CARDS)):
+            if path.suits(device := torch.device("cuda", index)):
+                assert path.check(device) is None
+        for record in (self.waits, self.transfers, self.launches):
+            record.clear()
+        return self
 
     # What the tensors report
 
@@ -207,7 +220,7 @@ class Card:
             "synchronize": self._synchronize,
             "set_sync_debug_mode": self._set_sync_debug_mode,
             "get_sync_debug_mode": lambda: self._debug_mode,
-            "is_current_stream_capturing": lambda: False,
+            "is_current_stream_capturing": lambda: self.capturing,
             "manual_seed_all": lambda seed: None,
         }
         for name, stand_in in cuda.items():

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_map_only
 
+from fastfeed.backends.fast_paths import FastPath
 from tests.gpusim import ptx
 from tests.gpusim.cuda import Card
 from tests.gpusim.tensors import tensors_in, written_by
@@ -54,7 +55,12 @@ class Ledger(Card):
     counts = Counts()
 
     def stand_ins(self):
-        return [*super().stand_ins(), (F, "scaled_dot_product_attention", _attention), (F, "dropout", _dropout)]
+        return [
+            *super().stand_ins(),
+            (F, "scaled_dot_product_attention", _attention),
+            (F, "dropout", _dropout),
+            (FastPath, "check", lambda path, device: None),  # nothing is computed here, and a first use is not counted
+        ]
 
     @contextlib.contextmanager
     def counting(self):

@@ -28,6 +28,7 @@ class Replaying(Card):
     def capture(self):
         """Yields the function that replays. As in a real capture, a wait is an error."""
         self._recording = steps = []
+        self.capturing = True
         torch.cuda.set_sync_debug_mode("error")
 
         def replay():
@@ -39,6 +40,7 @@ class Replaying(Card):
             yield replay
         finally:
             self._recording = None
+            self.capturing = False
             torch.cuda.set_sync_debug_mode("default")
 
     def compute(self, work, func, args, kwargs, place):

@@ -8,20 +8,16 @@ import numpy as np
 import torch
 
 from fastfeed.backends import Backend
-from fastfeed.backends.kernel import Kernel
 from fastfeed.backends.operands import Block, Masker
 from fastfeed.constants import SLOT_ALIGN
-from fastfeed.feed.columns import with_numba, with_torch
 from fastfeed.feed.columns.outputs import Output, WindowStarts
 from fastfeed.feed.columns.recycling import Recycler
+from fastfeed.feed.columns.steps import MASK, TAKE
 from fastfeed.feed.order import Lengths, Selection
 from fastfeed.feed.pipeline import Filled
 from fastfeed.feed.residency import Placement
 
 LARGEST_BATCH = (1 << 31) - (1 << 13)  # words in one tensor: the kernels count its cells in int32
-
-TAKE = Kernel("fastfeed.kernels.columns:take", with_torch.take, with_numba.take)
-MASK = Kernel("fastfeed.kernels.columns:mask", with_torch.mask, with_numba.mask)
 
 
 class _Widths(NamedTuple):
@@ -45,6 +41,9 @@ class ColumnGather:
         self._placement = placement
         self._starts = starts
         self._masker = masker
+        placement.check(TAKE)
+        if masker:
+            placement.check(MASK)
         self._recyclers = {name: Recycler() for name in outputs}
         self._served = outputs | {"labels": outputs["input_ids"]} if masker else outputs
         self._ragged = {output.lengths for output in outputs.values() if output.lengths}

@@ -3,8 +3,12 @@
 from collections.abc import Iterable
 from typing import Any
 
-from fastfeed.backends.kernel import Kernel
+import numpy as np
+import torch
+
+from fastfeed.backends.fast_paths import Function, Kernel
 from fastfeed.backends.operands import BatchFormat, Corpus, Outputs, Samples
+from fastfeed.constants import FILLER
 from fastfeed.feed.order import Selection
 from fastfeed.feed.pipeline import Filled
 from fastfeed.feed.residency import Placement
@@ -14,7 +18,33 @@ PAIR = Outputs(input_ids=0, shift_labels=1)
 UNPACKED = PAIR._replace(labels=2)
 PACKED = UNPACKED._replace(position_ids=3)
 
-GATHER = Kernel("fastfeed.kernels.gather:gather", with_torch.gather, with_numba.gather)
+
+def _trial(gather: Function, device: torch.device) -> list[torch.Tensor]:
+    """A stream of 2-byte ids, and packs of 4-byte ids with a loss mask. Both have a filler row."""
+
+    def tensor(values: Any, dtype: torch.dtype = torch.int64) -> torch.Tensor:
+        return torch.from_numpy(np.array(values)).to(dtype).to(device)
+
+    ids = np.arange(1100) * 7919
+    chosen = tensor([[1, FILLER, 0]])
+    stream = Samples(count=2, seq_len=512, span=513)
+    packs = Samples(
+        count=2,
+        seq_len=8,
+        starts=tensor([40, 3, 20, 70]),
+        spans=tensor([2, 1, 3, 9], torch.int32),
+        firsts=tensor([0, 3, 4]),
+        columns=tensor([0, 2, 3, 0], torch.int32),
+        search_bits=2,
+    )
+    masked = Corpus(tensor(ids, torch.int32), tensor(ids, torch.uint8))
+    return [
+        gather(chosen, Corpus(tensor(ids, torch.int16)), stream, BatchFormat(UNPACKED, pad_id=5)),
+        gather(chosen, masked, packs, BatchFormat(PACKED, pad_id=5)),
+    ]
+
+
+GATHER = Kernel("token gather", "fastfeed.kernels.gather:gather", with_torch.gather, _trial, with_numba.gather)
 
 
 class TokenBatches:
@@ -24,6 +54,7 @@ class TokenBatches:
         self._samples = samples
         self._format = batch_format
         self._placement = placement
+        placement.check(GATHER)
         self.row_bytes = 8 * batch_format.size * samples.seq_len
 
     def split(self, filled: Filled) -> Iterable[Any]:

@@ -1,0 +1,177 @@
+"""Trust no fast path until it has run on this device.
+
+A *fast path* is a Triton kernel, or an op that torch keeps private or has on some devices only. Each has a reference in
+plain torch. Before its first use on a device, both run on a tiny input. If the fast path fails to build, to launch or
+to agree, the reference takes over, with one warning.
+"""
+
+import contextlib
+import pkgutil
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from fastfeed.backends import SWITCH, Backend, toolchain
+from fastfeed.backends.devices import CPU, launch_on
+from fastfeed.notices import notice
+
+Function = Callable[..., Any]
+Trial = Callable[[Function, torch.device], list[torch.Tensor]]  # runs one version on a tiny input, on this device
+
+# A few units in the last place: a card approximates exp, and adds in another order.
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+
+
+class Failure(NamedTuple):
+    cause: str
+    cure: str
+
+
+ALL: list["FastPath"] = []
+
+_told: set[str] = set()  # cures that a warning has given. A missing header fails every kernel, and is said once
+_lock = threading.RLock()
+_thread = threading.local()
+
+
+class FastPath:
+    """`fast` and `reference` take the same arguments. `suits` says on which devices `fast` is worth trying."""
+
+    def __init__(
+        self, name: str, fast: Function, reference: Function, trial: Trial, suits: Callable[[torch.device], bool]
+    ) -> None:
+        self.name = name
+        self.fast = fast
+        self.reference = reference
+        self.trial = trial
+        self.suits = suits
+        self.verdicts: dict[torch.device, Failure | None] = {}
+        ALL.append(self)
+
+    def run(self, backend: Backend, device: torch.device, *arguments: Any) -> Any:
+        if not self.is_trusted(backend, device):
+            return self.reference(*arguments)
+        try:
+            return self.fast(*arguments)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # each new shape is a new build, which may fail too. Nothing has been written yet
+            failure = self._explain(error)
+        result = self.reference(*arguments)  # if this raises as well, the fault was not the fast path's
+        self.verdicts[device] = failure
+        self._tell(device, failure)
+        return result
+
+    def is_trusted(self, backend: Backend, device: torch.device) -> bool:
+        """Whether to take the fast path. Only the first call for a device waits for it."""
+        if backend is not Backend.AUTO or not self.suits(device):
+            return False
+        if device not in self.verdicts and _is_capturing(device):
+            failure: Failure | None = Failure(
+                "cannot be checked during a graph capture", "run one step before the capture, as torch advises"
+            )
+        else:
+            failure = self.check(device)
+        if failure:
+            self._tell(device, failure)
+        return failure is None
+
+    def check(self, device: torch.device) -> Failure | None:
+        """What is wrong with the fast path on `device`, if anything. It is tried once a process."""
+        if device not in self.verdicts:
+            with _lock, _checking(device):
+                self.verdicts[device] = self._try(device)
+        return self.verdicts[device]
+
+    def _try(self, device: torch.device) -> Failure | None:
+        expected = self.trial(self.reference, CPU)
+        try:
+            actual = [tensor.cpu() for tensor in self.trial(self.fast, device)]
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            return self._explain(error)
+        if all(_agrees(*pair) for pair in zip(actual, expected, strict=True)):
+            return None
+        return Failure("gives other results than its reference", self._general_cure())
+
+    def _explain(self, error: Exception) -> Failure:
+        return Failure(f"failed to run ({toolchain.describe(error)})", self._general_cure())
+
+    def _general_cure(self) -> str:
+        return "try another release of torch"
+
+    def _tell(self, device: torch.device, failure: Failure) -> None:
+        if failure.cure not in _told:
+            _told.add(failure.cure)
+            notice(
+                f"fastfeed's {self.name} {failure.cause} on {device}, so plain torch takes over from it and from any "
+                f"other that fails alike: as exact, but slower. To mend it, {failure.cure}. "
+                f"`fastfeed doctor` checks them all, and {SWITCH}=torch uses plain torch from the start"
+            )
+
+
+class Kernel(FastPath):
+    """A Triton kernel, named as "module:function" so that Triton is imported only where it is used."""
+
+    def __init__(
+        self, name: str, launcher: str, reference: Function, trial: Trial, with_numba: Function | None = None
+    ) -> None:
+        def launch(*arguments: Any) -> Any:
+            return pkgutil.resolve_name(launcher)(*arguments)
+
+        super().__init__(f"{name} kernel", launch, reference, trial, toolchain.suits)
+        self._with_numba = with_numba
+
+    def run(self, backend: Backend, device: torch.device, *arguments: Any) -> Any:
+        if self._with_numba and backend is Backend.NUMBA:
+            return self._with_numba(*arguments)
+        if backend is Backend.TRITON:  # asked for by name, so its errors are the caller's to see
+            return self.fast(*arguments)
+        return super().run(backend, device, *arguments)
+
+    def _try(self, device: torch.device) -> Failure | None:
+        if obstacle := toolchain.obstacle(device):
+            return Failure(f"cannot be built ({obstacle.cause})", obstacle.cure)
+        return super()._try(device)
+
+    def _explain(self, error: Exception) -> Failure:
+        return Failure(f"failed to build or launch ({toolchain.describe(error)})", toolchain.cure_for(error))
+
+    def _general_cure(self) -> str:
+        return toolchain.matching_triton()
+
+
+def is_checking() -> bool:
+    """Whether this thread is inside a check, whose waits are none of the user's doing."""
+    return getattr(_thread, "checking", False)
+
+
+def _is_capturing(device: torch.device) -> bool:
+    with launch_on(device):
+        return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+@contextlib.contextmanager
+def _checking(device: torch.device) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        undo.callback(setattr, _thread, "checking", is_checking())
+        _thread.checking = True
+        if device.type == "cuda":
+            if mode := torch.cuda.get_sync_debug_mode():  # or the check's own wait would pass for a failure
+                undo.callback(torch.cuda.set_sync_debug_mode, mode)
+                torch.cuda.set_sync_debug_mode(0)
+            torch.cuda.current_stream(device).synchronize()  # so that an error in earlier work is raised as that
+        yield
+
+
+def _agrees(actual: torch.Tensor, expected: torch.Tensor) -> bool:
+    if actual.shape != expected.shape or actual.dtype != expected.dtype:
+        return False
+    if not expected.is_floating_point():
+        return torch.equal(actual, expected)
+    tolerance = TOLERANCE[expected.dtype]
+    typical = float(expected.double().abs().mean())
+    return torch.allclose(actual.double(), expected.double(), rtol=tolerance, atol=tolerance * typical)

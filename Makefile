@@ -2,12 +2,15 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: train test bench lint
+.PHONY: train test test-all bench lint
 
 train: $(VENV)/.installed
 	$(BIN)/fastfeed train $(ARGS)
 
 test: $(VENV)/.installed
+	$(BIN)/pytest -n auto --maxprocesses 4 -m 'not slow and not pretrained' $(ARGS)
+
+test-all: $(VENV)/.installed
 	$(BIN)/pytest -n auto --maxprocesses 4 $(ARGS)
 
 bench: $(VENV)/.installed

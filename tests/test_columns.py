@@ -29,6 +29,7 @@ def assert_same(batches, expected):
             assert actual.tolist() == wanted.tolist()
 
 
+@pytest.mark.slow
 def test_any_dtype_and_shape_gives_what_dataloader_gives(device, backend):
     shapes = [(), (3,), (2, 8)] * 5
     tensors = [(torch.rand(11, *shape) * 120).to(dtype) for dtype, shape in zip(DTYPES, shapes, strict=False)]

@@ -13,6 +13,8 @@ from tests import test_loss
 from tests.oracles import error, gradients, numbered, tiny_gpt2, tiny_llama, weights
 from tests.test_packing import distinct
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
@@ -50,7 +52,7 @@ def test_compiled_losses_match_float64_at_any_size(hardware, loss_of, reduction)
         (tiny_gpt2, False, "aot_eager"),
         (tiny_gpt2, True, "aot_eager"),
         (tiny_llama, True, "aot_eager"),
-        pytest.param(tiny_gpt2, False, "inductor", marks=pytest.mark.slow),
+        (tiny_gpt2, False, "inductor"),
     ],
 )
 def test_a_fused_model_compiles_whole_once_and_matches_stock(hardware, build, pack, backend):

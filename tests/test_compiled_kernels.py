@@ -112,7 +112,7 @@ def kernels_of(*calls, target=90):
     return list({launch.kernel.hash: launch.kernel for launch in launches}.values())
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", [t if t == 90 else pytest.param(t, marks=pytest.mark.slow) for t in TARGETS])
 def test_every_kernel_compiles(target):
     kernels = kernels_of(*GATHERS, *LOSSES, target=target)
     assert all(kernel.asm["hsaco" if isinstance(target, str) else "cubin"] for kernel in kernels)

@@ -12,12 +12,12 @@ pytestmark = pytest.mark.slow
 
 def torchrun(size, *arguments):
     launcher = ("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", size)
-    return python(*launcher, "-m", *arguments, CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")
+    return python(*launcher, *arguments, CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")
 
 
 @pytest.mark.parametrize("size", [2, 3])
 def test_ranks_train_as_one_process_does(size, tmp_path):
-    torchrun(size, "tests.rank_scripts", tmp_path)
+    torchrun(size, "-m", "tests.rank_scripts", tmp_path)
 
 
 def test_the_command_under_torchrun_gives_the_weights_of_one_process(command, tokenizer, tmp_path):
@@ -36,10 +36,17 @@ def test_the_command_under_torchrun_gives_the_weights_of_one_process(command, to
         "--epochs",
         2,
     )
-    out = torchrun(2, "fastfeed", *usual, "--batch-size", 2, "--out", tmp_path / "team")
+    out = torchrun(2, "-m", "fastfeed", *usual, "--batch-size", 2, "--out", tmp_path / "team")
     alone = command(*usual, "--batch-size", 4, "--device", "cpu", "--out", tmp_path / "alone")[1]
     assert out.count("sample:") == 1 and "on 2 ranks" in out
     assert [line for line in out.splitlines() if ": validation" in line] == [
         line for line in alone.splitlines() if ": validation" in line
     ]
     assert error(*(test_train.final_weights(tmp_path / name) for name in ("team", "alone"))) < 1e-4
+
+
+def test_the_torchrun_example_gives_the_same_losses_alone_under_ddp_and_under_fsdp2():
+    script = "examples/with_torchrun.py"
+    outputs = [python(script, CUDA_VISIBLE_DEVICES=""), torchrun(2, script), torchrun(2, script, "--fsdp")]
+    alone, *others = [[float(word) for word in output.split()[-3::2]] for output in outputs]
+    assert alone[1] < alone[0] and others == [pytest.approx(alone, abs=2e-3)] * 2 and "on 2 ranks" in outputs[2]

@@ -10,6 +10,7 @@ from fastfeed.backends import devices, toolchain
 from fastfeed.cli import doctor, selftest
 
 
+@pytest.mark.slow
 def test_it_names_the_device_and_checks_each_kernel(command, device, monkeypatch):
     monkeypatch.setattr(devices, "choose_device", lambda given, real=devices.choose_device: real(given or device))
     status, out, _ = command("doctor", "--json")

@@ -54,6 +54,15 @@ def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
         exec(compile(block, page.name, "exec"), names)
 
 
+def test_the_examples_use_only_public_names():
+    import fastfeed
+
+    public = {*fastfeed.__all__, "loader", "Trainer"}
+    for path in (ROOT / "examples").glob("*.py"):
+        imports = re.findall(r"^from fastfeed\S* import (.*)", path.read_text("utf-8"), re.MULTILINE)
+        assert {name for names in imports for name in names.split(", ")} <= public, path.name
+
+
 def test_links_lead_somewhere_and_the_reference_names_everything_public():
     import fastfeed
 

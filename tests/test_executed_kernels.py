@@ -33,6 +33,7 @@ def untouched(count, dtype):
     return torch.frombuffer(mmap.mmap(-1, count * dtype.itemsize, flags=flags), dtype=dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss_of", [test_loss.fused, test_loss.from_logits])
 @pytest.mark.parametrize("dtype", test_loss.TOLERANCE)
 def test_the_loss_is_right_with_warps_in_reverse_order(loss_of, dtype):

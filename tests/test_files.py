@@ -177,6 +177,7 @@ def test_bad_files_are_named_with_their_cause(tmp_path, name):
         served(make(tmp_path / "a"), eos_id=EOS, vocab_size=50257)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("write", writers.ALL)
 def test_a_damaged_file_is_served_or_refused_and_never_allocates_much(tmp_path, write):

@@ -7,6 +7,7 @@ from tests.oracles import no_waits, numbered
 pytestmark = [pytest.mark.model, pytest.mark.filterwarnings("ignore")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check", framework_runs.CHECKS)
 def test_it_reshuffles_and_resumes_with_exactly_the_uninterrupted_batches(check, tmp_path):
     pytest.importorskip(framework_runs.CHECKS[check])

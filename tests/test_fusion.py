@@ -58,6 +58,7 @@ def test_loss_and_gradients_match_stock(build, name, attention, checkpointing):
     assert_same_step(fuse(copy.deepcopy(stock)), stock, call(name))
 
 
+@pytest.mark.slow
 def test_a_50_step_loss_curve_matches_stock(device):
     stock, curves = tiny_gpt2(), []
     for model, where in ((fuse(copy.deepcopy(stock)).to(device), device), (stock, "cpu")):

@@ -32,6 +32,7 @@ def test_options_add_no_pass_over_the_logits_and_a_budget_lowers_the_peak():
     assert ledger.loss("fastfeed", memory_budget=64 << 20).peak < usual.peak - 0.15e9
 
 
+@pytest.mark.slow
 @pytest.mark.model
 def test_a_fused_step_moves_at_most_half_of_what_a_stock_one_does():
     fused, stock = ledger.step(True), ledger.step(False)

@@ -122,6 +122,7 @@ def test_inputs_stay_intact_and_backward_can_run_twice(device, backend):
     assert all(map(torch.equal, before, (hidden, weight, targets, logits)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 @pytest.mark.parametrize("same_target", [False, True])
 def test_fp16_under_a_loss_scale_neither_underflows_nor_overflows(device, backend, reduction, same_target):
@@ -149,6 +150,7 @@ def test_fp16_keeps_the_small_probabilities_of_a_large_vocabulary(device, backen
     assert error(actual.cpu()[others], expected[others]) < 2e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [1, 7, 512])
 def test_bf16_error_does_not_grow_with_the_chunks(device, backend, rows):
     check(
@@ -259,6 +261,7 @@ def test_accuracy_is_that_of_argmax_even_with_ties(device, loss_of, reduction):
     assert torch.equal(loss, loss_of(*inputs, reduction=reduction))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("budget", "most"), [(512, 1), (512 * 50, 50), (512 * 130, 128), (2**40, 299)])
 def test_a_memory_budget_sets_the_chunk(budget, most):
     with torch.profiler.profile(record_shapes=True) as profile:

@@ -152,6 +152,7 @@ def test_prepare_never_harms_what_is_there(prepare, tmp_path):
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
+@pytest.mark.slow
 def test_tokenizing_takes_no_more_memory_for_more_text(tokenizer, tmp_path, monkeypatch):
     monkeypatch.setattr("fastfeed.source.tokenizing.BATCH_CHARACTERS", 1000)
     monkeypatch.setattr("fastfeed.source.formats.encodings.BLOCK", 1000)

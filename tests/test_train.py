@@ -62,6 +62,18 @@ def test_a_run_learns_and_leaves_a_model_a_plot_and_a_sample(train, tmp_path, de
     assert AutoTokenizer.from_pretrained(tmp_path / "run").eos_token_id == 256
 
 
+@pytest.mark.parametrize(("precision", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 1e-2)])
+def test_the_triton_kernels_give_the_losses_of_the_cpu(train, tmp_path, gpu, monkeypatch, precision, tolerance):
+    monkeypatch.setattr(torch.nn.Dropout, "forward", lambda self, x: x)  # a card draws other random numbers
+    monkeypatch.setattr(loop, "precision_for", lambda device: precision if device == gpu else torch.float32)
+    losses = []
+    for device in ("cpu", gpu):
+        assert train("--steps", 4, "--eval-every", 2, "--seq-len", 8, "--device", device, "--overwrite")[0] == 0
+        history = checkpoint(tmp_path / "run")["history"]
+        losses.append([loss for _, loss in history["training"] + history["validation"]])
+    assert losses[1] == pytest.approx(losses[0], rel=tolerance) and len(losses[0]) == 5
+
+
 @pytest.mark.kernels
 def test_a_turing_card_trains_in_fp16_with_a_loss_scale(train, tmp_path):
     from tests.gpusim.cuda import Card
@@ -175,6 +187,7 @@ def test_data_that_does_not_suit_the_model_is_refused_before_training(command, t
     assert status == 1 and message in err and not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_compile_gives_the_eager_weights(train, tmp_path, monkeypatch):
     backend = CompileCounterWithBackend("aot_eager")
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))

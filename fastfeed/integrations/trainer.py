@@ -13,7 +13,7 @@ __all__ = ["Trainer"]
 class Trainer(transformers.Trainer):
     """`train_dataset`, `eval_dataset` and `predict` take a FastFeed, whose batch size replaces the arguments'.
 
-    Evaluation is in the data's own order, whatever the feed's `shuffle`. Anything else goes to the stock Trainer.
+    Evaluation is not shuffled, whatever the feed's `shuffle`. Anything else goes to the stock Trainer.
     """
 
     def _get_dataloader(self, dataset: Any, *args: Any, is_training: bool = False, **kwargs: Any) -> Any:

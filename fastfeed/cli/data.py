@@ -31,6 +31,8 @@ def read(settings: Settings, tokenizer: Any) -> Tokens:
             arguments.token_dtype(settings.token_dtype),
             settings.column,
             lambda characters: bar.advance(task, characters),
+            pack=settings.pack,
+            rules=settings.rules,
         )
         return source.language_only(source.read(paths or _manual(), reading))
 

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass, field
 
+from fastfeed.source.revisions import CURRENT_RULES
+
 DEMO_STEPS = 20  # with no data given: under three minutes on two CPU cores
 
 
@@ -24,6 +26,7 @@ class Settings:
     pad_id: int | None = None
     token_dtype: str | None = None
     column: str | None = None
+    rules: int = CURRENT_RULES  # by which the data is read; a run keeps those that it began with
 
     def total_steps(self, batches_an_epoch: int) -> int:
         if self.steps is None and self.epochs is None and not self.data:

@@ -10,7 +10,7 @@ import torch
 from fastfeed import arguments, backends, source
 from fastfeed.arguments import integer, one_of, optional_integer
 from fastfeed.backends.devices import choose_device
-from fastfeed.constants import UNSHUFFLED
+from fastfeed.constants import IGNORE_INDEX, UNSHUFFLED
 from fastfeed.feed import ranks
 from fastfeed.feed.columns import ColumnPipeline
 from fastfeed.feed.options import Options
@@ -75,6 +75,8 @@ class FastFeed:
         world_size: int | None = None,
         residency: str = "auto",
         backend: str = "auto",
+        overflow: str | None = None,
+        ignore_index: int = IGNORE_INDEX,
         **dataloader_arguments: Any,
     ) -> None:
         arguments.check_dataloader_arguments(dataloader_arguments)
@@ -93,23 +95,29 @@ class FastFeed:
             eos_id=optional_integer("eos_id", eos_id, 0, 2**32 - 1),
             tokenizer=arguments.tokenizer(tokenizer),
             token_dtype=arguments.token_dtype(token_dtype),
+            seq_len=optional_integer("seq_len", seq_len, 1, MAX_SEQ_LEN),
+            pack=bool(pack),
+            ignore_index=integer("ignore_index", ignore_index, -(2**63), 2**63 - 1),
         )
-        options = Options(
+        self._options = Options(
             device=self.device,
             backend=backends.feed_backend(backend, self.device),
             residency=one_of("residency", residency, "auto", "device", "host"),
             output=one_of("output", output, "dict", "pair"),
-            seq_len=optional_integer("seq_len", seq_len, 1, MAX_SEQ_LEN),
-            pack=bool(pack),
+            seq_len=reading.seq_len,
+            pack=reading.pack,
             vocab_size=optional_integer("vocab_size", vocab_size, 1),
+            overflow=None if overflow is None else one_of("overflow", overflow, "split", "truncate", "drop", "error"),
+            ignore_index=reading.ignore_index,
             pad_candidates=reading.pad_candidates,
         )
         with torch.inference_mode(False):
             data = source.read(tokens, reading)
             if isinstance(data, source.Tokens):
-                self._use(TokenPipeline(data, options, self._seed))
+                self._use(TokenPipeline(data, self._options, self._seed))
             else:
-                self._use(ColumnPipeline(data, options))
+                self._use(ColumnPipeline(data, self._options))
+        self._revisions = reading.revisions
         self._tail = Tail.DROPPED if drop_last else self._pipeline.tail
         len(self)  # refuses data that makes no step
 
@@ -165,7 +173,7 @@ class FastFeed:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from `state`, with its seed. The batch size may differ; the data may not."""
         saved = State.from_dict(state)
-        saved.check_fits(self._pipeline.fingerprint, self._shuffle)
+        saved.check_fits(self._pipeline.fingerprint, self._shuffle, self._revisions)
         pipeline = self._pipeline if saved.seed == self._seed else self._pipeline.reseeded(saved.seed)
         integer("the state's position", saved.position, 0, pipeline.count)
         if pipeline is not self._pipeline:
@@ -189,6 +197,14 @@ class FastFeed:
             *self._pipeline.summary(dropped, schedule.filler()),
         ]
         return f"FastFeed({', '.join(facts)})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle has the data and the position. A CUDA stream cannot be copied, so it gets its own."""
+        return {name: value for name, value in vars(self).items() if name != "_prefetch"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._use(self._pipeline)
 
     # What fastfeed's integrations ask of a feed. These are not public API.
 

@@ -17,6 +17,8 @@ class Options:
     seq_len: int | None
     pack: bool
     vocab_size: int | None
+    overflow: str | None
+    ignore_index: int
     pad_candidates: tuple[int | None, ...]  # ids that could stand for padding, best first
 
     @property

@@ -1,13 +1,14 @@
 """The saved form of a feed's place. docs/feed.md describes the format."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 import numpy as np
 
 from fastfeed.source.flat import Sliceable, Tokens, probes
+from fastfeed.source.revisions import Revision
 from fastfeed.source.table import Table
 
 VERSION = 1
@@ -36,7 +37,7 @@ class State:
                 raise ValueError(f"the state's {name!r} is {saved.get(name)!r}; pass what state_dict() returned")
         return State(**{field.name: saved[field.name] for field in fields(State)})
 
-    def check_fits(self, data: dict[str, Any], shuffle: bool) -> None:
+    def check_fits(self, data: dict[str, Any], shuffle: bool, revisions: Collection[Revision]) -> None:
         saved = {**self.data, "shuffle": self.shuffle}
         here = {**data, "shuffle": shuffle}
         if saved != here:

@@ -1,10 +1,13 @@
 """The arguments that say how data is read."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+
+from fastfeed.constants import IGNORE_INDEX
+from fastfeed.source.revisions import CURRENT_RULES, Revision
 
 
 @dataclass(frozen=True)
@@ -15,6 +18,11 @@ class ReadOptions:
     token_dtype: np.dtype | None = None
     column: str | None = None  # the one that holds the text
     progress: Callable[[int], None] | None = None  # called with the characters just tokenized
+    seq_len: int | None = None
+    pack: bool = False
+    ignore_index: int = IGNORE_INDEX
+    rules: int = CURRENT_RULES
+    revisions: set[Revision] = field(default_factory=set, compare=False)  # those that this data has met
 
     @property
     def pad_candidates(self) -> tuple[int | None, ...]:

@@ -31,11 +31,24 @@ def _save(record):
 def measure(benchmark):
     """Time `function`, which does `count` units of work.
 
-    Given `memory`, which frees what the last call left, it also finds the peak. `error` is called after the last round.
+    Given `memory`, which frees what the last call left, it also finds torch's peak.
+    `peak`, for memory that is measured in another way, and `error` are called after the last round.
     """
 
     def run(
-        group, name, function, *, count=1, unit="call", rounds=5, warm=True, memory=None, error=None, wait=True, **extra
+        group,
+        name,
+        function,
+        *,
+        count=1,
+        unit="call",
+        rounds=5,
+        warm=True,
+        memory=None,
+        peak=None,
+        error=None,
+        wait=True,
+        **extra,
     ):
         def timed():
             function()
@@ -53,6 +66,8 @@ def measure(benchmark):
         stats = benchmark.stats.stats
         record = {"group": group, "name": name, "unit": unit, "seconds": stats.median / count, **extra}
         record["spread"] = (stats.max - stats.min) / stats.median
+        if peak:
+            record["peak_bytes"] = peak()
         record["error"] = error and error()
         benchmark.extra_info.update(record)
         _save(record)

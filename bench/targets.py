@@ -9,7 +9,7 @@ OURS = "fastfeed"
 @dataclass(frozen=True)
 class Target:
     group: str
-    peer: str | None  # part of the peers' names; None for a limit in seconds
+    peer: str | None  # part of the peers' names; None for a limit, in seconds or bytes
     goal: float  # peer / fastfeed at least, or that limit
     device: str = "cpu"
     metric: str = "seconds"
@@ -24,6 +24,9 @@ class Target:
         peers = [row[self.metric] for row in rows if self.peer in row["name"]]
         return (min(peers) / ours[0], min(peers) / ours[0] >= self.goal) if ours and peers else None
 
+
+SIZES = ("", ", ten times the size")
+LOADED = ("a shuffled Dataset", "a column of ragged lists", "one padded row", "one long record")
 
 TARGETS = [
     Target("feed", "DataLoader", 12),
@@ -41,6 +44,9 @@ TARGETS = [
     Target("masking", "DataLoader", 10),
     Target("sliding windows", "DataLoader", 10),
     Target("large dense rows", "DataLoader", 1),
+    *(Target(f"loading small text files{size}", "in one file", 1 / 3) for size in SIZES),
+    *(Target(f"loading a shuffled Dataset{size}", "in its own order", 1 / 3) for size in SIZES),
+    *(Target(f"loading {source}{size}", None, 256e6, metric="peak_bytes") for source in LOADED for size in SIZES),
     Target("loss", None, 3.5e-3, "cuda"),
     Target("loss", "eager", 2, "cuda"),
     Target("loss", "Liger", 2, "cuda"),

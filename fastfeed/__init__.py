@@ -3,7 +3,7 @@
 from fastfeed.feed import FastFeed
 from fastfeed.loss import CrossEntropyLoss, LinearCrossEntropyLoss, cross_entropy, linear_cross_entropy
 from fastfeed.models import fuse, unfuse
-from fastfeed.source.builders import by_length, in_16_bits, masked, windows
+from fastfeed.source.builders import as_columns, by_length, in_16_bits, masked, windows
 from fastfeed.watching import watch
 
 __version__ = "0.1.0"
@@ -12,6 +12,7 @@ __all__ = [
     "CrossEntropyLoss",
     "FastFeed",
     "LinearCrossEntropyLoss",
+    "as_columns",
     "by_length",
     "cross_entropy",
     "fuse",

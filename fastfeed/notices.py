@@ -1,14 +1,35 @@
 """Tell the user about a choice that was made for them."""
 
+import contextlib
 import inspect
 import warnings
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+_held: ContextVar[list[str] | None] = ContextVar("held", default=None)
 
 
 def notice(message: str) -> None:
     """A UserWarning that points at the user's line, however deep in fastfeed it is raised."""
+    if (held := _held.get()) is not None:
+        held.append(message)
+        return
     frame = inspect.currentframe()
     level = 1
-    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] == "fastfeed":
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in ("fastfeed", "contextlib"):
         frame = frame.f_back
-        level = level + 1
+        level += 1
     warnings.warn(message, stacklevel=level)
+
+
+@contextlib.contextmanager
+def tentatively() -> Iterator[None]:
+    """The block's notices are given when it ends, each once. If it raises, they are dropped."""
+    held: list[str] = []
+    token = _held.set(held)
+    try:
+        yield
+    finally:
+        _held.reset(token)
+    for message in dict.fromkeys(held):
+        notice(message)

@@ -9,7 +9,6 @@ from fastfeed.backends.devices import launch_on
 from fastfeed.backends.operands import Field, Masker
 from fastfeed.kernels.order import avalanche
 
-IGNORE = tl.constexpr(constants.IGNORE_INDEX)
 SLOT_ALIGN = tl.constexpr(constants.SLOT_ALIGN)
 MASK_SHARE = tl.constexpr(constants.MASK_SHARE)
 CHANGED_SHARE = tl.constexpr(constants.MASK_SHARE + constants.RANDOM_SHARE)
@@ -66,7 +65,7 @@ def take_rows(
     tl.store(out + cell, value, mask=in_slot)
 
 
-@triton.jit(do_not_specialize=["rows", "slots", "vocab", "threshold", "mask_id", "salt"])
+@triton.jit(do_not_specialize=["rows", "slots", "vocab", "threshold", "mask_id", "ignore_index", "salt"])
 def mask_tokens(
     ids: tl.tensor,
     labels: tl.tensor,
@@ -78,6 +77,7 @@ def mask_tokens(
     vocab: tl.int64,
     threshold: tl.int64,
     mask_id: tl.int64,
+    ignore_index: tl.int64,
     salt: tl.int64,
     CELLS: tl.constexpr,
 ) -> None:
@@ -91,7 +91,7 @@ def mask_tokens(
     is_target = (draw.to(tl.int64) < threshold) & (tl.load(special + token, mask=present, other=1) == 0)
     action = avalanche(draw ^ key)
     replaced = tl.where(action % 10 < MASK_SHARE, mask_id.to(tl.int64), (avalanche(action).to(tl.int64) * vocab) >> 32)
-    tl.store(labels + cell, tl.where(is_target, token, IGNORE), mask=in_slot)
+    tl.store(labels + cell, tl.where(is_target, token, ignore_index.to(tl.int64)), mask=in_slot)
     tl.debug_barrier()  # Triton may have loaded `ids` again in another layout, from other warps than store them
     tl.store(ids + cell, tl.where(is_target & (action % 10 < CHANGED_SHARE), replaced, token), mask=in_slot)
 
@@ -136,6 +136,7 @@ def mask(
             vocab=len(masker.special),
             threshold=masker.threshold,
             mask_id=masker.mask_id,
+            ignore_index=masker.ignore_index,
             salt=salt,
             **tiling,
         )

@@ -11,20 +11,21 @@ from fastfeed import constants
 from fastfeed.backends.devices import launch_on
 from fastfeed.backends.operands import BatchFormat, Corpus, Samples
 
-IGNORE = tl.constexpr(constants.IGNORE_INDEX)
 FILLER = tl.constexpr(constants.FILLER)
 MAX_COLUMNS = 1024  # a program's share of a row: 8 tokens, one 128-bit load, for each of 128 threads
 
 
 @triton.jit
-def _label(token: tl.tensor, present: tl.tensor, at: tl.tensor, loss_mask: tl.tensor) -> tl.tensor:
+def _label(
+    token: tl.tensor, present: tl.tensor, at: tl.tensor, loss_mask: tl.tensor, ignore_index: tl.tensor
+) -> tl.tensor:
     if loss_mask is not None:
         byte = tl.load(loss_mask + (at >> 3), mask=present, other=0).to(tl.int32)
         present = ((byte >> (at & 7).to(tl.int32)) & 1) != 0
-    return tl.where(present, token, IGNORE)
+    return tl.where(present, token, ignore_index.to(tl.int64))
 
 
-@triton.jit(do_not_specialize=["pad_id"])
+@triton.jit(do_not_specialize=["pad_id", "ignore_index"])
 def gather_tokens(
     out: tl.tensor,
     chosen: tl.tensor,
@@ -35,6 +36,7 @@ def gather_tokens(
     firsts: tl.tensor,
     columns: tl.tensor,
     pad_id: tl.int64,
+    ignore_index: tl.int64,
     INPUT_IDS: tl.constexpr,
     SHIFT_LABELS: tl.constexpr,
     LABELS: tl.constexpr,
@@ -83,12 +85,14 @@ def gather_tokens(
     cell = out + row * SEQ_LEN + column
     size = tl.num_programs(0).to(tl.int64) * SEQ_LEN  # of one output
     tl.store(cell + INPUT_IDS * size, tl.where(has_input, token, pad_id.to(tl.int64)), mask=inside)
-    tl.store(cell + SHIFT_LABELS * size, _label(target, has_target, at + 1, loss_mask), mask=inside)
+    tl.store(cell + SHIFT_LABELS * size, _label(target, has_target, at + 1, loss_mask, ignore_index), mask=inside)
     if POSITION_IDS is not None:
-        tl.store(cell + LABELS * size, _label(token, has_input & (offset > 0), at, loss_mask), mask=inside)
+        tl.store(
+            cell + LABELS * size, _label(token, has_input & (offset > 0), at, loss_mask, ignore_index), mask=inside
+        )
         tl.store(cell + POSITION_IDS * size, tl.where(has_input, offset, offset - span).to(tl.int64), mask=inside)
     elif LABELS is not None:
-        tl.store(cell + LABELS * size, _label(token, has_input, at, loss_mask), mask=inside)
+        tl.store(cell + LABELS * size, _label(token, has_input, at, loss_mask, ignore_index), mask=inside)
 
 
 def gather(chosen: torch.Tensor, corpus: Corpus, samples: Samples, batch_format: BatchFormat) -> torch.Tensor:
@@ -103,6 +107,7 @@ def gather(chosen: torch.Tensor, corpus: Corpus, samples: Samples, batch_format:
             corpus.loss_mask,
             *samples.tables,
             batch_format.pad_id,
+            batch_format.ignore_index,
             **{name.upper(): place for name, place in batch_format.outputs._asdict().items()},
             SEQ_LEN=samples.seq_len,
             SPAN=samples.span,

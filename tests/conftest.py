@@ -101,3 +101,18 @@ def command(monkeypatch, capsys):
         return stop.value.code or 0, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def decoded(tokenizer, tmp_path):
+    """The texts that a feed learns from `data`, or from a file `name` that holds it."""
+    from tests.test_documents import served
+
+    def documents(data, name=None, **options):
+        if name:
+            (tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
+        rows = served(tmp_path / name if name else data, tokenizer=tokenizer, **options)
+        assert all(row[-1] == tokenizer.eos_token_id for row in rows)
+        return [tokenizer.decode(row[:-1]) for row in rows]
+
+    return documents

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import warnings
 
 import torch
 
@@ -38,7 +39,7 @@ def plain(batches):
         return batches.tolist()
     if isinstance(batches, dict):
         return {name: plain(value) for name, value in batches.items()}
-    return batches if isinstance(batches, bool | int) else [plain(batch) for batch in batches]
+    return batches if isinstance(batches, bool | int | float) else [plain(batch) for batch in batches]
 
 
 def column(batches, name="input_ids"):
@@ -70,6 +71,32 @@ def byte_tokenizer():
     core = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|endoftext|>")
+
+
+def spacing_tokenizer():
+    """Like Llama 2's: it begins with beginning-of-text, and puts a space before whatever it is given."""
+    from tokenizers import Tokenizer, models, normalizers, processors
+    from transformers import PreTrainedTokenizerFast
+
+    pieces = ["<unk>", "<s>", "</s>", "_", "\n", *"abcdefghijklmnopqrstuvwxyz:", "_y"]
+    core = Tokenizer(models.BPE({piece: at for at, piece in enumerate(pieces)}, [("_", "y")], unk_token="<unk>"))
+    core.normalizer = normalizers.Sequence([normalizers.Prepend("_"), normalizers.Replace(" ", "_")])
+    core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>", unk_token="<unk>")
+
+
+def bert_tokenizer(**options):
+    from transformers import BertTokenizer
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefghij"]
+    return BertTokenizer(vocab={word: at for at, word in enumerate(words)}, **options)
+
+
+@contextlib.contextmanager
+def no_warnings():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        yield
 
 
 def tiny_gpt2(attention="sdpa", **config):

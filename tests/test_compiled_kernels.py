@@ -32,7 +32,7 @@ def run_op(op, *arguments, **options):
 
 
 def tokens(block, corpus, samples, outputs, pad):
-    gather.gather(order.shuffle(block, torch.device("meta")), corpus, samples, BatchFormat(outputs, pad))
+    gather.gather(order.shuffle(block, torch.device("meta")), corpus, samples, BatchFormat(outputs, pad, -pad))
 
 
 def rows(block=BLOCK, pad=0):
@@ -64,7 +64,7 @@ def masked_columns(block=BLOCK, pad=0):
     out, index, lengths = meta(block.steps, block.rows * 48), meta(block.steps, block.rows), meta(block.steps)
     for values in (meta(2**32, dtype=torch.int16), None):
         columns.take(out, Field(values, meta(10**7), 1, 512, bias=pad, pad=pad), index, lengths)
-    columns.mask(out, out, Masker(meta(30_522, dtype=torch.uint8), pad, pad), index, lengths, block.key)
+    columns.mask(out, out, Masker(meta(30_522, dtype=torch.uint8), pad, pad, -pad), index, lengths, block.key)
 
 
 def head(count=8192, ignore=-100, dtype=torch.bfloat16, vocab=50257, options=False):

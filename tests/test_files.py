@@ -104,6 +104,13 @@ def test_a_width_beyond_doubt_needs_no_help(tmp_path, dtype, low, high):
     assert column(FastFeed(tmp_path / "olmo.npy", 1, seq_len=1000)) == [ids[:-1].tolist()]
 
 
+def test_ids_that_look_like_floats_are_read_once_their_width_is_stated(tmp_path):
+    path = writers.nanogpt(tmp_path / "a", [range(16_000, 16_100)])
+    with pytest.raises(ValueError, match="token_dtype='uint16'"):
+        FastFeed(path, 1, seq_len=99)
+    assert column(FastFeed(path, 1, seq_len=99, token_dtype="uint16")) == [list(range(16_000, 16_099))]
+
+
 def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
@@ -166,6 +173,13 @@ BAD = {
     "text": (lambda p: _bytes(p.with_suffix(".bin"), b"plain words"), "tokenizer"),
     "missing": (lambda p: p, "does not exist"),
     "empty folder": (lambda p: p.mkdir() or p, "empty"),
+    "floats, no header": (lambda p: writers.nanogpt(p, DOCUMENTS, "<f4"), "float32 values"),
+    "doubles, no header": (lambda p: writers.nanogpt(p, [np.random.default_rng(0).normal(size=99)], "<f8"), "float64"),
+    "two arrays": (lambda p: _bytes(p, writers.npy(p, DOCUMENTS).read_bytes() * 2), "bytes after the array"),
+    "long .loss": (
+        lambda p: _bytes(p.with_suffix(".ds.loss"), b"\1" * 12) and writers.datatrove(p, DOCUMENTS),
+        "12 bytes",
+    ),
     "null": (lambda p: writers.parquet(p, [[1, None]]), "missing values"),
 }
 

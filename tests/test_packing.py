@@ -54,6 +54,7 @@ def test_every_backend_packs_the_same_bits(device, backend, seq_len, longest):
     documents = distinct(np.random.default_rng(0).integers(1, longest + 1, 70))
     table = {"input_ids": documents, "loss_mask": [[token % 5 > 0 for token in document] for document in documents]}
     options = {"batch_size": 4, "seq_len": seq_len, "pack": True}
+    options |= {"overflow": "split"}
     expected = plain(FastFeed(table, **options, device="cpu", backend="numba"))
     assert plain(FastFeed(table, **options, device=device, backend=backend)) == expected
 

@@ -8,7 +8,8 @@ import pytest
 import torch
 import transformers
 
-from fastfeed import FastFeed, unfuse, watch
+from fastfeed import FastFeed, source, unfuse, watch
+from fastfeed.source.revisions import FIRST_RULES
 from tests.oracles import IGNORE, column, error, gradients, numbered, plain
 from tests.released import cases
 
@@ -27,6 +28,28 @@ def test_a_released_state_goes_on_with_the_released_batches(device, backend, nam
     assert plain([*feed, next(iter(feed))]) == saved["batches"]
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("name", "change"),
+    {
+        "answers.jsonl": "tokens of the whole text",
+        "long.txt": "tokens of the whole text",
+        "ended.jsonl": "no longer added again",
+        "quotes.tsv": "quotation marks",
+        "padded.pt": "padding is now stripped",
+        "packed.pt": "packed elsewhere",
+        "linked": "read once",
+    }.items(),
+)
+def test_a_state_for_data_that_is_now_read_otherwise_says_what_changed_and_how_to_go_on(tmp_path, name, change):
+    state = pinned("revised_states.json")[name]
+    path, options = cases.revised_inputs(tmp_path)[name]
+    with pytest.raises(ValueError, match=rf"{change}.*pass seed=7 and call set_epoch\(0\)"):
+        FastFeed(path, 1, **options).load_state_dict(state)
+    as_released = source.read(path, source.ReadOptions(rules=FIRST_RULES, **options))
+    FastFeed(as_released, 1, pack=options.get("pack", False)).load_state_dict(state)  # as a released run does
+
+
 def test_a_released_prepared_file_opens_with_its_text_and_loss_mask(tokenizer):
     batches = list(FastFeed(RELEASE / "prepared.safetensors", 5, shuffle=False, tokenizer=tokenizer))
     texts = [tokenizer.decode(row, skip_special_tokens=True) for row in column(batches)]
@@ -36,12 +59,13 @@ def test_a_released_prepared_file_opens_with_its_text_and_loss_mask(tokenizer):
 
 
 @pytest.mark.model
-def test_a_released_run_resumes_to_the_losses_that_it_would_have_had(command, tmp_path, monkeypatch):
+@pytest.mark.parametrize("variant", ["", "_on_quoted"], ids=["plain text", "a file that is now read otherwise"])
+def test_a_released_run_resumes_to_the_losses_that_it_would_have_had(command, tmp_path, monkeypatch, variant):
     monkeypatch.chdir(shutil.copytree(RELEASE, tmp_path / "copy"))
-    status, out, err = command("train", "--resume", "--out", "run", "--device", "cpu")
-    assert (status, err) == (0, "") and "resuming after step 3 of 6" in out
-    validation = dict(torch.load("run/checkpoint.pt")["history"]["validation"])
-    assert validation == pytest.approx(dict(pinned("history.json")["validation"]), rel=1e-4)
+    status, out, err = command("train", "--resume", "--out", f"run{variant}", "--device", "cpu")
+    assert status == 0 and "error" not in err and "resuming after step 3 of 6" in out
+    validation = dict(torch.load(f"run{variant}/checkpoint.pt")["history"]["validation"])
+    assert validation == pytest.approx(dict(pinned(f"history{variant}.json")["validation"]), rel=1e-4)
 
 
 @pytest.mark.model

@@ -4,7 +4,9 @@ import sys
 import threading
 
 import numpy as np
+import pyarrow
 import pytest
+import safetensors.torch
 import torch
 
 from fastfeed import FastFeed
@@ -32,7 +34,7 @@ def test_batches_equal_the_resident_feeds(device, tmp_path, kind):
     (writers.flat(documents, "i4") % 3 > 0).tofile(f"{trove}.loss")
     stream = writers.npy(tmp_path / "b", documents)
     data = {"ram": documents, "map": np.load(stream, mmap_mode="r"), "stream": [stream, stream]}.get(kind, trove)
-    options = {"seq_len": 16, "pack": kind == "packs", "rank": 6, "world_size": 7, "batch_size": 2}
+    options = {"seq_len": 16, "pack": kind == "packs", "rank": 6, "world_size": 7, "batch_size": 2, "overflow": "split"}
     host, resident = FastFeed(data, device=device, residency="host", **options), FastFeed(data, device="cpu", **options)
     for _ in range(2):
         batches = list(host)
@@ -72,6 +74,35 @@ def test_a_read_error_reaches_the_caller_and_ends_the_thread(device, path):
     with pytest.raises(OSError, match="truncated or replaced"):
         list(batches)
     assert not workers()
+
+
+@pytest.mark.parametrize("change", ["rewritten", "cut"])
+@pytest.mark.parametrize("kind", ["file", "map", "Arrow", "mapped column", "safetensors columns"])
+def test_a_file_that_changes_in_mid_pass_is_an_error_and_not_other_ids(path, monkeypatch, kind, change):
+    monkeypatch.setattr("fastfeed.feed.prefetch._in_background", lambda make, blocks: (make(b) for b in blocks))
+    if kind == "Arrow":
+        table = pyarrow.table({"input_ids": numbered(5000).tolist()})
+        with pyarrow.ipc.new_file(path, table.schema) as file:
+            file.write(table)
+    if kind == "safetensors columns":
+        safetensors.torch.save_file({"x": numbered(5000), "y": numbered(5000)}, path)
+    os.utime(path, (0, 0))  # or a coarse clock could give both writes one time
+    mapped = np.load(path, mmap_mode="r") if "map" in kind else path
+    batches = iter(FastFeed({"x": mapped} if kind == "mapped column" else mapped, 2, residency="host"))
+    next(batches)
+    with path.open("rb+") as file:
+        file.seek(1000)
+        file.write(bytes(1000)) if change == "rewritten" else file.truncate()
+    with pytest.raises(OSError, match="rewritten, truncated or replaced"):
+        list(batches)
+
+
+def test_a_map_outlives_a_file_that_is_replaced_or_deleted(path):
+    feed = FastFeed(np.load(path, mmap_mode="r"), 5000, residency="host", shuffle=False)
+    np.save(path.with_name("new.npy"), np.zeros(3))
+    for change in (lambda: path.with_name("new.npy").replace(path), path.unlink):
+        change()
+        assert next(iter(feed))["input_ids"].tolist() == numbered(5000).tolist()
 
 
 def test_no_thread_outlives_its_pass(path):

@@ -10,10 +10,10 @@ import safetensors
 import transformers
 
 from fastfeed import FastFeed
-from fastfeed.source import ReadOptions, read
-from fastfeed.source.formats import text
+from fastfeed.source import ReadOptions, passages, read
 from tests.oracles import column
-from tests.test_documents import served
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(fields are left out: .(?i:id)|taken for a title)")
 
 TEXTS = ["Café, naïve; “quoted”", 'two\nlines and "quotes"', "text", " 5 € "]
 
@@ -26,18 +26,6 @@ def table(rows, delimiter=","):
 ROWS = [["id", "text"], *enumerate(TEXTS)]
 JSONL = "".join(json.dumps({"id": 1, "text": each}, ensure_ascii=False) + "\n" for each in TEXTS)
 CLEAN = {"a.csv": (table(ROWS), TEXTS), "a.jsonl": (JSONL, TEXTS), "a.txt": ("\n".join(TEXTS), ["\n".join(TEXTS)])}
-
-
-@pytest.fixture
-def decoded(tokenizer, tmp_path):
-    def documents(data, name=None, **options):
-        if name:
-            (tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
-        rows = served(tmp_path / name if name else data, tokenizer=tokenizer, **options)
-        assert all(row[-1] == tokenizer.eos_token_id for row in rows)
-        return [tokenizer.decode(row[:-1]) for row in rows]
-
-    return documents
 
 
 @pytest.mark.filterwarnings("ignore:.*Windows-1252")
@@ -121,7 +109,7 @@ def test_what_cannot_be_read_is_named_with_its_cause(decoded, name, content, mes
 
 @pytest.mark.pretrained
 def test_a_file_read_in_pieces_has_the_tokens_of_the_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(text, "PIECE", 300)
+    monkeypatch.setattr(passages, "PIECE", 300)
     tokenizer, content = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2"), pydoc_data.topics.topics
     (tmp_path / "a.txt").write_text(content := content["specialnames"], encoding="utf-8")
     tokens = read(tmp_path / "a.txt", ReadOptions(tokenizer=tokenizer))
@@ -156,7 +144,7 @@ def test_prepare_never_harms_what_is_there(prepare, tmp_path):
 def test_tokenizing_takes_no_more_memory_for_more_text(tokenizer, tmp_path, monkeypatch):
     monkeypatch.setattr("fastfeed.source.tokenizing.BATCH_CHARACTERS", 1000)
     monkeypatch.setattr("fastfeed.source.formats.encodings.BLOCK", 1000)
-    monkeypatch.setattr(text, "PIECE", 1000)
+    monkeypatch.setattr(passages, "PIECE", 1000)
     peaks = []
     for words in (20_000, 200_000):
         (tmp_path / "a.txt").write_text("word " * words)

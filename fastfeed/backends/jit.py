@@ -1,5 +1,6 @@
 """Compile loops for the CPU."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -17,9 +18,34 @@ def compiled(function: Function) -> Function:
     but what a saved format fixes for good.
     """
     try:
-        return cast(Function, numba.njit(cache=True, nogil=True)(function))
-    except RuntimeError:  # a read-only install and a read-only home
+        dispatcher = numba.njit(cache=True, nogil=True)(function)
+    except (RuntimeError, OSError):  # a read-only install and a read-only home
         return cast(Function, numba.njit(nogil=True)(function))
+    if hasattr(dispatcher, "_cache"):
+        dispatcher._cache = _ForgivingCache(dispatcher._cache)
+    return cast(Function, dispatcher)
+
+
+class _ForgivingCache:
+    """numba raises where a file of its cache is damaged or cannot be written. Compiling again is always possible."""
+
+    def __init__(self, cache: Any) -> None:
+        self._cache = cache
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._cache, name)
+
+    def load_overload(self, *arguments: Any) -> Any:
+        try:
+            return self._cache.load_overload(*arguments)
+        except Exception:  # a damaged pickle can raise anything
+            with contextlib.suppress(OSError):
+                self._cache.flush()  # an empty index, so that what is compiled now can be saved
+            return None
+
+    def save_overload(self, *arguments: Any) -> None:
+        with contextlib.suppress(Exception):
+            self._cache.save_overload(*arguments)
 
 
 def as_array(tensor: torch.Tensor | None) -> np.ndarray | None:

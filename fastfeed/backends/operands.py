@@ -33,8 +33,14 @@ class Block(NamedTuple):
         return max(MIN_BITS, (self.samples - 1).bit_length())
 
 
+class _WithArrays:
+    def __getstate__(self) -> dict[str, object]:
+        """`arrays` are views of the tensors, and a pickle would hold their values twice."""
+        return {name: value for name, value in vars(self).items() if name != "arrays"}
+
+
 @dataclass(frozen=True)
-class Corpus:
+class Corpus(_WithArrays):
     """Every token, end to end. Ids are unsigned, but held in signed tensors because torch can index those anywhere."""
 
     tokens: torch.Tensor  # int16 or int32 [N]
@@ -55,7 +61,7 @@ class Corpus:
 
 
 @dataclass(frozen=True)
-class Samples:
+class Samples(_WithArrays):
     """Which pieces of the corpus make each sample.
 
     A *piece* is a run of one document's tokens. Its *span* counts the tokens that may be read: its inputs, and one
@@ -107,6 +113,7 @@ class Outputs(NamedTuple):
 class BatchFormat:
     outputs: Outputs
     pad_id: int
+    ignore_index: int = IGNORE_INDEX
 
     @functools.cached_property
     def size(self) -> int:
@@ -138,6 +145,7 @@ class Masker:
     special: torch.Tensor  # uint8 [vocabulary]: nonzero for the tokens that are never chosen
     threshold: int  # a token is chosen when its 32-bit hash is below this
     mask_id: int
+    ignore_index: int = IGNORE_INDEX
 
 
 class LossOptions(NamedTuple):

@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from rich.console import Console
-from rich.progress import Progress
 
 from fastfeed import FastFeed, arguments, pretrained, source
 from fastfeed.cli.settings import Settings
@@ -20,21 +18,16 @@ WORTH_PACKING = 0.02  # the share of padding at which packing makes up for losin
 
 
 def read(settings: Settings, tokenizer: Any) -> Tokens:
-    paths = source.files.shards(settings.data)
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("tokenizing", total=sum(path.stat().st_size for path in paths))
-        reading = source.ReadOptions(
-            settings.pad_id,
-            tokenizer.eos_token_id,
-            tokenizer,
-            arguments.token_dtype(settings.token_dtype),
-            settings.column,
-            lambda characters: bar.advance(task, characters),
-            pack=settings.pack,
-            rules=settings.rules,
-        )
-        return source.language_only(source.read(paths or _manual(), reading))
+    options = source.ReadOptions(
+        pad_id=settings.pad_id,
+        eos_id=tokenizer.eos_token_id,
+        tokenizer=tokenizer,
+        token_dtype=arguments.token_dtype(settings.token_dtype),
+        column=settings.column,
+        pack=settings.pack,
+        rules=settings.rules,
+    )
+    return source.language_only(source.read([Path(path) for path in settings.data] or _manual(), options))
 
 
 def _manual() -> str:
@@ -73,7 +66,7 @@ def prepare_file(settings: Settings, out: Path, overwrite: bool) -> None:
         raise IsADirectoryError(f"--out {out} is a folder; name a file")
     if out.exists() and not overwrite:
         raise FileExistsError(f"{out} exists; pass --overwrite or another --out")
-    if out.exists() and any(map(out.samefile, source.files.shards(settings.data))):
+    if out.exists() and any(map(out.samefile, source.paths.shards(settings.data, source.ReadOptions()))):
         raise ValueError(f"--out {out} is one of the inputs; name another file")
     pretrained.hush()
     tokenizer = pretrained.tokenizer(settings.model)

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 
 from fastfeed import FastFeed, cross_entropy, linear_cross_entropy
 from fastfeed.backends.devices import precision_for
-from fastfeed.source.builders import Masked, as_table
+from fastfeed.source.as_table import describe
+from fastfeed.source.builders import Masked
 from fastfeed.source.table import Masking
 
 DOCUMENTS = [[(n * 7919 + k * 104_729) % 50_257 for k in range(1 + n * 13 % 90)] for n in range(40)]
@@ -23,7 +24,7 @@ def _same_batches(data: Callable[[], Any], device: torch.device, **options: Any)
 
 
 def _masked() -> Any:
-    return Masked(as_table(DOCUMENTS), Masking(0.15, 1, 0, 50_257, (0, 1)))
+    return Masked(describe(DOCUMENTS), Masking(0.15, 1, 0, 50_257, (0, 1)), tokenizer=None)
 
 
 def _same_loss(loss_of: Callable[..., torch.Tensor], device: torch.device) -> bool:

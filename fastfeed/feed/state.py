@@ -40,10 +40,18 @@ class State:
     def check_fits(self, data: dict[str, Any], shuffle: bool, revisions: Collection[Revision]) -> None:
         saved = {**self.data, "shuffle": self.shuffle}
         here = {**data, "shuffle": shuffle}
-        if saved != here:
-            names = [name for name in {**saved, **here} if saved.get(name) != here.get(name)]
-            changes = ", ".join(f"{name} was {saved.get(name)} and is {here.get(name)}" for name in names)
-            raise ValueError(f"the state was saved for other data ({changes}); build the feed as it was built then")
+        if saved == here:
+            return
+        names = [name for name in {**saved, **here} if saved.get(name) != here.get(name)]
+        changes = ", ".join(f"{name} was {saved.get(name)} and is {here.get(name)}" for name in names)
+        message = f"the state was saved for other data ({changes}); build the feed as it was built then"
+        if revisions and names != ["shuffle"]:
+            message += (
+                ". If the feed is the same, the state is from a release that read this data otherwise: "
+                f"{'; '.join(sorted(revision.value for revision in revisions))}. To go on, do not load the state, but "
+                f"pass seed={self.seed} and call set_epoch({self.epoch}), which serves that epoch from its start"
+            )
+        raise ValueError(message)
 
 
 def digest(*parts: Sliceable | None) -> str:
@@ -68,7 +76,8 @@ def fingerprint_tokens(source: Tokens, seq_len: int, pack: bool) -> dict[str, An
 
 def fingerprint_table(table: Table) -> dict[str, Any]:
     """The order of the columns does not count, and nor does how they are stored."""
-    columns = sorted(table.columns.items(), key=lambda item: str(item[0]))
+    given = [(name, column) for name, column in table.columns.items() if name not in table.derived]
+    columns = sorted(given, key=lambda item: str(item[0]))
     windows = table.windows
     parts = [part for _, column in columns for part in (column.values, column.offsets)]
     return {

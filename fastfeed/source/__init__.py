@@ -4,32 +4,49 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch.utils.data import IterableDataset, TensorDataset
 
-from fastfeed.notices import notice
-from fastfeed.source import arrays, columns, documents, files, language, table
+from fastfeed.notices import notice, tentatively
+from fastfeed.progress import progress
+from fastfeed.source import arrays, columns, documents, files, language, paths, table
 from fastfeed.source.columns import Column, Columns
 from fastfeed.source.description import Description
 from fastfeed.source.flat import Tokens
 from fastfeed.source.options import ReadOptions
+from fastfeed.source.passages import name_unused_fields, passages_of, text_columns
 from fastfeed.source.table import Table
-from fastfeed.source.tokenizing import check_tokenizer, limited, passages_of, text_columns, tokenize
+from fastfeed.source.tokenizing import check_tokenizer, limited, tokenize
 
 
 def read(data: Any, options: ReadOptions) -> Tokens | Table:
-    if isinstance(data, Description):
-        return data.read(options)
+    with tentatively():  # so that many shards give a notice once
+        found = data.read(options) if isinstance(data, Description) else _interpret(load(data, options), options)
+        name_unused_fields(options)
+        if options.token_dtype is not None and not options.reading.used_token_dtype:
+            notice(f"token_dtype='{options.token_dtype}' has no effect: it is for a file of ids with no header")
+    return found
+
+
+def is_paths_or_text(data: Any) -> bool:
+    first = data[0] if isinstance(data, list | tuple) and data else data
+    return isinstance(first, str | os.PathLike)
+
+
+def load(data: Any, options: ReadOptions) -> Tokens | Table | Columns:
+    """`data` as arrays, before it is told whether a table is language-model data."""
+    if _is(data, "datasets.arrow_dataset", "Column"):  # lazy, and slow to index
+        data = list(data)
+    if not is_paths_or_text(data):
+        return convert(data)
     items = data if isinstance(data, list | tuple) else [data]
-    if items and isinstance(items[0], str | os.PathLike):
-        if options.tokenizer is None or files.are_paths(items):
-            data = read_files(items, options)
-        else:
-            tokens = tokenize(passages_of(((f"item {at}", text) for at, text in enumerate(items)), None), options)
-            data = limited(tokens) if isinstance(data, str) else tokens
-    return _interpret(convert(data), options)
+    if options.tokenizer is None or paths.are_paths(data):
+        return _read_files(paths.shards(items, options), options)
+    tokens = _tokenize(((f"item {at}", text) for at, text in enumerate(items)), options)
+    return limited(tokens) if isinstance(data, str) else tokens
 
 
 def convert(data: Any) -> Tokens | Table | Columns:
@@ -49,8 +66,6 @@ def convert(data: Any) -> Tokens | Table | Columns:
         return arrow.from_table(data) if _is(data, "pyarrow", "Table") else arrow.from_dataset(data)
     if isinstance(data, Mapping) or _is(data, "pandas", "DataFrame"):
         return columns.from_mapping(data)
-    if _is(data, "datasets.arrow_dataset", "Column"):  # lazy, and slow to index
-        data = list(data)
     if isinstance(data, Sequence) and not isinstance(data, str | bytes):
         first = data[0] if data else None
         records = isinstance(first, Mapping) or (
@@ -74,20 +89,41 @@ def _interpret(data: Tokens | Table | Columns, options: ReadOptions) -> Tokens |
         return data
     if isinstance(data, Tokens):
         check_tokenizer(data, options.tokenizer)
-        return documents.find(data, options.pad_id, options.eos_id)
+        return data if data.is_settled else replace(documents.find(data, options), is_settled=True)
     if options.tokenizer is not None and "input_ids" not in data:
-        texts = {name: values for name, values in data.items() if not isinstance(values, Column)}
-        if not (names := text_columns(texts, options.column) or list(texts)):
-            raise ValueError(f"the table has no text for the tokenizer (only {list(data)}); leave `tokenizer` out")
-        if "label" in data or "labels" in data:
-            notice("with a tokenizer, the text alone is learnt; to classify, tokenize the table first")
-        rows = zip(*(texts[name] for name in names), strict=True)
-        records = ((f"row {at}", dict(zip(names, row, strict=True))) for at, row in enumerate(rows))
-        return tokenize(passages_of(records, options.column), options)
+        return tokenize_table(data, options)
     try:
-        return language.to_tokens(data, options.pad_id, options.eos_id)
+        return replace(language.to_tokens(data, options), is_settled=True)
     except language.NotLanguage as reason:
+        if isinstance(reason, language.OtherIgnoreIndex):
+            notice(f"the table is served as columns, and not as language-model data: {reason}")
         return table.from_columns(data, str(reason))
+
+
+def tokenize_table(data: Columns, options: ReadOptions) -> Tokens:
+    texts = {name: values for name, values in data.items() if not isinstance(values, Column)}
+    if not (names := text_columns(texts, options.column) or list(texts)):
+        raise ValueError(f"the table has no text for the tokenizer (only {list(data)}); leave `tokenizer` out")
+    options.reading.unused_fields.update({name: len(texts[names[0]]) for name in data if name not in names})
+    rows = zip(*(texts[name] for name in names), strict=True)
+    return _tokenize(((f"row {at}", dict(zip(names, row, strict=True))) for at, row in enumerate(rows)), options)
+
+
+def _tokenize(records: Iterator[tuple[str, Any]], options: ReadOptions) -> Tokens:
+    with _showing_progress(None, options):
+        return tokenize(passages_of(records, options), options)
+
+
+@contextlib.contextmanager
+def _showing_progress(characters: int | None, options: ReadOptions) -> Iterator[None]:
+    if options.tokenizer is None or options.reading.advance:
+        yield
+        return
+    with progress("tokenizing", characters) as options.reading.advance:
+        try:
+            yield
+        finally:
+            options.reading.advance = None
 
 
 @contextlib.contextmanager
@@ -98,23 +134,26 @@ def _naming(path: Path) -> Iterator[None]:
         raise ValueError(f"{path}: {error}") from error
 
 
-def read_files(paths: Sequence[Any], options: ReadOptions) -> Tokens | Table | Columns:
+def _read_files(names: list[Path], options: ReadOptions) -> Tokens | Table | Columns:
+    is_compressed = any(path.suffix.lower() in paths.COMPRESSED for path in names)
     shards = []
-    for path in (names := files.shards(paths)):
-        with _naming(path):
-            shards.append(convert(files.load(path, options)))
+    with _showing_progress(None if is_compressed else sum(path.stat().st_size for path in names), options):
+        for path in names:
+            with _naming(path):
+                shards.append(convert(files.load(path, options)))
     tables = [shard for shard in shards if isinstance(shard, dict)]
     if len(tables) == len(shards):
         return columns.join(tables)
     if len(shards) == 1:
         return shards[0]
-    # Streams are joined before they are split, since a document may cross shards.
-    streams = all(isinstance(shard, Tokens) and shard.is_stream for shard in shards)
+    streams = [shard for shard in shards if isinstance(shard, Tokens) and shard.is_stream]
+    if len(streams) == len(shards):  # they are joined before they are split, since a document may cross shards
+        return documents.join(streams)
     parts = []
     for path, shard in zip(names, shards, strict=True):
         with _naming(path):
-            parts.append(language_only(shard if streams and isinstance(shard, Tokens) else _interpret(shard, options)))
-    return documents.join(parts)
+            parts.append(language_only(_interpret(shard, options)))
+    return replace(documents.join(parts), is_settled=True)
 
 
 def language_only(data: Tokens | Table) -> Tokens:

@@ -1,6 +1,8 @@
 """Tensors, arrays, memory maps and lists, read without a copy of the whole."""
 
 import contextlib
+import functools
+import math
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any
@@ -8,7 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastfeed.source.flat import Joined, Tokens, offsets_of
+from fastfeed.source.flat import Joined, Tokens, check_int64, offsets_of
+from fastfeed.source.stamps import stamps_of
 
 Array = torch.Tensor | np.ndarray
 MANY = 64  # documents
@@ -26,16 +29,24 @@ class Raveled:
 
     def __init__(self, array: Array) -> None:
         self._array = array
-        self._width = int(np.prod(array.shape[1:]))
+        self._width = math.prod(array.shape[1:])
 
     def __len__(self) -> int:
         return len(self._array) * self._width
 
     def __getitem__(self, span: slice) -> np.ndarray:
         start, stop, _ = span.indices(len(self))
+        if start >= stop:
+            return to_numpy(self._array[:0]).reshape(-1)
         first, skipped = divmod(start, self._width)
-        rows = to_numpy(self._array[first : -(-stop // self._width)])
-        return rows.reshape(-1)[skipped : skipped + stop - start]
+        end = -(-stop // self._width)
+        if self._width <= stop - start:
+            return to_numpy(self._array[first:end]).reshape(-1)[skipped : skipped + stop - start]
+        pieces = [  # from one or two rows, which may be far too long to copy whole
+            Raveled(self._array[row])[max(start - row * self._width, 0) : stop - row * self._width]
+            for row in range(first, end)
+        ]
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
     def mapping(self) -> np.ndarray | None:
         """All of it as a memory map, if it is one."""
@@ -72,7 +83,7 @@ def from_array(array: Array) -> Tokens:
     if 0 in array.shape:
         raise ValueError(f"tokens is empty (shape {tuple(array.shape)}); there is nothing to serve")
     width = array.shape[1] if array.ndim == 2 else None
-    return of_integers(Tokens(Raveled(array), width, on_disk=isinstance(array, np.memmap)))
+    return of_integers(Tokens(Raveled(array), width, on_disk=isinstance(array, np.memmap), maps=stamps_of(array)))
 
 
 def of_integers(tokens: Tokens) -> Tokens:
@@ -92,7 +103,7 @@ def from_list(items: Sequence[Any]) -> Tokens:
     if len(items) == 0:
         raise ValueError("tokens is empty; there is nothing to serve")
     if not _is_sequence(items[0]):
-        return Tokens(Joined(offsets_of([len(items)]), lambda _, start, stop: _integers(items[start:stop], "tokens")))
+        return Tokens(Joined(offsets_of([len(items)]), functools.partial(_from_stream, items)))
     try:
         offsets = offsets_of(np.fromiter(map(len, items), np.int64, len(items)))
     except TypeError:
@@ -101,11 +112,19 @@ def from_list(items: Sequence[Any]) -> Tokens:
     return Tokens(Documents(items, offsets), offsets=offsets)
 
 
+def _from_stream(ids: Sequence[Any], _: int, start: int, stop: int) -> np.ndarray:
+    return _integers(ids[start:stop], "tokens")
+
+
+def _from_document(documents: Sequence[Any], at: int, start: int, stop: int) -> np.ndarray:
+    return _integers(documents[at][start:stop], f"document {at}")
+
+
 class Documents(Joined):
     """Many short ones are converted in one call. One by one is for the few, and for naming what is wrong."""
 
     def __init__(self, items: Sequence[Any], offsets: np.ndarray) -> None:
-        super().__init__(offsets, lambda at, low, high: _integers(items[at][low:high], f"document {at}"))
+        super().__init__(offsets, functools.partial(_from_document, items))
         self._items = items
 
     def __getitem__(self, span: slice) -> np.ndarray:
@@ -121,6 +140,8 @@ class Documents(Joined):
                 if ids.ndim == 1 and ids.dtype.kind in "iu" and ids.dtype != np.uint64:
                     head = self[start : self._offsets[first]]
                     tail = self[self._offsets[last] : stop]
+                    for part in (head, tail):
+                        check_int64(part, "tokens")
                     return np.concatenate([head, ids, tail], dtype=np.int64, casting="unsafe")
         return super().__getitem__(span)
 

@@ -4,27 +4,32 @@ Data in memory is taken as it is at the call, so a dataset is read once however 
 with it is said at once. Paths and text wait for the feed, which brings the tokenizer.
 """
 
-import os
-from abc import abstractmethod
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 
-from fastfeed import arguments, source
+from fastfeed import arguments
 from fastfeed.arguments import integer
-from fastfeed.source import language, table
-from fastfeed.source.arrays import Array, to_numpy
-from fastfeed.source.columns import Column, Columns
+from fastfeed.notices import notice
+from fastfeed.source import padding
+from fastfeed.source.as_table import ONE_STREAM, Ready, TableDescription, Unread, describe
+from fastfeed.source.columns import Column
 from fastfeed.source.description import Description
-from fastfeed.source.flat import Tokens
+from fastfeed.source.flat import Tokens, chunks
 from fastfeed.source.options import ReadOptions
 from fastfeed.source.series import from_series
 from fastfeed.source.table import Masking, Table
 
 
+def as_columns(data: Any) -> Description:
+    """A table that is served column by column, as for a classifier, even where it looks like language-model data."""
+    return describe(data, as_given=True)
+
+
 def masked(data: Any, tokenizer: Any, probability: float = 0.15) -> Description:
-    """Masked-language-model batches from a table with `input_ids`, or from rows of ids.
+    """Masked-language-model batches from a table with `input_ids`, from rows of ids, or from text.
 
     Each token but the tokenizer's special ones is chosen with `probability`. Of those, 80% become the mask token, 10%
     a random token, and 10% stay. `labels` holds the chosen tokens, and -100 elsewhere. The choice is a function of the
@@ -38,22 +43,24 @@ def masked(data: Any, tokenizer: Any, probability: float = 0.15) -> Description:
     pad_id = tokenizer.pad_token_id or 0
     special_ids = tuple(sorted({pad_id, *tokenizer.all_special_ids}))
     masking = Masking(float(probability), tokenizer.mask_token_id, pad_id, len(tokenizer), special_ids)
-    inner = as_table(data)
-    if isinstance(inner, InMemory):
+    inner = describe(data)
+    if isinstance(inner, Ready):
         _maskable_ids(inner.table)
-    return Masked(inner, masking)
+    if isinstance(inner, Unread) and isinstance(inner.data, Tokens) and inner.data.is_stream:
+        raise ValueError(ONE_STREAM)
+    return Masked(inner, masking, tokenizer)
 
 
 def by_length(data: Any) -> Description:
     """A table whose shuffled batches hold rows of about one length, so that they need little padding."""
-    return Served(as_table(data), {"by_length": True})
+    return ByLength(describe(data))
 
 
 def in_16_bits(data: Any, dtype: torch.dtype = torch.float16) -> Description:
     """A table whose float columns, except `labels`, are stored in `dtype`. Batches have their own dtype again."""
     if dtype not in (torch.float16, torch.bfloat16):
         raise ValueError(f"dtype={dtype} is not a 16-bit float; pass torch.float16 or torch.bfloat16")
-    return Served(as_table(data), {"stored_as": dtype})
+    return In16Bits(describe(data), dtype)
 
 
 def windows(series: Any, past: int, future: int, *, stride: int = 1, groups: Any = None) -> Description:
@@ -65,64 +72,67 @@ def windows(series: Any, past: int, future: int, *, stride: int = 1, groups: Any
     past = integer("past", past, 1)
     future = integer("future", future, 1)
     stride = integer("stride", stride, 1)
-    return InMemory(from_series(series, past, future, stride, groups))
-
-
-class TableDescription(Description):
-    """Data that is served as columns, even where it could be language-model data."""
-
-    @abstractmethod
-    def read(self, options: ReadOptions) -> Table: ...
-
-
-def as_table(data: Any) -> TableDescription:
-    if isinstance(data, TableDescription):
-        return data
-    if isinstance(data, str | os.PathLike):
-        return OnDisk(data)
-    if isinstance(data, Array) and to_numpy(data[:0]).dtype.kind == "f":
-        return InMemory(table.from_tuple([data], [None]))
-    return InMemory(_to_table(source.convert(data)))
+    return Ready(from_series(series, past, future, stride, groups))
 
 
 @dataclass(frozen=True)
-class InMemory(TableDescription):
-    table: Table
-
-    def read(self, options: ReadOptions) -> Table:
-        return self.table
-
-
-@dataclass(frozen=True)
-class OnDisk(TableDescription):
-    path: str | os.PathLike[str]
-    _tables: dict[ReadOptions, Table] = field(default_factory=dict)  # so that feeds which share it read it once
-
-    def read(self, options: ReadOptions) -> Table:
-        if options not in self._tables:
-            self._tables[options] = _to_table(source.read_files([self.path], options))
-        return self._tables[options]
-
-
-@dataclass(frozen=True)
-class Served(TableDescription):
+class ByLength(TableDescription):
     inner: TableDescription
-    changes: dict[str, Any]  # to the fields of its Table
 
     def read(self, options: ReadOptions) -> Table:
-        return replace(self.inner.read(options), **self.changes)
+        found = self.inner.read(replace(options, strips_padding=True))
+        if all(column.offsets is None for column in found.columns.values()):
+            notice("by_length has no effect, since every row has the same length; give the rows without their padding")
+        return replace(found, by_length=True)
+
+
+@dataclass(frozen=True)
+class In16Bits(TableDescription):
+    inner: TableDescription
+    dtype: torch.dtype
+
+    def read(self, options: ReadOptions) -> Table:
+        found = self.inner.read(options)
+        if not any(column.dtype.is_floating_point for name, column in found.columns.items() if name != "labels"):
+            notice(
+                f"in_16_bits has no effect, since {list(found.columns)} hold no floats outside `labels`; leave it out"
+            )
+        return replace(found, stored_as=self.dtype)
 
 
 @dataclass(frozen=True)
 class Masked(TableDescription):
     inner: TableDescription
     masking: Masking
+    tokenizer: Any
 
     def read(self, options: ReadOptions) -> Table:
+        options = replace(options, tokenizer=self.tokenizer, for_encoder=True)
         found = self.inner.read(options)
+        ids = _maskable_ids(found)
+        if ids.offsets is None and "attention_mask" not in found.columns:
+            cure = "give the rows without it, or with an `attention_mask` column"
+            padding.warn_of_padding(ids.as_tokens(), ReadOptions(pad_id=self.masking.pad_id), cure)
+        if unused := [name for name in ("labels", "special_tokens_mask") if self._adds_to_ids(found, name)]:
+            notice(f"masked() chooses among all but the tokenizer's special tokens, so it leaves out {unused}")
         kept = {name: column for name, column in found.columns.items() if name not in ("labels", "special_tokens_mask")}
-        kept["input_ids"] = replace(_maskable_ids(found), dtype=torch.int64)
+        kept["input_ids"] = replace(ids, dtype=torch.int64)
         return replace(found, columns=kept, masking=self.masking)
+
+    def _adds_to_ids(self, found: Table, name: str) -> bool:
+        """Whether a column says anything about the ordinary tokens that the ids do not."""
+        if name not in found.columns:
+            return False
+        ids = found.columns["input_ids"].values
+        values = found.columns[name].values
+        if len(values) != len(ids):
+            return True
+        for start, chunk in chunks(ids):
+            given = values[start : start + len(chunk)]
+            differs = given != (chunk if name == "labels" else 0)
+            if not np.isin(chunk[differs], self.masking.special_ids).all():
+                return True
+        return False
 
 
 def _maskable_ids(found: Table) -> Column:
@@ -130,15 +140,3 @@ def _maskable_ids(found: Table) -> Column:
     if ids is None or ids.dtype.is_floating_point or ids.as_ragged().offsets is None or ids.as_ragged().shape:
         raise ValueError(f"masked() needs a column `input_ids` with a row of ids each (found {list(found.columns)})")
     return ids
-
-
-def _to_table(found: Tokens | Table | Columns) -> Table:
-    if isinstance(found, Table):
-        return found
-    if not isinstance(found, Tokens):
-        language.refuse_shifted(found)
-        return table.from_columns(found)
-    if found.is_stream:
-        raise ValueError("the data is one stream of tokens; cut it into rows first, as with .view(-1, length)")
-    edges = found.boundaries()
-    return Table({"input_ids": Column(found.ids, torch.int64, len(edges) - 1, (), edges).tidied()})

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastfeed.source.arrays import Array, Raveled, check_dense, to_numpy
-from fastfeed.source.flat import Joined, Sliceable, Tokens, joined, joined_offsets, offsets_of
+from fastfeed.source import lists
+from fastfeed.source.arrays import Raveled, check_dense
+from fastfeed.source.flat import Sliceable, Tokens, check_int64, chunks, joined, joined_offsets
+from fastfeed.source.stamps import Stamp, stamps_of
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Column:
     shape: tuple[int, ...] = ()
     offsets: np.ndarray | None = None
     on_disk: bool = False
+    maps: tuple[Stamp, ...] = ()  # of the files that it reads through memory maps
 
     @property
     def width(self) -> int:
@@ -34,7 +37,9 @@ class Column:
 
     def as_tokens(self) -> Tokens:
         """A column of ids as documents if it is ragged, as rows if it has a shape, and else as a stream."""
-        return Tokens(self.values, self.width if self.shape else None, self.offsets, on_disk=self.on_disk)
+        return Tokens(
+            self.values, self.width if self.shape else None, self.offsets, on_disk=self.on_disk, maps=self.maps
+        )
 
     def tidied(self) -> "Column":
         """Dense, if every row has the same length."""
@@ -71,34 +76,24 @@ def from_values(name: Any, values: Any) -> Column | Sequence[Any]:
     if isinstance(values, torch.Tensor) or (isinstance(values, np.ndarray) and values.dtype.kind in "biufc"):
         check_dense(values, f"column {name!r}")
         dtype = values.dtype if isinstance(values, torch.Tensor) else torch_dtype(values.dtype)
-        return Column(Raveled(values), dtype, len(values), tuple(values.shape[1:]), None, isinstance(values, np.memmap))
+        return Column(
+            Raveled(values),
+            dtype,
+            len(values),
+            tuple(values.shape[1:]),
+            None,
+            isinstance(values, np.memmap),
+            stamps_of(values),
+        )
     return _from_rows(name, list(values))
 
 
 def _from_rows(name: Any, rows: list[Any]) -> Column | Sequence[Any]:
-    first = next((row for row in rows if row is not None), None)
-    if first is None or isinstance(first, str | bytes | Mapping):
+    numbers = lists.as_numbers(name, rows)
+    if numbers is None:
         return rows
-    try:
-        arrays = [to_numpy(row) for row in rows]
-    except ValueError:
-        raise ValueError(f"column {name!r} is ragged inside a row; only a row's first dimension may vary") from None
-    filled = [array for array in arrays if array.size] or arrays
-    if filled[0].dtype.kind not in "biufc" and rows[0] is not None:
-        return rows
-    for at, array in enumerate(arrays):
-        alike = array.shape[1:] == filled[0].shape[1:] and array.ndim == filled[0].ndim
-        if array.dtype.kind not in "biufc" or not (alike or (array.shape == (0,) and filled[0].ndim)):
-            raise ValueError(
-                f"row {at} of column {name!r} is {rows[at]!r:.40}, unlike the others; "
-                "rows hold numbers, and only their first dimension may vary"
-            )
-    kind = np.result_type(*{array.dtype for array in filled})
-    dtype = torch.bfloat16 if isinstance(first, Array) and first.dtype is torch.bfloat16 else torch_dtype(kind)
-    if filled[0].ndim == 0:
-        return Column(np.array(arrays, kind), dtype, len(rows))
-    values = Joined(offsets_of([array.size for array in arrays]), lambda at, low, high: arrays[at].ravel()[low:high])
-    return Column(values, dtype, len(rows), filled[0].shape[1:], offsets_of([len(array) for array in arrays])).tidied()
+    dtype = torch.bfloat16 if lists.is_bfloat16(rows) else torch_dtype(numbers.dtype)
+    return Column(numbers.values, dtype, len(rows), numbers.shape, numbers.offsets).tidied()
 
 
 def join(tables: Sequence[Columns]) -> Columns:
@@ -120,7 +115,14 @@ def _join(name: Any, shards: list[Any]) -> Column | Sequence[Any]:
     values = joined([shard.values for shard in shards])
     rows = sum(shard.rows for shard in shards)
     dtypes = {shard.dtype for shard in shards}
-    common = torch.float64 if shards[0].dtype.is_floating_point else torch.int64
-    return replace(
-        shards[0], values=values, dtype=common if len(dtypes) > 1 else dtypes.pop(), rows=rows, offsets=offsets
-    ).tidied()
+    if len(dtypes) == 1:
+        dtype = shards[0].dtype
+    elif shards[0].dtype.is_floating_point:
+        dtype = torch.float64
+    else:
+        dtype = torch.int64
+        for shard in shards:
+            for _, chunk in chunks(shard.values) if shard.dtype == torch.uint64 else ():
+                check_int64(chunk, f"column {name!r}")
+    maps = tuple(stamp for shard in shards for stamp in shard.maps)
+    return replace(shards[0], values=values, dtype=dtype, rows=rows, offsets=offsets, maps=maps).tidied()

@@ -1,101 +1,82 @@
-"""Find the documents in padded rows, in streams, and across shards."""
+"""Find the documents in streams, in rows that were packed elsewhere, and across shards."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from fastfeed.notices import notice
-from fastfeed.source.flat import (
-    CONTEXT,
-    Selected,
-    Sliceable,
-    Tokens,
-    chunks,
-    joined,
-    joined_offsets,
-    mapped,
-    offsets_of,
-    whole_runs,
-)
+from fastfeed.source import flat, padding
+from fastfeed.source.flat import CONTEXT, Sliceable, Tokens, chunks, joined, joined_offsets
+from fastfeed.source.options import ReadOptions
+from fastfeed.source.revisions import Revision
 
 
-def find(tokens: Tokens, pad_id: int | None, eos_id: int | None) -> Tokens:
-    if tokens.width and pad_id is not None:
-        return _strip_padding(tokens, pad_id, pad_id == eos_id)
-    if tokens.is_stream and eos_id is not None:
-        ends = [np.flatnonzero(ids == eos_id) + (start + 1) for start, ids in chunks(tokens.ids)]
-        offsets = np.concatenate([[0], *ends, [len(tokens.ids)]])
-        return replace(tokens, offsets=offsets[:-1] if offsets[-2] == offsets[-1] else offsets, seq_len=CONTEXT)
-    return tokens
+def find(tokens: Tokens, options: ReadOptions) -> Tokens:
+    """The documents in ids that come with no other column."""
+    if tokens.is_stream:
+        return split_stream(tokens, options.eos_id)
+    return part_at_end_of_text(padding.strip(tokens, options), tokens, options)
 
 
-def attended(tokens: Tokens, mask: Sliceable) -> Tokens:
-    """The tokens that an attention mask keeps."""
-    starts, stops, counts = _extents(mapped(_binary, mask), tokens.boundaries())
-    if (holed := np.flatnonzero(stops - starts != counts)).size:
-        raise ValueError(f"attention_mask has a gap in row {holed[0]}; it may mark padding only, at either end")
-    if tokens.width is None and counts.sum() == len(mask):
+def split_stream(tokens: Tokens, eos_id: int | None) -> Tokens:
+    if eos_id is None:
         return tokens
-    return _select(tokens, starts, stops)
+    ends = [np.flatnonzero(ids == eos_id) + (start + 1) for start, ids in chunks(tokens.ids)]
+    offsets = np.concatenate([[0], *ends, [len(tokens.ids)]])
+    return replace(tokens, offsets=offsets[:-1] if offsets[-2] == offsets[-1] else offsets, seq_len=CONTEXT)
 
 
-def alongside(found: Tokens, part: Sliceable) -> Sliceable:
-    """`part`, which has a value for each token of a table, without those that `found` left out as padding."""
-    return found.ids.of(part) if isinstance(found.ids, Selected) else part
+def changes(values: Sliceable, begins: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> np.ndarray:
+    """The indices at which `begins(the value before, the value)` is true."""
+    found = [np.empty(0, np.int64)]
+    for start in range(0, len(values), flat.CHUNK):
+        chunk = values[start : start + flat.CHUNK + 1]
+        found.append(np.flatnonzero(begins(chunk[:-1], chunk[1:])) + (start + 1))
+    return np.concatenate(found)
 
 
-def _binary(mask: np.ndarray) -> np.ndarray:
-    if (odd := mask[(mask != 0) & (mask != 1)]).size:
-        raise ValueError(f"attention_mask holds {odd[0]}; it takes 0 and 1. For packing, pass documents and pack=True")
-    return mask != 0
-
-
-def _extents(real: Sliceable, offsets: np.ndarray) -> np.ndarray:
-    """[3, runs]: where each run's first true value is, where its last one ends, and how many it has."""
-    out = np.empty((3, len(offsets) - 1), np.int64)
-    for first, stop in whole_runs(offsets):
-        edges = offsets[first : stop + 1]
-        at = np.append(np.flatnonzero(real[edges[0] : edges[-1]]) + edges[0], edges[-1])
-        rank = at.searchsorted(edges)
-        counts = np.diff(rank)
-        out[:2, first:stop] = np.where(counts > 0, [at[rank[:-1]], at[rank[1:] - 1] + 1], edges[:-1])
-        out[2, first:stop] = counts
-    return out
-
-
-def _strip_padding(tokens: Tokens, pad_id: int, pad_ends_text: bool) -> Tokens:
-    """Only a run at a row's end can be padding: the same id inside a row is a token."""
+def part_at(tokens: Tokens, starts: np.ndarray, options: ReadOptions) -> Tokens:
+    """Rows cut into the documents that begin at these flat indices. The rows' length stays the default."""
     edges = tokens.boundaries()
-    starts, stops, counts = _extents(mapped(lambda ids: ids != pad_id, tokens.ids), edges)
-    used = counts > 0
-    if pad_ends_text:
-        stops = np.minimum(stops + used, edges[1:])
-    left = starts - edges[:-1]
-    right = (edges[1:] - stops) * used
-    begins_text = pad_ends_text and (left[used] == 1).all()  # GPT-2 has one id for the start, the end and padding
-    on_the_left = left.sum() > right.sum() and not begins_text
-    # On the other side the id is a token, such as GPT-2's "!", except for a run in a row that has no other padding.
-    main, other = (left, right) if on_the_left else (right, left)
-    if (doubtful := (main == 0) & (other > 1)).any():
+    if np.isin(starts, edges).all():
+        return tokens
+    options.revisions.add(Revision.PACKED_ROWS)
+    return replace(tokens, width=None, offsets=np.union1d(edges, starts), seq_len=tokens.row_length())
+
+
+def part_at_end_of_text(found: Tokens, given: Tokens, options: ReadOptions) -> Tokens:
+    """`found` is `given` without its padding.
+
+    End-of-text inside a row may part two documents, or two turns of one chat. So rows are cut there only where
+    nothing speaks for a chat, and where packed batches can keep the parts apart. Otherwise the user is told.
+    """
+    end = options.end_of_text
+    has_prompts = found.loss_mask is not None
+    if end is None or found.tokenizer or options.as_released or (has_prompts and options.eos_id is None):
+        return found
+    can_part = bool(given.common_length()) and not has_prompts
+    will_part = can_part and options.pack and options.eos_id is not None
+    looked_at = found.ids if will_part or not found.on_disk else flat.window(found.ids, 0, flat.CHUNK)
+    edges = found.boundaries()
+    starts = changes(looked_at, lambda before, token: (before == end) & (token != end))
+    row = edges.searchsorted(starts, "right") - 1
+    is_inside = starts - edges[row] > 1  # not a row's start, nor its beginning-of-text
+    rows = len(np.unique(row[is_inside & (edges[row + 1] - starts > 1)]))  # a line end may follow the last one
+    if will_part:
+        if rows and len(found.ids) < len(given.ids):
+            notice(
+                f"{rows:,} padded row(s) hold eos_id={end} inside, and are cut into documents there. "
+                "If each row is one conversation, do not pack, or give a `position_ids` column that counts through it"
+            )
+        return part_at(found, starts[is_inside], options)
+    if rows:
+        cure = f"pass eos_id={end} and pack=True" if can_part else "give a `position_ids` column that restarts there"
         notice(
-            f"row {doubtful.argmax()} seems to be padded on the other side than the rest, and is read so; "
-            "if those are real tokens, pass an attention_mask"
+            f"{rows:,} row(s) hold end-of-text ({end}) inside, and what follows it sees what came before. "
+            f"If those are separate documents, {cure}"
         )
-    if on_the_left:
-        stops = np.where(used & ~doubtful, edges[1:], stops)
-    else:
-        starts = np.where(doubtful, starts, edges[:-1])
-    return _select(tokens, starts, stops)
-
-
-def _select(tokens: Tokens, starts: np.ndarray, stops: np.ndarray) -> Tokens:
-    offsets = offsets_of(stops - starts)
-    ids = Selected(tokens.ids, starts, offsets)
-    learnt = None if tokens.loss_mask is None else ids.of(tokens.loss_mask)
-    return replace(
-        tokens, ids=ids, loss_mask=learnt, width=None, offsets=offsets, seq_len=tokens.width or tokens.seq_len
-    )
+    return found
 
 
 def join(shards: Sequence[Tokens]) -> Tokens:
@@ -106,13 +87,14 @@ def join(shards: Sequence[Tokens]) -> Tokens:
     if len(makers) > 1:
         names = " and ".join(maker["name"] for maker in makers.values())
         raise ValueError(f"the shards were made by different tokenizers ({names}); prepare them with the same one")
-    learnt = None
+    loss_mask = None
     if any(shard.loss_mask is not None for shard in shards):
-        learnt = joined([np.broadcast_to(True, len(s.ids)) if s.loss_mask is None else s.loss_mask for s in shards])
+        loss_mask = joined([flat.ones(len(each.ids)) if each.loss_mask is None else each.loss_mask for each in shards])
     whole = Tokens(
         joined([shard.ids for shard in shards]),
-        loss_mask=learnt,
+        loss_mask=loss_mask,
         on_disk=any(shard.on_disk for shard in shards),
+        maps=tuple(stamp for shard in shards for stamp in shard.maps),
         tokenizer=next(iter(makers.values()), None),
     )
     if all(shard.offsets is None and shard.width == shards[0].width for shard in shards):

@@ -1,11 +1,15 @@
 """What every source turns into: one long run of values that can be read a slice at a time, and how to cut it."""
 
+import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
+
+from fastfeed.source.stamps import Stamp
 
 CONTEXT = 1024  # GPT-2's: the row length for text that has no length of its own
 CHUNK = 1 << 21  # values read at once: 16 MB as int64, which bounds the memory that loading takes
@@ -40,7 +44,10 @@ def probes(part: Sliceable) -> Iterator[tuple[int, np.ndarray]]:
 
 
 class Joined:
-    """Runs laid end to end. `read(run, start, stop)` gives a slice of one run."""
+    """Runs laid end to end. `read(run, start, stop)` gives a slice of one run.
+
+    A feed that reads from disk keeps these, so `read` is never a lambda, which could not be pickled.
+    """
 
     def __init__(self, offsets: np.ndarray, read: Callable[[int, int, int], np.ndarray]) -> None:
         self._offsets = offsets
@@ -62,26 +69,52 @@ class Joined:
             return pieces[0]
         # Named outright, or numpy would promote uint64 beside a signed type to float64.
         mixed = len({piece.dtype for piece in pieces}) > 1 and all(piece.dtype.kind in "iu" for piece in pieces)
+        for piece in pieces if mixed else ():
+            check_int64(piece, "the data")
         return np.concatenate(pieces or [np.empty(0, np.int64)], dtype=np.int64 if mixed else None, casting="unsafe")
+
+
+def check_int64(values: np.ndarray, where: str) -> None:
+    if values.dtype == np.uint64 and values.size and (largest := int(values.max())) >> 63:
+        raise ValueError(f"{where} holds {largest}, which does not fit in the int64 that it is served as; remove it")
 
 
 def joined(parts: Sequence[Sliceable]) -> Sliceable:
     if len(parts) == 1:
         return parts[0]
-    return Joined(offsets_of([len(part) for part in parts]), lambda run, start, stop: parts[run][start:stop])
+    return Joined(offsets_of([len(part) for part in parts]), functools.partial(_slice_of, parts))
+
+
+def _slice_of(parts: Sequence[Sliceable], run: int, start: int, stop: int) -> np.ndarray:
+    return parts[run][start:stop]
 
 
 def joined_offsets(runs: Sequence[np.ndarray]) -> np.ndarray:
     return runs[0] if len(runs) == 1 else offsets_of(np.concatenate([np.diff(offsets) for offsets in runs]))
 
 
-def whole_runs(offsets: np.ndarray) -> Iterator[tuple[int, int]]:
-    """Ranges of runs that hold about a chunk of values each."""
-    first = 0
-    while first < len(offsets) - 1:
-        stop = max(int(offsets.searchsorted(offsets[first] + CHUNK, "right")) - 1, first + 1)
-        yield first, stop
-        first = stop
+class Extents(NamedTuple):
+    """For each run. One with no true value starts and stops at its own start."""
+
+    starts: np.ndarray  # the flat index of its first true value
+    stops: np.ndarray  # one past that of its last
+    counts: np.ndarray  # of true values
+
+
+def extents(flags: Sliceable, offsets: np.ndarray) -> Extents:
+    starts = offsets[:-1].copy()
+    stops = starts.copy()
+    counts = np.zeros_like(starts)
+    for low, chunk in chunks(flags):
+        at = np.flatnonzero(chunk) + low
+        first = offsets.searchsorted(low, "right") - 1
+        before = at.searchsorted(offsets[first : offsets.searchsorted(low + len(chunk)) + 1])  # true values, by edge
+        found = np.flatnonzero(np.diff(before))
+        runs = first + found
+        starts[runs] = np.where(counts[runs] == 0, at[before[found]], starts[runs])
+        stops[runs] = at[before[found + 1] - 1] + 1
+        counts[runs] += before[found + 1] - before[found]
+    return Extents(starts, stops, counts)
 
 
 class Selected:
@@ -101,6 +134,9 @@ class Selected:
             return self._part[:0]
         first = self._offsets.searchsorted(start, "right") - 1
         end = self._offsets.searchsorted(stop)
+        if end == first + 1:
+            shift = int(self._starts[first] - self._offsets[first])
+            return self._part[start + shift : stop + shift]
         edges = self._offsets[first : end + 1]
         at = np.arange(start, stop) + np.repeat(self._starts[first:end] - edges[:-1], np.diff(edges.clip(start, stop)))
         groups = np.split(at, at.searchsorted(np.arange(at[0] + CHUNK, at[-1] + 1, CHUNK)))
@@ -113,12 +149,34 @@ class Selected:
 
 def mapped(function: Callable[..., np.ndarray], *parts: Sliceable) -> Sliceable:
     """An elementwise function of parts of one length, not computed yet."""
-    return Joined(offsets_of([len(parts[0])]), lambda _, low, high: function(*(part[low:high] for part in parts)))
+    return Joined(offsets_of([len(parts[0])]), functools.partial(_applied, function, parts))
+
+
+def _applied(
+    function: Callable[..., np.ndarray], parts: Sequence[Sliceable], _: int, low: int, high: int
+) -> np.ndarray:
+    return function(*(part[low:high] for part in parts))
+
+
+def not_equal(part: Sliceable, value: int) -> Sliceable:
+    return mapped(functools.partial(operator.ne, value), part)
 
 
 def window(part: Sliceable, low: int, high: int) -> Sliceable:
     """`part[low:high]`, not read yet."""
-    return Joined(offsets_of([high - low]), lambda _, start, stop: part[low + start : low + stop])
+    return Joined(offsets_of([min(high, len(part)) - low]), functools.partial(_shifted, part, low))
+
+
+def _shifted(part: Sliceable, shift: int, _: int, start: int, stop: int) -> np.ndarray:
+    return part[shift + start : shift + stop]
+
+
+def ones(count: int) -> Sliceable:
+    return Joined(offsets_of([count]), _ones)
+
+
+def _ones(_: int, start: int, stop: int) -> np.ndarray:
+    return np.ones(stop - start, np.bool_)
 
 
 @dataclass(frozen=True)
@@ -131,7 +189,9 @@ class Tokens:
     loss_mask: Sliceable | None = None  # beside `ids`: nonzero where a token is a target
     seq_len: int | None = None  # the row length that suits these documents, if that is not the longest one's
     on_disk: bool = False  # whether `ids` reads a file or a memory map
+    maps: tuple[Stamp, ...] = ()  # of the files that it reads through memory maps
     tokenizer: dict[str, str] | None = None  # the name and hash of the one that made the ids, where known
+    is_settled: bool = False  # whether its padding and its documents have been looked for already
     whole: tuple["Tokens", int] | None = None  # what this was cut from, and where
 
     @property
@@ -150,13 +210,28 @@ class Tokens:
             return self.offsets
         return np.arange(0, len(self.ids) + 1, self.width or len(self.ids))
 
+    def common_length(self) -> int | None:
+        """The length of every row or document, if they all have the same."""
+        if self.offsets is None:
+            return self.width
+        lengths = np.diff(self.offsets)
+        return None if np.ptp(lengths) else int(lengths[0])
+
+    def select(self, starts: np.ndarray, stops: np.ndarray) -> "Tokens":
+        """These stretches, as documents. The rows' width stays the default `seq_len`."""
+        offsets = offsets_of(stops - starts)
+        ids = Selected(self.ids, starts, offsets)
+        loss_mask = None if self.loss_mask is None else ids.of(self.loss_mask)
+        seq_len = self.width or self.seq_len
+        return replace(self, ids=ids, loss_mask=loss_mask, width=None, offsets=offsets, seq_len=seq_len, whole=None)
+
     def between(self, low: int, high: int) -> "Tokens":
         """The tokens at these flat indices. A document that crosses either end is cut there."""
         offsets = self.offsets
         if offsets is not None:
             offsets = np.concatenate([[low], offsets[(offsets > low) & (offsets < high)], [high]]) - low
-        learnt = None if self.loss_mask is None else window(self.loss_mask, low, high)
-        return replace(self, ids=window(self.ids, low, high), offsets=offsets, loss_mask=learnt, whole=(self, low))
+        loss_mask = None if self.loss_mask is None else window(self.loss_mask, low, high)
+        return replace(self, ids=window(self.ids, low, high), offsets=offsets, loss_mask=loss_mask, whole=(self, low))
 
     def place(self, index: int) -> str:
         """Where the user finds the token at a flat index."""

@@ -1,5 +1,6 @@
-"""The arguments that say how data is read."""
+"""The arguments that say how data is read, and what one reading collects on its way."""
 
+import collections
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,7 +8,20 @@ from typing import Any
 import numpy as np
 
 from fastfeed.constants import IGNORE_INDEX
-from fastfeed.source.revisions import CURRENT_RULES, Revision
+from fastfeed.source.revisions import CURRENT_RULES, FIRST_RULES, Revision
+from fastfeed.source.spool import Spool
+
+
+@dataclass
+class Reading:
+    """What all the shards of one source share, so that each thing is said, and each file opened, once."""
+
+    revisions: set[Revision] = field(default_factory=set)  # those that this data has met
+    unused_fields: collections.Counter[Any] = field(default_factory=collections.Counter)  # records, by field
+    used_token_dtype: bool = False
+    ids: Spool = field(default_factory=lambda: Spool("<u4"))
+    loss_mask: Spool = field(default_factory=lambda: Spool("u1"))
+    advance: Callable[[int], None] | None = None  # moves the progress bar by the characters just tokenized
 
 
 @dataclass(frozen=True)
@@ -17,12 +31,27 @@ class ReadOptions:
     tokenizer: Any = None
     token_dtype: np.dtype | None = None
     column: str | None = None  # the one that holds the text
-    progress: Callable[[int], None] | None = None  # called with the characters just tokenized
     seq_len: int | None = None
     pack: bool = False
     ignore_index: int = IGNORE_INDEX
+    overflow: str | None = None
+    strips_padding: bool = False  # from rows of ids that are served as columns
+    for_encoder: bool = False  # whether text becomes rows for a masked language model, and not documents
     rules: int = CURRENT_RULES
-    revisions: set[Revision] = field(default_factory=set, compare=False)  # those that this data has met
+    reading: Reading = field(default_factory=Reading, compare=False)
+
+    @property
+    def as_released(self) -> bool:
+        """Whether to read as the first release did, for a run that it began."""
+        return self.rules == FIRST_RULES
+
+    @property
+    def revisions(self) -> set[Revision]:
+        return self.reading.revisions
+
+    @property
+    def end_of_text(self) -> int | None:
+        return getattr(self.tokenizer, "eos_token_id", None) if self.eos_id is None else self.eos_id
 
     @property
     def pad_candidates(self) -> tuple[int | None, ...]:

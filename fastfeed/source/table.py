@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from fastfeed.notices import notice
+from fastfeed.progress import progress
 from fastfeed.source import columns
 from fastfeed.source.arrays import Array
 from fastfeed.source.columns import Column, Columns
@@ -46,6 +47,8 @@ class Table:
     by_length: bool = False
     stored_as: torch.dtype | None = None  # for float32 and float64 columns
     reason: str = "it is no table of token ids"  # why this is not language-model data
+    takes: tuple[str, ...] = ()  # the arguments for documents, such as seq_len, that were applied to make it
+    derived: tuple[str, ...] = ()  # columns that were made from the others, which a saved state need not match
 
     @property
     def samples(self) -> int:
@@ -53,7 +56,7 @@ class Table:
 
     @property
     def main_ragged(self) -> Any:
-        """The name of the column whose lengths the attention mask and the grouping follow, or None."""
+        """The name of the column whose lengths the grouping follows, or None. Saved states depend on it."""
         ragged = [name for name, column in self.columns.items() if column.offsets is not None and name != "labels"]
         return "input_ids" if "input_ids" in ragged else next(iter(ragged), None)
 
@@ -90,14 +93,11 @@ def from_tuple(members: Sequence[Any], names: Sequence[Any] | None = None) -> Ta
 
 def from_dataset(dataset: Any) -> Table | Columns:
     """Reads a map-style dataset once, so whatever it does at random is done once."""
-    from rich.console import Console
-    from rich.progress import track
-
-    console = Console(stderr=True)
-    reading = track(
-        range(len(dataset)), "reading the dataset", console=console, transient=True, disable=not console.is_terminal
-    )
-    items = [dataset[index] for index in reading]
+    items = []
+    with progress("reading the dataset", len(dataset)) as advance:
+        for index in range(len(dataset)):
+            items.append(dataset[index])
+            advance(1)
     if not items:
         raise ValueError("the dataset is empty; there is nothing to serve")
     if isinstance(items[0], Array):

@@ -1,71 +1,38 @@
 """Turn text into documents of tokens, in bounded memory."""
 
+import bisect
 import hashlib
+import itertools
 import json
-import os
-import tempfile
+import operator
 import weakref
 from array import array
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastfeed.source.flat import CONTEXT, Sliceable, Tokens
-from fastfeed.source.formats.stored import Stored
+from fastfeed.source.flat import CONTEXT, Tokens
 from fastfeed.source.options import ReadOptions
+from fastfeed.source.passages import Passage, in_pieces
+from fastfeed.source.revisions import Revision
 
-TEXT_NAMES = ("text", "content", "message", "body", "sentence", "document")
-ANSWER_NAMES = ("completion", "response", "answer")
 BATCH_CHARACTERS = 1 << 19  # a tokenizer takes about 100 bytes for each character
 BATCH_PASSAGES = 2048
+LEAD_IN = 32  # characters before a cut that are tokenized again with what follows it
+ENCODER_CONTEXT = 512  # BERT's, for a tokenizer that states none
 
-
-class Passage(NamedTuple):
-    text: str
-    ends: bool = True  # its document
-    learnt: bool = True
-
-
-def text_columns(names: Iterable[Any], column: str | None) -> list[Any]:
-    """The column of text, or those of a prompt and its answer, or none. Case and outer spaces do not count."""
-    known = {str(name).strip("\ufeff \xa0\t").lower(): name for name in names}
-    choices = [[name] for name in TEXT_NAMES]
-    choices[1:1] = [["prompt", answer] for answer in ANSWER_NAMES]
-    for choice in [[column.strip().lower()]] if column else choices:
-        if all(name in known for name in choice):
-            return [known[name] for name in choice]
-    return []
-
-
-def passages_of(records: Iterable[tuple[str, Any]], column: str | None) -> Iterator[Passage]:
-    """One document for each (place, record) that is not blank. A prompt is read, but not learnt."""
-    lone = None  # the field of records that have only one, whatever its name
-    for place, record in records:
-        texts = [record]
-        if isinstance(record, Mapping):
-            if lone is None:
-                lone = list(record) if list(map(type, record.values())) == [str] and not column else []
-            names = text_columns(record, column) or [name for name in lone if name in record]
-            if not names:
-                raise ValueError(
-                    f"{place} has no {column or 'text'!r}, nor 'prompt' and 'completion' (only {list(record)}); "
-                    "rename the field, or name it with --column in `fastfeed prepare`"
-                )
-            texts = [record[name] for name in names]
-        if odd := [text for text in texts if not isinstance(text, str)]:
-            raise ValueError(f"{place} holds {odd[0]!r:.40} where text should be; give every record a string")
-        if any(text.strip() for text in texts):
-            yield from (Passage(prompt, ends=False, learnt=False) for prompt in texts[:-1])
-            yield Passage(texts[-1])
+_vocabulary_hashes: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
 def identity(tokenizer: Any) -> dict[str, str]:
     """Models that share a vocabulary share the hash, whatever their names and added tokens."""
-    words = sorted((at, word) for word, at in tokenizer.get_vocab().items() if at < tokenizer.vocab_size)
-    return {"name": tokenizer.name_or_path, "hash": hashlib.sha256(json.dumps(words).encode()).hexdigest()[:16]}
+    if tokenizer not in _vocabulary_hashes:
+        size = tokenizer.vocab_size
+        words = sorted((at, word) for word, at in tokenizer.get_vocab().items() if at < size)
+        _vocabulary_hashes[tokenizer] = hashlib.sha256(json.dumps(words).encode()).hexdigest()[:16]
+    return {"name": tokenizer.name_or_path, "hash": _vocabulary_hashes[tokenizer]}
 
 
 def check_tokenizer(tokens: Tokens, tokenizer: Any) -> None:
@@ -76,30 +43,156 @@ def check_tokenizer(tokens: Tokens, tokenizer: Any) -> None:
         )
 
 
-class _Spool:
-    """An array that grows in a temporary file, which lasts as long as the array is in use."""
+class _Encoded(NamedTuple):
+    passage: Passage
+    ids: list[int]
+    prompt_tokens: int  # how many of them, from the first, are not learnt
 
-    def __init__(self, dtype: str) -> None:
-        handle, name = tempfile.mkstemp(prefix="fastfeed-")
-        os.close(handle)
-        self._path = Path(name)
-        self._dtype = dtype
-        self.count = 0
-        owner = os.getpid()  # a forked child must not remove it
-        path = self._path
-        self._remove = lambda: path.unlink(missing_ok=True) if os.getpid() == owner else None
-        self._guard = weakref.finalize(self, self._remove)
 
-    def extend(self, values: list[int]) -> None:
-        with self._path.open("ab") as file:
-            file.write(np.array(values, self._dtype).data)
-        self.count += len(values)
+def tokenize(passages: Iterable[Passage], options: ReadOptions) -> Tokens:
+    tokenizer = options.tokenizer
+    if tokenizer is None:
+        raise ValueError("it is text, not tokens; pass tokenizer=, or run `fastfeed prepare` on it")
+    frame = _as_encoder_rows if options.for_encoder else _as_documents
+    ids = options.reading.ids
+    loss_mask = options.reading.loss_mask
+    first = ids.count
+    offsets = array("q", [0])
+    tokens: list[int] = []
+    flags = bytearray()
+    has_prompts = False
 
-    def finish(self) -> Sliceable:
-        stored = Stored(self._path, self._dtype, self.count)
-        self._guard.detach()
-        weakref.finalize(stored, self._remove)
-        return stored
+    def flush() -> None:
+        ids.extend(tokens)
+        loss_mask.extend(np.frombuffer(bytes(flags), np.uint8))
+        tokens.clear()
+        flags.clear()
+
+    for passage, body, prompt_tokens in frame(_encode(passages, options), options):
+        tokens += body
+        flags += bytes(prompt_tokens) + b"\1" * (len(body) - prompt_tokens)
+        has_prompts = has_prompts or prompt_tokens > 0
+        if passage.ends:
+            offsets.append(ids.count - first + len(tokens))
+        if len(tokens) >= BATCH_CHARACTERS:
+            flush()
+    flush()
+    documents = Tokens(
+        ids.since(first),
+        offsets=np.array(offsets),
+        loss_mask=loss_mask.since(first) if has_prompts else None,
+        on_disk=True,
+        tokenizer=identity(tokenizer),
+    )
+    return limited(documents, tokenizer.model_max_length)
+
+
+def limited(tokens: Tokens, context: int = CONTEXT) -> Tokens:
+    """The longest document is no use as a row's length where a model cannot take it, as with running text."""
+    return replace(tokens, seq_len=min(tokens.row_length(), int(context)))
+
+
+def _as_documents(encoded: Iterable[_Encoded], options: ReadOptions) -> Iterator[_Encoded]:
+    """Each document ends with end-of-text, and begins with beginning-of-text if the tokenizer adds that by itself."""
+    tokenizer = options.tokenizer
+    end = options.end_of_text
+    if end is None:
+        raise ValueError("the tokenizer has no end-of-text token; pass eos_id, or for a model like BERT use masked()")
+    begin = [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
+
+    def is_missing(is_there: bool) -> bool:
+        if is_there and not options.as_released:
+            options.revisions.add(Revision.SPECIAL_TOKENS)
+        return options.as_released or not is_there
+
+    begins = True
+    for passage, ids, prompt_tokens in encoded:
+        if begins and begin and is_missing(ids[:1] == begin):
+            ids = begin + ids
+            prompt_tokens += passage.prompt is not None
+        if passage.ends and is_missing(_ends_with(end, ids, tokenizer)):
+            ids = [*ids, end]
+        begins = passage.ends or (begins and not ids)
+        yield _Encoded(passage, ids, prompt_tokens)
+
+
+def _ends_with(end: int, ids: list[int], tokenizer: Any) -> bool:
+    """Chat templates and editors put a line end after it."""
+    tail = ids[-3:]
+    return end in tail and (tail[-1] == end or not tokenizer.decode(tail[tail.index(end) + 1 :]).strip())
+
+
+def _as_encoder_rows(encoded: Iterable[_Encoded], options: ReadOptions) -> Iterator[_Encoded]:
+    """Each row has the tokenizer's own special tokens, such as [CLS] and [SEP]. A long text makes several rows."""
+    tokenizer = options.tokenizer
+    framed = tokenizer("a")["input_ids"]
+    bare = tokenizer("a", add_special_tokens=False)["input_ids"]
+    before = framed[: framed.index(bare[0])]
+    after = framed[len(before) + len(bare) :]
+    context = tokenizer.model_max_length if tokenizer.model_max_length < 1 << 24 else ENCODER_CONTEXT
+    room = (options.seq_len or context) - len(before) - len(after)
+    if room < 1:
+        raise ValueError(f"seq_len={options.seq_len} leaves no room beside the special tokens; raise it")
+    waiting: list[int] = []
+    for passage, ids, _ in encoded:
+        waiting += ids
+        ready = len(waiting) if passage.ends else len(waiting) // room * room
+        for start in range(0, ready, room):
+            yield _Encoded(Passage(""), before + waiting[start : start + room] + after, 0)
+        del waiting[:ready]
+
+
+def _encode(passages: Iterable[Passage], options: ReadOptions) -> Iterator[_Encoded]:
+    """The tokens that each passage has within its whole document.
+
+    Many tokenizers put a space before whatever they are given. So a passage that goes on from another is tokenized
+    together with the end of that one, its *lead-in*, whose own tokens are then dropped.
+    """
+    tokenizer = options.tokenizer
+    lead_in = ""
+    is_blank = True
+    for batch in _batches(passages if options.as_released else in_pieces(passages)):
+        lead_ins = []
+        for passage in batch:
+            lead_ins.append(lead_in)
+            lead_in = "" if passage.ends or options.as_released else (lead_in + passage.text[-LEAD_IN:])[-LEAD_IN:]
+        has_prompts = any(0 < (passage.prompt or 0) < len(passage.text) for passage in batch)
+        if has_prompts or any(lead_ins):
+            options.revisions.add(Revision.WHOLE_TEXT)
+        texts = [before + passage.text for before, passage in zip(lead_ins, batch, strict=True)]
+        encoded = _call(tokenizer, texts, has_prompts)
+        for at, (before, passage) in enumerate(zip(lead_ins, batch, strict=True)):
+            spans = encoded["offset_mapping"][at] if "offset_mapping" in encoded else None
+            yield _without_lead_in(tokenizer, before, passage, encoded["input_ids"][at], spans)
+        is_blank = is_blank and not any(passage.text.strip() for passage in batch)
+        if options.reading.advance:
+            options.reading.advance(sum(len(passage.text) for passage in batch))
+    if is_blank:
+        raise ValueError("the text is empty; there is nothing to serve")
+
+
+def _call(tokenizer: Any, texts: list[str], with_spans: bool = False) -> Any:
+    spans = {"return_offsets_mapping": True} if with_spans and getattr(tokenizer, "is_fast", False) else {}
+    try:
+        return tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False, **spans)
+    except TypeError as error:
+        raise ValueError("the text holds half of a surrogate pair, such as a cut emoji; remove it") from error
+
+
+def _without_lead_in(tokenizer: Any, lead_in: str, passage: Passage, ids: list[int], spans: Any) -> _Encoded:
+    dropped = _call(tokenizer, [lead_in])["input_ids"][0] if lead_in else []
+    if ids[: len(dropped)] != dropped:  # a token spans the cut, as in text with no spaces, so the passage stands alone
+        return _without_lead_in(tokenizer, "", passage, _call(tokenizer, [passage.text])["input_ids"][0], None)
+    if not passage.prompt:
+        unlearnt = 0
+    elif passage.prompt >= len(passage.text):
+        unlearnt = len(ids)
+    elif spans is not None:  # a token that holds any of the answer is learnt
+        unlearnt = bisect.bisect_right(spans, len(lead_in) + passage.prompt, key=lambda span: span[1])
+    else:
+        alone = _call(tokenizer, [lead_in + passage.text[: passage.prompt]])["input_ids"][0]
+        unlearnt = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, alone, ids)))
+    return _Encoded(passage, ids[len(dropped) :], max(unlearnt - len(dropped), 0))
 
 
 def _batches(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
@@ -114,48 +207,3 @@ def _batches(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
             size = 0
     if batch:
         yield batch
-
-
-def tokenize(passages: Iterable[Passage], options: ReadOptions) -> Tokens:
-    """Each document ends with end-of-text, and begins with beginning-of-text if the tokenizer adds that by itself."""
-    tokenizer = options.tokenizer
-    if tokenizer is None:
-        raise ValueError("it is text, not tokens; pass tokenizer=, or run `fastfeed prepare` on it")
-    if (end := tokenizer.eos_token_id if options.eos_id is None else options.eos_id) is None:
-        raise ValueError("the tokenizer has no end-of-text token; pass eos_id")
-    begin = [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
-    ids = _Spool("<u4")
-    learnt = _Spool("u1")
-    offsets = array("q", [0])
-    masked = False
-    blank = True
-    for batch in _batches(passages):
-        texts = [passage.text for passage in batch]
-        try:
-            encoded = tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
-        except TypeError as error:
-            raise ValueError("the text holds half of a surrogate pair, such as a cut emoji; remove it") from error
-        tokens: list[int] = []
-        flags: list[int] = []
-        for passage, body in zip(batch, encoded["input_ids"], strict=True):
-            whole = begin * (offsets[-1] == ids.count + len(tokens)) + body + [end] * passage.ends
-            tokens += whole
-            flags += [passage.learnt] * len(whole)
-            if passage.ends:
-                offsets.append(ids.count + len(tokens))
-        ids.extend(tokens)
-        learnt.extend(flags)
-        masked = masked or not all(flags)
-        blank = blank and not any(map(str.strip, texts))
-        if options.progress:
-            options.progress(sum(map(len, texts)))
-    if blank:
-        raise ValueError("the text is empty; there is nothing to serve")
-    mask = learnt.finish() if masked else None
-    documents = Tokens(ids.finish(), None, np.array(offsets), mask, on_disk=True, tokenizer=identity(tokenizer))
-    return limited(documents, tokenizer.model_max_length)
-
-
-def limited(tokens: Tokens, context: int = CONTEXT) -> Tokens:
-    """The longest document is no use as a row's length where a model cannot take it, as with running text."""
-    return replace(tokens, seq_len=min(tokens.row_length(), int(context)))

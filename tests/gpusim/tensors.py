@@ -5,7 +5,9 @@ devices, and reports every access, copy and host wait. torch's C++ side sees onl
 """
 
 import contextlib
+import operator
 import weakref
+from traceback import walk_stack
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -194,6 +196,25 @@ class Tensors(TorchDispatchMode):
             raise NotImplementedError("Could not run 'aten::record_stream' with arguments from the 'CPU' backend")
         self.memory_of([tensor])[0].recorded.add(stream)
 
+    def _deepcopy(self, real):
+        def deepcopy(tensor, memo):
+            if not self.on_card(tensor) or tensor.requires_grad:
+                return real(tensor, memo)
+            return memo.setdefault(id(tensor), tensor.clone())
+
+        return deepcopy
+
+    def _reduce(self, real):
+        """A pickle comes back on its card. What torch.save writes stays on the host, for tests to read later."""
+
+        def reduce(tensor, protocol):
+            saving = any(frame.f_globals.get("__name__") == "torch.serialization" for frame, _ in walk_stack(None))
+            if saving or not self.on_card(tensor):
+                return real(tensor, protocol)
+            return operator.call, (operator.methodcaller("to", tensor.device), tensor.cpu())
+
+        return reduce
+
     def _group(self, real):
         def group(lists, with_indices=False):
             groups = real(lists, with_indices)
@@ -209,6 +230,8 @@ class Tensors(TorchDispatchMode):
             *((tensor, name, self._factory(getattr(tensor, name), True)) for name in METHODS),
             *((torch, name, self._from_data(getattr(torch, name))) for name in ("tensor", "as_tensor")),
             (tensor, "device", property(self._device)),
+            (tensor, "__deepcopy__", self._deepcopy(tensor.__deepcopy__)),
+            (tensor, "__reduce_ex__", self._reduce(tensor.__reduce_ex__)),
             (tensor, "is_cuda", property(on_card)),
             (tensor, "is_cpu", property(lambda t: t.device.type == "cpu")),
             (tensor, "to", lambda t, *args, **kwargs: self._to(t, *args, **kwargs)),

@@ -7,6 +7,7 @@ import torch
 
 import fastfeed
 from fastfeed import FastFeed, by_length, in_16_bits, masked, windows
+from tests.oracles import spacing_tokenizer
 
 DOCUMENTS = [[5 + (7 * number + at) % 90 for at in range(1 + number * 5 % 13)] for number in range(24)]
 LABELS = [[-100 if at < len(document) // 2 else token for at, token in enumerate(document)] for document in DOCUMENTS]
@@ -14,6 +15,7 @@ ROWS = torch.arange(22 * 4).view(22, 4)
 PADDED = torch.tensor([document + [0] * (13 - len(document)) for document in DOCUMENTS])
 RECORDS = [{"prompt": f"{number} + 1 =", "completion": f" {number + 1}"} for number in range(12)]
 TEXT = " ".join(f"Line {number % 7} says hello." for number in range(20))
+QUOTED = "id\ttext\n" + "".join(f'{number}\t"Line {number}<|endoftext|>"\n' for number in range(30))
 
 
 class MaskingTokenizer:
@@ -58,6 +60,23 @@ def feeds(folder):
         "in_16_bits": of(lambda: in_16_bits({"x": ROWS / 3})),
         "windows": of(lambda: windows(series, 3, 2)),
     }
+
+
+def revised_inputs(folder):
+    """Writes an input for each way in which reading has changed since. Returns (path, FastFeed's options) by name."""
+    folder.mkdir(exist_ok=True)
+    (folder / "answers.jsonl").write_text('{"prompt": "ask:\\n", "completion": "yes"}\n' * 3)
+    (folder / "long.txt").write_text("ab\n" * 30_000)
+    (folder / "ended.jsonl").write_text('{"text": "<s>ab</s>"}\n' * 3)
+    (folder / "quotes.tsv").write_text('id\ttext\n1\t"ab\n2\tcd\n3\tef"\n4\tgh\n')
+    torch.save([[5, 6, 0, 0], [7, 8, 9, 0]], folder / "padded.pt")
+    torch.save(torch.tensor([[5, 2, 6, 7], [8, 9, 2, 5]]), folder / "packed.pt")
+    (folder / "linked/v1").mkdir(parents=True)
+    (folder / "linked/v1/a.txt").write_text("abc")
+    (folder / "linked/latest").symlink_to("v1")
+    options = {"padded.pt": {"pad_id": 0}, "packed.pt": {"eos_id": 2, "pack": True}}
+    names = ["answers.jsonl", "long.txt", "ended.jsonl", "quotes.tsv", "padded.pt", "packed.pt", "linked"]
+    return {name: (folder / name, {"tokenizer": spacing_tokenizer(), **options.get(name, {})}) for name in names}
 
 
 PUBLIC = [

@@ -9,13 +9,14 @@ import os
 import shutil
 import signal
 import sys
+import tempfile
 from pathlib import Path
 from unittest import mock
 
 import torch
 import transformers
 
-from fastfeed import LinearCrossEntropyLoss, fuse
+from fastfeed import FastFeed, LinearCrossEntropyLoss, fuse
 from fastfeed.cli import app, report
 from tests.oracles import byte_tokenizer, plain, tiny_gpt2, tiny_llama
 from tests.released import cases
@@ -33,6 +34,7 @@ def write_inputs():
     tiny_gpt2(vocab_size=257, n_embd=8, n_layer=1, eos_token_id=256, bos_token_id=256).save_pretrained("model")
     byte_tokenizer().save_pretrained("model")
     Path("text.txt").write_text(cases.TEXT)
+    Path("quoted.tsv").write_text(cases.QUOTED)
     Path("records.jsonl").write_text("".join(json.dumps(record) + "\n" for record in cases.RECORDS))
     app(["prepare", "records.jsonl", "--model", "model", "--out", "prepared.safetensors"], standalone_mode=False)
 
@@ -50,19 +52,26 @@ def write_states():
     save_json("states.json", pinned)
 
 
-def write_run():
+def write_revised_states():
+    with tempfile.TemporaryDirectory() as folder:
+        inputs = cases.revised_inputs(Path(folder)).items()
+        states = {name: FastFeed(path, 1, seed=7, **options).state_dict() for name, (path, options) in inputs}
+    save_json("revised_states.json", states)
+
+
+def write_run(data, run, history):
     """A run that was stopped after its third step, and the losses of the same run left alone."""
-    app(["train", "text.txt", *TRAIN, "--out", "whole"], standalone_mode=False)
-    save_json("history.json", torch.load("whole/checkpoint.pt")["history"])
+    app(["train", data, *TRAIN, "--out", "whole"], standalone_mode=False)
+    save_json(history, torch.load("whole/checkpoint.pt")["history"])
     shutil.rmtree("whole")
 
     steps = itertools.count(1)
     with mock.patch.object(
         report.Display, "advance", lambda _: next(steps) == 3 and signal.raise_signal(signal.SIGINT)
     ):
-        app(["train", "text.txt", *TRAIN, "--out", "run"], standalone_mode=False)
-    Path("run/loss.png").unlink()
-    settings = Path("run/run.json")
+        app(["train", data, *TRAIN, "--out", run], standalone_mode=False)
+    Path(run, "loss.png").unlink()
+    settings = Path(run, "run.json")
     settings.write_text(settings.read_text().replace(f"{Path.cwd()}{os.sep}", ""))  # so that the folder can move
 
 
@@ -82,7 +91,9 @@ if __name__ == "__main__":
     if "--pickles" not in sys.argv:
         write_inputs()
         write_states()
-        write_run()
+        write_revised_states()
+        write_run("text.txt", "run", "history.json")
+        write_run("quoted.tsv", "run_on_quoted", "history_on_quoted.json")
         torch.save(LinearCrossEntropyLoss(ignore_index=0, reduction="sum"), "loss_module.pt")
         save_json("signatures.json", {name: cases.signature(name) for name in cases.PUBLIC})
         save_json("flags.json", cases.flags())

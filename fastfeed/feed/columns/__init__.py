@@ -3,18 +3,21 @@
 import numpy as np
 import torch
 
-from fastfeed.backends.operands import Masker
+from fastfeed.backends.operands import Block, Masker
 from fastfeed.feed import residency
 from fastfeed.feed.columns import store
 from fastfeed.feed.columns.gather import ColumnGather
-from fastfeed.feed.columns.outputs import WindowStarts, load_outputs, servable
+from fastfeed.feed.columns.outputs import WindowStarts, load_outputs
+from fastfeed.feed.columns.roles import holds_ids, servable
 from fastfeed.feed.options import Options
 from fastfeed.feed.order import GroupedByLength, Shuffled
-from fastfeed.feed.pipeline import Pipeline
+from fastfeed.feed.pipeline import Filled, Pipeline
 from fastfeed.feed.schedule import Tail
 from fastfeed.feed.state import fingerprint_table
+from fastfeed.notices import notice
 from fastfeed.source.flat import chunks
 from fastfeed.source.ids import check_ids
+from fastfeed.source.stamps import unchanged
 from fastfeed.source.table import Masking, Table
 
 
@@ -26,21 +29,29 @@ class ColumnPipeline(Pipeline):
         self.count = table.samples
         self.fingerprint = fingerprint_table(table)
 
-        table = servable(table)
+        table = servable(table, options.ignore_index)
         encodings = store.choose_encodings(table)
         nbytes = sum(encodings[name].nbytes(column) for name, column in table.columns.items())
         self.placement = residency.place(nbytes, any(column.on_disk for column in table.columns.values()), options)
         device = self.placement.device
         pad_id = table.masking.pad_id if table.masking else options.pad_id
-        self._outputs = load_outputs(table, encodings, pad_id, self.placement)
+        self._outputs = load_outputs(table, encodings, pad_id, options.ignore_index, self.placement)
+        stamps = [stamp for column in table.columns.values() for stamp in column.maps]
+        self._maps = tuple(dict.fromkeys(stamps)) if self.placement.staged else ()
 
         self.order = Shuffled()
         ragged = {name: output.lengths for name, output in self._outputs.items() if output.lengths}
         if table.by_length and ragged:
             self.order = GroupedByLength(self.order, ragged.get(table.main_ragged) or next(iter(ragged.values())))
         starts = WindowStarts.of(table.windows, device) if table.windows else None
-        masker = _masker(table.masking, device) if table.masking else None
+        masker = _masker(table.masking, options.ignore_index, device) if table.masking else None
         self.gather = ColumnGather(self._outputs, table.positional, self.placement, starts, masker)
+
+    def fill(self, block: Block) -> Filled:
+        if not self._maps:
+            return super().fill(block)
+        with unchanged(self._maps):
+            return super().fill(block)
 
     def summary(self, dropped: np.ndarray, filler: int) -> list[str]:
         shapes = {
@@ -51,18 +62,29 @@ class ColumnPipeline(Pipeline):
 
 
 def _check(table: Table, options: Options) -> None:
-    if options.pack or options.seq_len or (options.output == "pair" and not table.positional):
+    for_documents = {
+        "pack": options.pack,
+        "seq_len": options.seq_len,
+        "overflow": options.overflow,
+        "output='pair'": options.output == "pair" and not table.positional,
+    }
+    if given := [name for name, value in for_documents.items() if value and name not in table.takes]:
         raise ValueError(
-            f"pack, seq_len and output='pair' are for language-model data, and this is columns ({table.reason}); "
+            f"{given[0]} is for language-model data, and this is columns ({table.reason}); leave it out, or "
             "pass the token ids alone, or as {'input_ids': ids, 'labels': labels} with labels unshifted"
         )
     limits = [limit for limit in (options.vocab_size, table.masking and table.masking.vocab_size) if limit]
-    if limits and (ids := table.columns.get("input_ids")):
-        tokens = ids.as_tokens()
-        for start, values in chunks(ids.values):
+    id_columns = [column for name, column in table.columns.items() if holds_ids(name)]
+    if limits and not id_columns:
+        notice(f"vocab_size has no effect, since none of the columns {list(table.columns)} is `input_ids`")
+    for column in id_columns if limits else ():
+        tokens = column.as_tokens()
+        for start, values in chunks(column.values):
             check_ids(values, start, tokens, min(limits))
 
 
-def _masker(masking: Masking, device: torch.device) -> Masker:
+def _masker(masking: Masking, ignore_index: int, device: torch.device) -> Masker:
     special = np.isin(np.arange(masking.vocab_size), masking.special_ids).astype(np.uint8)
-    return Masker(torch.from_numpy(special).to(device), round(masking.probability * 2**32), masking.mask_id)
+    return Masker(
+        torch.from_numpy(special).to(device), round(masking.probability * 2**32), masking.mask_id, ignore_index
+    )

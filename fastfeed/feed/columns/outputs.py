@@ -7,15 +7,12 @@ import numpy as np
 import torch
 
 from fastfeed.backends.operands import Field
-from fastfeed.constants import IGNORE_INDEX
-from fastfeed.feed.columns import store
+from fastfeed.feed.columns import roles, store
 from fastfeed.feed.columns.store import Encoding
 from fastfeed.feed.order import Lengths
 from fastfeed.feed.residency import Placement
-from fastfeed.source.columns import Column
 from fastfeed.source.table import Table, Windows
 
-ID_COLUMNS = ("input_ids", "decoder_input_ids")
 PLAIN_INT64 = Encoding(torch.int64, torch.int64, torch.int64)
 
 
@@ -57,17 +54,9 @@ class _Ragged(NamedTuple):
     lengths: Lengths
 
 
-def servable(table: Table) -> Table:
-    """Columns that are padded with -100 or a pad id are served as int64, so that it fits."""
-
-    def widened(name: Any, column: Column) -> Column:
-        padded = column.offsets is not None and name in ("labels", *ID_COLUMNS)
-        return replace(column, dtype=torch.int64) if padded and not column.dtype.is_floating_point else column
-
-    return replace(table, columns={name: widened(name, column) for name, column in table.columns.items()})
-
-
-def load_outputs(table: Table, encodings: dict[Any, Encoding], pad_id: int, placement: Placement) -> dict[Any, Output]:
+def load_outputs(
+    table: Table, encodings: dict[Any, Encoding], pad_id: int, ignore_index: int, placement: Placement
+) -> dict[Any, Output]:
     """By their names in a batch."""
     known: list[_Ragged] = []
     outputs = {}
@@ -79,12 +68,13 @@ def load_outputs(table: Table, encodings: dict[Any, Encoding], pad_id: int, plac
             continue
         ragged = _shared(column.offsets, known, placement.device)
         longest = int(ragged.lengths.on_host.max()) * item
-        field = Field(values, ragged.on_device, item, longest, bias=encoding.bias, pad=_pad(name, column, pad_id))
+        pad = roles.padding_of(name, column, pad_id, ignore_index)
+        field = Field(values, ragged.on_device, item, longest, bias=encoding.bias, pad=pad)
         outputs[name] = Output(field, encoding, column.shape, ragged.lengths)
     if table.windows:
         return _past_and_future(outputs[0], table.windows)
-    main = outputs.get(table.main_ragged)
-    if main and main.lengths and "attention_mask" not in outputs:
+    if (attended := roles.attended_column(table)) is not None:
+        main = outputs[attended]
         ones = Field(None, main.field.offsets, item=1, length=main.field.length // main.field.item)
         outputs["attention_mask"] = Output(ones, PLAIN_INT64, (), main.lengths)
     return outputs
@@ -97,14 +87,6 @@ def _shared(offsets: np.ndarray, known: list[_Ragged], device: torch.device) -> 
     lengths = torch.from_numpy(np.diff(offsets).astype(np.int32))
     known.append(_Ragged(offsets, torch.from_numpy(offsets).to(device), Lengths(lengths, lengths.to(device))))
     return known[-1]
-
-
-def _pad(name: Any, column: Column, pad_id: int) -> int:
-    if column.dtype.is_floating_point:
-        return 0
-    if name == "labels":
-        return IGNORE_INDEX
-    return pad_id if name in ID_COLUMNS else 0
 
 
 def _past_and_future(series: Output, windows: Windows) -> dict[Any, Output]:

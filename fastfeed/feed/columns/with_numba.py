@@ -5,7 +5,7 @@ import torch
 
 from fastfeed.backends.jit import as_array, compiled
 from fastfeed.backends.operands import Field, Masker
-from fastfeed.constants import IGNORE_INDEX, LOW_32, MASK_SHARE, RANDOM_SHARE
+from fastfeed.constants import LOW_32, MASK_SHARE, RANDOM_SHARE
 from fastfeed.feed.permutation import avalanche
 
 LONG_ROW = 1 << 15  # bytes; rows this long that need no widening are copied faster by torch, on all its threads
@@ -36,7 +36,7 @@ def mask(
     ids: torch.Tensor, labels: torch.Tensor, masker: Masker, chosen: torch.Tensor, widths: torch.Tensor, salt: int
 ) -> None:
     arrays = ids.numpy(), labels.numpy(), masker.special.numpy(), chosen.numpy(), widths.numpy()
-    _mask(*arrays, masker.threshold, masker.mask_id, salt)
+    _mask(*arrays, masker.threshold, masker.mask_id, masker.ignore_index, salt)
 
 
 @compiled
@@ -83,9 +83,10 @@ def _mask(
     widths: np.ndarray,
     threshold: int,
     mask_id: int,
+    ignore_index: int,
     salt: int,
 ) -> None:
-    labels[:] = IGNORE_INDEX
+    labels[:] = ignore_index
     draws = np.empty(widths.max(), np.int64)
     places = np.empty(widths.max(), np.int64)
     for column in range(len(places)):

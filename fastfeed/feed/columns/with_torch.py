@@ -3,7 +3,7 @@
 import torch
 
 from fastfeed.backends.operands import Field, Masker
-from fastfeed.constants import IGNORE_INDEX, LOW_32, MASK_SHARE, RANDOM_SHARE
+from fastfeed.constants import LOW_32, MASK_SHARE, RANDOM_SHARE
 from fastfeed.feed.permutation import avalanche
 
 
@@ -38,7 +38,7 @@ def mask(
     key = avalanche(avalanche((sample ^ salt) & LOW_32) ^ (sample >> 32))
     draw = avalanche(key ^ avalanche((column + (salt >> 32)) & LOW_32))
     is_target = (draw < masker.threshold) & (masker.special[ids.clamp(0, vocab_size - 1)] == 0)
-    labels.copy_(ids.masked_fill(~is_target, IGNORE_INDEX))
+    labels.copy_(ids.masked_fill(~is_target, masker.ignore_index))
 
     action = avalanche(draw ^ key)
     random_token = avalanche(action) * vocab_size >> 32

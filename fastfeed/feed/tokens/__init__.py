@@ -15,7 +15,8 @@ from fastfeed.feed.state import fingerprint_tokens
 from fastfeed.feed.tokens import corpus
 from fastfeed.feed.tokens.disk import DiskGather
 from fastfeed.feed.tokens.gather import PACKED, PAIR, UNPACKED, TokenGather
-from fastfeed.feed.tokens.samples import Layout, inputs_a_row
+from fastfeed.feed.tokens.samples import Layout, inputs_a_row, row_length
+from fastfeed.source import overflow
 from fastfeed.source.flat import Tokens
 
 
@@ -24,7 +25,11 @@ class TokenPipeline(Pipeline):
 
     def __init__(self, source: Tokens, options: Options, seed: int) -> None:
         self._options = options
-        self._layout = Layout(source, options.seq_len, options.pack)
+        seq_len = row_length(source, options.seq_len)
+        given_tokens = len(source.ids)
+        source = overflow.apply(source, seq_len, options.overflow)
+        self._overflowed = given_tokens - len(source.ids)
+        self._layout = Layout(source, seq_len, options.pack)
         self.placement = residency.place(corpus.estimate_bytes(source, options.vocab_size), source.on_disk, options)
         self._data: Tokens | Corpus = source
         if not (self.placement.staged and source.on_disk):
@@ -46,7 +51,7 @@ class TokenPipeline(Pipeline):
         self.count = samples.count
         self._inputs_a_row = inputs_a_row(samples)
         outputs = PAIR if options.output == "pair" else PACKED if options.pack else UNPACKED
-        batch_format = BatchFormat(outputs, options.pad_id)
+        batch_format = BatchFormat(outputs, options.pad_id, options.ignore_index)
         if isinstance(self._data, Tokens):
             self.gather = DiskGather(self._data, samples, batch_format, self.placement, options.vocab_size)
         else:
@@ -63,5 +68,5 @@ class TokenPipeline(Pipeline):
             f"fill {served / cells:.1%}",
             f"{served:,} tokens served",
             f"{cells - served:,} padded",
-            f"{layout.leftover + lost:,} left out",
+            f"{layout.leftover + self._overflowed + lost:,} left out",
         ]

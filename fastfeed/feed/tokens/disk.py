@@ -14,6 +14,7 @@ from fastfeed.feed.tokens.corpus import as_bits, as_signed
 from fastfeed.feed.tokens.gather import GATHER, TokenBatches
 from fastfeed.source.flat import Tokens, offsets_of
 from fastfeed.source.ids import check_ids
+from fastfeed.source.stamps import unchanged
 
 
 class DiskGather(TokenBatches):
@@ -34,7 +35,8 @@ class DiskGather(TokenBatches):
         starts, samples = _subset(self._samples, chosen[is_real] if is_real.any() else np.zeros(1, np.int64))
         assert samples.spans is not None
         spans = zip(starts.tolist(), samples.spans.tolist(), strict=True)
-        corpus = self._read([slice(start, start + span) for start, span in spans])
+        with unchanged(self._source.maps):
+            corpus = self._read([slice(start, start + span) for start, span in spans])
         renumbered = np.where(is_real, is_real.cumsum().reshape(chosen.shape) - 1, FILLER)
         buffer = self._placement.run(GATHER, torch.from_numpy(renumbered), corpus, samples, self._format)
         return Filled(selection.block, {None: buffer})

@@ -40,7 +40,7 @@ def _trial(gather: Function, device: torch.device) -> list[torch.Tensor]:
     masked = Corpus(tensor(ids, torch.int32), tensor(ids, torch.uint8))
     return [
         gather(chosen, Corpus(tensor(ids, torch.int16)), stream, BatchFormat(UNPACKED, pad_id=5)),
-        gather(chosen, masked, packs, BatchFormat(PACKED, pad_id=5)),
+        gather(chosen, masked, packs, BatchFormat(PACKED, pad_id=5, ignore_index=-1)),
     ]
 
 

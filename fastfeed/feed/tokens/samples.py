@@ -6,22 +6,28 @@ import torch
 from fastfeed.backends.jit import compiled
 from fastfeed.backends.operands import Samples
 from fastfeed.feed.tokens import packing
+from fastfeed.progress import progress
 from fastfeed.source.flat import Tokens
 
 MAX_SEQ_LEN = 1 << 24  # columns are int32, and a launch grid holds 65,535 runs of 1024
 
 
+def row_length(source: Tokens, stated: int | None) -> int:
+    if len(source.ids) == 0:
+        raise ValueError("tokens holds no token; there is nothing to serve")
+    seq_len = stated or source.row_length()
+    if seq_len > MAX_SEQ_LEN:
+        raise ValueError(f"rows would be {seq_len:,} tokens long; pass a seq_len up to {MAX_SEQ_LEN:,}")
+    return seq_len
+
+
 class Layout:
     """How a source is cut. It keeps only the documents' offsets, to pack them again for another seed."""
 
-    def __init__(self, source: Tokens, seq_len: int | None, pack: bool) -> None:
+    def __init__(self, source: Tokens, seq_len: int, pack: bool) -> None:
         self._size = len(source.ids)
         self._pack = pack
-        if self._size == 0:
-            raise ValueError("tokens holds no token; there is nothing to serve")
-        self.seq_len = seq_len or source.row_length()
-        if self.seq_len > MAX_SEQ_LEN:
-            raise ValueError(f"rows would be {self.seq_len:,} tokens long; pass a seq_len up to {MAX_SEQ_LEN:,}")
+        self.seq_len = seq_len
         self._is_stream = source.is_stream
         if self._is_stream and pack:
             raise ValueError("pack=True needs documents, and this is one stream; pass the eos_id that ends each one")
@@ -47,7 +53,8 @@ class Layout:
         _split(self._offsets, seq_len, starts, spans)
         if not self._pack:
             return Samples(count, seq_len, starts=torch.from_numpy(starts), spans=torch.from_numpy(spans))
-        return packs(packing.plan(starts, spans, seq_len, seed), seq_len)
+        with progress("planning the packs (the first time, this compiles for several seconds)"):
+            return packs(packing.plan(starts, spans, seq_len, seed), seq_len)
 
 
 def packs(plan: packing.Plan, seq_len: int) -> Samples:

@@ -10,7 +10,7 @@ from numba.extending import intrinsic
 
 from fastfeed.backends.jit import compiled
 from fastfeed.backends.operands import BatchFormat, Corpus, Samples
-from fastfeed.constants import FILLER, IGNORE_INDEX
+from fastfeed.constants import FILLER
 
 LINE = 64  # bytes; a store that crosses a cache line costs two
 AHEAD = 4  # rows: shuffled reads miss the cache, and this is about how long a miss takes
@@ -29,6 +29,7 @@ def gather(chosen: torch.Tensor, corpus: Corpus, samples: Samples, batch_format:
         samples.seq_len,
         samples.span,
         batch_format.pad_id,
+        batch_format.ignore_index,
     )
     return torch.from_numpy(memory[skip : skip - LINE // 8].reshape(-1, samples.seq_len))
 
@@ -58,11 +59,13 @@ def _copy(tokens: np.ndarray, start: int, count: int, out: np.ndarray, cell: int
 
 
 @compiled
-def _ignore_masked(loss_mask: np.ndarray | None, start: int, count: int, out: np.ndarray, cell: int) -> None:
+def _ignore_masked(
+    loss_mask: np.ndarray | None, start: int, count: int, out: np.ndarray, cell: int, ignore_index: int
+) -> None:
     if loss_mask is not None:
         for at in range(count):
             if not loss_mask[(start + at) >> 3] >> ((start + at) & 7) & 1:
-                out[cell + at] = IGNORE_INDEX
+                out[cell + at] = ignore_index
 
 
 @compiled
@@ -87,6 +90,7 @@ def _fill(
     seq_len: int,
     span: int,
     pad_id: int,
+    ignore_index: int,
 ) -> int:
     """Fill `out` from its first whole cache line on. Returns the cells that it skipped to get there.
 
@@ -121,20 +125,20 @@ def _fill(
                 _copy(tokens, start, count, out, input_ids * size + cell, None)
             else:
                 _copy(tokens, start, count, out, input_ids * size + cell, labels * size + cell)
-                _ignore_masked(loss_mask, start, count, out, labels * size + cell)
+                _ignore_masked(loss_mask, start, count, out, labels * size + cell, ignore_index)
                 if position_ids is not None:
-                    out[labels * size + cell] = IGNORE_INDEX  # or the document before would learn to predict it
+                    out[labels * size + cell] = ignore_index  # or the document before would learn to predict it
                     _count_up(out, position_ids * size + cell, count)
-            out[shift_labels * size + cell + count - 1] = IGNORE_INDEX  # unless the document goes on
+            out[shift_labels * size + cell + count - 1] = ignore_index  # unless the document goes on
             _copy(tokens, start + 1, span - 1, out, shift_labels * size + cell, None)
-            _ignore_masked(loss_mask, start + 1, span - 1, out, shift_labels * size + cell)
+            _ignore_masked(loss_mask, start + 1, span - 1, out, shift_labels * size + cell, ignore_index)
             cell += count
 
         if cell < end:
             out[input_ids * size + cell : input_ids * size + end] = pad_id
-            out[shift_labels * size + cell : shift_labels * size + end] = IGNORE_INDEX
+            out[shift_labels * size + cell : shift_labels * size + end] = ignore_index
             if labels is not None:
-                out[labels * size + cell : labels * size + end] = IGNORE_INDEX
+                out[labels * size + cell : labels * size + end] = ignore_index
             if position_ids is not None:
                 _count_up(out, position_ids * size + cell, end - cell)
     return skip

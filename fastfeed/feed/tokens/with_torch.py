@@ -3,7 +3,7 @@
 import torch
 
 from fastfeed.backends.operands import BatchFormat, Corpus, Samples
-from fastfeed.constants import FILLER, IGNORE_INDEX
+from fastfeed.constants import FILLER
 
 
 def gather(chosen: torch.Tensor, corpus: Corpus, samples: Samples, batch_format: BatchFormat) -> torch.Tensor:
@@ -15,15 +15,20 @@ def gather(chosen: torch.Tensor, corpus: Corpus, samples: Samples, batch_format:
     ahead = (start + offset + 1) * has_target
     token = _ids(corpus, at)
 
+    def labels(token: torch.Tensor, at: torch.Tensor, present: torch.Tensor) -> torch.Tensor:
+        if corpus.loss_mask is not None:
+            present = present & ((corpus.loss_mask[at >> 3].long() >> (at & 7)) & 1).bool()
+        return token.masked_fill(~present, batch_format.ignore_index)
+
     outputs = batch_format.outputs
     out = chosen.new_empty((batch_format.size, chosen.numel(), samples.seq_len))
     out[outputs.input_ids] = token.masked_fill(~has_input, batch_format.pad_id)
-    out[outputs.shift_labels] = _labels(corpus, _ids(corpus, ahead), ahead, has_target)
+    out[outputs.shift_labels] = labels(_ids(corpus, ahead), ahead, has_target)
     if outputs.position_ids is not None:
-        out[outputs.labels] = _labels(corpus, token, at, has_input & (offset > 0))
+        out[outputs.labels] = labels(token, at, has_input & (offset > 0))
         out[outputs.position_ids] = torch.where(has_input, offset, offset - span)
     elif outputs.labels is not None:
-        out[outputs.labels] = _labels(corpus, token, at, has_input)
+        out[outputs.labels] = labels(token, at, has_input)
     return out.flatten(0, 1)
 
 
@@ -46,9 +51,3 @@ def _pieces(sample: torch.Tensor, samples: Samples) -> tuple[torch.Tensor, torch
 
 def _ids(corpus: Corpus, at: torch.Tensor) -> torch.Tensor:
     return corpus.tokens[at].long() & ((1 << 8 * corpus.tokens.itemsize) - 1)
-
-
-def _labels(corpus: Corpus, token: torch.Tensor, at: torch.Tensor, present: torch.Tensor) -> torch.Tensor:
-    if corpus.loss_mask is not None:
-        present = present & ((corpus.loss_mask[at >> 3].long() >> (at & 7)) & 1).bool()
-    return token.masked_fill(~present, IGNORE_INDEX)

@@ -7,6 +7,7 @@ import numpy as np
 
 from fastfeed.source.flat import Tokens, offsets_of
 from fastfeed.source.formats.stored import Stored, checked_offsets
+from fastfeed.source.options import ReadOptions
 
 LLMC_TOKENS = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # by magic and version
 LLMC_OTHERS = (20240326, 20240327, 20240328, 20240522, 20240527, 20240803)
@@ -18,8 +19,10 @@ MEGATRON_DTYPES = dict(enumerate(["<u1", "<i1", "<i2", "<i4", "<i8", "<f8", "<f4
 LARGEST_VOCABULARY = 1 << 20  # four times any in use
 
 
-def headerless(path: Path, dtype: np.dtype | None) -> Tokens:
+def headerless(path: Path, dtype: np.dtype | None, options: ReadOptions) -> Tokens:
     size = path.stat().st_size
+    if dtype is None and not options.as_released:
+        _refuse_floats(path, size)
     dtype = dtype or _guess_width(path, size)
     if size % dtype.itemsize:
         raise ValueError(
@@ -28,10 +31,32 @@ def headerless(path: Path, dtype: np.dtype | None) -> Tokens:
     return Tokens(Stored(path, dtype, size // dtype.itemsize), on_disk=True)
 
 
+def _sample(path: Path, dtype: str, count: int) -> np.ndarray:
+    values = Stored(path, dtype, count)
+    return np.concatenate([values[at : at + 4096] for at in np.linspace(0, max(count - 4096, 0), 16, dtype=int)])
+
+
+def _refuse_floats(path: Path, size: int) -> None:
+    """Ids that are read as floats have wild exponents. Real floats are whole numbers, or all of a modest size."""
+    for dtype in map(np.dtype, ("<f4", "<f8")):
+        if size % dtype.itemsize:
+            continue
+        values = _sample(path, dtype.str, size // dtype.itemsize)
+        values = np.abs(values[values.view(f"u{dtype.itemsize}") != 0])
+        with np.errstate(invalid="ignore"):
+            are_ids = (values >= 1) & (values < LARGEST_VOCABULARY) & (values == np.floor(values))
+            are_modest = (values > 1e-6) & (values < 1e6)
+        distinct = len(np.unique(values))
+        if (distinct >= 2 and are_ids.all()) or (distinct >= 32 and are_modest.mean() > 0.99):
+            raise ValueError(
+                f"it has no header, and seems to hold {dtype.name} values, not ids; save them as integers, or if it "
+                "does hold 16-bit ids, state that with token_dtype='uint16' (--token-dtype on the command line)"
+            )
+
+
 def _guess_width(path: Path, size: int) -> np.dtype:
     """Read 16 bits at a time, a wider file has a tiny value in every second place. Real text never has."""
-    pairs = Stored(path, "<u4", size // 4)
-    sample = np.concatenate([pairs[at : at + 4096] for at in np.linspace(0, max(len(pairs) - 4096, 0), 16, dtype=int)])
+    sample = _sample(path, "<u4", size // 4)
     small = sample < LARGEST_VOCABULARY
     negative = sample >> 16 == 0xFFFF
     if not sample.any() or np.mean((small | negative)[sample != 0]) < 0.9:  # zeros read alike at any width
@@ -87,7 +112,11 @@ def beside(path: Path, suffix: str) -> Path:
     return path.with_name(path.name + suffix)
 
 
-def datatrove(path: Path) -> Tokens:
+def is_datatrove(path: Path) -> bool:
+    return beside(path, ".index").exists()
+
+
+def datatrove(path: Path, options: ReadOptions) -> Tokens:
     index, metadata, loss = (beside(path, suffix) for suffix in (".index", ".metadata", ".loss"))
     ends = Stored(index, "<i8", -(-index.stat().st_size // 8))[:]
     size = path.stat().st_size
@@ -97,5 +126,11 @@ def datatrove(path: Path) -> Tokens:
     if (width := next((width for width in widths if width * count == size), None)) is None:
         raise ValueError(f"it has {size:,} bytes, and {index.name} claims {count:,} tokens; one of them is truncated")
     offsets = checked_offsets(np.concatenate([[0], ends]), count, "document ends")
-    learnt = Stored(loss, "u1", count) if loss.exists() and loss.stat().st_size else None
-    return Tokens(Stored(path, f"<u{width}", count), offsets=offsets, loss_mask=learnt, on_disk=True)
+    mask_size = loss.stat().st_size if loss.exists() else 0
+    if mask_size not in (0, count) and not options.as_released:
+        raise ValueError(
+            f"{loss.name} has {mask_size:,} bytes for {count:,} tokens, and needs one for each; "
+            "it is truncated, or belongs to another shard"
+        )
+    loss_mask = Stored(loss, "u1", count) if mask_size else None
+    return Tokens(Stored(path, f"<u{width}", count), offsets=offsets, loss_mask=loss_mask, on_disk=True)

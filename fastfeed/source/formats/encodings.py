@@ -2,10 +2,11 @@
 
 import codecs
 import contextlib
+import io
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TextIO
+from typing import BinaryIO, TextIO
 
 from fastfeed.notices import notice
 
@@ -32,7 +33,7 @@ def sniff(head: bytes) -> str | None:
     return None
 
 
-def _eight_bit(path: Path) -> str:
+def _eight_bit(path: Path, file: BinaryIO) -> str:
     """UTF-8 if the whole file is; else Windows-1252, if it looks like a western language in that."""
     decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
     fault = None
@@ -40,18 +41,17 @@ def _eight_bit(path: Path) -> str:
     bad = 0
     good = 0
     crowded = 0
-    with path.open("rb") as file:
-        while True:
-            block = file.read(BLOCK)
-            text = decoder.decode(block, final=not block)
-            for run in () if text.isascii() else re.finditer("[\udc80-\udcff]+", text):
-                fault = fault or line + text.count("\n", 0, run.start())
-                bad = bad + len(run[0])
-                crowded = crowded + len(run[0]) * (len(run[0]) > 3)
-            good += len(text) - len(text.encode("ascii", "ignore"))
-            line += text.count("\n")
-            if not block:
-                break
+    while True:
+        block = file.read(BLOCK)
+        text = decoder.decode(block, final=not block)
+        for run in () if text.isascii() else re.finditer("[\udc80-\udcff]+", text):
+            fault = fault or line + text.count("\n", 0, run.start())
+            bad = bad + len(run[0])
+            crowded = crowded + len(run[0]) * (len(run[0]) > 3)
+        good += len(text) - len(text.encode("ascii", "ignore"))
+        line += text.count("\n")
+        if not block:
+            break
     if not bad:
         return "utf-8"
     if good - bad > bad // 50 or crowded > bad // 4:
@@ -61,11 +61,14 @@ def _eight_bit(path: Path) -> str:
 
 
 @contextlib.contextmanager
-def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
+def as_text(path: Path, file: BinaryIO, encoding: str) -> Iterator[TextIO]:
     """`encoding` is what `sniff` gave. Every line end becomes a line feed."""
-    encoding = _eight_bit(path) if encoding == "utf-8" else encoding
+    if encoding == "utf-8":
+        file.seek(0)
+        encoding = _eight_bit(path, file)
+    file.seek(0)
     try:
-        with path.open(encoding=encoding) as file:
-            yield file
+        with io.TextIOWrapper(file, encoding) as text:
+            yield text
     except UnicodeError as error:
         raise ValueError(f"it is not valid {encoding} ({error}); save it as UTF-8") from None

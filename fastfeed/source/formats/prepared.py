@@ -1,5 +1,6 @@
 """The safetensors file that `fastfeed prepare` writes. docs/files.md describes the format."""
 
+import functools
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -69,8 +70,8 @@ def read(tensors: Mapping[str, Column], metadata: Mapping[str, str]) -> Tokens:
 def _bits(packed: Sliceable, count: int) -> Sliceable:
     if len(packed) != -(-count // 8):
         raise ValueError("its loss mask has another length than its tokens; it is damaged")
+    return Joined(offsets_of([count]), functools.partial(_unpacked, packed))
 
-    def unpack(_: int, low: int, high: int) -> np.ndarray:
-        return np.unpackbits(packed[low // 8 : -(-high // 8)], bitorder="little")[low % 8 : low % 8 + high - low]
 
-    return Joined(offsets_of([count]), unpack)
+def _unpacked(packed: Sliceable, _: int, low: int, high: int) -> np.ndarray:
+    return np.unpackbits(packed[low // 8 : -(-high // 8)], bitorder="little")[low % 8 : low % 8 + high - low]

@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 import numpy.typing as npt
 
+from fastfeed.source.stamps import Stamp
+
 
 class Stored:
     """Slices are read, not mapped: a failing disk is then an OSError instead of a crash, and nothing stays resident."""
@@ -15,8 +17,8 @@ class Stored:
         self._dtype = np.dtype(dtype)
         self._count = count
         self._offset = offset
+        self.stamp = Stamp(path)
         status = path.stat()
-        self._identity = status.st_ino, status.st_size
         if count < 0 or offset + count * self._dtype.itemsize > status.st_size:
             raise ValueError(
                 f"its header claims {count:,} values of {self._dtype.itemsize} bytes from byte {offset:,} on, "
@@ -33,13 +35,10 @@ class Stored:
         start, stop, _ = span.indices(self._count)
         out = np.empty(max(stop - start, 0), self._dtype)
         with open(self.path, "rb") as file:
-            status = os.fstat(file.fileno())
             file.seek(self._offset + start * self._dtype.itemsize)
-            if (
-                file.readinto(out.view(np.uint8).data) != out.nbytes
-                or (status.st_ino, status.st_size) != self._identity
-            ):
-                raise OSError(f"{self.path} was truncated or replaced while it was being read; build the feed again")
+            if file.readinto(out.view(np.uint8).data) != out.nbytes:
+                raise self.stamp.error()
+            self.stamp.check(os.fstat(file.fileno()))  # after the read, so that no write can slip in between
         return out
 
 

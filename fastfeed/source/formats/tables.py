@@ -5,6 +5,7 @@ from pathlib import Path
 
 from fastfeed.source.columns import Columns, join
 from fastfeed.source.formats.tensors import parsing
+from fastfeed.source.stamps import Stamp
 
 
 def parquet(path: Path) -> Columns:
@@ -29,7 +30,7 @@ def arrow(path: Path) -> Columns:
         mapped.seek(0)
         table = (pyarrow.ipc.open_file if is_file else pyarrow.ipc.open_stream)(mapped).read_all()
         table.validate(full=True)
-    return from_table(table, on_disk=True)
+    return from_table(table, on_disk=True, maps=(Stamp(path),))
 
 
 def saved_dataset(folder: Path) -> Columns:

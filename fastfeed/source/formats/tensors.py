@@ -19,6 +19,7 @@ from fastfeed.source.columns import Column, torch_dtype
 from fastfeed.source.flat import Tokens
 from fastfeed.source.formats import prepared
 from fastfeed.source.formats.stored import Stored
+from fastfeed.source.options import ReadOptions
 
 SAFETENSORS_KINDS = {"U": "u", "I": "i", "F": "f"}
 CHECKPOINT_KEYS = ("model", "state_dict", "model_state_dict", "optimizer", "optimizer_state_dict", "param_groups")
@@ -38,9 +39,14 @@ def parsing(kind: str) -> Iterator[None]:
         raise ValueError(f"it cannot be read as {kind} ({reason}); it is truncated, damaged or not data") from error
 
 
-def npy(path: Path) -> Any:
+def npy(path: Path, options: ReadOptions) -> Any:
     with parsing("a .npy file of numbers"):
         array = np.load(path, mmap_mode="r", allow_pickle=False)
+    if (extra := path.stat().st_size - array.offset - array.nbytes) and not options.as_released:
+        raise ValueError(
+            f"it has {extra:,} bytes after the array that its header claims; if several arrays were saved into it, "
+            "save each as a file of its own, and pass their folder"
+        )
     if array.ndim not in (1, 2) or not array.size or not array.flags.c_contiguous:
         return array
     ids = Stored(path, array.dtype, array.size, array.offset)
@@ -83,7 +89,9 @@ def safe(path: Path) -> Any:
             raise ValueError(f"its tensor {name!r} is {kind} {shape}, which is not served; is it a model checkpoint?")
         dtype = np.dtype("?" if kind == "BOOL" else f"<{SAFETENSORS_KINDS[kind[0]]}{int(kind[1:]) // 8}")
         values = Stored(path, dtype, math.prod(shape), 8 + size + entry["data_offsets"][0])
-        columns[name] = Column(values, torch_dtype(dtype), shape[0], tuple(shape[1:]), on_disk=True)
+        columns[name] = Column(
+            values, torch_dtype(dtype), shape[0], tuple(shape[1:]), on_disk=True, maps=(values.stamp,)
+        )
     if metadata.get("format") == prepared.FORMAT:
         return prepared.read(columns, metadata)
     only = _unwrapped(columns)

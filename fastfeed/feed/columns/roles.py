@@ -1,0 +1,102 @@
+"""What a column's name says about it: how it is padded, and which attention mask goes with it."""
+
+import functools
+import re
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from fastfeed.constants import IGNORE_INDEX
+from fastfeed.notices import notice
+from fastfeed.source.columns import Column
+from fastfeed.source.flat import mapped, ones
+from fastfeed.source.table import Table
+
+IDS = re.compile(r"(.*_)?input_ids(_.*)?|(prompt|completion|chosen|rejected)_ids")
+LABELS = re.compile(r"(.*_)?(labels|label_ids)(_.*)?")
+
+
+def holds_ids(name: Any) -> bool:
+    return bool(IDS.fullmatch(str(name)))
+
+
+def holds_labels(name: Any) -> bool:
+    return bool(LABELS.fullmatch(str(name)))
+
+
+def padding_of(name: Any, column: Column, pad_id: int, ignore_index: int) -> int:
+    if column.dtype.is_floating_point:
+        return 0
+    if holds_labels(name):
+        return ignore_index
+    return pad_id if holds_ids(name) else 0
+
+
+def servable(table: Table, ignore_index: int) -> Table:
+    """The table with room in its dtypes for the padding, and with labels that mark what is ignored in one way."""
+    _check_masks(table)
+    columns = {}
+    for name, column in table.columns.items():
+        is_integer = not column.dtype.is_floating_point
+        if is_integer and column.offsets is not None and (holds_ids(name) or holds_labels(name)):
+            column = replace(column, dtype=torch.int64)
+        if is_integer and column.dtype.is_signed and holds_labels(name) and ignore_index != IGNORE_INDEX:
+            values = mapped(functools.partial(_ignoring, ignore_index), column.values)
+            column = replace(column, values=values, dtype=torch.int64)
+        columns[name] = column
+    attended = attended_column(table)
+    if attended is not None and columns[attended].offsets is None:
+        ids = columns[attended]
+        columns["attention_mask"] = Column(ones(ids.rows * ids.shape[0]), torch.int64, ids.rows, ids.shape[:1])
+    _warn_of_one_mask_for_many(table, attended)
+    return replace(table, columns=columns)
+
+
+def _ignoring(ignore_index: int, labels: np.ndarray) -> np.ndarray:
+    labels = labels.astype(np.int64)
+    return np.where(labels == IGNORE_INDEX, ignore_index, labels)
+
+
+def attended_column(table: Table) -> Any:
+    """The column that an added `attention_mask` describes, or None if none is added.
+
+    One is added to ragged inputs. It is the model's main input that it describes, never the decoder's or the labels.
+    """
+    if table.main_ragged is None or "attention_mask" in table.columns:
+        return None
+    ids = table.columns.get("input_ids")
+    if ids is not None and (ids.offsets is not None or ids.shape):
+        return "input_ids"
+    ragged = [name for name, column in table.columns.items() if column.offsets is not None]
+    inputs = [name for name in ragged if not holds_labels(name) and not str(name).startswith("decoder_")]
+    return next(filter(holds_ids, inputs), next(iter(inputs), None))
+
+
+def _mask_of(ids_name: str) -> str:
+    return re.sub("input_ids|ids$", "attention_mask", ids_name)
+
+
+def _check_masks(table: Table) -> None:
+    for name, ids in table.columns.items():
+        mask = table.columns.get(_mask_of(name)) if holds_ids(name) else None
+        if mask is None or (ids.offsets is None and mask.offsets is None):
+            continue
+        if ids.offsets is None or mask.offsets is None or not np.array_equal(ids.offsets, mask.offsets):
+            raise ValueError(f"the rows of {_mask_of(name)!r} are not as long as those of {name!r}; mend or remove it")
+
+
+def _warn_of_one_mask_for_many(table: Table, attended: Any) -> None:
+    """Padding at the end is harmless to a decoder, so its ids need no mask."""
+    unmasked = [
+        name
+        for name, column in table.columns.items()
+        if holds_ids(name) and column.offsets is not None and not name.startswith("decoder_")
+        if name != attended and _mask_of(name) not in table.columns
+    ]
+    if unmasked and attended is not None:
+        notice(
+            f"the added `attention_mask` fits {attended!r} alone. For masks that fit {unmasked}, "
+            f"give the columns {list(map(_mask_of, unmasked))}, with a 1 for each token"
+        )

@@ -12,6 +12,10 @@ def duration(seconds: float) -> str:
     return f"{seconds / scale:.3g} {unit}" if seconds / scale < 999 else f"{seconds / scale:.0f} {unit}"
 
 
+def megabytes(size: float) -> str:
+    return f"{size / 1e6:,.0f} MB"
+
+
 def table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *rows]) + "\n"
 
@@ -23,7 +27,8 @@ def groups(results: list[Row]) -> dict[str, list[Row]]:
 def _target_row(target: Target, run: dict[str, Any]) -> list[str]:
     here = target.device == run["machine"]["device"] and not run["machine"]["rehearsal"]
     verdict = target.judge(run["results"]) if here else None
-    show = duration if target.peer is None else "{:.3g}x".format
+    limit = megabytes if target.metric == "peak_bytes" else duration
+    show = limit if target.peer is None else "{:.3g}x".format
     what = target.group + ("" if target.ours == OURS else f" ({target.ours})")
     what += (", peak memory" if target.metric == "peak_bytes" else "") + (
         f", against {target.peer}" if target.peer else ""
@@ -38,7 +43,7 @@ def _group_table(rows: list[Row]) -> str:
         f"time a {rows[0]['unit']}": ("seconds", duration),
         "relative": ("seconds", lambda seconds: f"{seconds / ours:.2f}x"),
         "spread": ("spread", "{:.0%}".format),
-        "peak memory": ("peak_bytes", lambda size: f"{size / 1e6:,.0f} MB"),
+        "peak memory": ("peak_bytes", megabytes),
         "gradient error": ("error", "{:.1e}".format),
         "useful tokens": ("fill", "{:.1%}".format),
     }

@@ -3,6 +3,7 @@
 Each runs at its usual size, and with FASTFEED_BENCH=all at ten times that.
 """
 
+import ctypes
 import gzip
 import json
 import pydoc_data.topics
@@ -37,11 +38,12 @@ def scale(request):
 
 @pytest.fixture
 def load(measure, scale):
-    def run(group, name, shape, data, warm_data=None, **options):
+    def run(group, name, shape, data, warm_data=None, rounds=3, **options):
         peaks = []
 
         def build():
             pyarrow.default_memory_pool().release_unused()
+            ctypes.CDLL(None).malloc_trim(0)  # or memory that was freed earlier would hide the peak
             Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here
             before = memory("VmRSS")
             feed = FastFeed(data, 16, device="cpu", **options)
@@ -49,7 +51,12 @@ def load(measure, scale):
 
         FastFeed(data if warm_data is None else warm_data, 1, device="cpu", **options)  # imports, and compiling
         group = f"loading {group}" + (", ten times the size" if scale > 1 else "")
-        options_of_measure = {"unit": "feed", "rounds": 3 if scale == 1 else 1, "warm": False, "shape": shape}
+        options_of_measure = {
+            "unit": "feed",
+            "rounds": rounds if scale == 1 else max(rounds // 3, 1),
+            "warm": False,
+            "shape": shape,
+        }
         measure(group, name, build, peak=lambda: max(peaks), **options_of_measure)
 
     return run
@@ -80,7 +87,7 @@ def test_small_text_files(load, scale, tokenizer, tmp_path, name):
         (tmp_path / "all.jsonl.gz").write_bytes(gzip.compress(lines))
     else:
         (tmp_path / "all.jsonl").write_bytes(lines)
-    load("small text files", name, f"{count:,} files of 1 KB", tmp_path, tokenizer=tokenizer)
+    load("small text files", name, f"{count:,} files of 1 KB", tmp_path, rounds=9, tokenizer=tokenizer)
 
 
 @pytest.mark.parametrize("name", ["fastfeed", "after train_test_split", "in its own order"])
@@ -96,7 +103,7 @@ def test_shuffled_dataset(load, scale, name):
     table = datasets.Dataset(pyarrow.table({"input_ids": column}), fingerprint="bench")
     if name != "in its own order":
         table = table.shuffle(0) if name == "fastfeed" else table.train_test_split(0.01, seed=0)["train"]
-    load("a shuffled Dataset", name, f"{rows:,} rows of about 32 ids", table, table.select([1, 0]))
+    load("a shuffled Dataset", name, f"{rows:,} rows of about 32 ids", table, table.select([1, 0]), rounds=9)
 
 
 @pytest.mark.parametrize("name", ["fastfeed", "as a bare list"])

@@ -5,7 +5,7 @@ import ast
 from tests.processes import ROOT
 
 FLOORS = [
-    {"arguments", "atomic", "backends", "constants", "kernels", "launcher", "notices", "pretrained"},
+    {"arguments", "atomic", "backends", "constants", "kernels", "launcher", "notices", "pretrained", "progress"},
     {"source", "loss"},
     {"feed", "models"},
     {"integrations", "watching"},

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import torch
 
 from fastfeed.source.columns import Column, Columns, torch_dtype
-from fastfeed.source.flat import Sliceable, check_int64, joined, offsets_of
+from fastfeed.source.flat import check_int64, joined, offsets_of
 from fastfeed.source.picked import Picked
 from fastfeed.source.stamps import Stamp
 
@@ -111,5 +111,6 @@ def _column(name: str, array: pa.ChunkedArray, rows: np.ndarray | None) -> Colum
     if offsets is None:
         return Column(np.concatenate(arrays)[rows], dtype, len(rows))
     picked = offsets_of(levels[0][rows])
-    values: Sliceable = Picked(arrays, offsets[rows] * math.prod(shape), picked * math.prod(shape))
+    width = math.prod(shape)
+    values = Picked(arrays, offsets[rows] * width, picked * width if shape else picked)
     return Column(values, dtype, len(rows), shape, picked).tidied()

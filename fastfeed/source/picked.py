@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numba.core import cgutils, types
-from numba.extending import intrinsic
 
+from fastfeed.backends.intrinsics import LINE, copy_bytes, prefetch
 from fastfeed.backends.jit import compiled
 from fastfeed.source.flat import offsets_of
+
+AHEAD = 8  # rows: each read misses the cache, and this many can be on their way at once
 
 
 class Picked:
@@ -36,35 +37,35 @@ class Picked:
         out = np.empty(max(stop - start, 0), self._arrays[0].dtype)
         if len(out):
             first = int(self._offsets.searchsorted(start, "right")) - 1
-            _copy_rows(out, start, first, self._starts, self._offsets, self._edges, self._addresses)
+            end = int(self._offsets.searchsorted(stop))
+            sources = _addresses_of(self._starts[first:end], self._edges, self._addresses, out.itemsize)
+            _copy_rows(out, sources, self._offsets[first : end + 1] - start)
         return out
 
 
-@intrinsic
-def _copy_bytes(_: Any, destination: Any, source: Any, count: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        pointers = [builder.inttoptr(address, cgutils.voidptr_t) for address in arguments[:2]]
-        cgutils.raw_memcpy(builder, *pointers, arguments[2], 1)
-
-    return types.void(types.intp, types.intp, types.intp), generate
+@compiled
+def _addresses_of(starts: np.ndarray, edges: np.ndarray, addresses: np.ndarray, itemsize: int) -> np.ndarray:
+    """Bisects for the array that holds each row. All rows take each step together, so none waits for another."""
+    holders = np.zeros(len(starts), np.int64)
+    size = len(addresses)
+    while size > 1:
+        half = size // 2
+        for row in range(len(starts)):
+            holders[row] += half * (edges[np.uint64(holders[row] + half)] <= starts[row])
+        size -= half
+    for row in range(len(starts)):
+        holders[row] = addresses[holders[row]] + (starts[row] - edges[holders[row]]) * itemsize
+    return holders
 
 
 @compiled
-def _copy_rows(
-    out: np.ndarray, start: int, row: int, starts: np.ndarray, offsets: np.ndarray, edges: np.ndarray, addresses: Any
-) -> None:
-    done = 0
-    while done < len(out):
-        skipped = start + done - offsets[row]
-        count = min(offsets[row + 1] - offsets[row] - skipped, len(out) - done)
-        if count:
-            low = 0  # bisect for the array that holds the row
-            size = len(addresses)
-            while size > 1:
-                half = size // 2
-                low += half * (edges[low + half] <= starts[row])
-                size -= half
-            source = addresses[low] + (starts[row] + skipped - edges[low]) * out.itemsize
-            _copy_bytes(np.intp(out.ctypes.data) + done * out.itemsize, source, count * out.itemsize)
-            done += count
-        row += 1
+def _copy_rows(out: np.ndarray, sources: np.ndarray, offsets: np.ndarray) -> None:
+    """Row i goes to `offsets[i]`. The first may begin before `out` does, and the last may end after it."""
+    for row in range(len(sources)):
+        coming = sources[min(row + AHEAD, len(sources) - 1)]
+        for line in range(3):
+            prefetch(coming + line * LINE)
+        low = max(offsets[row], 0)
+        high = min(offsets[row + 1], len(out))
+        source = sources[row] + (low - offsets[row]) * out.itemsize
+        copy_bytes(np.intp(out.ctypes.data) + low * out.itemsize, source, (high - low) * out.itemsize)

@@ -1,18 +1,13 @@
 """The token gather on a CPU. See with_torch.py for the shapes."""
 
-from typing import Any
-
 import numpy as np
 import torch
-from llvmlite import ir
-from numba.core import cgutils, types
-from numba.extending import intrinsic
 
+from fastfeed.backends.intrinsics import LINE, prefetch
 from fastfeed.backends.jit import compiled
 from fastfeed.backends.operands import BatchFormat, Corpus, Samples
 from fastfeed.constants import FILLER
 
-LINE = 64  # bytes; a store that crosses a cache line costs two
 AHEAD = 4  # rows: shuffled reads miss the cache, and this is about how long a miss takes
 PREFETCH_BYTES = 1024  # of a row; from there on the CPU's own prefetcher has caught on
 
@@ -32,20 +27,6 @@ def gather(chosen: torch.Tensor, corpus: Corpus, samples: Samples, batch_format:
         batch_format.ignore_index,
     )
     return torch.from_numpy(memory[skip : skip - LINE // 8].reshape(-1, samples.seq_len))
-
-
-@intrinsic
-def _prefetch(_: Any, address: Any) -> Any:
-    """Ask for the cache line at an address, without waiting for it. It cannot fault."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        pointer = ir.IntType(8).as_pointer()
-        word = ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [builder.inttoptr(arguments[0], pointer), word(0), word(3), word(1)])
-
-    return types.void(types.intp), generate
 
 
 @compiled
@@ -103,7 +84,7 @@ def _fill(
         if starts is None and row + AHEAD < len(chosen):
             address = np.intp(tokens.ctypes.data) + chosen[row + AHEAD] * seq_len * tokens.itemsize
             for line in range(0, min(span * tokens.itemsize, PREFETCH_BYTES) + LINE, LINE):  # it starts inside a line
-                _prefetch(address + line)
+                prefetch(address + line)
         sample = chosen[row]
         first_piece = sample
         end_piece = sample if sample == FILLER else sample + 1

@@ -5,9 +5,27 @@ import pytest
 from tests.processes import python
 from tests.test_train import TEXT
 
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="forks")]
 
-@pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="forks")
-def test_twenty_kills_and_a_full_disk_all_resume_to_the_uninterrupted_weights(tiny_model, tmp_path):
+
+@pytest.fixture
+def crash(tiny_model, tmp_path):
+    """Runs a scenario of tests/crash_script.py, and returns the files that it left in TMPDIR."""
     (tmp_path / "a.txt").write_text(TEXT[:300])
-    python("-m", "tests.crash_script", tmp_path / "a.txt", tiny_model, tmp_path, TOKENIZERS_PARALLELISM="false")
+    temporary = tmp_path / "temporary"
+    temporary.mkdir()
+
+    def run(scenario):
+        arguments = (scenario, tmp_path / "a.txt", tiny_model, tmp_path)
+        python("-m", "tests.crash_script", *arguments, TOKENIZERS_PARALLELISM="false", TMPDIR=temporary)
+        return [path for path in temporary.rglob("*") if path.is_file()]
+
+    return run
+
+
+def test_twenty_kills_and_a_full_disk_all_resume_to_the_uninterrupted_weights(crash):
+    assert crash("kill_and_resume") == []
+
+
+def test_a_killed_overwrite_leaves_the_old_run_or_the_new_one(crash):
+    assert crash("kill_an_overwrite") == []

@@ -40,13 +40,13 @@ def final_weights(folder):
     return torch.cat([tensor.flatten() for tensor in tensors.values()])
 
 
-def interrupt_at(monkeypatch, step):
+def interrupt_at(monkeypatch, step, number=signal.SIGINT):
     advance, calls = report.Display.advance, iter(range(1, 10**6))
 
     def interrupting(display):
         advance(display)
         if next(calls) == step:
-            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(number)
 
     monkeypatch.setattr(report.Display, "advance", interrupting)
 
@@ -136,7 +136,7 @@ def test_a_run_that_cannot_be_resumed_is_left_as_it_was(train, tmp_path):
     assert "other data" in train("--resume", "--seq-len", 8)[2]
     (tmp_path / "run/checkpoint.pt").write_bytes(b"PK\x03\x04 cut")
     assert "damaged" in train("--resume")[2] and (tmp_path / "run/run.json").read_text() == settings
-    (tmp_path / "run/run.json").write_text(json.dumps({"version": 2}))
+    (tmp_path / "run/run.json").write_text(json.dumps({"version": 3}))
     assert "upgrade" in train("--resume")[2]
 
 

@@ -1,5 +1,7 @@
 """The `fastfeed` command: its arguments, and how its errors reach the user."""
 
+import contextlib
+import io
 import os
 import sys
 import warnings
@@ -10,7 +12,9 @@ import torch
 import typer
 from typer import Argument, Option
 
+from fastfeed import atomic
 from fastfeed.cli.settings import Settings
+from fastfeed.cli.terminal import one_line, printable
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -72,7 +76,10 @@ def prepare(
     from fastfeed.cli.data import prepare_file
 
     settings = Settings(0, 0, list(map(str, data)), model, pad_id=pad_id, token_dtype=token_dtype, column=column)
-    prepare_file(settings, out or data[0].absolute().with_suffix(".safetensors"), overwrite)
+    out = out or data[0].absolute().with_suffix(".safetensors")
+    with atomic.reserving(out), contextlib.redirect_stdout(io.StringIO()) as said:
+        prepare_file(settings, out, overwrite)
+    print(printable(said.getvalue()), end="")
 
 
 @app.command("doctor")
@@ -87,7 +94,7 @@ def main() -> None:
     """What a user can cause is one line on stderr. FASTFEED_DEBUG=1 shows the traceback instead."""
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: print("note:", message, file=sys.stderr)
+            warnings.showwarning = lambda message, *_, **__: print("note:", one_line(str(message)), file=sys.stderr)
             sys.exit(app(prog_name="fastfeed", standalone_mode=False))
     except (KeyboardInterrupt, typer.Abort):
         sys.exit(130)
@@ -103,5 +110,5 @@ def main() -> None:
             message = str(error)
         else:
             raise
-        print("error:", " ".join(message.split()), file=sys.stderr)
+        print("error:", one_line(message), file=sys.stderr)
         sys.exit(status)

@@ -1,13 +1,15 @@
 """The processes of one run under torchrun. Alone, every method does nothing."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from fastfeed import launcher
+
+T = TypeVar("T")
 
 
 class Ranks:
@@ -32,8 +34,24 @@ class Ranks:
         """Asked among the hosts, so that no device is waited for. It is a barrier too."""
         if self.size == 1:
             return flag
-        dist.all_reduce(votes := torch.tensor([int(flag)]), group=self._host_group)
+        votes = torch.tensor([int(flag)])
+        dist.all_reduce(votes, group=self._host_group)
         return bool(votes)
+
+    def on_first(self, action: Callable[[], T]) -> T:
+        """Only rank 0 acts. Every rank gets its result, or raises its error."""
+        if self.size == 1:
+            return action()
+        outcome: list[Any] = [None]
+        if self.rank == 0:
+            try:
+                outcome = [action()]
+            except (OSError, ValueError) as error:
+                outcome = [error]
+        dist.broadcast_object_list(outcome, src=0, group=self._host_group)
+        if isinstance(outcome[0], Exception):
+            raise outcome[0]
+        return outcome[0]
 
 
 @contextlib.contextmanager

@@ -3,21 +3,34 @@
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
 from fastfeed import FastFeed
 from fastfeed.backends.devices import precision_for
+from fastfeed.cli import divergence, resuming
 from fastfeed.cli.distributed import Ranks
 from fastfeed.cli.folder import RunFolder
 from fastfeed.cli.report import Display
 from fastfeed.cli.settings import History, Settings
+from fastfeed.cli.validation import Batch, count_targets, mean_loss, validate
 from fastfeed.feed.permutation import hash_key
 
 WARM_UP = 0.05  # of the run
 FINAL_RATE = 0.1  # of the peak
 LOG_EVERY = 10  # steps; reading the loss is the only time that the host waits for the device
+ROUNDING = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 2e-3}  # of a validation loss, relatively
+
+
+@dataclass(frozen=True)
+class Outcome:
+    history: History
+    first_step: int  # at which this command took the run up
+    steps: int  # that the run was to take
+    divergence: str | None  # why its last step was not saved, and the cure
 
 
 def learning_rate(step: int, steps: int, peak: float) -> float:
@@ -29,6 +42,18 @@ def learning_rate(step: int, steps: int, peak: float) -> float:
     return peak * (FINAL_RATE + (1 - FINAL_RATE) * cosine)
 
 
+def planned_steps(settings: Settings, feed: FastFeed, taken: int) -> int:
+    """Epochs are counted from the feed's position, since the steps so far may have had another size."""
+    if settings.fixed_steps:
+        return settings.fixed_steps
+    state = feed.state_dict()
+    next_pass = feed.next_pass()
+    next_epoch = state["epoch"] + (state["position"] >= next_pass.samples)
+    later_epochs = (settings.epochs or 1) - next_epoch - 1
+    steps_an_epoch = math.ceil(len(feed) / settings.accumulate)
+    return taken + math.ceil(next_pass.steps / settings.accumulate) + later_epochs * steps_an_epoch
+
+
 def train(
     model: Any,
     feed: FastFeed,
@@ -37,18 +62,37 @@ def train(
     folder: RunFolder,
     display: Display,
     ranks: Ranks,
-) -> History:
+) -> Outcome:
     device = feed.device
     precision = precision_for(feed.device)
     autocast = torch.autocast(device.type, precision, enabled=precision != torch.float32)
     scaler = torch.amp.GradScaler(device.type, enabled=precision == torch.float16)  # one, for the whole run
-    matrices, vectors = ([p for p in model.parameters() if (p.ndim > 1) == decay] for decay in (True, False))
-    optimizer = torch.optim.AdamW(matrices, fused=True)
-    optimizer.add_param_group({"params": vectors, "weight_decay": 0.0})
-    stateful = {"model": model, "optimizer": optimizer, "scaler": scaler, "feed": feed}
-    history = folder.restore(stateful) or History(validation=[(0, validate(model, held_out, autocast, ranks))])
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.ndim > 1], fused=True)
+    optimizer.add_param_group({"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0})
+    parts = {"model": model, "optimizer": optimizer, "scaler": scaler, "feed": feed}
 
-    steps = settings.total_steps(len(feed))
+    def validation_loss() -> float:
+        return validate(model, held_out, autocast, ranks)
+
+    def save_unless_diverged(loss: float, last_batches: list[Batch]) -> str | None:
+        training_loss = partial(mean_loss, model, last_batches, autocast, ranks)
+        diagnosis = divergence.diagnose(model, loss, training_loss, history, folder)
+        if diagnosis:
+            display.say(f"step {history.step}: not saved, since the loss has diverged")
+        else:
+            folder.save(parts, history, loss)
+        return diagnosis
+
+    if folder.has_checkpoint:
+        history = resuming.restore(folder, parts, validation_loss, ROUNDING[precision])
+    else:
+        history = History(validation=[(0, validation_loss())])
+        if not math.isfinite(history.validation[0][1]):
+            raise ValueError(f"{settings.model} gives no finite loss even before training; pass another --model")
+
+    steps = planned_steps(settings, feed, history.step)
+    first_step = history.step
+    diagnosis = None
     totals = torch.zeros(2, device=device)  # the loss and the targets since the last log
     groups = accumulation_groups(feed, settings.accumulate)
     display.start(history, steps)
@@ -62,7 +106,7 @@ def train(
             group["lr"] = learning_rate(history.step, steps, settings.lr)
 
         batches = next(groups)
-        targets = torch.stack([(batch["shift_labels"] != -100).sum() for batch in batches]).sum()
+        targets = torch.stack([count_targets(batch) for batch in batches]).sum()
         # Every batch divides by the whole step's targets, since a mean of means is another loss. DDP then averages.
         items = ranks.sum(targets.clone()).clamp(min=1) / ranks.size
         for batch in batches:
@@ -84,42 +128,22 @@ def train(
         if validating or history.step % LOG_EVERY == 0:
             loss_sum, tokens = ranks.sum(totals).tolist()
             totals.zero_()
-            history.training.append((history.step, finite(loss_sum / max(tokens, 1))))
+            divergence.check_finite("the loss", loss_sum, folder)
+            history.training.append((history.step, loss_sum / max(tokens, 1)))
             display.log(history, tokens)
         if validating:
-            history.validation.append((history.step, validate(model, held_out, autocast, ranks)))
+            history.validation.append((history.step, validation_loss()))
             display.validated(history)
-            folder.save(stateful, history)
-    if folder.saved_step != history.step:
-        folder.save(stateful, history)
-    return history
+            diagnosis = save_unless_diverged(history.validation[-1][1], batches)
+    if history.step != folder.saved_step and not history.is_validated:
+        # Not recorded in the history: an interruption must not use up patience.
+        diagnosis = save_unless_diverged(validation_loss(), batches)
+    return Outcome(history, first_step, steps, diagnosis)
 
 
-def accumulation_groups(feed: FastFeed, size: int) -> Iterator[list[dict[str, Any]]]:
+def accumulation_groups(feed: FastFeed, size: int) -> Iterator[list[Batch]]:
     """Each step's batches, epoch after epoch. An epoch's last step may have fewer."""
     while True:
         epoch = iter(feed)
         while group := list(itertools.islice(epoch, size)):
             yield group
-
-
-@torch.no_grad()
-def validate(model: Any, feed: FastFeed, autocast: torch.autocast, ranks: Ranks) -> float:
-    """The mean loss of a target."""
-    model.eval()
-    totals = torch.zeros(2, device=feed.device)
-    for batch in feed:
-        with autocast:
-            totals[0] += model(**batch, num_items_in_batch=1, skip_logits=True).loss
-        totals[1] += (batch["shift_labels"] != -100).sum()
-    model.train()
-    loss_sum, tokens = ranks.sum(totals).tolist()
-    if not tokens:
-        raise ValueError("the held-out end of the data has no target to predict; check the labels, or give more data")
-    return finite(loss_sum / tokens)
-
-
-def finite(loss: float) -> float:
-    if not math.isfinite(loss):
-        raise ValueError(f"the loss became {loss}; the last checkpoint is kept, so resume with a lower --lr")
-    return loss

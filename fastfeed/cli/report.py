@@ -9,8 +9,8 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from fastfeed import atomic
 from fastfeed.cli.settings import History
+from fastfeed.cli.terminal import printable
 
 SAMPLE_TOKENS = 48
 
@@ -43,13 +43,14 @@ class Display:
 
     def say(self, text: str) -> None:
         encoding = self._console.encoding
-        self._console.print(text.encode(encoding, "replace").decode(encoding))
+        self._console.print(printable(text).encode(encoding, "replace").decode(encoding))
 
     def start(self, history: History, steps: int) -> None:
         self._task = self._bar.add_task("", total=steps, completed=history.step)
         self._steps = steps
-        self._began = (history.step, time.monotonic())
-        self._logged = time.monotonic()
+        self._first_step = history.step
+        self._began = time.monotonic()
+        self._logged = self._began
         if history.step:
             self.say(f"resuming after step {history.step} of {steps}")
         else:
@@ -60,8 +61,8 @@ class Display:
 
     def log(self, history: History, tokens: float) -> None:
         now = time.monotonic()
-        first_step, began = self._began
-        minutes, seconds = divmod(round((now - began) / (history.step - first_step) * (self._steps - history.step)), 60)
+        seconds_a_step = (now - self._began) / (history.step - self._first_step)
+        minutes, seconds = divmod(round(seconds_a_step * (self._steps - history.step)), 60)
         speed = tokens / max(now - self._logged, 1e-9)
         self._logged = now
         text = f"loss {history.training[-1][1]:.3f}, {speed:,.0f} tokens/s, {minutes}:{seconds:02} left"
@@ -81,8 +82,7 @@ def plot(history: History, path: Path) -> None:
     for label, points, style in (("training", history.training, ".-"), ("validation", history.validation, "o-")):
         axes.plot([step for step, _ in points], [loss for _, loss in points], style, label=label)
     axes.legend()
-    with atomic.replacing(path) as partial:
-        figure.savefig(partial, format="png", dpi=120)
+    figure.savefig(path, dpi=120)
 
 
 def sample(model: Any, tokenizer: Any, prompt: torch.Tensor) -> str:

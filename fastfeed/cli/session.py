@@ -1,6 +1,6 @@
 """Everything around the loop in `fastfeed train`: settle the settings, build the parts, report the result."""
 
-from dataclasses import fields, replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from fastfeed import fuse, pretrained
 from fastfeed.backends import is_switched_to_torch
 from fastfeed.backends.devices import choose_device, precision_for
-from fastfeed.cli import data, loop, report
+from fastfeed.cli import data, loop, report, resuming, summary
 from fastfeed.cli.distributed import Ranks, joined
 from fastfeed.cli.folder import RunFolder
 from fastfeed.cli.settings import Settings
@@ -27,14 +27,12 @@ def run(given: dict[str, Any]) -> int:
     if device.type == "meta":
         raise ValueError("the meta device holds no values to train; leave --device out")
     is_switched_to_torch()  # refuses a misspelt value before any work is done
-    with joined(device) as ranks:
-        return _run(given, device, ranks)
+    with joined(device) as ranks, RunFolder(given["out"], given["resume"], given["overwrite"], ranks) as folder:
+        return _run(given, device, folder, ranks)
 
 
-def _run(given: dict[str, Any], device: torch.device, ranks: Ranks) -> int:
-    folder = RunFolder(given["out"], given["resume"], given["overwrite"], writes=ranks.rank == 0)
-    saved = folder.saved_settings()
-    ranks.any(False)  # every rank has looked at the folder before the first one writes to it
+def _run(given: dict[str, Any], device: torch.device, folder: RunFolder, ranks: Ranks) -> int:
+    saved = asdict(folder.saved_settings) if folder.saved_settings else {}
     settings = _settle(given, saved, device)
     pretrained.hush()
     tokenizer = pretrained.tokenizer(settings.model)
@@ -48,8 +46,10 @@ def _run(given: dict[str, Any], device: torch.device, ranks: Ranks) -> int:
         raise ValueError(
             f"rows of {settings.seq_len} tokens are longer than the model's context; pass --seq-len {context} or less"
         )
-    most_held_out = HELD_OUT_TOKENS.get(device.type, HELD_OUT_TOKENS_ELSEWHERE)
+    most_held_out = settings.most_held_out or HELD_OUT_TOKENS.get(device.type, HELD_OUT_TOKENS_ELSEWHERE)
+    settings = replace(settings, most_held_out=most_held_out)
     feed, held_out = data.feeds(tokens, settings, most_held_out, device, model.config.vocab_size)
+    folder.begin(settings, tokenizer, ranks.on_first(lambda: resuming.checksum(tokens)))
 
     with report.Display(shown=ranks.rank == 0) as display:
         card = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
@@ -57,29 +57,20 @@ def _run(given: dict[str, Any], device: torch.device, ranks: Ranks) -> int:
         display.say(f"training {settings.model} on {device}{card} in {precision}\n{feed}")
         if given["resume"] and not folder.has_checkpoint:
             display.say(f"{folder.path} holds no checkpoint yet, so the run starts from the beginning")
-        folder.begin(settings, tokenizer)
-        history = loop.train(model, feed, held_out, settings, folder, display, ranks)
+        outcome = loop.train(model, feed, held_out, settings, folder, display, ranks)
+    if outcome.divergence and not folder.saved_step:
+        raise ValueError(outcome.divergence)
+    if folder.holds_this_run:
+        folder.write_plot(outcome.history)
     if ranks.rank:
         return 0
 
-    report.plot(history, folder.path / "loss.png")
-    stopped_early = history.out_of_patience(settings.patience)
-    if history.best is None or not (stopped_early or history.step >= settings.total_steps(len(feed))):
-        display.say(
-            f"stopped and saved after step {history.step}; to go on: fastfeed train --resume --out {folder.path}"
-        )
+    if not summary.tell(outcome, folder, display):
         return INTERRUPTED
-    if stopped_early:
-        display.say(f"stopped early: {settings.patience} validations brought no gain")
-    step, loss = history.best
-    before = history.validation[0][1]
-    display.say(
-        f"validation loss {before:.4f} -> {loss:.4f}; the model of step {step} and loss.png are in {folder.path}"
-    )
-    if step != history.step:
+    if summary.exported_step(outcome.history, folder) != outcome.history.step:
         model = pretrained.load(AutoModelForCausalLM, str(folder.path)).to(device)
-    prompt = torch.tensor([tokens.ids[: min(PROMPT_TOKENS, settings.seq_len // 2)].astype(int).tolist()], device=device)
-    display.say(f"sample:\n{report.sample(model, tokenizer, prompt)}")
+    prompt = tokens.ids[: min(PROMPT_TOKENS, settings.seq_len // 2)].astype(int).tolist()
+    display.say(f"sample:\n{report.sample(model, tokenizer, torch.tensor([prompt], device=device))}")
     return 0
 
 
@@ -88,7 +79,7 @@ def _settle(given: dict[str, Any], saved: dict[str, Any], device: torch.device) 
     chosen = {field.name: given[field.name] for field in fields(Settings) if field.name in given}
     if paths := [str(path.absolute()) for path in chosen.pop("data", [])]:
         chosen["data"] = paths
-    if Path(chosen.get("model", "")).is_dir() and "model" in chosen:
+    if "model" in chosen and Path(chosen["model"]).is_dir():
         chosen["model"] = str(Path(chosen["model"]).absolute())
     if saved and chosen.get("seed", saved["seed"]) != saved["seed"]:
         raise ValueError(f"the run began with --seed {saved['seed']}, and its order depends on that; leave --seed out")

@@ -1,6 +1,5 @@
 """The settings of a training run, and the records that it keeps."""
 
-import math
 from dataclasses import dataclass, field
 
 from fastfeed.source.revisions import CURRENT_RULES
@@ -27,11 +26,14 @@ class Settings:
     token_dtype: str | None = None
     column: str | None = None
     rules: int = CURRENT_RULES  # by which the data is read; a run keeps those that it began with
+    most_held_out: int | None = None  # tokens; the device that a run begins on decides
 
-    def total_steps(self, batches_an_epoch: int) -> int:
+    @property
+    def fixed_steps(self) -> int | None:
+        """The run's length, unless that is counted in epochs."""
         if self.steps is None and self.epochs is None and not self.data:
             return DEMO_STEPS
-        return self.steps or (self.epochs or 1) * math.ceil(batches_an_epoch / self.accumulate)
+        return self.steps
 
     def steps_between_validations(self, total_steps: int) -> int:
         return self.eval_every or min(max(total_steps // 10, 10), 1000)
@@ -42,6 +44,11 @@ class History:
     step: int = 0
     training: list[tuple[int, float]] = field(default_factory=list)  # (step, loss)
     validation: list[tuple[int, float]] = field(default_factory=list)  # the first is from before training
+
+    @property
+    def is_validated(self) -> bool:
+        """Whether the last validation is of the present step."""
+        return self.validation[-1][0] == self.step
 
     @property
     def best(self) -> tuple[int, float] | None:

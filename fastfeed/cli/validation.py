@@ -1,0 +1,42 @@
+"""A model's mean loss over targets, without dropout, and the same on every rank."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from fastfeed import FastFeed
+from fastfeed.cli.distributed import Ranks
+from fastfeed.constants import IGNORE_INDEX
+
+Batch = dict[str, Any]
+
+
+def count_targets(batch: Batch) -> torch.Tensor:
+    return (batch["shift_labels"] != IGNORE_INDEX).sum()
+
+
+def validate(model: Any, feed: FastFeed, autocast: torch.autocast, ranks: Ranks) -> float:
+    loss_sum, targets = _totals(model, feed, autocast, ranks)
+    if not targets:
+        raise ValueError("the held-out end of the data has no target to predict; check the labels, or give more data")
+    return loss_sum / targets
+
+
+def mean_loss(model: Any, batches: list[Batch], autocast: torch.autocast, ranks: Ranks) -> float:
+    """Infinite for batches with no target, which vouch for nothing."""
+    loss_sum, targets = _totals(model, batches, autocast, ranks)
+    return loss_sum / targets if targets else math.inf
+
+
+@torch.no_grad()
+def _totals(model: Any, batches: Iterable[Batch], autocast: torch.autocast, ranks: Ranks) -> list[float]:
+    model.eval()
+    totals = torch.zeros(2, device=model.device)  # the loss and the targets
+    for batch in batches:
+        with autocast:
+            totals[0] += model(**batch, num_items_in_batch=1, skip_logits=True).loss
+        totals[1] += count_targets(batch)
+    model.train()
+    return ranks.sum(totals).tolist()

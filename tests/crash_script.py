@@ -105,7 +105,7 @@ def kill_an_overwrite(folder):
         if forked(out, *options, before=lambda rename=rename: kill_at_rename(rename)) == 0:
             break
         assert files(out).items() <= old.items() or files(out).items() <= new.items(), rename
-        assert train(out, "--resume") == 0 and not list(out.glob(".*"))
+        assert train(out, "--resume", "--steps", "2") == 0 and not list(out.glob(".*"))
         survivors.append([result(folder / "old"), result(folder / "new")].index(result(out)))
     assert survivors == sorted(survivors) and set(survivors) == {0, 1}
 

@@ -4,6 +4,8 @@ import errno
 import json
 import shutil
 import signal
+import subprocess
+import sys
 import zipfile
 
 import filelock
@@ -17,6 +19,7 @@ from fastfeed.cli import data, loop, report, session
 from fastfeed.source.revisions import CURRENT_RULES, FIRST_RULES
 from tests import test_train
 from tests.oracles import tiny_gpt2, weights
+from tests.processes import environment
 from tests.test_released import RELEASE
 from tests.test_train import TEXT, checkpoint, final_weights, interrupt_at
 
@@ -231,10 +234,27 @@ def test_one_changed_token_is_refused(train, resume, tmp_path, at):
     assert resume(tmp_path / "run", "--steps", 2, tmp_path / "moved.pt")[0] == 0
 
 
-def test_a_released_run_notices_a_changed_validation_set(released, resume):
+def test_a_changed_loss_mask_is_refused(train, resume, tmp_path):
+    ids = (torch.arange(16_000) % 200).view(-1, 16)
+    labels = ids.index_fill(1, torch.tensor(0), -100)
+    torch.save({"input_ids": ids, "labels": labels}, tmp_path / "a.pt")
+    assert train("--steps", 1, "--batch-size", 64, data="a.pt")[0] == 0
+    labels[-1, -3] = -100
+    torch.save({"input_ids": ids, "labels": labels}, tmp_path / "a.pt")
+    assert "another checksum" in refusal(resume(tmp_path / "run"))
+
+
+@pytest.mark.parametrize("validations", [1, 2])
+def test_a_released_run_notices_a_changed_validation_set(released, resume, validations):
+    content = checkpoint(released)
+    del content["history"]["validation"][validations:]
+    torch.save(content, released / "checkpoint.pt")
     text = released.parent / "text.txt"
-    text.write_text(text.read_text()[:-8] + "QQQQQQQQ")
+    original = text.read_text()
+    text.write_text(original[:-8] + "QQQQQQQQ")
     assert "validation set no longer gives" in refusal(resume(released))
+    text.write_text(original)
+    assert resume(released, "--model", released)[::2] == (0, "")
 
 
 def test_a_run_keeps_its_validation_set_on_a_device_that_would_hold_out_less(run, resume, monkeypatch):
@@ -254,6 +274,7 @@ def test_a_resume_with_another_model_is_refused(run, resume, tiny_model, tmp_pat
     assert resume(run, "--steps", 9, "--model", shutil.copytree(tiny_model, tmp_path / "moved"))[::2] == (0, "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [("--batch-size", 2), ("--batch-size", 16), ("--accumulate", 3)])
 def test_a_resume_with_another_step_size_still_ends_with_its_last_epoch(train, resume, tmp_path, monkeypatch, options):
     assert train("--epochs", 2, out="whole")[0] == 0
@@ -265,6 +286,7 @@ def test_a_resume_with_another_step_size_still_ends_with_its_last_epoch(train, r
     assert checkpoint(tmp_path / "run")["feed"] == checkpoint(tmp_path / "whole")["feed"] | {"epoch": 2}
 
 
+@pytest.mark.slow
 def test_new_settings_for_a_run_that_has_ended_are_named(run, resume):
     assert resume(run)[::2] == (0, "")
     assert "--steps, --lr changed nothing; to train on, raise --steps" in resume(run, "--steps", 3, "--lr", 0)[2]
@@ -345,6 +367,22 @@ def test_a_second_run_on_one_folder_is_refused(run, train, tmp_path, monkeypatch
     assert train("--resume", out="busy")[0] == 0
 
 
+@pytest.mark.slow
+def test_ranks_refuse_resume_and_diverge_together(run):
+    def torchrun(*options):
+        launcher = ("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2")
+        line = (sys.executable, *launcher, "-m", "fastfeed", "train", "--resume", "--out", run, *options)
+        variables = environment(CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")
+        return subprocess.run(line, env=variables, capture_output=True, text=True, timeout=300)
+
+    before = saved(run)
+    with atomic.locked(run / ".partial-lock", run):
+        refused = torchrun()
+    assert refused.returncode == 1 and "is in use" in refused.stderr and "RuntimeError" not in refused.stderr
+    diverged = torchrun("--steps", "8", "--lr", "100")
+    assert diverged.returncode == 0 and diverged.stderr.count("lower --lr") == 1 and saved(run) == before
+
+
 def test_a_run_that_appears_while_the_data_is_read_is_not_replaced(run, train, tmp_path, monkeypatch):
     read = data.read
     monkeypatch.setattr(data, "read", lambda *args: shutil.copytree(run, tmp_path / "late") and read(*args))
@@ -360,6 +398,16 @@ def test_a_file_system_without_locks_gets_one_note(train, monkeypatch, error):
     monkeypatch.setattr(filelock.FileLock, "acquire", acquire)
     status, _, err = train("--steps", 1)
     assert status == 0 and "has no locks" in err and err.count("\n") == 1
+
+
+def test_a_folder_that_cannot_be_written_is_one_line(train, monkeypatch):
+    def acquire(_):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(filelock.FileLock, "acquire", acquire)
+        assert "(Read-only file system); pass another --out" in refusal(train("--steps", 1))
+    assert train("--steps", 1, out="another")[0] == 0
 
 
 def test_leftovers_go_with_the_next_command_even_if_it_is_refused(run, train):

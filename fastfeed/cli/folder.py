@@ -68,8 +68,9 @@ class RunFolder:
     def way_on(self) -> str:
         """The cure for a run that cannot be resumed."""
         if self.has_model:
-            return f"train on from its best model with --model {shlex.quote(str(self.path))} and another --out"
-        return "start again with --overwrite in place of --resume"
+            folder = shlex.quote(str(self.path))
+            return f"train on from its best model: give your data, --model {folder} and another --out"
+        return "start again with --overwrite and the run's first arguments"
 
     @property
     def holds_this_run(self) -> bool:

@@ -49,7 +49,7 @@ def restore(folder: RunFolder, parts: dict[str, Any], validate: Callable[[], flo
         _load(folder, parts["model"], _exported_weights(folder))
         exported_loss = validate()
         folder.model_loss = exported_loss if math.isfinite(exported_loss) else math.inf
-    if not is_same_data and history.best and not math.isclose(folder.model_loss, history.best[1], rel_tol=tolerance):
+    if not (is_same_data or _best_is_as_recorded(folder, history, tolerance)):
         raise _other_data(folder, "the validation set no longer gives the recorded losses")
 
     for name in ("model", "optimizer", "scaler"):
@@ -75,6 +75,12 @@ def _restore_feed(folder: RunFolder, feed: Any, checkpoint: Checkpoint) -> None:
         raise _other_data(folder, fault or str(error)) from error
     if checkpoint.data_checksum not in (None, folder.data_checksum):
         raise _other_data(folder, "its tokens have another checksum")
+
+
+def _best_is_as_recorded(folder: RunFolder, history: History, tolerance: float) -> bool:
+    if history.best is None:  # with the first model trained in place, no recorded loss is left to compare
+        return Path(folder.settings.model).resolve() == folder.path.resolve()
+    return math.isclose(folder.model_loss, history.best[1], rel_tol=tolerance)
 
 
 def _names_another_model(folder: RunFolder) -> bool:

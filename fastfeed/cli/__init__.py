@@ -1,7 +1,5 @@
 """The `fastfeed` command: its arguments, and how its errors reach the user."""
 
-import contextlib
-import io
 import os
 import sys
 import warnings
@@ -14,7 +12,7 @@ from typer import Argument, Option
 
 from fastfeed import atomic
 from fastfeed.cli.settings import Settings
-from fastfeed.cli.terminal import one_line, printable
+from fastfeed.cli.terminal import one_line
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -77,9 +75,8 @@ def prepare(
 
     settings = Settings(0, 0, list(map(str, data)), model, pad_id=pad_id, token_dtype=token_dtype, column=column)
     out = out or data[0].absolute().with_suffix(".safetensors")
-    with atomic.reserving(out), contextlib.redirect_stdout(io.StringIO()) as said:
+    with atomic.reserving(out):
         prepare_file(settings, out, overwrite)
-    print(printable(said.getvalue()), end="")
 
 
 @app.command("doctor")

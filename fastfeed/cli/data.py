@@ -1,5 +1,6 @@
 """The commands' data: read it with a progress bar, split it for validation, or save it prepared."""
 
+import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 
 from fastfeed import FastFeed, arguments, pretrained, source
 from fastfeed.cli.settings import Settings
+from fastfeed.cli.terminal import printable
 from fastfeed.source.flat import Tokens, chunks
 from fastfeed.source.formats import prepared
 from fastfeed.source.ids import check_ids
@@ -66,7 +68,9 @@ def prepare_file(settings: Settings, out: Path, overwrite: bool) -> None:
         raise IsADirectoryError(f"--out {out} is a folder; name a file")
     if out.exists() and not overwrite:
         raise FileExistsError(f"{out} exists; pass --overwrite or another --out")
-    if out.exists() and any(map(out.samefile, source.paths.shards(settings.data, source.ReadOptions()))):
+    with warnings.catch_warnings(action="ignore"):  # reading names the skipped files
+        inputs = source.paths.shards(settings.data, source.ReadOptions())
+    if out.exists() and any(map(out.samefile, inputs)):
         raise ValueError(f"--out {out} is one of the inputs; name another file")
     pretrained.hush()
     tokenizer = pretrained.tokenizer(settings.model)
@@ -74,4 +78,4 @@ def prepare_file(settings: Settings, out: Path, overwrite: bool) -> None:
     largest = max(check_ids(ids, start, tokens, len(tokenizer)) for start, ids in chunks(tokens.ids))
     out.parent.mkdir(parents=True, exist_ok=True)
     prepared.write(out, tokens, largest)
-    print(f"wrote {len(tokens.ids):,} tokens in {len(tokens.boundaries()) - 1:,} documents to {out}")
+    print(f"wrote {len(tokens.ids):,} tokens in {len(tokens.boundaries()) - 1:,} documents to {printable(str(out))}")

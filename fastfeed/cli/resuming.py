@@ -14,6 +14,7 @@ from fastfeed import pretrained
 from fastfeed.cli.folder import CHECKPOINT, MODEL, RunFolder
 from fastfeed.cli.formats import Checkpoint
 from fastfeed.cli.settings import History
+from fastfeed.feed.state import OtherData
 from fastfeed.source.flat import Tokens, chunks
 
 
@@ -71,8 +72,7 @@ def _restore_feed(folder: RunFolder, feed: Any, checkpoint: Checkpoint) -> None:
     try:
         feed.load_state_dict(checkpoint.states["feed"])
     except ValueError as error:
-        fault, _, _cure_for_programs = str(error).rpartition("; ")
-        raise _other_data(folder, fault or str(error)) from error
+        raise _other_data(folder, error.changes if isinstance(error, OtherData) else str(error)) from error
     if checkpoint.data_checksum not in (None, folder.data_checksum):
         raise _other_data(folder, "its tokens have another checksum")
 

@@ -14,6 +14,12 @@ from fastfeed.source.table import Table
 VERSION = 1
 
 
+class OtherData(ValueError):
+    """A state does not fit the feed."""
+
+    changes: str  # what differs, without the cure
+
+
 @dataclass(frozen=True)
 class State:
     seed: int
@@ -51,7 +57,9 @@ class State:
                 f"{'; '.join(sorted(revision.value for revision in revisions))}. To go on, do not load the state, but "
                 f"pass seed={self.seed} and call set_epoch({self.epoch}), which serves that epoch from its start"
             )
-        raise ValueError(message)
+        error = OtherData(message)
+        error.changes = changes
+        raise error
 
 
 def digest(*parts: Sliceable | None) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from fastfeed.atomic import PARTIAL
 from fastfeed.notices import notice
 from fastfeed.source.formats import binary
 from fastfeed.source.options import ReadOptions
@@ -19,7 +20,7 @@ COMPRESSED = (".gz", ".zst", ".zstd", ".bz2", ".xz")
 
 NO_SHARD = re.compile(r"^[._]|^(readme|licen[sc]e)\b|\.(index|loss|metadata|pkl|py|lock|log)$", re.IGNORECASE)
 HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|dev|test)(?![a-z])", re.IGNORECASE)
-LITTER = re.compile(r"\.DS_Store|\.git\w*|__pycache__|dataset_dict\.json")  # never data, so not worth a warning
+LITTER = re.compile(rf"\.DS_Store|\.git\w*|__pycache__|dataset_dict\.json|{re.escape(PARTIAL)}.*")  # never data
 SIDE_FILES = (".index", ".loss", ".metadata")  # datatrove's, which are read with the shard that they are named for
 LOOKED_AT = 64  # strings, to tell paths from text
 NAMED = 30  # files in one warning

@@ -94,6 +94,7 @@ def test_feeds_that_share_a_description_read_it_once(tmp_path, monkeypatch):
         (lambda: masked([[5, 6, 0, 0]], Bert()), {}, "run of the id 0"),
         (lambda: masked({"input_ids": [[1, 5]], "special_tokens_mask": [[1, 1]]}, Bert()), {}, "special_tokens_mask"),
         (lambda: {"x": [1, 2]}, {"vocab_size": 9}, "vocab_size has no effect"),
+        (lambda: (torch.ones(2, 3, dtype=torch.int64),), {"pad_id": 0}, "pad_id has no effect"),
         (lambda: [[1, 2]], {"token_dtype": "uint32"}, "token_dtype='uint32' has no effect"),
     ],
 )

@@ -23,7 +23,7 @@ from tests.processes import environment
 from tests.test_released import RELEASE
 from tests.test_train import TEXT, checkpoint, final_weights, interrupt_at
 
-pytestmark = pytest.mark.model
+pytestmark = [pytest.mark.model, pytest.mark.slow]
 
 train = test_train.train
 SIX_STEPS = ("--steps", 6, "--eval-every", 2)

@@ -13,7 +13,7 @@ from fastfeed import FastFeed
 from fastfeed.source import ReadOptions, passages, read
 from tests.oracles import column
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(fields are left out: .(?i:id)|taken for a title)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(fields are left out. '[iI][dD]'|taken for a title)")
 
 TEXTS = ["Café, naïve; “quoted”", 'two\nlines and "quotes"', "text", " 5 € "]
 

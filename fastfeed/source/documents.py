@@ -42,7 +42,8 @@ def part_at(tokens: Tokens, starts: np.ndarray, options: ReadOptions) -> Tokens:
     if np.isin(starts, edges).all():
         return tokens
     options.revisions.add(Revision.PACKED_ROWS)
-    return replace(tokens, width=None, offsets=np.union1d(edges, starts), seq_len=tokens.row_length())
+    offsets = np.union1d(edges, starts)
+    return replace(tokens, width=None, offsets=offsets, seq_len=tokens.row_length(), whole=(tokens, 0))
 
 
 def part_at_end_of_text(found: Tokens, given: Tokens, options: ReadOptions) -> Tokens:

@@ -75,8 +75,13 @@ def _check(table: Table, options: Options) -> None:
         )
     limits = [limit for limit in (options.vocab_size, table.masking and table.masking.vocab_size) if limit]
     id_columns = [column for name, column in table.columns.items() if holds_ids(name)]
-    if limits and not id_columns:
-        notice(f"vocab_size has no effect, since none of the columns {list(table.columns)} is `input_ids`")
+    pad_id, eos_id, *_ = options.pad_candidates
+    for_ids = {"vocab_size": options.vocab_size, "pad_id": pad_id, "eos_id": eos_id}
+    if not id_columns and (unused := [name for name, value in for_ids.items() if value is not None]):
+        notice(
+            f"{' and '.join(unused)} has no effect, since none of the columns {list(table.columns)} is `input_ids`; "
+            "leave it out, or give the ids that name in a dict"
+        )
     for column in id_columns if limits else ():
         tokens = column.as_tokens()
         for start, values in chunks(column.values):

@@ -16,8 +16,8 @@ class LanguageModel(lightning.LightningModule):
         return FastFeed(torch.arange(2000) % 61, 4, seq_len=32, device=self.device)
 
     def training_step(self, batch):
-        targets = self.trainer.strategy.reduce((batch["shift_labels"] != -100).sum().float())  # the ranks' mean
-        loss = self.model(**batch, num_items_in_batch=targets).loss
+        targets = self.trainer.strategy.reduce((batch["shift_labels"] != -100).sum(), reduce_op="sum").clamp(min=1)
+        loss = self.model(**batch, num_items_in_batch=targets).loss * self.trainer.world_size  # ranks average
         self.losses.append(loss.detach())
         return loss
 

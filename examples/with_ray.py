@@ -16,7 +16,7 @@ def train():
     for _ in range(2):
         for batch in feed:
             torch.distributed.all_reduce(targets := (batch["shift_labels"] != -100).sum())
-            loss = model(**batch, num_items_in_batch=targets / torch.distributed.get_world_size()).loss
+            loss = model(**batch, num_items_in_batch=targets.clamp(min=1)).loss * torch.distributed.get_world_size()
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()

@@ -36,23 +36,23 @@ if world_size > 1:
         model = torch.nn.parallel.DistributedDataParallel(model)
 
 
-def mean_over_ranks(value):
+def sum_over_ranks(value):
     if world_size > 1:
         dist.all_reduce(value)
-    return value / world_size
+    return value
 
 
 optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
 losses = []
 for _ in range(2):
     for batch in feed:
-        # Ranks hold different numbers of targets, so each divides by their mean, and not by its own.
-        targets = mean_over_ranks((batch["shift_labels"] != -100).sum())
+        # Ranks hold different numbers of targets, so each divides by their sum, and not by its own. It may be 0.
+        targets = sum_over_ranks((batch["shift_labels"] != -100).sum()).clamp(min=1)
         loss = model(**batch, num_items_in_batch=targets).loss
-        loss.backward()
+        (loss * world_size).backward()  # the ranks' gradients are averaged
         optimizer.step()
         optimizer.zero_grad()
-        losses.append(mean_over_ranks(loss.detach()))
+        losses.append(sum_over_ranks(loss.detach()))
 
 if os.environ.get("RANK", "0") == "0":
     print(f"{feed}\nloss {losses[0]:.3f} -> {losses[-1]:.3f}")

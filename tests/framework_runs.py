@@ -58,7 +58,7 @@ def with_trainer(folder, rank=0, size=1):
     whole, seen = run(None)
     assert seen == uninterrupted(rank, size)
     scores, exact = whole.evaluate(), whole.model(numbered(7), labels=numbered(7)).loss.item()
-    assert "eval_accuracy" in scores and abs(scores["eval_loss"] - exact) < 0.05
+    assert "eval_accuracy" in scores and abs(scores["eval_loss"] - exact) < 1e-5
     for step, batches in ((1, 2), (3, 5), (5, 9), (7, 12)):
         resumed, seen = run(f"{folder}/checkpoint-{step}")
         assert seen == uninterrupted(rank, size)[batches:]
@@ -103,7 +103,11 @@ def with_accelerate(folder, rank=0, size=1):
         assert again[:2] == (seen[7:], synced[7:]) and torch.equal(again[2], final)
 
 
-def with_lightning(folder, rank=0, size=1):
+def with_lightning_and_a_schedule(folder, rank=0, size=1):
+    with_lightning(folder, rank, size, counts_steps=True)
+
+
+def with_lightning(folder, rank=0, size=1, counts_steps=False):
     import lightning
 
     class Module(lightning.LightningModule):
@@ -118,6 +122,8 @@ def with_lightning(folder, rank=0, size=1):
             self.log("loss", self.model(**batch).loss, batch_size=2, sync_dist=True)
 
         def configure_optimizers(self):
+            if counts_steps:  # which sets the loaders up before the checkpoint's states are read
+                assert self.trainer.estimated_stepping_batches == 15
             return torch.optim.SGD(self.parameters(), 0.1)
 
     def run(checkpoint):
@@ -135,7 +141,12 @@ def with_lightning(folder, rank=0, size=1):
         assert torch.equal(weights(resumed), weights(whole))
 
 
-CHECKS = {with_trainer: "accelerate", with_accelerate: "accelerate", with_lightning: "lightning"}
+CHECKS = {
+    with_trainer: "accelerate",
+    with_accelerate: "accelerate",
+    with_lightning: "lightning",
+    with_lightning_and_a_schedule: "lightning",
+}
 
 
 def available():

@@ -1,16 +1,16 @@
 """What each process does under torchrun in tests/test_distributed.py. A failed assertion fails that test."""
 
 import copy
+import importlib.util
 import sys
 from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from fastfeed import FastFeed, fuse
-from fastfeed.feed import ranks
 from tests import framework_runs
 from tests.oracles import error, numbered, numbers, shuffled, tiny_gpt2, weights
 
@@ -29,11 +29,11 @@ def train(model, feed, size):
             optimizer.zero_grad()
 
 
-def sharded(model):
+def sharded(model, **options):
     mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
     for block in model.transformer.h:
-        fully_shard(block, mesh=mesh)
-    return fully_shard(model, mesh=mesh)
+        fully_shard(block, mesh=mesh, **options)
+    return fully_shard(model, mesh=mesh, **options)
 
 
 def weights_equal_one_process(size):
@@ -46,6 +46,14 @@ def weights_equal_one_process(size):
             train(model := wrap(fuse(copy.deepcopy(start))), FastFeed(DOCUMENTS, 2, device="cpu", **options), size)
             whole = [p.full_tensor() if wrap is sharded else p for p in model.parameters()]
             assert error(torch.cat([p.flatten() for p in whole]), weights(alone)) < 1e-5
+
+
+def mixed_precision_does_not_round_the_count():
+    model = sharded(fuse(tiny_gpt2()), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    ids = numbered(2)
+    with torch.no_grad():
+        total, mean = (model(ids, labels=ids, num_items_in_batch=items).loss for items in (1, torch.tensor(258.5)))
+    assert error(mean, total / 258.5) < 1e-6
 
 
 def disagreement_is_an_error(rank):
@@ -62,9 +70,11 @@ def disagreement_is_an_error(rank):
     with pytest.raises(ValueError, match="where the last pass ended"):
         list(peeked)
     if rank == 0:  # last, since the meetings are out of step from here on
-        ranks.PATIENCE = timedelta(seconds=1)
-        with pytest.raises(ValueError, match="world_size=1"):
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1))
+        with pytest.raises(ValueError, match=r"within 0:00:01.*world_size=1"):
             next(iter(FastFeed(numbered(8), 1)))
+        dist.distributed_c10d._set_pg_timeout(timedelta(minutes=5))
+        assert len(list(FastFeed(numbered(8), 1, world_size=1))) == 8
 
 
 def main(folder):
@@ -76,8 +86,13 @@ def main(folder):
     assert numbers(early) == [shuffled(position, 12, 0, 0) for position in range(rank, 12, size)]
     weights_equal_one_process(size)
     if size == 2:
+        mixed_precision_does_not_round_the_count()
         for check in framework_runs.available():
             check(f"{folder}/{check.__name__}", rank, size)
+    if importlib.util.find_spec("accelerate"):
+        from tests import rank_settings
+
+        rank_settings.check(folder, size)
     disagreement_is_an_error(rank)
     dist.barrier()
     dist.destroy_process_group()

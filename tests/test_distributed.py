@@ -20,6 +20,11 @@ def test_ranks_train_as_one_process_does(size, tmp_path):
     torchrun(size, "-m", "tests.rank_scripts", tmp_path)
 
 
+def test_ranks_meet_again_after_a_restart():
+    out = torchrun(2, "--max-restarts", 1, "-m", "tests.restart_script")
+    assert out.count("served") == 2
+
+
 def test_the_command_under_torchrun_gives_the_weights_of_one_process(command, tokenizer, tmp_path):
     tiny_gpt2(vocab_size=257).save_pretrained(tmp_path / "model")
     tokenizer.save_pretrained(tmp_path / "model")

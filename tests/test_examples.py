@@ -57,7 +57,7 @@ def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
 def test_the_examples_use_only_public_names():
     import fastfeed
 
-    public = {*fastfeed.__all__, "loader", "Trainer"}
+    public = {*fastfeed.__all__, "loader", "Trainer", "Seq2SeqTrainer"}
     for path in (ROOT / "examples").glob("*.py"):
         imports = re.findall(r"^from fastfeed\S* import (.*)", path.read_text("utf-8"), re.MULTILINE)
         assert {name for names in imports for name in names.split(", ")} <= public, path.name

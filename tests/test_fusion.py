@@ -58,6 +58,23 @@ def test_loss_and_gradients_match_stock(build, name, attention, checkpointing):
     assert_same_step(fuse(copy.deepcopy(stock)), stock, call(name))
 
 
+@pytest.mark.parametrize("items", [None, 0, torch.tensor(0), torch.tensor(0.0)])
+@pytest.mark.parametrize("skip_logits", [True, False])
+def test_a_step_with_no_target_has_a_loss_and_gradients_of_zero(items, skip_logits):
+    model = fuse(tiny_gpt2())
+    loss = model(IDS, labels=torch.full_like(IDS, IGNORE), num_items_in_batch=items, skip_logits=skip_logits).loss
+    loss.backward()
+    assert loss == 0 and not gradients(model).any()
+
+
+def test_a_count_below_one_is_kept_and_one_in_16_bits_is_warned_of():
+    stock = tiny_gpt2()
+    model = fuse(copy.deepcopy(stock))
+    assert_same_step(model, stock, call("labels") | {"num_items_in_batch": torch.tensor(0.5)})
+    with pytest.warns(UserWarning, match="pass an integer tensor"):
+        model(IDS, labels=IDS, num_items_in_batch=torch.tensor(33, dtype=torch.bfloat16))
+
+
 @pytest.mark.slow
 def test_a_50_step_loss_curve_matches_stock(device):
     stock, curves = tiny_gpt2(), []

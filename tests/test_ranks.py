@@ -1,6 +1,7 @@
 """Sharding with stated ranks. tests/test_distributed.py has real processes."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -64,6 +65,20 @@ def test_a_launchers_ranks_count_before_the_group_has_started(monkeypatch):
 def test_impossible_ranks_are_refused(options):
     with pytest.raises(ValueError, match="world_size"):
         FastFeed(numbered(4), 1, **options)
+
+
+@pytest.mark.parametrize("sizes", [{"tp_size": 2, "cp_size": 1}, {"tp_size": 1, "cp_size": 2}])
+def test_ranks_that_split_a_batchs_work_under_accelerate_get_the_same_batch(sizes, monkeypatch):
+    state = pytest.importorskip("accelerate.state")
+    layout = SimpleNamespace(deepspeed_plugin=None, parallelism_config=SimpleNamespace(**sizes))
+    monkeypatch.setattr(state, "is_initialized", lambda: True)
+    monkeypatch.setattr(state, "AcceleratorState", lambda: layout)
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    for rank, rows in enumerate([[0, 2], [0, 2], [1, 3], [1, 3]]):
+        monkeypatch.setenv("RANK", str(rank))
+        assert real_rows([FastFeed(numbered(4), 1, shuffle=False)]) == rows
+    with pytest.raises(ValueError, match="leave out rank and world_size"):
+        FastFeed(numbered(4), 1, rank=3, world_size=4)
 
 
 def test_for_evaluation_the_last_step_is_made_full_by_repeats(device, backend):

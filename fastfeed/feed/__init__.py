@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NoReturn, Self
 
 import torch
 
@@ -11,8 +11,9 @@ from fastfeed import arguments, backends, source
 from fastfeed.arguments import integer, one_of, optional_integer
 from fastfeed.backends.devices import choose_device
 from fastfeed.constants import IGNORE_INDEX, UNSHUFFLED
-from fastfeed.feed import ranks
+from fastfeed.feed import frameworks, ranks
 from fastfeed.feed.columns import ColumnPipeline
+from fastfeed.feed.interface import Contents, NextPass, Sampling
 from fastfeed.feed.options import Options
 from fastfeed.feed.permutation import SHUFFLE, hash_key
 from fastfeed.feed.pipeline import Pipeline
@@ -33,12 +34,6 @@ class _Cursor:
     position: int = 0
     started: bool = False  # by a pass; the next pass starts the epoch after
     requested: bool = False  # by set_epoch; the next pass serves this epoch, even if nothing of it is left
-
-
-class NextPass(NamedTuple):
-    steps: int  # that are left of its epoch
-    samples: int  # that a whole epoch serves, over all ranks
-    samples_a_step: int  # over all ranks
 
 
 class FastFeed:
@@ -158,9 +153,17 @@ class FastFeed:
             cursor.position = position if position < samples else samples  # min() would add a call to every batch
             yield batch
 
+    def __getitem__(self, index: Any) -> NoReturn:
+        """Reached when a feed is taken for a dataset."""
+        raise TypeError(
+            "a FastFeed serves whole batches, and has no rows to index; loop over it in place of the DataLoader, "
+            "and under transformers import Trainer or Seq2SeqTrainer from fastfeed.integrations.trainer"
+        )
+
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass serve `epoch`: from its start, or from the position that was just restored in it."""
         epoch = integer("epoch", epoch, 0)
+        frameworks.before_lightning_epoch(epoch, self._shuffle)
         if self._cursor.started or self._cursor.epoch != epoch:
             self._cursor = _Cursor(epoch)
         self._cursor.requested = True
@@ -211,16 +214,55 @@ class FastFeed:
     def next_pass(self) -> NextPass:
         schedule = self._schedule
         steps = schedule.steps(self._next_cursor().position)
-        return NextPass(steps, schedule.samples - schedule.left_out(), schedule.stride)
+        samples = schedule.samples - schedule.left_out()
+        return NextPass(steps, samples, schedule.stride, schedule.rank, schedule.world_size)
+
+    def contents(self) -> Contents:
+        facts = self._pipeline.fingerprint
+        return Contents(
+            causal=isinstance(self._pipeline, TokenPipeline),
+            packed=self._options.pack,
+            by_length=bool(facts.get("by_length")),
+            mask_probability=facts.get("masking"),
+            pad_id=self._options.pad_id,
+            ignore_index=self._options.ignore_index,
+        )
+
+    def sampling(self) -> Sampling:
+        return Sampling(self.batch_size, self._seed, self._shuffle, self._tail is Tail.DROPPED)
+
+    def with_sampling(self, sampling: Sampling) -> Self:
+        """This feed if it already samples so. Otherwise another on the same data, with a cursor of its own."""
+        if sampling == self.sampling():
+            return self
+        other = self._restarted()
+        other.batch_size = integer("batch_size", sampling.batch_size, 1)
+        other._seed = sampling.seed
+        other._shuffle = sampling.shuffle
+        other._tail = Tail.DROPPED if sampling.drop_last else self._pipeline.tail
+        if sampling.seed != self._seed:
+            other._use(self._pipeline.reseeded(sampling.seed))
+        return other
+
+    def first_batch(self) -> Any:
+        """The data's first rows, the same on every rank. It does not move the feed."""
+        other = self._restarted()
+        other._shuffle = False
+        other._ranks = ranks.Ranks(0, 1)
+        return next(iter(other))
 
     def for_evaluation(self) -> Self:
         """The same data, unshuffled, with a cursor of its own and the tail that accelerate expects."""
-        other = copy.copy(self)
+        other = self._restarted()
         other._shuffle = False
-        other._cursor = _Cursor()
-        other._agreed = None
         if self._tail is not Tail.DROPPED and self._schedule.world_size > 1:
             other._tail = Tail.PADDED
+        return other
+
+    def _restarted(self) -> Self:
+        other = copy.copy(self)
+        other._cursor = _Cursor()
+        other._agreed = None
         return other
 
     def _use(self, pipeline: Pipeline) -> None:

@@ -1,6 +1,7 @@
 """Which share of each step is this process's, and whether all processes mean the same data."""
 
 import json
+import os
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -9,8 +10,7 @@ import torch.distributed as dist
 
 from fastfeed import launcher
 from fastfeed.arguments import integer
-
-PATIENCE = timedelta(minutes=10)  # as NCCL has with a collective
+from fastfeed.feed import frameworks
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,13 @@ class Ranks:
     world_size: int | None
 
     def resolve(self) -> tuple[int, int]:
-        rank, world_size = launcher.rank_and_world_size()
+        process, processes = launcher.rank_and_world_size()
+        rank, world_size = _data_parallel(process, processes)
+        if world_size < processes and self.world_size == processes:
+            raise ValueError(
+                f"world_size={processes} would give each rank its own rows, but groups of {processes // world_size} "
+                "are tensor or context parallel and need the same batch; leave out rank and world_size"
+            )
         if self.rank is None and self.world_size not in (None, 1, world_size):
             raise ValueError(f"world_size={self.world_size} is not the process group's ({world_size}); pass rank too")
         world_size = self.world_size or world_size
@@ -32,28 +38,40 @@ class Ranks:
         return integer(f"with world_size={world_size}, rank", rank, 0, world_size - 1), world_size
 
 
+def _data_parallel(process: int, processes: int) -> tuple[int, int]:
+    """The rank and world size when processes that share a batch count as one."""
+    sharing = frameworks.ranks_a_batch() if processes > 1 else 1
+    return process // sharing, processes // sharing
+
+
 def agree(rank: int, world_size: int, facts: dict[str, Any]) -> None:
     """Raise on every rank unless all have the same facts.
 
     They meet in the group's key-value store. Unlike a collective, that touches no device, and it can time out.
     """
-    if world_size == 1 or launcher.process_group() != (rank, world_size):
+    group = launcher.process_group()
+    if group is None or _data_parallel(*group) != (rank, world_size):
         return
+    rank, world_size = group
     store = dist.distributed_c10d._get_default_store()
-    meeting = store.add(f"fastfeed/meetings/{rank}", 1)
-    keys = [f"fastfeed/{meeting}/{other}" for other in range(world_size)]
+    # torchrun's store outlives the workers, and those that it stopped may have been at different meetings.
+    attempt = f"fastfeed/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{world_size}"
+    meeting = store.add(f"{attempt}/meetings/{rank}", 1)
+    keys = [f"{attempt}/{meeting}/{other}" for other in range(world_size)]
+    timeout = _group_timeout() or store.timeout
     store.set(keys[rank], json.dumps(facts))
     try:
-        store.wait(keys, PATIENCE)
+        store.wait(keys, timeout)
     except RuntimeError as error:
         raise ValueError(
-            f"rank {rank} started a pass, and not every other rank did within {PATIENCE}; draw from a feed on all "
-            "ranks alike, and pass world_size=1 to one that only some use"
+            f"rank {rank} started a pass, and not every other rank did within {timeout}; draw from a feed on all "
+            "ranks alike, and pass world_size=1 to one that only some use; for ranks that are only slow, raise the "
+            "process group's timeout"
         ) from error
     everyone = [json.loads(store.get(key)) for key in keys]
     store.set(f"{keys[rank]}/read", "")
     if rank == 0:  # it may host the store, which would go down with an error below
-        store.wait([f"{key}/read" for key in keys], PATIENCE)
+        store.wait([f"{key}/read" for key in keys], timeout)
     for other, theirs in enumerate(everyone):
         if differing := [name for name, value in everyone[0].items() if theirs.get(name) != value]:
             name = differing[0]
@@ -61,3 +79,12 @@ def agree(rank: int, world_size: int, facts: dict[str, Any]) -> None:
                 f"the ranks disagree on {name}: rank 0 has {everyone[0][name]}, rank {other} has {theirs.get(name)}; "
                 "give every rank the same data, seed and state, and let the feed do the sharding"
             )
+
+
+def _group_timeout() -> timedelta | None:
+    """How long the default group's collectives wait. torch has no public getter, and not every backend has options."""
+    group: Any = dist.group.WORLD
+    try:
+        return max(group._get_backend(device).options._timeout for device in group._device_types)
+    except (AttributeError, RuntimeError, ValueError):
+        return None

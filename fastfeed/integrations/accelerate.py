@@ -4,13 +4,17 @@
 miss the end of an epoch, and `skip_first_batches` would fail. `loader(feed)` mends both.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+from accelerate import Accelerator
 from accelerate.state import GradientState
 
+from fastfeed import launcher
 from fastfeed.feed import FastFeed
+from fastfeed.integrations import schedulers
+from fastfeed.notices import notice
 
 __all__ = ["loader"]
 
@@ -20,18 +24,50 @@ def loader(feed: FastFeed, *, evaluation: bool = False) -> "Loader":
 
     With `evaluation`, it is unshuffled, and its last step is padded in the way that `gather_for_metrics` undoes.
     """
-    return Loader(feed.for_evaluation() if evaluation else feed, evaluation)
+    if evaluation:
+        return Loader(feed.for_evaluation(), evaluation=True)
+    return Loader(feed, evaluation=False, edit=_SetupCheck(feed))
 
 
 def _same(batch: Any) -> Any:
     return batch
 
 
+class _SetupCheck:
+    """Hands batches on unchanged, and warns of settings that go wrong on several ranks because a feed shards itself."""
+
+    def __init__(self, feed: FastFeed) -> None:
+        self._feed = feed
+        self._schedulers: list[schedulers.SchedulerCheck] | None = None
+
+    def __call__(self, batch: Any) -> Any:
+        if self._schedulers is None:  # by the first batch, everything has been prepared
+            self._schedulers = self._start()
+        for check in self._schedulers:
+            check.at_batch()
+        return batch
+
+    def _start(self) -> list[schedulers.SchedulerCheck]:
+        _, processes = launcher.rank_and_world_size()
+        if processes == 1:
+            return []
+        if any(getattr(accelerator, "split_batches", False) for accelerator in schedulers.living(Accelerator)):
+            notice(
+                f"split_batches=True has no effect on a feed: each of the {processes} ranks gets "
+                f"{self._feed.batch_size} rows; leave it out, and give the feed one rank's batch size"
+            )
+        checks = schedulers.checks(processes)
+        for check in checks:
+            check.at_start(len(self._feed))
+        return checks
+
+
 class _Passes:
     """The batches, while telling accelerate which one is the last. It never draws ahead, so the state stays exact."""
 
-    def __init__(self, feed: FastFeed, evaluation: bool) -> None:
+    def __init__(self, feed: FastFeed, evaluation: bool, edit: Callable[[Any], Any]) -> None:
         self.feed = feed
+        self._edit = edit
         self._evaluation = evaluation
         self.end_of_dataloader = False
         self.remainder = -1
@@ -49,7 +85,7 @@ class _Passes:
         try:
             for step, batch in enumerate(self.feed, 1):
                 self.end_of_dataloader = step == coming.steps
-                yield batch
+                yield self._edit(batch)
         finally:
             if self in state.dataloader_references:
                 state._remove_dataloader(self)
@@ -76,24 +112,24 @@ class Loader:
     prefetch_factor = None
     collate_fn = staticmethod(_same)
 
-    def __init__(self, feed: FastFeed, evaluation: bool) -> None:
-        self._feed = feed
+    def __init__(self, feed: FastFeed, evaluation: bool, edit: Callable[[Any], Any] = _same) -> None:
+        self.feed = feed
         self.batch_size = feed.batch_size
         self.dataset = _Samples(feed)
-        self.batch_sampler = _Passes(feed, evaluation)
+        self.batch_sampler = _Passes(feed, evaluation, edit)
         self.generator = torch.Generator()  # or that DataLoader would draw from the global one
 
     def __len__(self) -> int:
-        return len(self._feed)
+        return len(self.feed)
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.batch_sampler)
 
     def set_epoch(self, epoch: int) -> None:
-        self._feed.set_epoch(epoch)
+        self.feed.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._feed.state_dict()
+        return self.feed.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._feed.load_state_dict(state)
+        self.feed.load_state_dict(state)

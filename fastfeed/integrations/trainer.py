@@ -1,38 +1,282 @@
-"""transformers' Trainer, taking feeds where it takes datasets."""
+"""transformers' trainers, taking feeds where they take datasets."""
 
+import contextlib
+import functools
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
+from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_utils import get_last_checkpoint
 
 from fastfeed.feed import FastFeed
-from fastfeed.integrations.accelerate import loader
+from fastfeed.integrations import batches, collators
+from fastfeed.integrations import trainer_settings as settings
+from fastfeed.integrations.accelerate import Loader
+from fastfeed.integrations.eval_loss import MeanOverTargets
+from fastfeed.models import counts, inside_peft
+from fastfeed.models.subclass import is_fused
+from fastfeed.notices import notice
 
-__all__ = ["Trainer"]
+__all__ = ["Seq2SeqTrainer", "Trainer"]
+
+RECORD = "fastfeed"  # the key of the run's order, among the callbacks' states in a checkpoint
+NO_LOGITS = re.compile("NoneType|'logits'|tuple index")  # from `outputs.logits`, `outputs["logits"]` and `outputs[1]`
 
 
 class Trainer(transformers.Trainer):
     """`train_dataset`, `eval_dataset` and `predict` take a FastFeed, whose batch size replaces the arguments'.
 
-    Evaluation is not shuffled, whatever the feed's `shuffle`. Anything else goes to the stock Trainer.
+    Evaluation is not shuffled, whatever the feed's `shuffle`, and its loss is the mean over targets. Anything that is
+    not a feed goes to the stock Trainer. docs/frameworks.md says what becomes of each setting.
     """
 
+    _saved_order: dict[str, Any] | None = None  # that of the checkpoint which `train` was given
+    _evaluating: Any = None  # the loader of the evaluation in progress
+    _mean: MeanOverTargets | None = None
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        held_out = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
+        for feed in held_out:
+            if isinstance(feed, FastFeed):
+                self._edits_for(feed, is_training=False)  # to refuse now, and not after an epoch
+        if isinstance(self.train_dataset, FastFeed):
+            self._train_batch_size = self.train_dataset.batch_size  # where auto_find_batch_size starts
+            self._saved_order = _saved_order(resume_from_checkpoint, self.train_dataset, self.args)
+        return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    # Loaders
+
     def _get_dataloader(self, dataset: Any, *args: Any, is_training: bool = False, **kwargs: Any) -> Any:
+        if is_training:
+            self.remove_callback(_FollowTraining)
         if not isinstance(dataset, FastFeed):
             return super()._get_dataloader(dataset, *args, is_training=is_training, **kwargs)
-        if is_training:
-            self.args.per_device_train_batch_size = self._train_batch_size = dataset.batch_size
-            self.remove_callback(_NameEpochs)
-            self.add_callback(_NameEpochs(dataset))
-        else:
-            self.args.per_device_eval_batch_size = dataset.batch_size
-        return loader(dataset, evaluation=not is_training)
+        edit = functools.partial(batches.edited, self._edits_for(dataset, is_training))
+        feed = self._for_training(dataset) if is_training else self._for_evaluation(dataset)
+        return Loader(feed, evaluation=not is_training, edit=edit)
+
+    def _for_training(self, feed: FastFeed) -> FastFeed:
+        sampling = settings.for_training(feed.sampling(), feed.contents(), self.args, self._warn)
+        if self._saved_order:
+            sampling = settings.resumed(sampling, self._saved_order, self._warn)
+        if not (self.args.auto_find_batch_size and self.is_in_train):
+            self._train_batch_size = feed.batch_size
+        settings.adopt_batch_size(self.args, "per_device_train_batch_size", feed.batch_size, self._warn)
+        rows = settings.rows_a_rank(self._train_batch_size, feed.next_pass().world_size, self.args)
+        feed = feed.with_sampling(sampling._replace(batch_size=rows))
+        if self._saved_order:
+            settings.check_step(_order(feed, self.args)["rows_a_step"], self._saved_order, self._warn)
+        self.add_callback(_FollowTraining(feed))
+        return feed
+
+    def _for_evaluation(self, feed: FastFeed) -> FastFeed:
+        own = feed.sampling()
+        settings.adopt_batch_size(self.args, "per_device_eval_batch_size", feed.batch_size, self._warn)
+        rows = settings.rows_a_rank(feed.batch_size, feed.next_pass().world_size, self.args)
+        drop_last = own.drop_last or self.args.dataloader_drop_last
+        return feed.with_sampling(own._replace(batch_size=rows, drop_last=drop_last)).for_evaluation()
+
+    def _edits_for(self, feed: FastFeed, is_training: bool) -> list[batches.Edit]:
+        """Refuses what a feed cannot do, and returns what turns its batches into those that Trainer would make."""
+        contents = feed.contents()
+        layout = getattr(self.accelerator, "parallelism_config", None)
+        settings.check_model(self._bare_model, contents)
+        settings.check_layout(layout, self.get_tp_size(), feed.next_pass().world_size, self.args)
+        if self._generates and not is_training:
+            settings.check_generation(contents)
+        self._leave_data_parallel()
+        sampler = "_get_train_sampler" if is_training else "_get_eval_sampler"
+        if self._overrides(sampler):
+            self._warn(f"a feed orders its own rows, so {sampler} is not called; remove it, or pass a dataset")
+
+        edits: list[batches.Edit] = [] if contents.causal else [batches.name_labels]
+        if self.args.remove_unused_columns and not self._overrides("compute_loss", "training_step", "prediction_step"):
+            edits += batches.without_unused(self._bare_model, self.label_names)
+        if contents.causal and self.compute_loss_func is not None:
+            edits.insert(0, batches.targets_within_rows)
+
+        def first_batch() -> batches.Batch:
+            return feed.first_batch() if contents.causal else batches.edited(edits, feed.first_batch())
+
+        collated = collators.edits_for(self.data_collator, contents, first_batch, self._warn)
+        return collated + edits if contents.causal else edits + collated
+
+    def _leave_data_parallel(self) -> None:
+        """DataParallel scales the loss whenever a batch has too few rows to reach every card."""
+        cards = self.args.n_gpu
+        if cards <= 1:
+            return
+        cure = f"start the script with `torchrun --nproc-per-node {cards}`, or name one card in CUDA_VISIBLE_DEVICES"
+        if self.train_dataset is not None and not isinstance(self.train_dataset, FastFeed):
+            raise ValueError(f"a feed does not work under DataParallel, which Trainer uses on {cards} cards; {cure}")
+        self._warn(f"a feed does not use DataParallel, so only 1 of the {cards} cards works; {cure}")
+        self.args._n_gpu = 1
+
+    # The loss
+
+    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
+        items = super()._get_num_items_in_batch(batch_samples, device)
+        if self._feed_in_use is None or not isinstance(items, torch.Tensor):
+            return items
+        if self._mean is not None:
+            items = self._mean.targets(batch_samples[0])
+        elif self.args.average_tokens_across_devices or self.get_tp_size() == 1:
+            items = items.long()  # it is a whole number, and as a float FSDP2 would cast it to 16 bits
+        return counts.divisor(items, device)
+
+    def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        smoother = self.label_smoother
+        if self._feed_in_use is None or smoother is None or self.compute_loss_func or "shift_labels" not in inputs:
+            return super().compute_loss(model, inputs, *args, **kwargs)
+        inputs = dict(inputs)
+        targets = inputs.pop("shift_labels")
+
+        def smooth(outputs: Any, labels: torch.Tensor, shift_labels: bool = False, **options: Any) -> torch.Tensor:
+            return smoother(outputs, targets, **options)  # shifting `labels` would lose the target in the next row
+
+        with _replaced(self, "label_smoother", smooth):
+            return super().compute_loss(model, inputs, *args, **kwargs)
+
+    def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().training_step(model, inputs, *args, **kwargs)
+        except (TypeError, AttributeError, KeyError, IndexError) as error:
+            if (
+                type(error).__module__ != "builtins"
+                or not NO_LOGITS.search(str(error))
+                or not is_fused(self._bare_model)
+            ):
+                raise
+            raise type(error)(
+                f"{error}; was this for the logits? A fused model returns none when it is given labels; "
+                "call it with skip_logits=False, or leave out fuse()"
+            ) from error
+
+    def _track_num_input_tokens(self, inputs: Any) -> None:
+        feed = self._feed_in_use
+        if feed is not None and self.args.include_num_input_tokens_seen == "non_padding" and feed.contents().causal:
+            mask = batches.real_tokens(inputs, feed.contents().pad_id)
+            pad_id = getattr(self.processing_class, "pad_token_id", None)
+            if pad_id is not None and pad_id != self.processing_class.eos_token_id:
+                mask &= inputs["input_ids"] != pad_id  # rows that came padded
+            inputs = inputs | {"attention_mask": mask}
+        super()._track_num_input_tokens(inputs)
+
+    # Evaluation
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        with _replaced(self, "_evaluating", dataloader):
+            if not isinstance(dataloader, Loader):
+                return super().evaluation_loop(dataloader, *args, **kwargs)
+            if self.args.world_size > 1 and self.gather_function == self.accelerator.gather:
+                self.gather_function = self.accelerator.gather_for_metrics  # Seq2SeqTrainer's keeps the repeated rows
+            with _replaced(self.args, "per_device_eval_batch_size", dataloader.batch_size):
+                if self._generates:
+                    return super().evaluation_loop(dataloader, *args, **kwargs)
+                return self._loop_over_targets(dataloader, *args, **kwargs)
+
+    def _loop_over_targets(
+        self,
+        dataloader: Loader,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        mean = MeanOverTargets(self.prediction_step, self._bare_model, dataloader.feed.next_pass())
+        with (
+            _replaced(self, "_mean", mean),
+            _replaced(self, "prediction_step", mean),  # around a subclass's own, which need not call the stock one
+            _replaced(self.args, "average_tokens_across_devices", False),  # each rank gives the mean of its own batch
+        ):
+            output = super().evaluation_loop(
+                dataloader,
+                description,
+                prediction_loss_only=prediction_loss_only,
+                ignore_keys=ignore_keys,
+                metric_key_prefix=metric_key_prefix,
+            )
+        if mean.totals:
+            output.metrics[f"{metric_key_prefix}_loss"] = mean.mean(self.accelerator.gather)
+        return output
+
+    @property
+    def _bare_model(self) -> torch.nn.Module:
+        return inside_peft(self.accelerator.unwrap_model(self.model, keep_torch_compile=False))
+
+    @property
+    def _feed_in_use(self) -> FastFeed | None:
+        """The feed that the present batch came from, if one did."""
+        if self._evaluating is not None:
+            return self._evaluating.feed if isinstance(self._evaluating, Loader) else None
+        return self.train_dataset if isinstance(self.train_dataset, FastFeed) else None
+
+    @property
+    def _generates(self) -> bool:
+        asked = getattr(self.args, "predict_with_generate", False)
+        if asked and not isinstance(self, transformers.Seq2SeqTrainer) and not self._overrides("prediction_step"):
+            self._warn(
+                "Trainer ignores predict_with_generate=True; import Seq2SeqTrainer from fastfeed.integrations.trainer"
+            )
+            return False
+        return asked
+
+    def _overrides(self, *methods: str) -> bool:
+        """Whether the user's subclass has one of these of its own."""
+        ours = Seq2SeqTrainer.__mro__
+        return any(name in vars(kind) for kind in type(self).__mro__ if kind not in ours for name in methods)
+
+    def _warn(self, message: str) -> None:
+        """Once for each trainer, though loaders are built again for each evaluation."""
+        said = vars(self).setdefault("_warnings", set())
+        if message not in said:
+            said.add(message)
+            notice(message)
 
 
-class _NameEpochs(transformers.TrainerCallback):
-    """On resuming, some versions of Trainer tell the epoch only to a loader that has no `set_epoch`."""
+class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
+    """The same for `transformers.Seq2SeqTrainer`. With `predict_with_generate`, the loss is averaged as it does."""
 
+
+class _FollowTraining(transformers.TrainerCallback):
     def __init__(self, feed: FastFeed) -> None:
         self._feed = feed
 
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """The order goes into the state's own file, so that no checkpoint is ever without it."""
+        state.stateful_callbacks[RECORD] = _order(self._feed, args)
+
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """On resuming, some versions of Trainer tell the epoch only to a loader that has no `set_epoch`."""
         self._feed.set_epoch(int(state.epoch or 0))
+
+
+def _order(feed: FastFeed, args: Any) -> dict[str, Any]:
+    sampling = {name: getattr(feed.sampling(), name) for name in settings.ORDER}
+    return sampling | {"rows_a_step": feed.next_pass().samples_a_step * args.gradient_accumulation_steps}
+
+
+def _saved_order(checkpoint: Any, feed: FastFeed, args: Any) -> dict[str, Any] | None:
+    """A checkpoint that records no order is from fastfeed 0.1.0, where the feed's own arguments set it."""
+    folder = get_last_checkpoint(args.output_dir) if checkpoint is True else checkpoint
+    if not folder or not (path := Path(folder, TRAINER_STATE_NAME)).is_file():
+        return None
+    callbacks = json.loads(path.read_text("utf-8")).get("stateful_callbacks") or {}
+    return callbacks.get(RECORD, _order(feed, args))
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    own = vars(owner)
+    before = {name: own[name]} if name in own else {}
+    own[name] = value
+    try:
+        yield
+    finally:
+        del own[name]
+        own.update(before)

@@ -18,7 +18,7 @@ def fuse(model: Model) -> Model:
     `save_pretrained` stay as they were. Given labels, it returns no logits, except in eval mode under `no_grad`;
     `skip_logits=True` or `False` in the call overrides that.
     """
-    if (inner := _inside_peft(model)) is not model:
+    if (inner := inside_peft(model)) is not model:
         fuse(inner)
         return model
     if is_fused(model):
@@ -38,7 +38,7 @@ def fuse(model: Model) -> Model:
 
 def unfuse(model: Model) -> Model:
     """Undo `fuse`, in place. A model that is not fused is returned as it is."""
-    if (inner := _inside_peft(model)) is not model:
+    if (inner := inside_peft(model)) is not model:
         unfuse(inner)
     if not is_fused(model):
         return model
@@ -50,5 +50,6 @@ def unfuse(model: Model) -> Model:
     return model
 
 
-def _inside_peft(model: Any) -> torch.nn.Module:
+def inside_peft(model: Any) -> torch.nn.Module:
+    """The transformers model that a PEFT model wraps, or else `model`."""
     return model.get_base_model() if hasattr(type(model), "get_base_model") else model

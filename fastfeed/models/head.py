@@ -6,10 +6,11 @@ import torch
 
 from fastfeed.constants import IGNORE_INDEX
 from fastfeed.loss import cross_entropy, linear_cross_entropy
-from fastfeed.models import attention
+from fastfeed.models import attention, counts
 
 
 def forward(model: Any, stock_forward: Any, output_class: Any, kwargs: dict[str, Any]) -> Any:
+    counts.uncover(kwargs)
     skip_logits = kwargs.pop("skip_logits", None)
     has_targets = kwargs.get("labels") is not None or kwargs.get("shift_labels") is not None
     attention.avoid_waits(model, kwargs, has_targets)
@@ -39,7 +40,7 @@ def forward(model: Any, stock_forward: Any, output_class: Any, kwargs: dict[str,
         logits = fields.pop("logits") if skip_logits else fields["logits"]
         loss = cross_entropy(logits, _like(targets, logits), **options)
     if items is not None:
-        loss = loss / (items.to(loss.device) if isinstance(items, torch.Tensor) else items)
+        loss = loss / counts.divisor(items, loss.device)
     output = output_class(loss=loss, **fields)
     return output if (model.config.return_dict if as_dict is None else as_dict) else output.to_tuple()
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from fastfeed.models import head
+from fastfeed.models import counts, head
 from fastfeed.models.families import family_of
 
 
@@ -39,8 +39,19 @@ def fused_class(stock: Any) -> type:
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         return new_fused, (stock,), self.__getstate__()  # by name, pickle would find the stock class
 
-    members = {"forward": forward, "__reduce_ex__": reduce, "_stock_class": stock, "__module__": stock.__module__}
-    return type(stock.__name__, (stock,), members)  # save_pretrained records the name
+    def init_subclass(subclass: type, **options: Any) -> None:
+        super(fused, subclass).__init_subclass__(**options)  # type: ignore[arg-type]
+        counts.cover_under_fsdp(subclass)
+
+    members = {
+        "forward": forward,
+        "__reduce_ex__": reduce,
+        "__init_subclass__": classmethod(init_subclass),
+        "_stock_class": stock,
+        "__module__": stock.__module__,
+    }
+    fused = type(stock.__name__, (stock,), members)  # save_pretrained records the name
+    return fused
 
 
 def new_fused(stock: type) -> Any:

@@ -1,0 +1,75 @@
+"""The validation loss as the mean over targets. Trainer's is a mean of batch means, which moves with the batch size."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import GenerationMixin
+
+from fastfeed.constants import IGNORE_INDEX
+from fastfeed.feed.interface import NextPass
+from fastfeed.integrations.batches import Batch
+
+
+class MeanOverTargets:
+    """Stands in for `prediction_step` during one pass, and weighs each batch's mean loss by its targets."""
+
+    def __init__(self, prediction_step: Callable[..., Any], model: Any, layout: NextPass) -> None:
+        self._prediction_step = prediction_step
+        self._by_rows = type(model).__name__.endswith("ForCTC")  # its loss is one of whole transcripts
+        self._shifts = _shifts_labels(model)
+        self._layout = layout
+        self._steps = 0
+        self.totals: list[torch.Tensor] = []  # for each batch, the sum of its losses and their number
+
+    def __call__(self, model: Any, inputs: Any, prediction_loss_only: bool, **options: Any) -> Any:
+        self._steps += 1
+        if not isinstance(inputs, dict):
+            return self._prediction_step(model, inputs, prediction_loss_only, **options)
+        batch = dict(inputs)  # the step may take keys out
+        result = self._prediction_step(model, inputs, prediction_loss_only, **options)
+        loss = result[0]
+        if loss is None:
+            return result
+        own_rows = self._rows_before_repeats(_rows(batch))
+        if own_rows is not None:
+            # Every rank runs this step, even with no row of its own, since a sharded model's ranks wait for each other.
+            batch = {name: _first(value, max(own_rows, 1)) for name, value in batch.items()}
+            loss = self._prediction_step(model, dict(batch), True, **options)[0]
+        count = self.targets(batch).to(loss.device) * (own_rows != 0)
+        self.totals.append(torch.stack([(loss.float() * count).where(count > 0, 0), count.float()]))
+        return result
+
+    def targets(self, batch: Batch) -> torch.Tensor:
+        labels = batch.get("shift_labels", batch.get("labels"))
+        if labels is None or labels.is_floating_point() or self._by_rows:
+            return torch.tensor(_rows(batch))
+        if self._shifts and "shift_labels" not in batch and labels.ndim == 2:
+            labels = labels[:, 1:]
+        return (labels != IGNORE_INDEX).sum()
+
+    def _rows_before_repeats(self, rows: int) -> int | None:
+        """How many of this rank's rows are not there only to fill the last step. None if no rank has such rows."""
+        layout = self._layout
+        rest = layout.samples % layout.samples_a_step
+        if self._steps < layout.steps or rest == 0 or layout.world_size == 1:
+            return None
+        return min(max(rest - layout.rank * rows, 0), rows)
+
+    def mean(self, gather: Callable[[torch.Tensor], torch.Tensor]) -> float:
+        """Over all ranks. It is NaN if the data has no target at all."""
+        total, count = gather(torch.stack(self.totals)).cpu().double().sum(0)
+        return float(total / count)
+
+
+def _shifts_labels(model: Any) -> bool:
+    """A causal language model has no target for a row's first label."""
+    return isinstance(model, GenerationMixin) and not model.config.is_encoder_decoder
+
+
+def _rows(batch: Batch) -> int:
+    return next(len(value) for value in batch.values() if isinstance(value, torch.Tensor))
+
+
+def _first(value: Any, rows: int) -> Any:
+    return value[:rows] if isinstance(value, torch.Tensor) else value

@@ -80,6 +80,7 @@ def test_label_smoothing_gets_decoder_ids_from_the_seq2seq_collator(tmp_path):
     assert not warnings_of_a_run_that_matches_stock(tmp_path, model, records, collator, {"label_smoothing_factor": 0.1})
 
 
+@pytest.mark.slow
 def test_the_masking_collator_is_refused_unless_the_feed_masks_alike(tmp_path):
     def run(data, **options):
         collator = transformers.DataCollatorForLanguageModeling(words(), mlm_probability=0.5, **options)

@@ -148,6 +148,7 @@ def test_a_setting_that_the_feed_overrules_gets_one_warning(settings, wrong, cur
     assert len(said) == 1 and message in said[0]
 
 
+@pytest.mark.slow
 def test_grouping_columns_by_length_names_its_builder(tmp_path):
     table = {"input_ids": DOCUMENTS, "label": [0] * 13}
     with notices() as said:
@@ -162,6 +163,7 @@ def small_card(module, args):
         raise RuntimeError("CUDA out of memory.")
 
 
+@pytest.mark.slow
 def test_auto_find_batch_size_shrinks_the_batches_and_resumes_at_that_size(tmp_path):
     def run(**options):
         model = gpt2()
@@ -176,6 +178,7 @@ def test_auto_find_batch_size_shrinks_the_batches_and_resumes_at_that_size(tmp_p
 SAVING = {"save_strategy": "steps", "save_steps": 1, "num_train_epochs": 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("more", [{}, {"ignore_data_skip": True}, {"restore_callback_states_from_checkpoint": True}])
 def test_a_run_resumes_in_the_order_of_its_seed(more, tmp_path):
     settings = SAVING | {"seed": 5, "dataloader_drop_last": True} | more
@@ -185,8 +188,9 @@ def test_a_run_resumes_in_the_order_of_its_seed(more, tmp_path):
     assert said == [] and seen == (order(5, 1, 12)[:2] if "ignore_data_skip" in more else order(5, 1, 12)[1:])
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_records_no_order_goes_on_in_the_feeds_own(tmp_path):
-    """As fastfeed 0.1.0 wrote them, when the seed and dataloader_drop_last had no effect."""
+    """As the first release wrote them, when the seed and dataloader_drop_last had no effect."""
     trained(tmp_path, gpt2(), feed(ROWS), settings=SAVING | {"max_steps": 2})
     path = tmp_path / "checkpoint-2/trainer_state.json"
     state = json.loads(path.read_text())
@@ -200,6 +204,7 @@ def test_a_checkpoint_that_records_no_order_goes_on_in_the_feeds_own(tmp_path):
         assert len(said) == 1 and "seed=0, drop_last=False" in said[0]
 
 
+@pytest.mark.slow
 def test_resuming_with_another_step_size_is_warned_of(tmp_path):
     trained(tmp_path, gpt2(), feed(ROWS), settings=SAVING | {"max_steps": 1})
     with notices() as said:
@@ -314,6 +319,7 @@ def test_a_subclass_takes_feeds_once_fastfeeds_trainer_is_its_first_base(tmp_pat
     assert actual.evaluate(feed())["eval_loss"] == pytest.approx(mean_over_targets(stock.model, DOCUMENTS) / 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("logits", [lambda out: out.logits, lambda out: out["logits"], lambda out: out[1]])
 def test_reading_the_logits_of_a_fused_model_names_the_cure(logits, tmp_path, monkeypatch):
     monkeypatch.setattr(Halved, "logits", staticmethod(logits))

@@ -58,7 +58,7 @@ def agree(rank: int, world_size: int, facts: dict[str, Any]) -> None:
     attempt = f"fastfeed/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{world_size}"
     meeting = store.add(f"{attempt}/meetings/{rank}", 1)
     keys = [f"{attempt}/{meeting}/{other}" for other in range(world_size)]
-    timeout = _group_timeout() or store.timeout
+    timeout = _group_timeout()
     store.set(keys[rank], json.dumps(facts))
     try:
         store.wait(keys, timeout)
@@ -81,10 +81,10 @@ def agree(rank: int, world_size: int, facts: dict[str, Any]) -> None:
             )
 
 
-def _group_timeout() -> timedelta | None:
+def _group_timeout() -> timedelta:
     """How long the default group's collectives wait. torch has no public getter, and not every backend has options."""
     group: Any = dist.group.WORLD
     try:
         return max(group._get_backend(device).options._timeout for device in group._device_types)
     except (AttributeError, RuntimeError, ValueError):
-        return None
+        return dist.default_pg_timeout

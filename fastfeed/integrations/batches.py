@@ -1,5 +1,6 @@
 """Read and edit a batch for Trainer, with no wait for the device."""
 
+import functools
 import inspect
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 import torch
 
 from fastfeed.constants import IGNORE_INDEX
+
+PACKING_KEYS = ("position_ids", "use_cache")  # never dropped: documents would see each other, and nothing would tell
 
 Batch = dict[str, Any]
 Edit = Callable[[Batch], Batch]
@@ -26,24 +29,26 @@ def real_tokens(batch: Batch, pad_id: int) -> torch.Tensor:
     return token.flip(1).cumsum(1).flip(1) > 0
 
 
-def name_labels(batch: Batch) -> Batch:
-    """As transformers' collators do."""
-    return {"labels" if name == "label_ids" else name: value for name, value in batch.items()}
-
-
 def targets_within_rows(batch: Batch) -> Batch:
     """A loss that shifts `labels` by itself cannot see a target in the next row, so that one must not be counted."""
     return batch | {"shift_labels": torch.nn.functional.pad(batch["labels"][:, 1:], (0, 1), value=IGNORE_INDEX)}
 
 
-def without_unused(model: torch.nn.Module, label_names: Collection[str]) -> list[Edit]:
-    """Drops what `remove_unused_columns` does, except for keys that may take effect through `**kwargs`."""
+def for_model(model: torch.nn.Module, label_names: Collection[str], remove_unused: bool) -> list[Edit]:
+    """Name and drop columns as Trainer does, but keep those that may take effect through `**kwargs`."""
     forward = type(model).forward  # accelerate wraps the instance's
     parameters = inspect.signature(forward).parameters
-    used = {*parameters, *label_names, "labels"}
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        if not forward.__module__.startswith("transformers."):
-            return []
-        used.add("shift_labels")
-    used |= {"position_ids", "use_cache"}  # without them packed documents would see each other, and nothing would tell
-    return [lambda batch: {name: value for name, value in batch.items() if name in used}]
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    edits: list[Edit] = [] if "label_ids" in parameters else [_name_labels]
+    if remove_unused and (not takes_any or forward.__module__.startswith("transformers.")):
+        used = {*parameters, *label_names, "labels", *PACKING_KEYS}
+        edits.append(functools.partial(_only, used | {"shift_labels"} if takes_any else used))
+    return edits
+
+
+def _name_labels(batch: Batch) -> Batch:
+    return {"labels" if name == "label_ids" else name: value for name, value in batch.items()}
+
+
+def _only(names: Collection[str], batch: Batch) -> Batch:
+    return {name: value for name, value in batch.items() if name in names}

@@ -2,19 +2,16 @@
 
 import contextlib
 import functools
-import json
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers.trainer import TRAINER_STATE_NAME
-from transformers.trainer_utils import get_last_checkpoint
 
 from fastfeed.feed import FastFeed
 from fastfeed.integrations import batches, collators
+from fastfeed.integrations import trainer_resume as resume
 from fastfeed.integrations import trainer_settings as settings
 from fastfeed.integrations.accelerate import Loader
 from fastfeed.integrations.eval_loss import MeanOverTargets
@@ -24,7 +21,15 @@ from fastfeed.notices import notice
 
 __all__ = ["Seq2SeqTrainer", "Trainer"]
 
-RECORD = "fastfeed"  # the key of the run's order, among the callbacks' states in a checkpoint
+# A subclass that has one of these of its own may use any column.
+READ_BATCHES = (
+    "compute_loss",
+    "training_step",
+    "prediction_step",
+    "get_batch_samples",
+    "_prepare_inputs",
+    "_set_signature_columns_if_needed",
+)
 NO_LOGITS = re.compile("NoneType|'logits'|tuple index")  # from `outputs.logits`, `outputs["logits"]` and `outputs[1]`
 
 
@@ -35,7 +40,9 @@ class Trainer(transformers.Trainer):
     not a feed goes to the stock Trainer. docs/frameworks.md says what becomes of each setting.
     """
 
-    _saved_order: dict[str, Any] | None = None  # that of the checkpoint which `train` was given
+    _saved_order: resume.Record | None = None  # that of the checkpoint which `train` was given
+    _warnings: frozenset[str] = frozenset()
+    gather_function: Any
     _evaluating: Any = None  # the loader of the evaluation in progress
     _mean: MeanOverTargets | None = None
 
@@ -46,14 +53,14 @@ class Trainer(transformers.Trainer):
                 self._edits_for(feed, is_training=False)  # to refuse now, and not after an epoch
         if isinstance(self.train_dataset, FastFeed):
             self._train_batch_size = self.train_dataset.batch_size  # where auto_find_batch_size starts
-            self._saved_order = _saved_order(resume_from_checkpoint, self.train_dataset, self.args)
+            self._saved_order = resume.saved_record(resume_from_checkpoint, self.train_dataset, self.args)
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     # Loaders
 
     def _get_dataloader(self, dataset: Any, *args: Any, is_training: bool = False, **kwargs: Any) -> Any:
         if is_training:
-            self.remove_callback(_FollowTraining)
+            self.remove_callback(resume.FollowTraining)
         if not isinstance(dataset, FastFeed):
             return super()._get_dataloader(dataset, *args, is_training=is_training, **kwargs)
         edit = functools.partial(batches.edited, self._edits_for(dataset, is_training))
@@ -63,15 +70,15 @@ class Trainer(transformers.Trainer):
     def _for_training(self, feed: FastFeed) -> FastFeed:
         sampling = settings.for_training(feed.sampling(), feed.contents(), self.args, self._warn)
         if self._saved_order:
-            sampling = settings.resumed(sampling, self._saved_order, self._warn)
+            sampling = resume.in_saved_order(sampling, self._saved_order, self._warn)
         if not (self.args.auto_find_batch_size and self.is_in_train):
             self._train_batch_size = feed.batch_size
         settings.adopt_batch_size(self.args, "per_device_train_batch_size", feed.batch_size, self._warn)
         rows = settings.rows_a_rank(self._train_batch_size, feed.next_pass().world_size, self.args)
         feed = feed.with_sampling(sampling._replace(batch_size=rows))
         if self._saved_order:
-            settings.check_step(_order(feed, self.args)["rows_a_step"], self._saved_order, self._warn)
-        self.add_callback(_FollowTraining(feed))
+            resume.check_step_size(feed, self.args, self._saved_order, self._warn)
+        self.add_callback(resume.FollowTraining(feed))
         return feed
 
     def _for_evaluation(self, feed: FastFeed) -> FastFeed:
@@ -94,17 +101,23 @@ class Trainer(transformers.Trainer):
         if self._overrides(sampler):
             self._warn(f"a feed orders its own rows, so {sampler} is not called; remove it, or pass a dataset")
 
-        edits: list[batches.Edit] = [] if contents.causal else [batches.name_labels]
-        if self.args.remove_unused_columns and not self._overrides("compute_loss", "training_step", "prediction_step"):
-            edits += batches.without_unused(self._bare_model, self.label_names)
-        if contents.causal and self.compute_loss_func is not None:
-            edits.insert(0, batches.targets_within_rows)
+        selection = self._column_selection()
 
         def first_batch() -> batches.Batch:
-            return feed.first_batch() if contents.causal else batches.edited(edits, feed.first_batch())
+            return batches.edited(selection, feed.first_batch())
 
-        collated = collators.edits_for(self.data_collator, contents, first_batch, self._warn)
-        return collated + edits if contents.causal else edits + collated
+        collation = collators.edits_for(self.data_collator, contents, first_batch, self._warn)
+        if not contents.causal:
+            return selection + collation
+        if self.compute_loss_func is not None:
+            collation.append(batches.targets_within_rows)
+        return collation + selection  # they read `shift_labels`, which the model may not take
+
+    def _column_selection(self) -> list[batches.Edit]:
+        if self._overrides(*READ_BATCHES):
+            return []
+        self._set_signature_columns_if_needed()  # Trainer names them if none is left
+        return batches.for_model(self._bare_model, self.label_names, self.args.remove_unused_columns)
 
     def _leave_data_parallel(self) -> None:
         """DataParallel scales the loss whenever a batch has too few rows to reach every card."""
@@ -233,41 +246,13 @@ class Trainer(transformers.Trainer):
 
     def _warn(self, message: str) -> None:
         """Once for each trainer, though loaders are built again for each evaluation."""
-        said = vars(self).setdefault("_warnings", set())
-        if message not in said:
-            said.add(message)
+        if message not in self._warnings:
+            self._warnings |= {message}
             notice(message)
 
 
 class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
     """The same for `transformers.Seq2SeqTrainer`. With `predict_with_generate`, the loss is averaged as it does."""
-
-
-class _FollowTraining(transformers.TrainerCallback):
-    def __init__(self, feed: FastFeed) -> None:
-        self._feed = feed
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        """The order goes into the state's own file, so that no checkpoint is ever without it."""
-        state.stateful_callbacks[RECORD] = _order(self._feed, args)
-
-    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        """On resuming, some versions of Trainer tell the epoch only to a loader that has no `set_epoch`."""
-        self._feed.set_epoch(int(state.epoch or 0))
-
-
-def _order(feed: FastFeed, args: Any) -> dict[str, Any]:
-    sampling = {name: getattr(feed.sampling(), name) for name in settings.ORDER}
-    return sampling | {"rows_a_step": feed.next_pass().samples_a_step * args.gradient_accumulation_steps}
-
-
-def _saved_order(checkpoint: Any, feed: FastFeed, args: Any) -> dict[str, Any] | None:
-    """A checkpoint that records no order is from fastfeed 0.1.0, where the feed's own arguments set it."""
-    folder = get_last_checkpoint(args.output_dir) if checkpoint is True else checkpoint
-    if not folder or not (path := Path(folder, TRAINER_STATE_NAME)).is_file():
-        return None
-    callbacks = json.loads(path.read_text("utf-8")).get("stateful_callbacks") or {}
-    return callbacks.get(RECORD, _order(feed, args))
 
 
 @contextlib.contextmanager

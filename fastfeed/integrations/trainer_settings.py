@@ -13,7 +13,6 @@ FEED_SEED = 0  # the defaults, which stand for "not given"
 TRAINER_SEED = TrainingArguments.seed
 TRAINER_BATCH_SIZE = TrainingArguments.per_device_train_batch_size
 
-ORDER = ("seed", "shuffle", "drop_last")  # what a checkpoint records of the sampling
 NOT_CAUSAL = (
     "ForMaskedLM",
     "ForMultipleChoice",
@@ -51,25 +50,6 @@ def _seed(own: int, args: TrainingArguments, warn: Warn) -> int:
     if own != given:
         warn(f"the feed's seed={own} orders the data, and {name}={given} does not; leave out the feed's seed")
     return own
-
-
-def resumed(wanted: Sampling, saved: dict[str, Any], warn: Warn) -> Sampling:
-    """Trainer resumes by skipping batches, which is right only in the order that the run began with."""
-    kept = wanted._replace(**{name: saved[name] for name in ORDER})
-    if changed := [f"{name}={saved[name]}" for name in ORDER if saved[name] != getattr(wanted, name)]:
-        warn(
-            f"the checkpoint's batches were drawn with {', '.join(changed)}, and the run goes on so, to serve each row "
-            "once; for the order that is asked for now, start a new run from the checkpoint's model"
-        )
-    return kept
-
-
-def check_step(rows: int, saved: dict[str, Any], warn: Warn) -> None:
-    if rows != saved["rows_a_step"]:
-        warn(
-            f"a step took {saved['rows_a_step']} rows before the checkpoint and takes {rows} now, so this epoch will "
-            "repeat or miss rows; keep the product of batch size, ranks and gradient_accumulation_steps as it was"
-        )
 
 
 def adopt_batch_size(args: TrainingArguments, name: str, size: int, warn: Warn) -> None:

@@ -1,0 +1,63 @@
+"""Trainer resumes by skipping batches, which is right only in the order that the run began with. So that is saved."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback, TrainingArguments
+from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_utils import get_last_checkpoint
+
+from fastfeed.feed import FastFeed
+from fastfeed.feed.interface import Sampling
+from fastfeed.integrations.trainer_settings import Warn
+
+RECORD = "fastfeed"  # its key among the callbacks' states
+ORDER = ("seed", "shuffle", "drop_last")
+
+Record = dict[str, Any]
+
+
+class FollowTraining(TrainerCallback):
+    def __init__(self, feed: FastFeed) -> None:
+        self._feed = feed
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """The record goes into the state's own file, so that no checkpoint is ever without it."""
+        state.stateful_callbacks[RECORD] = _record(self._feed, args)
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """On resuming, some versions of Trainer tell the epoch only to a loader that has no `set_epoch`."""
+        self._feed.set_epoch(int(state.epoch or 0))
+
+
+def saved_record(checkpoint: Any, feed: FastFeed, args: TrainingArguments) -> Record | None:
+    """A checkpoint that has none is from a release in which only the feed's own arguments set the order."""
+    folder = get_last_checkpoint(args.output_dir) if checkpoint is True else checkpoint
+    if not folder or not (path := Path(folder, TRAINER_STATE_NAME)).is_file():
+        return None
+    callbacks = json.loads(path.read_text("utf-8")).get("stateful_callbacks") or {}
+    return callbacks.get(RECORD, _record(feed, args))
+
+
+def in_saved_order(wanted: Sampling, saved: Record, warn: Warn) -> Sampling:
+    if changed := [f"{name}={saved[name]}" for name in ORDER if saved[name] != getattr(wanted, name)]:
+        warn(
+            f"the checkpoint's batches were drawn with {', '.join(changed)}, and the run goes on so, to serve each row "
+            "once; for the order that is asked for now, start a new run from the checkpoint's model"
+        )
+    return wanted._replace(**{name: saved[name] for name in ORDER})
+
+
+def check_step_size(feed: FastFeed, args: TrainingArguments, saved: Record, warn: Warn) -> None:
+    rows = _record(feed, args)["rows_a_step"]
+    if rows != saved["rows_a_step"]:
+        warn(
+            f"a step took {saved['rows_a_step']} rows before the checkpoint and takes {rows} now, so this epoch will "
+            "repeat or miss rows; keep the product of batch size, ranks and gradient_accumulation_steps as it was"
+        )
+
+
+def _record(feed: FastFeed, args: TrainingArguments) -> Record:
+    order = {name: getattr(feed.sampling(), name) for name in ORDER}
+    return order | {"rows_a_step": feed.next_pass().samples_a_step * args.gradient_accumulation_steps}

@@ -7,7 +7,9 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
+import fastfeed
 from tests.processes import ROOT, environment
 
 pytestmark = [pytest.mark.slow, pytest.mark.pretrained, pytest.mark.filterwarnings("ignore")]
@@ -29,6 +31,19 @@ def test_an_example_learns(name, tmp_path, monkeypatch, capsys):
     monkeypatch.syspath_prepend(ROOT / "examples")
     runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
     assert_it_learnt(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("name", ["with_accelerate.py", "with_lightning.py", "with_torchrun.py"])
+def test_an_example_that_counts_targets_survives_steps_with_none(name, tmp_path, monkeypatch, capsys):
+    for library in ("accelerate", "lightning"):
+        pytest.importorskip(library)
+    table = {"input_ids": [[1, 2, 3]] * 17, "labels": [[-100] * 3] * 16 + [[1, 2, 3]]}
+    feed = fastfeed.FastFeed(table, 4, shuffle=False)
+    monkeypatch.setattr(fastfeed, "FastFeed", lambda *arguments, **options: feed)
+    monkeypatch.chdir(tmp_path)
+    names = runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+    assert "loss 0.000 -> " in capsys.readouterr().out
+    assert all(torch.isfinite(weight).all() for weight in (names.get("model") or names["module"]).parameters())
 
 
 def test_the_ray_example_shards_and_learns(tmp_path):
@@ -55,8 +70,6 @@ def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
 
 
 def test_the_examples_use_only_public_names():
-    import fastfeed
-
     public = {*fastfeed.__all__, "loader", "Trainer", "Seq2SeqTrainer"}
     for path in (ROOT / "examples").glob("*.py"):
         imports = re.findall(r"^from fastfeed\S* import (.*)", path.read_text("utf-8"), re.MULTILINE)
@@ -64,8 +77,6 @@ def test_the_examples_use_only_public_names():
 
 
 def test_links_lead_somewhere_and_the_reference_names_everything_public():
-    import fastfeed
-
     for page in PAGES:
         for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8")):
             assert (page.parent / link).exists(), f"{page.name}: {link}"

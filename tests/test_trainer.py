@@ -20,7 +20,6 @@ pytestmark = [pytest.mark.model, pytest.mark.filterwarnings("ignore")]
 
 ROWS = numbered(14)
 IN_ORDER = {"train_sampling_strategy": "sequential", "per_device_train_batch_size": 4, "per_device_eval_batch_size": 4}
-needs_as_columns = pytest.mark.skipif(not hasattr(fastfeed, "as_columns"), reason="needs as_columns")
 
 
 def feed(data=DOCUMENTS, batch_size=4, **options):
@@ -355,7 +354,6 @@ def test_causal_batches_for_another_head_are_refused_before_the_first_step(head,
     assert trainer.state.global_step == 0
 
 
-@needs_as_columns
 def test_as_columns_predicts_an_unlabelled_set_as_the_stock_trainer_does(tmp_path):
     records = [{"input_ids": ids, "token_type_ids": [token % 2 for token in ids]} for ids in DOCUMENTS]
     model = bert(transformers.BertForSequenceClassification)
@@ -398,7 +396,6 @@ def test_generation_needs_seq2seq_trainer_and_a_mask(tmp_path):
         build(tmp_path, gpt2(), None, feed(), Seq2SeqTrainer, settings).evaluate()
 
 
-@needs_as_columns
 def test_prompts_padded_on_the_left_generate_as_on_the_stock_trainer(tmp_path):
     table = dict(words(padding_side="left").pad({"input_ids": DOCUMENTS[:4]}))
     records = [dict(zip(table, row, strict=True)) for row in zip(*table.values(), strict=True)]

@@ -92,6 +92,7 @@ class FastFeed:
             token_dtype=arguments.token_dtype(token_dtype),
             seq_len=optional_integer("seq_len", seq_len, 1, MAX_SEQ_LEN),
             pack=bool(pack),
+            overflow=None if overflow is None else one_of("overflow", overflow, "split", "truncate", "drop", "error"),
             ignore_index=integer("ignore_index", ignore_index, -(2**63), 2**63 - 1),
         )
         self._options = Options(
@@ -102,7 +103,7 @@ class FastFeed:
             seq_len=reading.seq_len,
             pack=reading.pack,
             vocab_size=optional_integer("vocab_size", vocab_size, 1),
-            overflow=None if overflow is None else one_of("overflow", overflow, "split", "truncate", "drop", "error"),
+            overflow=reading.overflow,
             ignore_index=reading.ignore_index,
             pad_candidates=reading.pad_candidates,
         )

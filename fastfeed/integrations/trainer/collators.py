@@ -9,7 +9,7 @@ import transformers
 
 from fastfeed.constants import IGNORE_INDEX
 from fastfeed.feed.interface import Contents
-from fastfeed.integrations.batches import Batch, Edit, real_tokens
+from fastfeed.integrations.trainer.batches import Batch, Edit, real_tokens
 
 PADDING = (
     transformers.DataCollatorWithPadding,

@@ -10,11 +10,9 @@ import torch
 import transformers
 
 from fastfeed.feed import FastFeed
-from fastfeed.integrations import batches, collators
-from fastfeed.integrations import trainer_resume as resume
-from fastfeed.integrations import trainer_settings as settings
 from fastfeed.integrations.accelerate import Loader
-from fastfeed.integrations.eval_loss import MeanOverTargets
+from fastfeed.integrations.trainer import batches, collators, resume, settings
+from fastfeed.integrations.trainer.eval_loss import MeanOverTargets
 from fastfeed.models import counts, inside_peft
 from fastfeed.models.subclass import is_fused
 from fastfeed.notices import notice

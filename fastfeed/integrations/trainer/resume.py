@@ -10,9 +10,10 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from fastfeed.feed import FastFeed
 from fastfeed.feed.interface import Sampling
-from fastfeed.integrations.trainer_settings import Warn
+from fastfeed.integrations.trainer.settings import Warn
 
 RECORD = "fastfeed"  # its key among the callbacks' states
+VERSION = 1  # of the record
 ORDER = ("seed", "shuffle", "drop_last")
 
 Record = dict[str, Any]
@@ -37,7 +38,10 @@ def saved_record(checkpoint: Any, feed: FastFeed, args: TrainingArguments) -> Re
     if not folder or not (path := Path(folder, TRAINER_STATE_NAME)).is_file():
         return None
     callbacks = json.loads(path.read_text("utf-8")).get("stateful_callbacks") or {}
-    return callbacks.get(RECORD, _record(feed, args))
+    record: Record = callbacks.get(RECORD, _record(feed, args))
+    if record.get("version") != VERSION:
+        raise ValueError(f"{path} has fastfeed's record in version {record.get('version')}; upgrade fastfeed")
+    return record
 
 
 def in_saved_order(wanted: Sampling, saved: Record, warn: Warn) -> Sampling:
@@ -60,4 +64,7 @@ def check_step_size(feed: FastFeed, args: TrainingArguments, saved: Record, warn
 
 def _record(feed: FastFeed, args: TrainingArguments) -> Record:
     order = {name: getattr(feed.sampling(), name) for name in ORDER}
-    return order | {"rows_a_step": feed.next_pass().samples_a_step * args.gradient_accumulation_steps}
+    return order | {
+        "version": VERSION,
+        "rows_a_step": feed.next_pass().samples_a_step * args.gradient_accumulation_steps,
+    }

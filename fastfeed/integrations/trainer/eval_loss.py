@@ -8,7 +8,7 @@ from transformers import GenerationMixin
 
 from fastfeed.constants import IGNORE_INDEX
 from fastfeed.feed.interface import NextPass
-from fastfeed.integrations.batches import Batch
+from fastfeed.integrations.trainer.batches import Batch
 
 
 class MeanOverTargets:

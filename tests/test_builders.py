@@ -30,6 +30,8 @@ def test_as_columns_keeps_what_a_classifier_needs():
     assert only_batch(as_columns(table), pad_id=0) == table
     assert only_batch(as_columns([[5, 6], [7]])) == {"input_ids": [[5, 6], [7, 0]], "attention_mask": [[1, 1], [1, 0]]}
     assert only_batch(as_columns(torch.arange(3))) == [0, 1, 2]
+    with pytest.raises(ValueError, match="seq_len is for language-model data"):
+        only_batch(as_columns({"input_ids": [[5, 6, 7], [8]]}), seq_len=2)
 
 
 def test_labels_that_are_shifted_already_are_served_by_the_cure_that_their_refusal_names():
@@ -59,6 +61,45 @@ def test_by_length_reads_with_the_feeds_tokenizer_and_ids(tokenizer, tmp_path):
     assert only_batch(by_length(np.array([5, 6, 9, 7, 9])), eos_id=9)["input_ids"] == [[5, 6, 9], [7, 9, 9]]
     with pytest.raises(ValueError, match=r"one stream.*eos_id"):
         only_batch(by_length(np.arange(5)))
+
+
+def test_by_length_strips_and_cuts_a_table_as_it_does_a_list():
+    rows = [[5, 6, 7, 0], [8, 0, 0, 0]]
+    for options in ({"pad_id": 0}, {"pad_id": 0, "seq_len": 2}, {"pad_id": 0, "seq_len": 2, "overflow": "truncate"}):
+        assert only_batch(by_length({"input_ids": rows}), **options) == only_batch(by_length(rows), **options)
+    table = {"input_ids": rows, "labels": [[5, X, 7, X], [8, X, X, X]]}
+    assert only_batch(by_length(table), pad_id=0, seq_len=2) == {
+        "input_ids": [[5, 6], [7, 0], [8, 0]],
+        "labels": [[5, X], [7, X], [8, X]],
+        "attention_mask": [[1, 1], [1, 0], [1, 0]],
+    }
+    classified = by_length({"input_ids": rows, "label": [1, 0]})
+    assert only_batch(classified, pad_id=0)["attention_mask"] == [[1, 1, 1], [1, 0, 0]]
+    for data in (classified, masked([[5, 6, 7], [8]], Bert())):
+        with pytest.raises(ValueError, match=r"seq_len is for language-model data.*a builder"):
+            only_batch(data, pad_id=0, seq_len=2)
+
+
+@pytest.mark.parametrize("piece", [2, 999])
+@pytest.mark.parametrize(("overflow", "rows"), [("truncate", ["a b c", "h", "a b c"]), ("drop", ["h", "a b c"])])
+def test_masked_truncates_or_drops_long_text_and_adds_no_special_token_twice(monkeypatch, piece, overflow, rows):
+    monkeypatch.setattr("fastfeed.source.passages.PIECE", piece)
+    tokenizer = bert_tokenizer()
+    data = masked(["a b c d e f g", "[CLS] h [SEP]", "a b c"], tokenizer)
+    assert unmasked(only_batch(data, seq_len=5, overflow=overflow)) == tokenizer(rows, padding=True)["input_ids"]
+    with pytest.raises(ValueError, match="longer than a row"):
+        only_batch(data, seq_len=5, overflow="error")
+
+
+def test_a_mask_is_padded_with_0_whatever_else_its_name_holds(tmp_path):
+    masks = dict.fromkeys(["labels_mask", "input_ids_mask"], ([1, 1], [1]))
+    batch = only_batch({"input_ids": [[5, 6], [7]], "label": [0, 1]} | masks, pad_id=3)
+    assert batch["labels_mask"] == batch["input_ids_mask"] == [[1, 1], [1, 0]]
+
+
+def test_json_lines_of_other_ids_are_a_table(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"chosen_input_ids": [5, 6]}\n{"chosen_input_ids": [7]}')
+    assert only_batch(tmp_path / "a.jsonl", pad_id=3)["chosen_input_ids"] == [[5, 6], [7, 3]]
 
 
 def test_masked_tokenizes_text_as_its_own_tokenizer_does(tmp_path):
@@ -95,6 +136,10 @@ def test_feeds_that_share_a_description_read_it_once(tmp_path, monkeypatch):
         (lambda: masked({"input_ids": [[1, 5]], "special_tokens_mask": [[1, 1]]}, Bert()), {}, "special_tokens_mask"),
         (lambda: {"x": [1, 2]}, {"vocab_size": 9}, "vocab_size has no effect"),
         (lambda: (torch.ones(2, 3, dtype=torch.int64),), {"pad_id": 0}, "pad_id has no effect"),
+        (lambda: (torch.ones(2),), {"ignore_index": -1}, "ignore_index has no effect"),
+        (lambda: masked({"input_ids": [[5, 6]], "loss_mask": [[0, 1]]}, Bert()), {}, "does not look at"),
+        (lambda: masked([{"prompt": "a", "answer": " b"}], bert_tokenizer()), {}, "prompts are learnt too"),
+        (lambda: masked([[5, 6]], Bert()), {"tokenizer": bert_tokenizer()}, "its own tokenizer"),
         (lambda: [[1, 2]], {"token_dtype": "uint32"}, "token_dtype='uint32' has no effect"),
     ],
 )

@@ -129,6 +129,13 @@ def test_every_file_in_a_folder_is_read_or_named_and_none_twice(decoded, tmp_pat
     assert decoded([tmp_path / name for name in skipped]) == skipped
 
 
+def test_a_file_that_may_be_held_out_is_named(decoded, tmp_path):
+    for name in ("train.txt", "eval.txt"):
+        (tmp_path / name).write_text(name)
+    with pytest.warns(UserWarning, match=r"eval\.txt is read as training data"):
+        assert decoded(tmp_path) == ["eval.txt", "train.txt"]
+
+
 @pytest.mark.parametrize("texts", [["."], ["", "a"], ["/"], ["..", "?"], ["~"]])
 def test_punctuation_is_text_and_never_the_working_folder(decoded, texts):
     assert decoded(texts) == [text for text in texts if text]

@@ -78,6 +78,32 @@ def test_rows_that_were_packed_elsewhere_keep_their_documents_apart(boundaries):
         assert served(padded | {"attention_mask": [[1] * 6 + [0]] * 2}) == APART
 
 
+def test_padding_whose_positions_are_0_makes_no_documents():
+    table = {"input_ids": [[5, 6, 0, 0], [7, 8, 9, 4]], "position_ids": [[0, 1, 0, 0], [0, 1, 2, 3]]}
+    masked_out = table | {"labels": [[5, 6, X, X], [7, 8, 9, 4]]}
+    with no_warnings():
+        assert served(table) == served(masked_out) == [[5, 6], [7, 8, 9, 4]]
+    del masked_out["position_ids"]
+    assert FastFeed(table | masked_out, 1).state_dict() == FastFeed(masked_out, 1).state_dict()
+
+
+@pytest.mark.parametrize("name", ["position_ids", "document_ids", "seq_lengths"])
+def test_one_value_a_row_is_no_boundary_and_is_named(name):
+    with pytest.warns(UserWarning, match=name):
+        assert served({"input_ids": [[5, 6, 7], [8, 9]], name: [2, 4]}) == [[5, 6, 7], [8, 9]]
+
+
+def test_pad_id_alone_says_what_is_stripped_whatever_the_tokenizer(tokenizer):
+    rows = [[5, 6, EOS, EOS], [7, 8, 9, 4]]
+    for data in (rows, torch.tensor(rows)):
+        assert served(data, pad_id=EOS, tokenizer=tokenizer) == [[5, 6], [7, 8, 9, 4]]
+
+
+def test_padding_in_a_stream_is_named():
+    with pytest.warns(UserWarning, match=r"repeats 2 times.*\.view"):
+        FastFeed(torch.tensor([5, 6, 0, 0, 7, 8, 0, 0]), 1, seq_len=4, pad_id=0)
+
+
 def test_end_of_text_inside_rows_parts_them_when_packing_and_is_named_otherwise(tokenizer):
     with no_warnings():
         assert documents_in(FastFeed(PACKED, 2, eos_id=9, pack=True)) == APART
@@ -89,13 +115,13 @@ def test_end_of_text_inside_rows_parts_them_when_packing_and_is_named_otherwise(
         assert served([[9, 1, 2, 9, 3], [1, 2, 3, 4, 9]], eos_id=9) == [[9, 1, 2, 9, 3], [1, 2, 3, 4, 9]]
 
 
-def test_the_turns_of_a_chat_are_never_parted_without_a_word():
+def test_the_turns_of_a_chat_are_never_parted():
     chat = {"input_ids": [[1, 2, 9, 3, 4, 9]], "labels": [[X, X, X, 3, 4, 9]]}
     with pytest.warns(UserWarning, match="`position_ids`"):
         assert documents_in(FastFeed(chat, 1, eos_id=9, pack=True)) == chat["input_ids"]
     padded = {"input_ids": [[1, 2, 9, 3, 4, 9, 0]]}
-    with pytest.warns(UserWarning, match="are cut into documents"):
-        FastFeed(padded, 1, eos_id=9, pad_id=0, pack=True)
+    with pytest.warns(UserWarning, match="`position_ids`"):
+        assert documents_in(FastFeed(padded, 1, eos_id=9, pad_id=0, pack=True)) == chat["input_ids"]
     with no_warnings():
         whole = FastFeed(padded | {"position_ids": [range(7)]}, 1, eos_id=9, pad_id=0, pack=True)
         assert documents_in(whole) == chat["input_ids"]

@@ -199,3 +199,10 @@ def test_compile_gives_the_eager_weights(train, tmp_path, monkeypatch):
 def test_a_held_out_end_with_no_target_is_explained(train, tmp_path):
     torch.save([[1, 2, 3]] * 20 + [[4]] * 40, tmp_path / "a.pt")
     assert "no target to predict" in train(data="a.pt")[2]
+
+
+def test_answers_that_are_cut_from_their_prompts_get_one_note_with_a_flag_that_mends_it(train, tmp_path):
+    (tmp_path / "a.jsonl").write_text((json.dumps({"prompt": "a" * 20, "completion": "b"}) + "\n") * 30)
+    err = train("--steps", 1, data="a.jsonl")[2]
+    assert err.count("note:") == 1 and "30 of 30 documents" in err and "--seq-len 22" in err
+    assert train("--steps", 1, "--seq-len", 22, "--overwrite", data="a.jsonl")[::2] == (0, "")

@@ -11,6 +11,7 @@ import torch
 from fastfeed import FastFeed, arguments, pretrained, source
 from fastfeed.cli.settings import Settings
 from fastfeed.cli.terminal import printable
+from fastfeed.source import overflow
 from fastfeed.source.flat import Tokens, chunks
 from fastfeed.source.formats import prepared
 from fastfeed.source.ids import check_ids
@@ -57,6 +58,8 @@ def feeds(
     padding = (-np.diff(edges) % seq_len).sum()
     pack = settings.pack and len(edges) > 2 and padding > WORTH_PACKING * size
     options: dict[str, Any] = {"seq_len": seq_len, "device": device, "vocab_size": vocab_size, "pack": bool(pack)}
+    overflow.warn_of_parted_answers(tokens, seq_len, "Pass --seq-len {}, if the model's context allows it")
+    options["overflow"] = "split"
     return (
         FastFeed(tokens.between(0, cut), settings.batch_size, seed=settings.seed, **options),
         FastFeed(tokens.between(cut, size), settings.batch_size, shuffle=False, **options),

@@ -13,13 +13,16 @@ from fastfeed.source import documents, language, overflow, padding, table
 from fastfeed.source.arrays import Array, to_numpy
 from fastfeed.source.columns import Column, Columns
 from fastfeed.source.description import Description
-from fastfeed.source.flat import Tokens, mapped, ones
+from fastfeed.source.flat import Tokens, mapped, not_equal, ones
 from fastfeed.source.options import Reading, ReadOptions
 from fastfeed.source.passages import text_columns
+from fastfeed.source.revisions import Revision
 from fastfeed.source.table import Table
 from fastfeed.source.tokenizing import check_tokenizer
 
 ONE_STREAM = "the data is one stream of tokens; cut it into rows first, as with .view(-1, length)"
+BUILT = "it was passed through a builder"
+CUTTING = ("seq_len", "overflow")
 
 
 class TableDescription(Description):
@@ -29,12 +32,12 @@ class TableDescription(Description):
 
 @dataclass(frozen=True)
 class Ready(TableDescription):
-    """Columns that no argument of a feed can change."""
+    """Columns that have been read already."""
 
     table: Table
 
     def read(self, options: ReadOptions) -> Table:
-        return self.table
+        return _with_rows_settled(self.table, options)
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,7 @@ class Unread(TableDescription):
         if isinstance(found, dict) and options.tokenizer is not None and not self.as_given and _is_text(found, options):
             found = source.tokenize_table(found, options)
         if not isinstance(found, Tokens):
-            return _from_columns(found, self.as_given)
+            return _with_rows_settled(_from_columns(found, self.as_given), options)
         was_text = options.reading.ids.count > 0
         return _from_tokens(found, options, was_text, wants_labels=was_text and not self.as_given)
 
@@ -91,7 +94,7 @@ def _from_columns(found: Table | Columns, as_given: bool) -> Table:
     if as_given:
         return table.from_columns(found, "it was passed through as_columns")
     language.refuse_shifted(found)
-    return table.from_columns(found)
+    return table.from_columns(found, BUILT)
 
 
 def _from_tokens(tokens: Tokens, options: ReadOptions, was_text: bool, wants_labels: bool) -> Table:
@@ -101,22 +104,53 @@ def _from_tokens(tokens: Tokens, options: ReadOptions, was_text: bool, wants_lab
         tokens = documents.split_stream(tokens, options.eos_id)
         if tokens.is_stream:
             raise ValueError(f"{ONE_STREAM}, or pass the eos_id that ends each document")
-    elif options.strips_padding and not tokens.is_settled:
-        tokens = padding.strip(tokens, options)
+    if was_text and not options.for_encoder:
+        options = replace(options, seq_len=options.seq_len or tokens.row_length())
 
-    takes: tuple[str, ...] = ("seq_len",)
-    if not (was_text and options.for_encoder):  # those rows are cut already, each with its own special tokens
-        takes += ("overflow",)
-        if was_text or options.seq_len or options.overflow:
-            tokens = _cut(tokens, options.seq_len or tokens.row_length(), options.overflow)
     edges = tokens.boundaries()
     ids = Column(tokens.ids, torch.int64, len(edges) - 1, (), edges).tidied()
-    found = Table({"input_ids": ids}, takes=takes)
-    if tokens.loss_mask is None and not (wants_labels and not options.for_encoder):
+    found = Table({"input_ids": ids}, reason=BUILT)
+    if tokens.loss_mask is not None or (wants_labels and not options.for_encoder):
+        loss_mask = ones(len(tokens.ids)) if tokens.loss_mask is None else tokens.loss_mask
+        labels = replace(ids, values=mapped(_labels, tokens.ids, loss_mask))
+        found = replace(found, columns=found.columns | {"labels": labels}, derived=("labels",))
+    if was_text and options.for_encoder:  # its rows are cut already, each with its own special tokens
+        return replace(found, takes=CUTTING)
+    is_unpadded = tokens.tokenizer is not None or tokens.is_settled
+    return _with_rows_settled(found, replace(options, strips_padding=False) if is_unpadded else options)
+
+
+def _with_rows_settled(found: Table, options: ReadOptions) -> Table:
+    """Strip the padding from `input_ids` and cut them, if the feed asks for that, with each column that lies beside."""
+    ids = found.columns.get("input_ids")
+    if ids is None or ids.as_ragged().offsets is None or ids.as_ragged().shape:
         return found
-    loss_mask = ones(len(tokens.ids)) if tokens.loss_mask is None else tokens.loss_mask
-    labels = replace(ids, values=mapped(_labels, tokens.ids, loss_mask))
-    return replace(found, columns=found.columns | {"labels": labels}, derived=("labels",))
+    beside = [name for name, column in found.columns.items() if language.alike(column, ids)]
+    columns = dict(found.columns)
+
+    def become(name: str, tokens: Tokens) -> None:
+        edges = tokens.boundaries()
+        columns[name] = replace(columns[name], values=tokens.ids, rows=len(edges) - 1, shape=(), offsets=edges).tidied()
+
+    if options.strips_padding and "attention_mask" not in columns:
+        stripped = padding.strip(ids.as_tokens(), options)
+        if len(stripped.ids) < len(ids.values):
+            options.revisions.add(Revision.PADDING)
+            for name in beside:
+                become(name, replace(stripped, ids=padding.alongside(stripped, columns[name].values)))
+    if not (options.seq_len or options.overflow) or not _can_be_cut(found, beside, options):
+        return replace(found, columns=columns)
+    loss_mask = not_equal(columns["labels"].values, IGNORE_INDEX) if "labels" in columns else None
+    for name in beside:
+        tokens = replace(columns[name].as_tokens(), loss_mask=loss_mask if name == "input_ids" else None)
+        become(name, _cut(tokens, options.seq_len or tokens.row_length(), options.overflow))
+    return replace(found, columns=columns, takes=CUTTING)
+
+
+def _can_be_cut(found: Table, beside: list[str], options: ReadOptions) -> bool:
+    """Not a classifier's rows, nor an encoder's, which would lose their special tokens, nor rows with padding."""
+    is_padded = "attention_mask" in found.columns and found.columns["input_ids"].offsets is None
+    return found.reason == BUILT and len(beside) == len(found.columns) and not options.for_encoder and not is_padded
 
 
 def _cut(tokens: Tokens, seq_len: int, rule: str | None) -> Tokens:

@@ -18,6 +18,7 @@ from fastfeed.source.as_table import ONE_STREAM, Ready, TableDescription, Unread
 from fastfeed.source.columns import Column
 from fastfeed.source.description import Description
 from fastfeed.source.flat import Tokens, chunks
+from fastfeed.source.language import LOSS_MASKS
 from fastfeed.source.options import ReadOptions
 from fastfeed.source.series import from_series
 from fastfeed.source.table import Masking, Table
@@ -82,7 +83,9 @@ class ByLength(TableDescription):
     def read(self, options: ReadOptions) -> Table:
         found = self.inner.read(replace(options, strips_padding=True))
         if all(column.offsets is None for column in found.columns.values()):
-            notice("by_length has no effect, since every row has the same length; give the rows without their padding")
+            notice(
+                "by_length has no effect, since every row has the same length; if they are padded, give them unpadded"
+            )
         return replace(found, by_length=True)
 
 
@@ -107,6 +110,8 @@ class Masked(TableDescription):
     tokenizer: Any
 
     def read(self, options: ReadOptions) -> Table:
+        if options.tokenizer is not None and len(options.tokenizer) != len(self.tokenizer):
+            notice("masked() reads with its own tokenizer, so the feed's other one has no effect; leave it out")
         options = replace(options, tokenizer=self.tokenizer, for_encoder=True)
         found = self.inner.read(options)
         ids = _maskable_ids(found)
@@ -115,6 +120,8 @@ class Masked(TableDescription):
             padding.warn_of_padding(ids.as_tokens(), ReadOptions(pad_id=self.masking.pad_id), cure)
         if unused := [name for name in ("labels", "special_tokens_mask") if self._adds_to_ids(found, name)]:
             notice(f"masked() chooses among all but the tokenizer's special tokens, so it leaves out {unused}")
+        if masks := [name for name in LOSS_MASKS if name in found.columns]:
+            notice(f"masked() does not look at {masks}; where they are 0, set `labels` to -100 in your loop")
         kept = {name: column for name, column in found.columns.items() if name not in ("labels", "special_tokens_mask")}
         kept["input_ids"] = replace(ids, dtype=torch.int64)
         return replace(found, columns=kept, masking=self.masking)

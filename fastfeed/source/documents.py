@@ -11,10 +11,13 @@ from fastfeed.source.flat import CONTEXT, Sliceable, Tokens, chunks, joined, joi
 from fastfeed.source.options import ReadOptions
 from fastfeed.source.revisions import Revision
 
+FULL = 0.9  # the share of real tokens from which rows count as packed already
+
 
 def find(tokens: Tokens, options: ReadOptions) -> Tokens:
     """The documents in ids that come with no other column."""
     if tokens.is_stream:
+        padding.warn_of_padded_stream(tokens, options)
         return split_stream(tokens, options.eos_id)
     return part_at_end_of_text(padding.strip(tokens, options), tokens, options)
 
@@ -39,24 +42,38 @@ def changes(values: Sliceable, begins: Callable[[np.ndarray, np.ndarray], np.nda
 def part_at(tokens: Tokens, starts: np.ndarray, options: ReadOptions) -> Tokens:
     """Rows cut into the documents that begin at these flat indices. The rows' length stays the default."""
     edges = tokens.boundaries()
-    if np.isin(starts, edges).all():
+    starts = starts[~np.isin(starts, edges)]
+    if tokens.loss_mask is not None and len(starts):  # what follows a row's last target, such as padding, may stay
+        last_targets = flat.extents(tokens.loss_mask, edges).stops
+        starts = starts[starts < last_targets[edges.searchsorted(starts, "right") - 1]]
+    if not len(starts):
         return tokens
     options.revisions.add(Revision.PACKED_ROWS)
     offsets = np.union1d(edges, starts)
     return replace(tokens, width=None, offsets=offsets, seq_len=tokens.row_length(), whole=(tokens, 0))
 
 
+def without_lone_tokens(tokens: Tokens) -> Tokens:
+    """A document of one token has no target. Padding whose positions are all 0 comes apart into those."""
+    edges = tokens.boundaries()
+    is_lone = np.diff(edges) == 1
+    return tokens.select(edges[:-1], edges[1:] - is_lone) if is_lone.any() else tokens
+
+
 def part_at_end_of_text(found: Tokens, given: Tokens, options: ReadOptions) -> Tokens:
     """`found` is `given` without its padding.
 
-    End-of-text inside a row may part two documents, or two turns of one chat. So rows are cut there only where
-    nothing speaks for a chat, and where packed batches can keep the parts apart. Otherwise the user is told.
+    End-of-text inside a row may part two documents, or two turns of one chat. So rows are cut there only if they are
+    so full that `pack` could mean nothing else, and have no prompts. Otherwise the user is told.
     """
     end = options.end_of_text
-    has_prompts = found.loss_mask is not None
-    if end is None or found.tokenizer or options.as_released or (has_prompts and options.eos_id is None):
+    if end is None or found.tokenizer or options.as_released:
         return found
-    can_part = bool(given.common_length()) and not has_prompts
+    is_full = bool(given.common_length()) and len(found.ids) >= FULL * len(given.ids)
+    can_part = is_full and found.loss_mask is None
+    is_chat = found.loss_mask is not None or (not is_full and getattr(options.tokenizer, "chat_template", None))
+    if is_chat and options.eos_id is None:
+        return found
     will_part = can_part and options.pack and options.eos_id is not None
     looked_at = found.ids if will_part or not found.on_disk else flat.window(found.ids, 0, flat.CHUNK)
     edges = found.boundaries()
@@ -65,11 +82,6 @@ def part_at_end_of_text(found: Tokens, given: Tokens, options: ReadOptions) -> T
     is_inside = starts - edges[row] > 1  # not a row's start, nor its beginning-of-text
     rows = len(np.unique(row[is_inside & (edges[row + 1] - starts > 1)]))  # a line end may follow the last one
     if will_part:
-        if rows and len(found.ids) < len(given.ids):
-            notice(
-                f"{rows:,} padded row(s) hold eos_id={end} inside, and are cut into documents there. "
-                "If each row is one conversation, do not pack, or give a `position_ids` column that counts through it"
-            )
         return part_at(found, starts[is_inside], options)
     if rows:
         cure = f"pass eos_id={end} and pack=True" if can_part else "give a `position_ids` column that restarts there"

@@ -30,7 +30,7 @@ def to_tokens(table: Columns, options: ReadOptions) -> Tokens:
     if "label" in table:
         raise NotLanguage("it has a column `label`")
     given = of_integers(ids.as_tokens())
-    if "labels" in table and not _alike(table["labels"], ids):
+    if "labels" in table and not alike(table["labels"], ids):
         raise NotLanguage("its `labels` have another shape than its `input_ids`")
 
     with tentatively():  # a notice about padding would be untrue of a table that turns out to be columns
@@ -45,12 +45,19 @@ def to_tokens(table: Columns, options: ReadOptions) -> Tokens:
     maps = tuple(stamp for column in table.values() if isinstance(column, Column) for stamp in column.maps)
     found = replace(found, loss_mask=_loss_mask(table, found, options), maps=maps)
 
-    stated = [] if options.as_released else [name for name in BOUNDARIES if name in table][:1]
+    stated = [] if options.as_released else [name for name in BOUNDARIES if _states_boundaries(table, name)][:1]
     if stated:
-        found = documents.part_at(found, _document_starts(table, stated[0], found), options)
+        parted = documents.part_at(found, _document_starts(table, stated[0], found), options)
+        found = documents.without_lone_tokens(parted) if parted is not found and stated == ["position_ids"] else parted
     elif not given.is_stream:
         found = documents.part_at_end_of_text(found, given, options)
-    used = ("input_ids", "labels", "attention_mask", *LOSS_MASKS, *(BOUNDARIES if stated else ()))
+    used = (
+        "input_ids",
+        "labels",
+        "attention_mask",
+        *LOSS_MASKS,
+        *(name for name in BOUNDARIES if stated and _states_boundaries(table, name)),
+    )
     if unused := [name for name in table if name not in used]:
         notice(
             f"language-model batches leave out the columns {unused}. A mask over the targets is used if it is named "
@@ -61,7 +68,7 @@ def to_tokens(table: Columns, options: ReadOptions) -> Tokens:
 
 def _beside(table: Columns, name: str) -> Sliceable:
     column = table[name]
-    if not (isinstance(column, Column) and _alike(column, table["input_ids"])):
+    if not (isinstance(column, Column) and alike(column, table["input_ids"])):
         raise ValueError(f"column {name!r} has another shape than input_ids; it needs one value for each token")
     return column.values
 
@@ -101,6 +108,14 @@ def _all_of(*masks: np.ndarray) -> np.ndarray:
     return np.logical_and.reduce(masks)
 
 
+def _states_boundaries(table: Columns, name: str) -> bool:
+    """A column of that name with one value a row is only a note about the row."""
+    column = table.get(name)
+    if name == "seq_lengths":
+        return isinstance(column, Column) and column.as_ragged().offsets is not None
+    return alike(column, table["input_ids"])
+
+
 def _document_starts(table: Columns, name: str, found: Tokens) -> np.ndarray:
     """Flat indices into `found`."""
     if name != "seq_lengths":
@@ -113,7 +128,7 @@ def _document_starts(table: Columns, name: str, found: Tokens) -> np.ndarray:
         lengths = column.values[:]
         ends = offsets_of(lengths)
         rows = column.as_ragged().offsets
-        if lengths.min() >= 0 and np.array_equal(ends if rows is None else ends[rows], found.boundaries()):
+        if lengths.min() >= 0 and np.array_equal(ends[rows], found.boundaries()):
             return ends
     raise ValueError("`seq_lengths` do not add up to each row's tokens, without its padding; mend them or remove them")
 
@@ -122,12 +137,12 @@ def refuse_shifted(table: Columns) -> None:
     """For a table that is served as columns whatever it holds."""
     ids = table.get("input_ids")
     labels = table.get("labels")
-    if isinstance(ids, Column) and isinstance(labels, Column) and _alike(labels, ids):
+    if isinstance(ids, Column) and isinstance(labels, Column) and alike(labels, ids):
         with contextlib.suppress(NotLanguage):
             _check_labels(ids.as_tokens(), labels.values, IGNORE_INDEX)
 
 
-def _alike(column: object, ids: object) -> bool:
+def alike(column: object, ids: object) -> bool:
     if not (isinstance(column, Column) and isinstance(ids, Column)) or column.shape != ids.shape:
         return False
     if column.offsets is None or ids.offsets is None:

@@ -24,7 +24,7 @@ def apply(tokens: Tokens, seq_len: int, overflow: str | None) -> Tokens:
     if not is_long.any():
         return tokens
     if overflow is None:
-        _warn_of_parted_answers(tokens, seq_len)
+        warn_of_parted_answers(tokens, seq_len, "Raise seq_len to {}, or choose overflow='drop', 'truncate' or 'split'")
         return tokens
     if overflow == "error" or (overflow == "drop" and not lengths[~is_long].any()):
         raise ValueError(
@@ -38,8 +38,10 @@ def apply(tokens: Tokens, seq_len: int, overflow: str | None) -> Tokens:
     return kept
 
 
-def _warn_of_parted_answers(tokens: Tokens, seq_len: int) -> None:
-    assert tokens.loss_mask is not None
+def warn_of_parted_answers(tokens: Tokens, seq_len: int, cure: str) -> None:
+    """`cure` has a gap for the length that would do."""
+    if tokens.loss_mask is None or tokens.is_stream:
+        return
     edges = tokens.boundaries()
     seen = edges[: edges.searchsorted(LOOKED_AT) + 1]
     _, stops, counts = extents(window(tokens.loss_mask, 0, int(seen[-1])), seen)
@@ -49,8 +51,7 @@ def _warn_of_parted_answers(tokens: Tokens, seq_len: int) -> None:
         among = "" if len(seen) == len(edges) else "the first "
         notice(
             f"{parted.sum():,} of {among}{len(parted):,} documents are split at seq_len={seq_len}, so an answer is "
-            f"learnt without all of its prompt. Raise seq_len to {reach[parted].max()}, or choose overflow='drop', "
-            "'truncate' or 'split'"
+            f"learnt without all of its prompt. {cure.format(reach[parted].max())}"
         )
 
 

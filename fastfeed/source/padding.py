@@ -41,19 +41,20 @@ def strip(tokens: Tokens, options: ReadOptions) -> Tokens:
     if tokens.is_stream or tokens.tokenizer or not len(tokens.ids):
         return tokens
     if tokens.width and options.pad_id is not None:
-        if options.as_released or (options.pad_id == options.eos_id) == (options.pad_id == options.end_of_text):
-            return _strip(tokens, options.pad_id, options.pad_id == options.eos_id)
-    elif options.as_released:
+        return _strip(tokens, options.pad_id, options.pad_id == options.eos_id)
+    if options.as_released:
         return tokens
 
+    is_stated = options.pad_id is not None
+    end = options.eos_id if is_stated else options.end_of_text
     if width := tokens.common_length():
         for pad_id in _pad_ids(options):
             rows = replace(tokens, width=width, offsets=None)
-            found = _strip(rows, pad_id, pad_id == options.end_of_text, is_stated=options.pad_id is not None)
+            found = _strip(rows, pad_id, pad_id == end, is_stated)
             if len(found.ids) < len(tokens.ids):
                 options.revisions.add(Revision.PADDING)
                 return found
-    if any(id_ is not None for id_ in options.pad_candidates) and not (width and options.pad_id is not None):
+    if any(id_ is not None for id_ in options.pad_candidates) and not (width and is_stated):
         warn_of_padding(tokens, options)
     return tokens
 
@@ -114,3 +115,15 @@ def warn_of_padding(tokens: Tokens, options: ReadOptions, cure: str | None = Non
         f"{counts.max():,} of the first {len(edges) - 1:,} rows begin or end with a run of the id {pad_id}, which is "
         f"served as text. If it is padding, {cure}"
     )
+
+
+def warn_of_padded_stream(tokens: Tokens, options: ReadOptions) -> None:
+    """Nothing is stripped from a stream, such as padded rows that were flattened."""
+    if options.pad_id is None or options.pad_id == options.eos_id:
+        return
+    is_pad = tokens.ids[:LOOKED_AT] == options.pad_id
+    if (repeats := int((is_pad[1:] & is_pad[:-1]).sum())) > len(is_pad) / 100:
+        notice(
+            f"pad_id={options.pad_id} repeats {repeats:,} times in the first {len(is_pad):,} tokens of a stream, where "
+            "it is served as text. If it is padding, pass the rows, as with .view(-1, length)"
+        )

@@ -47,7 +47,7 @@ def passages_of(records: Iterable[tuple[str, Any]], options: ReadOptions) -> Ite
             if not names:
                 raise ValueError(
                     f"{place} has no {column or 'text'!r}, nor 'prompt' and 'completion' (only {list(record)}); "
-                    "rename the field, or name it with --column in `fastfeed prepare`"
+                    "rename the fields to those, or name the text's field with --column in `fastfeed prepare`"
                 )
             texts = [record[name] for name in names]
             for name, value in record.items():

@@ -20,6 +20,7 @@ COMPRESSED = (".gz", ".zst", ".zstd", ".bz2", ".xz")
 
 NO_SHARD = re.compile(r"^[._]|^(readme|licen[sc]e)\b|\.(index|loss|metadata|pkl|py|lock|log)$", re.IGNORECASE)
 HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|dev|test)(?![a-z])", re.IGNORECASE)
+MAYBE_HELD_OUT = re.compile(r"(?<![a-z])(eval|evaluation|held_?out|holdout)(?![a-z])", re.IGNORECASE)
 LITTER = re.compile(rf"\.DS_Store|\.git\w*|__pycache__|dataset_dict\.json|{re.escape(PARTIAL)}.*")  # never data
 SIDE_FILES = (".index", ".loss", ".metadata")  # datatrove's, which are read with the shard that they are named for
 LOOKED_AT = 64  # strings, to tell paths from text
@@ -109,6 +110,11 @@ def _expand(path: Path, skipped: list[Path], above: tuple[Path, ...]) -> list[Pa
     if not kept:
         others = f", and holds only {[entry.name for entry in entries[:NAMED]]}; pass those by name" if entries else ""
         raise ValueError(f"{path} is empty of data files{others or '; check the path'}")
+    if any("train" in entry.name.lower() for entry in kept):
+        for entry in [
+            entry for entry in kept if MAYBE_HELD_OUT.search(entry.name) and "train" not in entry.name.lower()
+        ]:
+            notice(f"{entry} is read as training data; if it is held out, pass the training files alone")
     used = set(kept)
     used |= {binary.beside(entry, side) for entry in kept if binary.is_datatrove(entry) for side in SIDE_FILES}
     skipped += [entry for entry in entries if entry not in used]

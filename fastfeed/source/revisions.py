@@ -12,7 +12,7 @@ CURRENT_RULES = 2
 class Revision(Enum):
     """Each says what rules 2 do, which rules 1 did not."""
 
-    PADDING = "padding is now stripped from lists too, and also where only `tokenizer` or `eos_id` names it"
+    PADDING = "padding is now stripped from lists, under by_length, and where only `tokenizer` or `eos_id` names it"
     PACKED_ROWS = "rows that were packed elsewhere are now split into their documents"
     WHOLE_TEXT = "a prompt and its completion, and the parts of a long text, now get the tokens of the whole text"
     SPECIAL_TOKENS = "a beginning- or end-of-text token that the text already has is no longer added again"

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastfeed.notices import notice
 from fastfeed.source.flat import CONTEXT, Tokens
 from fastfeed.source.options import ReadOptions
 from fastfeed.source.passages import Passage, in_pieces
@@ -77,6 +78,8 @@ def tokenize(passages: Iterable[Passage], options: ReadOptions) -> Tokens:
         if len(tokens) >= BATCH_CHARACTERS:
             flush()
     flush()
+    if len(offsets) == 1:
+        raise ValueError("no text is left to serve; raise seq_len, or leave out overflow='drop'")
     documents = Tokens(
         ids.since(first),
         offsets=np.array(offsets),
@@ -97,7 +100,10 @@ def _as_documents(encoded: Iterable[_Encoded], options: ReadOptions) -> Iterator
     tokenizer = options.tokenizer
     end = options.end_of_text
     if end is None:
-        raise ValueError("the tokenizer has no end-of-text token; pass eos_id, or for a model like BERT use masked()")
+        raise ValueError(
+            "the tokenizer has no end-of-text token; use a causal model's. "
+            "In Python you can also pass eos_id, or for a model like BERT use masked()"
+        )
     begin = [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
 
     def is_missing(is_there: bool) -> bool:
@@ -134,12 +140,27 @@ def _as_encoder_rows(encoded: Iterable[_Encoded], options: ReadOptions) -> Itera
     if room < 1:
         raise ValueError(f"seq_len={options.seq_len} leaves no room beside the special tokens; raise it")
     waiting: list[int] = []
-    for passage, ids, _ in encoded:
-        waiting += ids
-        ready = len(waiting) if passage.ends else len(waiting) // room * room
-        for start in range(0, ready, room):
+    begins = True
+    is_long = False  # the document so far
+    for passage, ids, prompt_tokens in encoded:
+        if prompt_tokens:
+            notice("masked() learns all of a text, so prompts are learnt too; give it the completions alone")
+        waiting += ids[len(before) :] if begins and ids[: len(before)] == before else ids
+        if passage.ends and after and waiting[-len(after) :] == after:
+            del waiting[-len(after) :]
+        was_long = is_long
+        is_long = is_long or len(waiting) > room
+        if is_long and options.overflow == "error":
+            raise ValueError(f"a text is longer than a row's {room} tokens; raise seq_len, or pass overflow='truncate'")
+        ready = len(waiting) if passage.ends else max(len(waiting) - 1, 0) // room * room
+        starts = range(0, ready, room)
+        if is_long and options.overflow in ("truncate", "drop"):
+            starts = starts[: options.overflow == "truncate" and not was_long]
+        for start in starts:
             yield _Encoded(Passage(""), before + waiting[start : start + room] + after, 0)
         del waiting[:ready]
+        begins = passage.ends
+        is_long = is_long and not passage.ends
 
 
 def _encode(passages: Iterable[Passage], options: ReadOptions) -> Iterator[_Encoded]:

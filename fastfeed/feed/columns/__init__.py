@@ -4,11 +4,12 @@ import numpy as np
 import torch
 
 from fastfeed.backends.operands import Block, Masker
+from fastfeed.constants import IGNORE_INDEX
 from fastfeed.feed import residency
 from fastfeed.feed.columns import store
 from fastfeed.feed.columns.gather import ColumnGather
 from fastfeed.feed.columns.outputs import WindowStarts, load_outputs
-from fastfeed.feed.columns.roles import holds_ids, servable
+from fastfeed.feed.columns.roles import holds_ids, holds_labels, servable
 from fastfeed.feed.options import Options
 from fastfeed.feed.order import GroupedByLength, Shuffled
 from fastfeed.feed.pipeline import Filled, Pipeline
@@ -71,7 +72,7 @@ def _check(table: Table, options: Options) -> None:
     if given := [name for name, value in for_documents.items() if value and name not in table.takes]:
         raise ValueError(
             f"{given[0]} is for language-model data, and this is columns ({table.reason}); leave it out, or "
-            "pass the token ids alone, or as {'input_ids': ids, 'labels': labels} with labels unshifted"
+            "pass the token ids with no builder around them, alone or as {'input_ids': ids, 'labels': unshifted}"
         )
     limits = [limit for limit in (options.vocab_size, table.masking and table.masking.vocab_size) if limit]
     id_columns = [column for name, column in table.columns.items() if holds_ids(name)]
@@ -82,6 +83,8 @@ def _check(table: Table, options: Options) -> None:
             f"{' and '.join(unused)} has no effect, since none of the columns {list(table.columns)} is `input_ids`; "
             "leave it out, or give the ids that name in a dict"
         )
+    if options.ignore_index != IGNORE_INDEX and not table.masking and not any(map(holds_labels, table.columns)):
+        notice(f"ignore_index has no effect, since none of the columns {list(table.columns)} is `labels`; leave it out")
     for column in id_columns if limits else ():
         tokens = column.as_tokens()
         for start, values in chunks(column.values):

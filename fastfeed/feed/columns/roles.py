@@ -19,11 +19,11 @@ LABELS = re.compile(r"(.*_)?(labels|label_ids)(_.*)?")
 
 
 def holds_ids(name: Any) -> bool:
-    return bool(IDS.fullmatch(str(name)))
+    return bool(IDS.fullmatch(str(name))) and "mask" not in name.split("_")
 
 
 def holds_labels(name: Any) -> bool:
-    return bool(LABELS.fullmatch(str(name)))
+    return bool(LABELS.fullmatch(str(name))) and "mask" not in name.split("_")
 
 
 def padding_of(name: Any, column: Column, pad_id: int, ignore_index: int) -> int:

@@ -26,12 +26,20 @@ def read(suffix: str, file: TextIO, options: ReadOptions) -> Any:
         records = _json_records(file, start.lstrip().startswith("["))
         first = list(itertools.islice(records, 1))
         records = itertools.chain(first, records)
-        if first and isinstance(first[0][1], dict) and "input_ids" in first[0][1]:
+        if first and _holds_numbers(first[0][1], options):
             rows = [record if isinstance(record, dict) else {} for _, record in records]
             names = dict.fromkeys(itertools.chain.from_iterable(rows))
             return {name: [row.get(name) for row in rows] for name in names}
         return tokenize(passages_of(records, options), options)
     return limited(tokenize(_plain(file), options))
+
+
+def _holds_numbers(record: Any, options: ReadOptions) -> bool:
+    """Whether a record is a row of a table of ids, and no text to tokenize."""
+    if not isinstance(record, dict):
+        return False
+    has_ids = any(isinstance(value, list) and value and isinstance(value[0], int | float) for value in record.values())
+    return "input_ids" in record or (has_ids and not passages.text_columns(record, options.column))
 
 
 def _plain(file: TextIO) -> Iterator[Passage]:

@@ -40,24 +40,32 @@ def chart(run: dict[str, Any], path: Path) -> None:
     figure.savefig(path, dpi=80)
 
 
-def publish(files: list[Path], folder: Path) -> Path:
+def publish(files: list[Path], folder: Path) -> list[Path]:
     runs = [saved.get("fastfeed", saved) for saved in (json.loads(file.read_text("utf-8")) for file in files)]
     machine = runs[0]["machine"]
     if any(run["machine"] != machine for run in runs):
         raise SystemExit("these files are from different machines or versions; publish them one by one")
-    groups = {name: rows for run in runs for name, rows in report.groups(run["results"]).items()}
-    run = {"machine": machine, "results": [row for rows in groups.values() for row in rows]}
     if machine["rehearsal"] and folder.resolve() == DOCS.resolve():
         raise SystemExit("this is a rehearsal, whose times mean nothing; it does not belong in docs/")
+    groups = {name: rows for run in runs for name, rows in report.groups(run["results"]).items()}
+    results = [row for rows in groups.values() for row in rows]
     name = re.sub(r"\W+", "-", machine["name"] if machine["device"] == "cuda" else machine["device"]).lower()
-    page = folder / f"results-{name}.md"
-    chart(run, page.with_suffix(".png"))
-    head = f"# Results: {machine['name']}\n\n"
-    head += "Written by `python -m bench.publish`. [Benchmarks](benchmarks.md) gives the method.\n"
-    page.write_text(
-        f"{head}\n{report.markdown(run)}\n![The same times as a chart]({page.stem}.png)\n", encoding="utf-8"
-    )
-    return page
+    pages = []
+    for loading, stem in ((False, f"results-{name}"), (True, f"results-{name}-loading")):
+        if rows := [row for row in results if report.is_loading(row["group"]) == loading]:
+            pages.append(folder / f"{stem}.md")
+            _write_page(pages[-1], {"machine": machine, "results": rows}, with_chart=not loading)
+    return pages
+
+
+def _write_page(page: Path, run: dict[str, Any], with_chart: bool) -> None:
+    text = f"# Results: {run['machine']['name']}\n\n"
+    text += "Written by `python -m bench.publish`. [Benchmarks](benchmarks.md) gives the method.\n"
+    text += f"\n{report.markdown(run)}"
+    if with_chart:
+        chart(run, page.with_suffix(".png"))
+        text += f"\n![The same times as a chart]({page.stem}.png)\n"
+    page.write_text(text, encoding="utf-8")
 
 
 if __name__ == "__main__":
@@ -65,4 +73,4 @@ if __name__ == "__main__":
     parser.add_argument("files", type=Path, nargs="+")
     parser.add_argument("--folder", type=Path, default=DOCS)
     given = parser.parse_args()
-    print(publish(given.files, given.folder))
+    print(*publish(given.files, given.folder), sep="\n")

@@ -20,6 +20,11 @@ def table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *rows]) + "\n"
 
 
+def is_loading(group: str) -> bool:
+    """Building a feed has a page of its own."""
+    return group.startswith("loading ")
+
+
 def groups(results: list[Row]) -> dict[str, list[Row]]:
     return {name: [row for row in results if row["group"] == name] for name in (row["group"] for row in results)}
 
@@ -58,7 +63,9 @@ def markdown(run: dict[str, Any]) -> str:
     parts = [f"Measured on {machine['name']}, with {versions}.\n"]
     if machine["rehearsal"]:
         parts.append("**A rehearsal at toy sizes: these times mean nothing.**\n")
-    parts.append(table(["target", "set for", "goal", "measured", ""], [_target_row(target, run) for target in TARGETS]))
+    topics = {is_loading(row["group"]) for row in run["results"]} or {False}
+    targets = [target for target in TARGETS if is_loading(target.group) in topics]
+    parts.append(table(["target", "set for", "goal", "measured", ""], [_target_row(target, run) for target in targets]))
     for group, rows in groups(run["results"]).items():
         parts += [f"### {group[0].upper()}{group[1:]}\n", _group_table(rows)]
     return "\n".join(parts)

@@ -20,7 +20,7 @@ def test_publishing_shows_a_loss_as_a_loss_and_no_gpu_figure_from_a_cpu(tmp_path
     machine = {"device": "cpu", "name": "Some CPU", "versions": {}, "rehearsal": False}
     results = [{"group": "loss", "name": n, "unit": "call", "seconds": s} for n, s in (("fastfeed", 2), ("eager", 1))]
     (tmp_path / "a.json").write_text(json.dumps({"fastfeed": {"machine": machine, "results": results}}))
-    lines = publish.publish([tmp_path / "a.json"], tmp_path).read_text().splitlines()
+    lines = publish.publish([tmp_path / "a.json"], tmp_path)[0].read_text().splitlines()
     assert "| loss, against eager | CPU | 1.15x | 0.5x | **missed** |" in lines
     assert {line.split("|")[-2] for line in lines if "H100" in line} == {" unmeasured "}
     assert (tmp_path / "results-cpu.png").stat().st_size > 1000

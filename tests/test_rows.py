@@ -122,6 +122,9 @@ def test_the_turns_of_a_chat_are_never_parted():
     padded = {"input_ids": [[1, 2, 9, 3, 4, 9, 0]]}
     with pytest.warns(UserWarning, match="`position_ids`"):
         assert documents_in(FastFeed(padded, 1, eos_id=9, pad_id=0, pack=True)) == chat["input_ids"]
+    truncated = [[1, 2, 9, 3, 4, last] for last in (5, 6, 7)]
+    with pytest.warns(UserWarning, match="`position_ids`"):
+        assert documents_in(FastFeed(truncated, 1, eos_id=9, pack=True)) == truncated
     with no_warnings():
         whole = FastFeed(padded | {"position_ids": [range(7)]}, 1, eos_id=9, pad_id=0, pack=True)
         assert documents_in(whole) == chat["input_ids"]

@@ -12,6 +12,7 @@ from fastfeed.source.options import ReadOptions
 from fastfeed.source.revisions import Revision
 
 FULL = 0.9  # the share of real tokens from which rows count as packed already
+LOOKED_AT = 64  # rows
 
 
 def find(tokens: Tokens, options: ReadOptions) -> Tokens:
@@ -64,14 +65,15 @@ def part_at_end_of_text(found: Tokens, given: Tokens, options: ReadOptions) -> T
     """`found` is `given` without its padding.
 
     End-of-text inside a row may part two documents, or two turns of one chat. So rows are cut there only if they are
-    so full that `pack` could mean nothing else, and have no prompts. Otherwise the user is told.
+    so full that `pack` could mean nothing else, and show no sign of chats. Otherwise the user is told.
     """
     end = options.end_of_text
     if end is None or found.tokenizer or options.as_released:
         return found
     is_full = bool(given.common_length()) and len(found.ids) >= FULL * len(given.ids)
-    can_part = is_full and found.loss_mask is None
-    is_chat = found.loss_mask is not None or (not is_full and getattr(options.tokenizer, "chat_template", None))
+    is_packed = is_full and not _begin_alike(found)
+    can_part = is_packed and found.loss_mask is None
+    is_chat = found.loss_mask is not None or (not is_packed and getattr(options.tokenizer, "chat_template", None))
     if is_chat and options.eos_id is None:
         return found
     will_part = can_part and options.pack and options.eos_id is not None
@@ -90,6 +92,12 @@ def part_at_end_of_text(found: Tokens, given: Tokens, options: ReadOptions) -> T
             f"If those are separate documents, {cure}"
         )
     return found
+
+
+def _begin_alike(rows: Tokens) -> bool:
+    """Chats all begin with their template's first token, even where truncation has left them no padding."""
+    starts = rows.boundaries()[:-1][:LOOKED_AT]
+    return len(starts) > 2 and len({int(token) for start in starts for token in rows.ids[start : start + 1]}) == 1
 
 
 def join(shards: Sequence[Tokens]) -> Tokens:

@@ -67,8 +67,8 @@ class TokenBatches:
         if not labels:
             return zip(input_ids, shift_labels, strict=True)
         batches: list[dict[str, Any]] = [
-            {"input_ids": input_ids[step], "labels": labels[step], "shift_labels": shift_labels[step]}
-            for step in range(steps)
+            {"input_ids": ids, "labels": same_ids, "shift_labels": next_ids}
+            for ids, same_ids, next_ids in zip(input_ids, labels, shift_labels, strict=True)
         ]
         if positions:
             for batch, position_ids in zip(batches, positions, strict=True):

@@ -31,6 +31,7 @@ def hash_key(*values: int | str) -> int:
 @register_jitable
 def avalanche(x: Any) -> Any:
     """A 32-bit hash. Like `_permute`, it takes ints, int64 tensors, or numba's int64."""
+    x = x & LOW_32  # which also shows the compiler that 32-bit multiplications will do
     x = (x ^ (x >> 16)) * MULTIPLIERS[0] & LOW_32
     x = (x ^ (x >> 15)) * MULTIPLIERS[1] & LOW_32
     return x ^ (x >> 15)
@@ -49,16 +50,21 @@ def _round_keys(key: int) -> tuple[int, ...]:
 
 
 @register_jitable
-def _permute(x: Any, keys: tuple[int, ...], bits: int) -> Any:
+def _two_rounds(x: Any, first_key: int, second_key: int, bits: int) -> Any:
     low_bits = bits // 2
     low_mask = (1 << low_bits) - 1
     high_mask = (1 << (bits - low_bits)) - 1
-    high = x >> low_bits
     low = x & low_mask
-    for index in range(0, ROUNDS, 2):
-        high = high ^ (avalanche(low ^ keys[index]) & high_mask)
-        low = low ^ (avalanche(high ^ keys[index + 1]) & low_mask)
+    high = (x >> low_bits) ^ (avalanche(low ^ first_key) & high_mask)
+    low = low ^ (avalanche(high ^ second_key) & low_mask)
     return (high << low_bits) | low
+
+
+@register_jitable
+def _permute(x: Any, keys: tuple[int, ...], bits: int) -> Any:
+    for index in range(0, ROUNDS, 2):
+        x = _two_rounds(x, keys[index], keys[index + 1], bits)
+    return x
 
 
 @compiled
@@ -72,8 +78,13 @@ def _walk(out: np.ndarray, bits: int, key: int, samples: int, first: int, stride
         return 0
     flat = out.ravel()
     keys = _round_keys(key)
-    for at in range(len(flat)):  # apart from the walks, so that it vectorizes
-        flat[at] = FILLER if flat[at] == FILLER else _permute(flat[at], keys, bits)
+    for index in range(0, ROUNDS, 2):  # `_permute`, in the order of loops that vectorizes
+        first_key = keys[index]
+        second_key = keys[index + 1]
+        for at in range(len(flat)):
+            x = flat[at]
+            moved = _two_rounds(x, first_key, second_key, bits)
+            flat[at] = FILLER if x == FILLER else moved
     longest = 1
     for at in range(len(flat)):
         walked = 1

@@ -116,18 +116,13 @@ class FastPath:
 class Kernel(FastPath):
     """A Triton kernel, named as "module:function" so that Triton is imported only where it is used."""
 
-    def __init__(
-        self, name: str, launcher: str, reference: Function, trial: Trial, with_numba: Function | None = None
-    ) -> None:
+    def __init__(self, name: str, launcher: str, reference: Function, trial: Trial) -> None:
         def launch(*arguments: Any) -> Any:
             return pkgutil.resolve_name(launcher)(*arguments)
 
         super().__init__(f"{name} kernel", launch, reference, trial, toolchain.suits)
-        self._with_numba = with_numba
 
     def run(self, backend: Backend, device: torch.device, *arguments: Any) -> Any:
-        if self._with_numba and backend is Backend.NUMBA:
-            return self._with_numba(*arguments)
         if backend is Backend.TRITON:  # asked for by name, so its errors are the caller's to see
             return self.fast(*arguments)
         return super().run(backend, device, *arguments)
@@ -142,6 +137,14 @@ class Kernel(FastPath):
 
     def _general_cure(self) -> str:
         return toolchain.matching_triton()
+
+
+class FeedKernel(Kernel):
+    """The feed's kernels have a third version, for the CPU."""
+
+    def __init__(self, name: str, launcher: str, reference: Function, trial: Trial, with_numba: Function) -> None:
+        super().__init__(name, launcher, reference, trial)
+        self.with_numba = with_numba
 
 
 def is_checking() -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from numba.extending import register_jitable
 
-from fastfeed.backends.fast_paths import Function, Kernel
+from fastfeed.backends.fast_paths import FeedKernel, Function
 from fastfeed.backends.jit import compiled
 from fastfeed.backends.operands import Block
 from fastfeed.constants import FILLER, LOW_32, MULTIPLIERS, ROUNDS, UNSHUFFLED
@@ -95,20 +95,17 @@ def _walk(out: np.ndarray, bits: int, key: int, samples: int, first: int, stride
     return longest
 
 
-def _on_host(block: Block) -> tuple[np.ndarray, int]:
-    out = np.empty((block.steps, block.rows), np.int64)
-    return out, _walk(out, block.bits, block.key, block.samples, block.first, block.stride, block.end)
-
-
 def with_numba(block: Block, device: torch.device) -> torch.Tensor:
     """The sample in each of a block's rows, or FILLER: int64 [steps, rows]."""
-    samples, _ = _on_host(block)
+    samples = np.empty((block.steps, block.rows), np.int64)
+    _walk(samples, block.bits, block.key, block.samples, block.first, block.stride, block.end)
     return torch.from_numpy(samples)
 
 
 def with_torch(block: Block, device: torch.device) -> torch.Tensor:
     """The host works out how long the longest walk is, so it never has to ask the device."""
-    _, longest = _on_host(block)
+    on_host = np.empty((block.steps, block.rows), np.int64)
+    longest = _walk(on_host, block.bits, block.key, block.samples, block.first, block.stride, block.end)
     steps = torch.arange(block.steps, device=device)[:, None]
     position = block.first + steps * block.stride + torch.arange(block.rows, device=device)
     is_filler = position >= block.end
@@ -135,4 +132,4 @@ def _trial(shuffle: Function, device: torch.device) -> list[torch.Tensor]:
     return [shuffle(block, device) for block in blocks]
 
 
-SHUFFLE = Kernel("shuffle", "fastfeed.kernels.order:shuffle", with_torch, _trial, with_numba)
+SHUFFLE = FeedKernel("shuffle", "fastfeed.kernels.order:shuffle", with_torch, _trial, with_numba)

@@ -9,7 +9,7 @@ import torch
 
 from fastfeed.backends import Backend
 from fastfeed.backends.devices import CPU, free_bytes
-from fastfeed.backends.fast_paths import Kernel
+from fastfeed.backends.fast_paths import FeedKernel
 from fastfeed.feed.options import Options
 from fastfeed.notices import notice
 
@@ -29,11 +29,13 @@ class Placement:
     backend: Backend
     staged: bool = False  # whether a thread builds the batches on the host, and then sends them to the feed's device
 
-    def check(self, kernel: Kernel) -> None:
+    def check(self, kernel: FeedKernel) -> None:
         """Check it now, while the feed is being built, so that no batch has to wait for that."""
         kernel.is_trusted(self.backend, self.device)
 
-    def run(self, kernel: Kernel, *arguments: Any) -> Any:
+    def run(self, kernel: FeedKernel, *arguments: Any) -> Any:
+        if self.backend is Backend.NUMBA:
+            return kernel.with_numba(*arguments)
         return kernel.run(self.backend, self.device, *arguments)
 
 

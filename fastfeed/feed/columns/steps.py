@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from fastfeed.backends.fast_paths import Function, Kernel
+from fastfeed.backends.fast_paths import FeedKernel, Function
 from fastfeed.backends.operands import Field, Masker
 from fastfeed.feed.columns import with_numba, with_torch
 
@@ -32,5 +32,5 @@ def _mask_trial(mask: Function, device: torch.device) -> list[torch.Tensor]:
     return [ids, labels]
 
 
-TAKE = Kernel("column gather", "fastfeed.kernels.columns:take", with_torch.take, _take_trial, with_numba.take)
-MASK = Kernel("masking", "fastfeed.kernels.columns:mask", with_torch.mask, _mask_trial, with_numba.mask)
+TAKE = FeedKernel("column gather", "fastfeed.kernels.columns:take", with_torch.take, _take_trial, with_numba.take)
+MASK = FeedKernel("masking", "fastfeed.kernels.columns:mask", with_torch.mask, _mask_trial, with_numba.mask)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastfeed.backends.fast_paths import Function, Kernel
+from fastfeed.backends.fast_paths import FeedKernel, Function
 from fastfeed.backends.operands import BatchFormat, Corpus, Outputs, Samples
 from fastfeed.constants import FILLER
 from fastfeed.feed.order import Selection
@@ -44,7 +44,7 @@ def _trial(gather: Function, device: torch.device) -> list[torch.Tensor]:
     ]
 
 
-GATHER = Kernel("token gather", "fastfeed.kernels.gather:gather", with_torch.gather, _trial, with_numba.gather)
+GATHER = FeedKernel("token gather", "fastfeed.kernels.gather:gather", with_torch.gather, _trial, with_numba.gather)
 
 
 class TokenBatches:

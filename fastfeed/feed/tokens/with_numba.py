@@ -81,10 +81,11 @@ def _fill(
     skip = int(-np.intp(out.ctypes.data) % LINE // 8)
     size = len(chosen) * seq_len  # of one output
     for row in range(len(chosen)):
-        if starts is None and row + AHEAD < len(chosen):
-            address = np.intp(tokens.ctypes.data) + chosen[row + AHEAD] * seq_len * tokens.itemsize
-            for line in range(0, min(span * tokens.itemsize, PREFETCH_BYTES) + LINE, LINE):  # it starts inside a line
-                prefetch(address + line)
+        if starts is None:
+            for coming in range(row + AHEAD if row else 0, min(row + AHEAD + 1, len(chosen))):
+                address = np.intp(tokens.ctypes.data) + chosen[coming] * seq_len * tokens.itemsize
+                for line in range(0, min(span * tokens.itemsize, PREFETCH_BYTES) + LINE, LINE):  # it starts mid-line
+                    prefetch(address + line)
         sample = chosen[row]
         first_piece = sample
         end_piece = sample if sample == FILLER else sample + 1

@@ -9,7 +9,7 @@ import transformers
 
 pytest.importorskip("accelerate")
 
-from fastfeed import FastFeed, masked
+from fastfeed import FastFeed, by_length, masked
 from fastfeed.integrations.trainer import Seq2SeqTrainer
 from tests.oracles import IGNORE, column, error, weights
 from tests.trainers import DOCUMENTS, RECORDS, bert, build, gpt2, notices, trained, words
@@ -48,6 +48,29 @@ def test_the_causal_collator_leaves_the_end_of_a_text_that_is_padded_with_it(tmp
     batches = list(trainer.get_train_dataloader())
     assert column(batches, "labels") == [[5, 6, 100, IGNORE, IGNORE]]
     assert column(batches, "shift_labels") == [[6, 100, IGNORE, IGNORE, IGNORE]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pack", [False, True])
+def test_a_wrapper_of_the_causal_collator_only_pads(pack, tmp_path):
+    collator = transformers.DataCollatorForLanguageModeling(words(), mlm=False)
+    with notices() as said:
+        trained(tmp_path, gpt2(), FastFeed(DOCUMENTS, 4, pack=pack), data_collator=lambda rows: collator(rows))
+    assert ["only padded" in text for text in said] == [True]
+
+
+@pytest.mark.slow
+def test_the_causal_collator_gives_columns_their_labels(tmp_path):
+    options = {"settings": IN_ORDER, "data_collator": transformers.DataCollatorForLanguageModeling(words(), mlm=False)}
+    stock = trained(tmp_path, gpt2(), [{"input_ids": ids} for ids in DOCUMENTS], **options)
+    actual = trained(tmp_path, gpt2(), feed(by_length(DOCUMENTS)), **options)
+    assert error(weights(actual.model), weights(stock.model)) < 1e-6
+
+
+def test_python_floats_reach_the_model_as_a_collator_makes_them(tmp_path):
+    records = [{"input_ids": [1, 2], "labels": [0.5]}]
+    [batch] = build(tmp_path, bert(transformers.BertForSequenceClassification), feed(records)).get_train_dataloader()
+    assert batch["labels"].dtype == transformers.default_data_collator(records)["labels"].dtype
 
 
 def test_the_flattening_collator_is_harmless(tmp_path):

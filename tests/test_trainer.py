@@ -336,6 +336,48 @@ def test_reading_the_logits_of_a_fused_model_names_the_cure(logits, tmp_path, mo
     assert error(weights(trained(tmp_path, fuse(gpt2()), feed(), kind=HalvedOnFeeds).model), expected) < 1e-6
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["compute_loss", "training_step"])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_subclasss_edit_of_the_labels_takes_effect(method, in_place, tmp_path):
+    def editing(self, model, inputs, *args, **kwargs):
+        fill = torch.Tensor.masked_fill_ if in_place else torch.Tensor.masked_fill
+        inputs["labels"] = fill(inputs["labels"], inputs["labels"] < 30, IGNORE)
+        return getattr(super(type(self), self), method)(model, inputs, *args, **kwargs)
+
+    theirs, ours = (type("Editing", (base,), {method: editing}) for base in (transformers.Trainer, Trainer))
+    stock = trained(tmp_path, gpt2(), RECORDS, kind=theirs, settings=IN_ORDER, data_collator=padding())
+    actual = trained(tmp_path, fuse(gpt2()), feed(), kind=ours, settings=IN_ORDER)
+    assert error(weights(actual.model), weights(stock.model)) < 1e-5 and not actual.model._forward_pre_hooks
+
+
+@pytest.mark.slow
+def test_a_subclass_that_reads_the_attention_mask_is_given_a_cure_that_works(tmp_path):
+    class Reading(Trainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            return super().compute_loss(model, inputs, *args, **kwargs) * inputs["attention_mask"].max()
+
+    with pytest.raises(KeyError, match="as_columns"):
+        trained(tmp_path, gpt2(), feed(), kind=Reading)
+    stock = trained(tmp_path, gpt2(), RECORDS, settings=IN_ORDER, data_collator=padding())
+    actual = trained(tmp_path, gpt2(), feed(fastfeed.as_columns(RECORDS)), kind=Reading, settings=IN_ORDER)
+    assert error(weights(actual.model), weights(stock.model)) < 1e-6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("prepare", [fuse, lambda model: model], ids=["fused", "stock"])
+def test_prompt_tuning_trains_as_on_the_stock_trainer(prepare, tmp_path):
+    peft = pytest.importorskip("peft")
+
+    def tuned(model):
+        return peft.get_peft_model(model, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
+
+    stock = trained(tmp_path, tuned(gpt2()), RECORDS, settings=IN_ORDER, data_collator=padding())
+    actual = trained(tmp_path, tuned(prepare(gpt2())), feed(), settings=IN_ORDER)
+    prompts = [run.model.prompt_encoder["default"].embedding.weight for run in (actual, stock)]
+    assert error(*prompts) < 1e-6 < error(prompts[1], tuned(gpt2()).prompt_encoder["default"].embedding.weight)
+
+
 def test_a_subclasss_sampler_is_warned_of(tmp_path):
     class Sampled(Trainer):
         def _get_train_sampler(self, dataset=None):

@@ -11,7 +11,7 @@ import transformers
 
 from fastfeed.feed import FastFeed
 from fastfeed.integrations.accelerate import Loader
-from fastfeed.integrations.trainer import batches, collators, resume, settings
+from fastfeed.integrations.trainer import batches, collators, edited_labels, resume, settings
 from fastfeed.integrations.trainer.eval_loss import MeanOverTargets
 from fastfeed.models import counts, inside_peft
 from fastfeed.models.subclass import is_fused
@@ -28,7 +28,7 @@ READ_BATCHES = (
     "_prepare_inputs",
     "_set_signature_columns_if_needed",
 )
-NO_LOGITS = re.compile("NoneType|'logits'|tuple index")  # from `outputs.logits`, `outputs["logits"]` and `outputs[1]`
+NO_LOGITS = re.compile("NoneType|'logits'|tuple index|tensor of dimension 0")  # however a subclass asks for them
 
 
 class Trainer(transformers.Trainer):
@@ -52,7 +52,8 @@ class Trainer(transformers.Trainer):
         if isinstance(self.train_dataset, FastFeed):
             self._train_batch_size = self.train_dataset.batch_size  # where auto_find_batch_size starts
             self._saved_order = resume.saved_record(resume_from_checkpoint, self.train_dataset, self.args)
-        return super().train(resume_from_checkpoint, *args, **kwargs)
+        with self._following_labels():
+            return super().train(resume_from_checkpoint, *args, **kwargs)
 
     # Loaders
 
@@ -106,10 +107,15 @@ class Trainer(transformers.Trainer):
 
         collation = collators.edits_for(self.data_collator, contents, first_batch, self._warn)
         if not contents.causal:
-            return selection + collation
+            return selection + collation + batches.in_single_precision(self._bare_model)
         if self.compute_loss_func is not None:
             collation.append(batches.targets_within_rows)
-        return collation + selection  # they read `shift_labels`, which the model may not take
+        edits = collation + selection  # they read `shift_labels`, which the model may not take
+        if getattr(getattr(self.model, "active_peft_config", None), "is_prompt_learning", False):
+            edits.append(batches.without_targets)  # PEFT lengthens `labels` alone
+        if self._overrides(*READ_BATCHES):
+            edits.append(edited_labels.marked)
+        return edits
 
     def _column_selection(self) -> list[batches.Edit]:
         if self._overrides(*READ_BATCHES):
@@ -130,6 +136,19 @@ class Trainer(transformers.Trainer):
 
     # The loss
 
+    @contextlib.contextmanager
+    def _following_labels(self) -> Iterator[None]:
+        with contextlib.ExitStack() as hooks:
+            if self._feed_in_use is not None and self._overrides(*READ_BATCHES):
+                hook = self.model.register_forward_pre_hook(edited_labels.before_forward, with_kwargs=True)
+                hooks.enter_context(hook)
+            yield
+
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        if self._feed_in_use is None or not isinstance(inputs, dict) or not self._overrides(*READ_BATCHES):
+            return super()._prepare_inputs(inputs)
+        return edited_labels.marked(super()._prepare_inputs(edited_labels.followed(inputs)))  # it may move them
+
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
         items = super()._get_num_items_in_batch(batch_samples, device)
         if self._feed_in_use is None or not isinstance(items, torch.Tensor):
@@ -144,7 +163,7 @@ class Trainer(transformers.Trainer):
         smoother = self.label_smoother
         if self._feed_in_use is None or smoother is None or self.compute_loss_func or "shift_labels" not in inputs:
             return super().compute_loss(model, inputs, *args, **kwargs)
-        inputs = dict(inputs)
+        inputs = dict(edited_labels.followed(inputs))
         targets = inputs.pop("shift_labels")
 
         def smooth(outputs: Any, labels: torch.Tensor, shift_labels: bool = False, **options: Any) -> torch.Tensor:
@@ -157,15 +176,18 @@ class Trainer(transformers.Trainer):
         try:
             return super().training_step(model, inputs, *args, **kwargs)
         except (TypeError, AttributeError, KeyError, IndexError) as error:
-            if (
-                type(error).__module__ != "builtins"
-                or not NO_LOGITS.search(str(error))
-                or not is_fused(self._bare_model)
-            ):
+            if type(error).__module__ != "builtins":
+                raise
+            if error.args == ("attention_mask",) and self._feed_in_use and self._feed_in_use.contents().causal:
+                raise KeyError(
+                    "attention_mask: language-model batches are padded on the right, and carry none; "
+                    "to keep every column as it is, build the feed on as_columns(data)"
+                ) from error
+            if not (NO_LOGITS.search(str(error)) and is_fused(self._bare_model)):
                 raise
             raise type(error)(
                 f"{error}; was this for the logits? A fused model returns none when it is given labels; "
-                "call it with skip_logits=False, or leave out fuse()"
+                "call it with skip_logits=False and read `outputs.logits`, or leave out fuse()"
             ) from error
 
     def _track_num_input_tokens(self, inputs: Any) -> None:
@@ -181,7 +203,7 @@ class Trainer(transformers.Trainer):
     # Evaluation
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-        with _replaced(self, "_evaluating", dataloader):
+        with _replaced(self, "_evaluating", dataloader), self._following_labels():
             if not isinstance(dataloader, Loader):
                 return super().evaluation_loop(dataloader, *args, **kwargs)
             if self.args.world_size > 1 and self.gather_function == self.accelerator.gather:

@@ -52,3 +52,18 @@ def _name_labels(batch: Batch) -> Batch:
 
 def _only(names: Collection[str], batch: Batch) -> Batch:
     return {name: value for name, value in batch.items() if name in names}
+
+
+def without_targets(batch: Batch) -> Batch:
+    return {name: value for name, value in batch.items() if name != "shift_labels"}
+
+
+def in_single_precision(model: torch.nn.Module) -> list[Edit]:
+    """Collators turn a dataset's Python floats into float32, where a feed keeps them as float64."""
+    if any(parameter.dtype == torch.float64 for parameter in model.parameters()):
+        return []
+    return [_without_doubles]
+
+
+def _without_doubles(batch: Batch) -> Batch:
+    return {name: value.float() if value.dtype == torch.float64 else value for name, value in batch.items()}

@@ -34,6 +34,8 @@ def edits_for(collator: Any, contents: Contents, first_batch: Callable[[], Batch
     if kind is transformers.DataCollatorForLanguageModeling and contents.causal:
         tokenizer = collator.tokenizer
         return [] if tokenizer.pad_token_id is None else [functools.partial(_ignore_padding, tokenizer)]
+    if kind is transformers.DataCollatorForLanguageModeling:
+        return [*_padding(collator, contents, warn), functools.partial(_label_with_ids, collator.tokenizer)]
     _check_only_pads(collator, contents, first_batch(), warn)
     return []
 
@@ -84,6 +86,17 @@ def _ignore_padding(tokenizer: Any, batch: Batch) -> Batch:
     }
 
 
+def _label_with_ids(tokenizer: Any, batch: Batch) -> Batch:
+    """Labels that the data has are kept, as they are in language-model batches."""
+    if "labels" in batch:
+        return batch
+    ids = batch["input_ids"]
+    is_padding = batch["attention_mask"] == 0 if "attention_mask" in batch else torch.zeros_like(ids, dtype=torch.bool)
+    if tokenizer.pad_token_id is not None:
+        is_padding |= ids == tokenizer.pad_token_id
+    return batch | {"labels": ids.masked_fill(is_padding, IGNORE_INDEX)}
+
+
 def _check_masking(collator: Any, contents: Contents) -> None:
     probability = collator.mlm_probability
     if collator.whole_word_mask or (collator.mask_replace_prob, collator.random_replace_prob) != MASKED_SHARES:
@@ -108,7 +121,7 @@ def _check_only_pads(collator: Any, contents: Contents, batch: Batch, warn: Call
     )
     try:
         expected = _on_host(batch, contents)
-        changed = _changed(expected, _collate(collator, expected))
+        changed = _changed(expected, _collate(collator, expected, contents))
     except Exception as error:  # it is the user's code, on rows that it was not written for
         raise ValueError(f"data_collator={name} does not run on a feed, and failed on its rows; {cure}") from error
     if changed:
@@ -122,13 +135,26 @@ def _check_only_pads(collator: Any, contents: Contents, batch: Batch, warn: Call
 def _on_host(batch: Batch, contents: Contents) -> Batch:
     if contents.causal:
         mask = real_tokens(batch, contents.pad_id).long()
-        batch = {"input_ids": batch["input_ids"], "labels": batch["labels"], "attention_mask": mask}
+        labels = batch["labels"]
+        if contents.packed:  # the feed itself hides each document's first label
+            labels = batch["input_ids"].where((batch["position_ids"] == 0) & (mask == 1), labels)
+        batch = {"input_ids": batch["input_ids"], "labels": labels, "attention_mask": mask}
     return {name: value.cpu() for name, value in batch.items()}
 
 
-def _collate(collator: Any, batch: Batch) -> Mapping[str, Any]:
+def _collate(collator: Any, batch: Batch, contents: Contents) -> Mapping[str, Any]:
+    """A language-model dataset may have had no `labels`, and then its collator cannot pad them."""
+    try:
+        return _collate_columns(collator, batch, list(batch))
+    except ValueError:
+        if not contents.causal:
+            raise
+        return _collate_columns(collator, batch, [name for name in batch if name != "labels"])
+
+
+def _collate_columns(collator: Any, batch: Batch, names: list[str]) -> Mapping[str, Any]:
     """A dataset's rows hold lists or tensors, and a collator may take only one of the two."""
-    columns = {name: _unpadded(name, batch) for name in batch}
+    columns = {name: _unpadded(name, batch) for name in names}
     rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
     try:
         return collator([{name: value.tolist() for name, value in row.items()} for row in rows])

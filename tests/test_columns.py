@@ -299,3 +299,8 @@ def test_memory_is_reused_only_when_nothing_of_a_batch_is_left(monkeypatch):
     slivers = [x[1, :1].numpy() if step % 2 else x[1, :1].detach() for step, (x,) in enumerate(feed)]
     list(feed)
     assert [sliver.item() for sliver in slivers] == list(range(4, 64, 8))
+
+
+def test_a_table_prints_its_columns_and_what_is_left_out():
+    feed = FastFeed({"x": torch.zeros(5, 3), "ids": [[1], [2, 3], [1], [2], [3]]}, 2, drop_last=True, device="cpu")
+    assert "2 steps of 2, columns {x: [3], ids: [ragged], attention_mask: [ragged]}, 1 samples left out" in repr(feed)

@@ -148,6 +148,14 @@ def test_without_a_compiler_everything_works_with_one_warning(monkeypatch, said)
     assert ["apt install gcc" in message for message in said()] == [True] and not card.launches
 
 
+def test_a_compiler_named_by_cc_need_not_be_on_the_path(monkeypatch):
+    monkeypatch.setattr("shutil.which", lambda name: None)
+    monkeypatch.delenv("CC", raising=False)
+    assert toolchain.is_installed() and not toolchain.has_c_compiler()
+    monkeypatch.setenv("CC", "/opt/gcc/bin/gcc")
+    assert toolchain.has_c_compiler()
+
+
 def test_a_later_build_that_fails_falls_back_too(said):
     with Faulty(None, "launch") as card:
         use_every_kernel()
@@ -206,6 +214,12 @@ def test_a_widening_product_that_rounds_is_left_out(monkeypatch, said):
     with Card():
         test_loss.check(test_loss.fused, test_loss.problem(dtype=torch.float16), "cuda:0", 1e-3)
     assert ["fp16 product into fp32 gives other results" in message for message in said()] == [True]
+
+
+def test_a_result_of_another_shape_or_dtype_never_agrees():
+    ones = torch.ones(2, 2)
+    verdicts = [fast_paths._agrees(actual, ones) for actual in (ones.clone(), ones[:1], ones.double())]
+    assert verdicts == [True, False, False]
 
 
 def test_a_private_op_that_has_changed_is_left_out(monkeypatch, said):

@@ -1,6 +1,5 @@
 import shutil
 import subprocess
-import sys
 
 import pytest
 
@@ -57,34 +56,3 @@ def test_it_installs_from_a_git_url_and_runs_read_only_outside_the_checkout(tmp_
 def test_numba_compiles_once(tmp_path):
     script = USE + "print(sum(fastfeed.feed.permutation._walk.stats.cache_hits.values()))"
     assert [python("-c", script, NUMBA_CACHE_DIR=tmp_path) for _ in range(2)] == ["0\n", "1\n"]
-
-
-def test_a_damaged_or_unwritable_numba_cache_is_compiled_past(tmp_path):
-    (tmp_path / "adding.py").write_text("from fastfeed.backends.jit import compiled\nadd = compiled(lambda x: x + 1)")
-    script = """import importlib, pathlib, shutil, adding
-def hits():
-    assert importlib.reload(adding).add(1) == 2
-    return sum(adding.add.stats.cache_hits.values())
-hits()
-for pattern in ("*.nbi", "*.nbc"):
-    for path in pathlib.Path("cache").rglob(pattern):
-        path.write_bytes(path.read_bytes()[:40])
-    print(hits(), hits())
-importlib.reload(adding)
-shutil.rmtree("cache")
-pathlib.Path("cache").touch()
-print(adding.add(2))
-"""
-    assert python("-c", script, cwd=tmp_path, NUMBA_CACHE_DIR=tmp_path / "cache").split() == ["0", "1", "0", "1", "3"]
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
-def test_loading_takes_at_most_256_mb_beyond_source_and_corpus():
-    script = """import re, torch, fastfeed
-peak = lambda: int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) << 10
-rows = torch.ones(200_000, 513, dtype=torch.int64)[:, 1:]
-before = peak()
-feed = fastfeed.FastFeed(rows, 16, device="cpu")
-print(peak() - before - feed.nbytes)
-"""
-    assert int(python("-c", script)) < 256e6

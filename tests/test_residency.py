@@ -9,7 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from fastfeed import FastFeed
+from fastfeed import FastFeed, as_columns
 from fastfeed.feed import residency
 from tests import writers
 from tests.oracles import no_waits, numbered, plain
@@ -95,6 +95,13 @@ def test_a_file_that_changes_in_mid_pass_is_an_error_and_not_other_ids(path, mon
         file.write(bytes(1000)) if change == "rewritten" else file.truncate()
     with pytest.raises(OSError, match="rewritten, truncated or replaced"):
         list(batches)
+
+
+def test_a_mapped_column_that_is_served_in_another_dtype_keeps_its_values(path):
+    np.save(path, np.array([3, -1, 0, 70_000], np.int32))
+    table = {"input_ids": numbered(4), "label": np.load(path, mmap_mode="r")}
+    (batch,) = FastFeed(as_columns(table), 4, residency="host", shuffle=False, device="cpu")
+    assert batch["labels"].tolist() == [3, -1, 0, 70_000] and batch["labels"].dtype == torch.int64
 
 
 def test_a_map_outlives_a_file_that_is_replaced_or_deleted(path):

@@ -202,6 +202,13 @@ def test_truncating_away_a_whole_answer_is_counted():
         assert served(LONG, seq_len=10, overflow="error") == [[8, 9, 10], [3]]
 
 
+def test_a_row_too_long_for_a_launch_is_refused_with_a_cure_that_works():
+    row = np.zeros((1, (1 << 24) + 1), np.uint8)
+    with pytest.raises(ValueError, match="pass a seq_len up to 16,777,216"):
+        FastFeed(row, 1, device="cpu")
+    assert next(iter(FastFeed(row, 1, seq_len=8, device="cpu")))["input_ids"].shape == (1, 8)
+
+
 def test_overflow_reaches_documents_that_are_served_as_columns_and_is_refused_for_others():
     feed = FastFeed(by_length([list(range(1, 8)), [8, 9]]), 2, seq_len=3, overflow="truncate", shuffle=False)
     assert column(feed) == [[1, 2, 3], [8, 9, 0]]

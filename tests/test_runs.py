@@ -274,7 +274,6 @@ def test_a_resume_with_another_model_is_refused(run, resume, tiny_model, tmp_pat
     assert resume(run, "--steps", 9, "--model", shutil.copytree(tiny_model, tmp_path / "moved"))[::2] == (0, "")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("options", [("--batch-size", 2), ("--batch-size", 16), ("--accumulate", 3)])
 def test_a_resume_with_another_step_size_still_ends_with_its_last_epoch(train, resume, tmp_path, monkeypatch, options):
     assert train("--epochs", 2, out="whole")[0] == 0
@@ -286,7 +285,6 @@ def test_a_resume_with_another_step_size_still_ends_with_its_last_epoch(train, r
     assert checkpoint(tmp_path / "run")["feed"] == checkpoint(tmp_path / "whole")["feed"] | {"epoch": 2}
 
 
-@pytest.mark.slow
 def test_new_settings_for_a_run_that_has_ended_are_named(run, resume):
     assert resume(run)[::2] == (0, "")
     assert "--steps, --lr changed nothing; to train on, raise --steps" in resume(run, "--steps", 3, "--lr", 0)[2]
@@ -367,7 +365,6 @@ def test_a_second_run_on_one_folder_is_refused(run, train, tmp_path, monkeypatch
     assert train("--resume", out="busy")[0] == 0
 
 
-@pytest.mark.slow
 def test_ranks_refuse_resume_and_diverge_together(run):
     def torchrun(*options):
         launcher = ("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2")

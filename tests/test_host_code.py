@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fastfeed import FastFeed, backends, fuse
-from fastfeed.backends import Backend, devices, jit, toolchain
+from fastfeed.backends import Backend, devices, fast_paths, jit, toolchain
 from tests import test_fusion, test_loss
 from tests.oracles import no_waits, numbered, numbers, tiny_gpt2, tiny_llama
 
@@ -100,7 +100,13 @@ def test_out_dtype_is_used_only_where_it_exists(card, monkeypatch, capability, h
     from tests.gpusim import tensors
 
     calls, real = [], tensors.wide_product
-    monkeypatch.setattr(tensors, "wide_product", lambda *args: calls.append(args[1]) or real(*args))
+
+    def counted(*args):
+        if not fast_paths.is_checking():  # whichever test comes first also runs the first-use check
+            calls.append(args[1])
+        return real(*args)
+
+    monkeypatch.setattr(tensors, "wide_product", counted)
     card(capability=capability, memory=1 << 19)  # so small that the rows take two chunks
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr("fastfeed.loss.rows.loss_backend", lambda *args: Backend.TORCH)

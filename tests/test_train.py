@@ -189,6 +189,7 @@ def test_data_that_does_not_suit_the_model_is_refused_before_training(command, t
 
 @pytest.mark.slow
 def test_compile_gives_the_eager_weights(train, tmp_path, monkeypatch):
+    torch.compiler.reset()  # or the shapes of an earlier test's model would cause a second compile
     backend = CompileCounterWithBackend("aot_eager")
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
     assert train("--steps", 3, "--compile")[0] == train("--steps", 3, out="eager")[0] == 0

@@ -58,8 +58,8 @@ class Joined:
 
     def __getitem__(self, span: slice) -> np.ndarray:
         start, stop, _ = span.indices(len(self))
-        first = int(self._offsets.searchsorted(start, "right")) - 1
-        edges = self._offsets[first : int(self._offsets.searchsorted(stop)) + 1].tolist()
+        first, end = spans_touched(self._offsets, start, stop)
+        edges = self._offsets[first : end + 1].tolist()
         pieces = [
             self._read(run, max(start - low, 0), min(stop, high) - low)
             for run, (low, high) in enumerate(pairwise(edges), first)
@@ -117,6 +117,13 @@ def extents(flags: Sliceable, offsets: np.ndarray) -> Extents:
     return Extents(starts, stops, counts)
 
 
+def spans_touched(offsets: np.ndarray, start: int, stop: int) -> tuple[int, int]:
+    """Positions `start:stop` lie in spans `first:end`, where span i begins at `offsets[i]`."""
+    first = int(offsets.searchsorted(start, "right")) - 1
+    end = int(offsets.searchsorted(stop))
+    return first, end
+
+
 class Selected:
     """Ascending, disjoint spans of `part`, end to end. Span i starts at `starts[i]` there and `offsets[i]` here."""
 
@@ -132,8 +139,7 @@ class Selected:
         start, stop, _ = span.indices(len(self))
         if start >= stop:
             return self._part[:0]
-        first = self._offsets.searchsorted(start, "right") - 1
-        end = self._offsets.searchsorted(stop)
+        first, end = spans_touched(self._offsets, start, stop)
         if end == first + 1:
             shift = int(self._starts[first] - self._offsets[first])
             return self._part[start + shift : stop + shift]

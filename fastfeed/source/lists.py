@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from fastfeed.source.arrays import Array, Raveled, to_numpy
-from fastfeed.source.flat import Sliceable, check_int64, chunks, joined, offsets_of
+from fastfeed.source.flat import Sliceable, check_int64, chunks, joined, offsets_of, spans_touched
 
 NUMBERS = "biufc"  # numpy's kinds
 
@@ -68,9 +68,9 @@ class _Listed:
         start, stop, _ = span.indices(len(self))
         if start >= stop:
             return np.empty(0, self._dtype)
-        first = int(self._offsets.searchsorted(start, "right")) - 1
-        last = int(self._offsets.searchsorted(stop)) - 1
-        rows = list(self._rows[first : last + 1])
+        first, end = spans_touched(self._offsets, start, stop)
+        last = end - 1
+        rows = list(self._rows[first:end])
         if first == last:
             rows[0] = rows[0][start - self._offsets[first] : stop - self._offsets[first]]
         else:

@@ -7,7 +7,7 @@ import numpy as np
 
 from fastfeed.backends.intrinsics import LINE, copy_bytes, prefetch
 from fastfeed.backends.jit import compiled
-from fastfeed.source.flat import offsets_of
+from fastfeed.source.flat import offsets_of, spans_touched
 
 AHEAD = 8  # rows: each read misses the cache, and this many can be on their way at once
 
@@ -36,8 +36,7 @@ class Picked:
         start, stop, _ = span.indices(len(self))
         out = np.empty(max(stop - start, 0), self._arrays[0].dtype)
         if len(out):
-            first = int(self._offsets.searchsorted(start, "right")) - 1
-            end = int(self._offsets.searchsorted(stop))
+            first, end = spans_touched(self._offsets, start, stop)
             sources = _addresses_of(self._starts[first:end], self._edges, self._addresses, out.itemsize)
             _copy_rows(out, sources, self._offsets[first : end + 1] - start)
         return out

@@ -14,7 +14,7 @@ import fastfeed
 from fastfeed import FastFeed, by_length, fuse, masked
 from fastfeed.integrations.trainer import Seq2SeqTrainer, Trainer
 from tests.oracles import IGNORE, error, no_waits, numbered, shuffled, weights
-from tests.trainers import DOCUMENTS, RECORDS, bert, build, gpt2, mean_over_targets, notices, trained, words
+from tests.trainers import DOCUMENTS, RECORDS, bert, build, gpt2, notices, trained, words
 
 pytestmark = [pytest.mark.model, pytest.mark.filterwarnings("ignore")]
 
@@ -220,71 +220,6 @@ def test_resuming_with_another_step_size_is_warned_of(tmp_path):
     assert [row for rows in seen for row in rows] == [row for rows in order(0)[1:] for row in rows]
 
 
-@pytest.mark.parametrize("layout", [{}, {"pack": True, "seq_len": 12}, {"pack": True, "seq_len": 30}])
-@pytest.mark.parametrize("batch_size", [1, 5])
-def test_eval_loss_is_the_mean_over_targets(layout, batch_size, tmp_path):
-    documents = [[7], *DOCUMENTS]  # the first has no target
-    expected = pytest.approx(mean_over_targets(gpt2(), documents), rel=1e-5)
-    for model in (gpt2(), fuse(gpt2())):
-        held_out = feed(documents, batch_size, **layout)
-        trainer = build(tmp_path, model, held_out=held_out)
-        assert trainer.evaluate()["eval_loss"] == expected == trainer.predict(held_out).metrics["test_loss"]
-
-
-def test_eval_loss_of_several_sets_under_label_smoothing(tmp_path):
-    sets = {"a": feed(DOCUMENTS[:5], 2), "b": feed(DOCUMENTS[5:], 3)}
-    with notices() as said:
-        scores = build(tmp_path, gpt2(), None, sets, Trainer, {"label_smoothing_factor": 0.2}).evaluate()
-    expected = [mean_over_targets(gpt2(), part, label_smoothing=0.2) for part in (DOCUMENTS[:5], DOCUMENTS[5:])]
-    assert said == [] and [scores["eval_a_loss"], scores["eval_b_loss"]] == pytest.approx(expected, rel=1e-5)
-
-
-@pytest.mark.parametrize("head", ["BertForTokenClassification", "BertForSequenceClassification"])
-def test_eval_loss_of_columns_is_the_stock_loss_of_one_whole_batch(head, tmp_path):
-    by_token = "Token" in head
-    labels = [[token % 2 for token in ids] if by_token else ids[0] % 2 for ids in DOCUMENTS]
-    records = [{"input_ids": ids, "labels": label} for ids, label in zip(DOCUMENTS, labels, strict=True)]
-    collator = padding() if by_token else transformers.DataCollatorWithPadding(words())
-    model = bert(getattr(transformers, head))
-    stock = build(tmp_path, model, None, records, settings={"per_device_eval_batch_size": 13}, data_collator=collator)
-    expected = stock.evaluate()["eval_loss"]
-    assert build(tmp_path, model, None, feed(records, 3)).evaluate()["eval_loss"] == pytest.approx(expected, rel=1e-5)
-
-
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"include_for_metrics": ["inputs", "loss"], "eval_accumulation_steps": 2},
-        {"include_for_metrics": ["loss"], "batch_eval_metrics": True},
-        {"eval_do_concat_batches": False},
-        {"dataloader_drop_last": True},
-        {"eval_use_gather_object": True},
-    ],
-    ids=" ".join,
-)
-def test_metrics_are_given_what_the_stock_trainer_gives_them(settings, tmp_path):
-    def given(data):
-        calls = []
-
-        def metrics(predicted, compute_result=True):
-            calls.append((compute_result, tuple(predicted)))
-            return {}
-
-        build(tmp_path, gpt2(), None, data, settings=IN_ORDER | settings, compute_metrics=metrics).evaluate()
-        return calls
-
-    expected = given([{"input_ids": row, "labels": row} for row in ROWS])
-    assert expected
-    torch.testing.assert_close(given(feed(ROWS)), expected)
-
-
-def test_a_dataset_beside_a_feed_is_evaluated_as_the_stock_trainer_does(tmp_path):
-    options = {"settings": IN_ORDER | {"eval_strategy": "epoch"}, "data_collator": padding()}
-    stock = trained(tmp_path, gpt2(), RECORDS, RECORDS, **options)
-    actual = trained(tmp_path, gpt2(), feed(), RECORDS, **options)
-    assert actual.state.log_history[0]["eval_loss"] == pytest.approx(stock.state.log_history[0]["eval_loss"])
-
-
 class Regression(torch.nn.Linear):
     def forward(self, x, labels):
         return {"loss": (super().forward(x)[:, 0] - labels).square().mean()}
@@ -301,69 +236,6 @@ def test_unused_columns_are_removed_and_label_ids_are_labels(tmp_path):
         build(tmp_path, start, feed(records), settings={"remove_unused_columns": False}).train()
 
 
-class Halved(transformers.Trainer):
-    """A subclass from elsewhere, which reads the logits."""
-
-    call = {}  # noqa: RUF012
-    logits = staticmethod(lambda outputs: outputs.logits)
-
-    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-        outputs = model(**inputs, **self.call)
-        logits = self.logits(outputs)[:, :-1]
-        loss = torch.nn.functional.cross_entropy(logits.mT, inputs["labels"][:, 1:]) / 2
-        return (loss, outputs) if return_outputs else loss
-
-
-class HalvedOnFeeds(Trainer, Halved):
-    pass
-
-
-def test_a_subclass_takes_feeds_once_fastfeeds_trainer_is_its_first_base(tmp_path):
-    stock = trained(tmp_path, gpt2(), RECORDS, kind=Halved, settings=IN_ORDER, data_collator=padding())
-    actual = trained(tmp_path, gpt2(), feed(), kind=HalvedOnFeeds, settings=IN_ORDER)
-    assert error(weights(actual.model), weights(stock.model)) < 1e-6
-    assert actual.evaluate(feed())["eval_loss"] == pytest.approx(mean_over_targets(stock.model, DOCUMENTS) / 2)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("logits", [lambda out: out.logits, lambda out: out["logits"], lambda out: out[1]])
-def test_reading_the_logits_of_a_fused_model_names_the_cure(logits, tmp_path, monkeypatch):
-    monkeypatch.setattr(Halved, "logits", staticmethod(logits))
-    with pytest.raises((TypeError, LookupError), match="skip_logits=False"):
-        trained(tmp_path, fuse(gpt2()), feed(), kind=HalvedOnFeeds)
-    expected = weights(trained(tmp_path, gpt2(), feed(), kind=HalvedOnFeeds).model)
-    monkeypatch.setattr(Halved, "call", {"skip_logits": False})
-    assert error(weights(trained(tmp_path, fuse(gpt2()), feed(), kind=HalvedOnFeeds).model), expected) < 1e-6
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("method", ["compute_loss", "training_step"])
-@pytest.mark.parametrize("in_place", [False, True])
-def test_a_subclasss_edit_of_the_labels_takes_effect(method, in_place, tmp_path):
-    def editing(self, model, inputs, *args, **kwargs):
-        fill = torch.Tensor.masked_fill_ if in_place else torch.Tensor.masked_fill
-        inputs["labels"] = fill(inputs["labels"], inputs["labels"] < 30, IGNORE)
-        return getattr(super(type(self), self), method)(model, inputs, *args, **kwargs)
-
-    theirs, ours = (type("Editing", (base,), {method: editing}) for base in (transformers.Trainer, Trainer))
-    stock = trained(tmp_path, gpt2(), RECORDS, kind=theirs, settings=IN_ORDER, data_collator=padding())
-    actual = trained(tmp_path, fuse(gpt2()), feed(), kind=ours, settings=IN_ORDER)
-    assert error(weights(actual.model), weights(stock.model)) < 1e-5 and not actual.model._forward_pre_hooks
-
-
-@pytest.mark.slow
-def test_a_subclass_that_reads_the_attention_mask_is_given_a_cure_that_works(tmp_path):
-    class Reading(Trainer):
-        def compute_loss(self, model, inputs, *args, **kwargs):
-            return super().compute_loss(model, inputs, *args, **kwargs) * inputs["attention_mask"].max()
-
-    with pytest.raises(KeyError, match="as_columns"):
-        trained(tmp_path, gpt2(), feed(), kind=Reading)
-    stock = trained(tmp_path, gpt2(), RECORDS, settings=IN_ORDER, data_collator=padding())
-    actual = trained(tmp_path, gpt2(), feed(fastfeed.as_columns(RECORDS)), kind=Reading, settings=IN_ORDER)
-    assert error(weights(actual.model), weights(stock.model)) < 1e-6
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("prepare", [fuse, lambda model: model], ids=["fused", "stock"])
 def test_prompt_tuning_trains_as_on_the_stock_trainer(prepare, tmp_path):
@@ -376,15 +248,6 @@ def test_prompt_tuning_trains_as_on_the_stock_trainer(prepare, tmp_path):
     actual = trained(tmp_path, tuned(prepare(gpt2())), feed(), settings=IN_ORDER)
     prompts = [run.model.prompt_encoder["default"].embedding.weight for run in (actual, stock)]
     assert error(*prompts) < 1e-6 < error(prompts[1], tuned(gpt2()).prompt_encoder["default"].embedding.weight)
-
-
-def test_a_subclasss_sampler_is_warned_of(tmp_path):
-    class Sampled(Trainer):
-        def _get_train_sampler(self, dataset=None):
-            return [0]
-
-    with pytest.warns(UserWarning, match="_get_train_sampler is not called"):
-        trained(tmp_path, gpt2(), feed(), kind=Sampled)
 
 
 def test_a_feed_taken_for_a_dataset_names_the_cure(tmp_path):

@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Iterator
 from contextvars import ContextVar
 
+PASSED_THROUGH = ("fastfeed", "contextlib", "torch", "peft")  # packages between the user's line and a notice
+
 _held: ContextVar[list[str] | None] = ContextVar("held", default=None)
 
 
@@ -16,7 +18,7 @@ def notice(message: str) -> None:
         return
     frame = inspect.currentframe()
     level = 1
-    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in ("fastfeed", "contextlib"):
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in PASSED_THROUGH:
         frame = frame.f_back
         level += 1
     warnings.warn(message, stacklevel=level)

@@ -11,16 +11,45 @@ from fastfeed.backends.operands import Rows
 
 VECTOR = tl.constexpr(8)  # logits in a 128-bit access at 16 bits each; fp32 makes two accesses of them
 LOWEST = tl.constexpr(-3.4028234663852886e38)  # a finite start for the maximum, since -inf minus -inf is NaN
+SERIES_BELOW = tl.constexpr(0.09)  # of x squared: up to here, five terms of tanh's series are exact in fp32
 WARP_BYTES = 1024  # two 128-bit loads a thread; more spills registers in fp32
 MAX_WARPS = 16  # wide programs keep few rows in flight, so that the second read of one should hit L2
 
 
 @triton.jit
-def _load(logits: tl.tensor, bias: tl.tensor, at: tl.tensor, column: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """Near 0 the exponential form cancels, and the card's own tanh has only 11 bits."""
+    square = x * x
+    series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
+    return tl.where(square < SERIES_BELOW, series, 1 - 2 / (tl.exp(2 * x) + 1))
+
+
+@triton.jit
+def _load(
+    logits: tl.tensor,
+    bias: tl.tensor,
+    factor: tl.tensor,
+    softcap: tl.tensor,
+    at: tl.tensor,
+    column: tl.tensor,
+    mask: tl.tensor,
+) -> tl.tensor:
     x = tl.load(logits + at, mask=mask, other=0.0).to(tl.float32)
     if bias is not None:
         x += tl.load(bias + column, mask=mask, other=0.0)
+    if factor is not None:
+        x *= factor
+    if softcap is not None:
+        x = softcap * _tanh(x * (1 / softcap))
     return tl.where(mask, x, float("-inf"))
+
+
+@triton.jit
+def _through_softcap(gradient: tl.tensor, capped: tl.tensor, softcap: tl.tensor) -> tl.tensor:
+    if softcap is not None:
+        squashed = capped * (1 / softcap)
+        gradient *= tl.maximum(1 - squashed * squashed, 0.0)  # an ignored row holds -inf
+    return gradient
 
 
 @triton.jit(do_not_specialize=["ignore_index"], do_not_specialize_on_alignment=["targets", "losses", "hits", "weights"])
@@ -36,6 +65,8 @@ def cross_entropy_rows(
     smoothing: tl.float32,
     z_loss: tl.float32,
     gain: tl.float32,
+    factor: tl.tensor,
+    softcap: tl.tensor,
     VOCAB: tl.constexpr,
     WIDTH: tl.constexpr,
     SMOOTH: tl.constexpr,
@@ -65,9 +96,9 @@ def cross_entropy_rows(
     counted = target != ignore_index
     known = (target >= 0) & (target < VOCAB)
     target = tl.where(known, target, 0).to(tl.int32)
-    wanted = _load(logits, bias, start + target, target, counted)
+    wanted = _load(logits, bias, factor, softcap, start + target, target, counted)
 
-    edge_x = _load(logits, bias, start + edge, edge, in_edge & counted)
+    edge_x = _load(logits, bias, factor, softcap, start + edge, edge, in_edge & counted)
     peak = tl.maximum(tl.max(edge_x), LOWEST)
     mass = tl.sum(tl.exp(edge_x - peak))
     if SMOOTH:
@@ -76,7 +107,7 @@ def cross_entropy_rows(
         earlier = tl.max(tl.where(edge < target, edge_x, float("-inf")))
     for offset in range(0, VOCAB, COLUMNS):
         index = offset + tl.arange(0, COLUMNS)
-        x = _load(logits, bias, body_start + index, head + index, (index < body) & counted)
+        x = _load(logits, bias, factor, softcap, body_start + index, head + index, (index < body) & counted)
         higher = tl.maximum(peak, tl.max(x))
         mass = mass * tl.exp(peak - higher) + tl.sum(tl.exp(x - higher))
         peak = higher
@@ -107,13 +138,13 @@ def cross_entropy_rows(
         share = scale * stretch / mass
         hit = scale * (1 - smoothing)
         floor = scale * smoothing / VOCAB
-        edge_x = tl.exp(edge_x - peak) * share - tl.where(edge == target, hit + floor, floor)
-        tl.store(gradient + start + edge, edge_x, mask=in_edge)
+        edge_slope = tl.exp(edge_x - peak) * share - tl.where(edge == target, hit + floor, floor)
+        tl.store(gradient + start + edge, _through_softcap(edge_slope, edge_x, softcap), mask=in_edge)
         for offset in range(0, VOCAB, COLUMNS):
             index = offset + tl.arange(0, COLUMNS)
-            x = _load(logits, bias, body_start + index, head + index, (index < body) & counted)
-            x = tl.exp(x - peak) * share - tl.where(head + index == target, hit + floor, floor)
-            tl.store(gradient + body_start + index, x, mask=index < body)
+            x = _load(logits, bias, factor, softcap, body_start + index, head + index, (index < body) & counted)
+            slope = tl.exp(x - peak) * share - tl.where(head + index == target, hit + floor, floor)
+            tl.store(gradient + body_start + index, _through_softcap(slope, x, softcap), mask=index < body)
 
 
 def run(rows: Rows) -> None:
@@ -131,7 +162,9 @@ def run(rows: Rows) -> None:
             rows.options.ignore_index,
             rows.options.label_smoothing,
             rows.options.z_loss,
-            rows.gain,
+            rows.gain * rows.options.logit_scale,
+            None if rows.options.logit_scale == 1 else rows.options.logit_scale,
+            rows.options.softcap,
             VOCAB=rows.vocab,
             WIDTH=width,
             SMOOTH=rows.options.label_smoothing > 0,

@@ -71,7 +71,7 @@ def head(count=8192, ignore=-100, dtype=torch.bfloat16, vocab=50257, options=Fal
     hidden, weight = meta(count, 768, dtype=torch.float32), meta(vocab, 768, dtype=torch.float32)
     bias, weights = (meta(size, dtype=torch.float32) if options else None for size in (vocab, count))
     targets = meta(count + 1)[count % 2 :][:count]
-    extras = {"label_smoothing": 0.1, "z_loss": 1e-4, "return_accuracy": True} if options else {}
+    extras = {"label_smoothing": 0.1, "z_loss": 1e-4, "return_accuracy": True, "softcap": 30.0, "logit_scale": 0.5}
     run_op(
         linear.op,
         hidden,
@@ -83,7 +83,7 @@ def head(count=8192, ignore=-100, dtype=torch.bfloat16, vocab=50257, options=Fal
         dtype,
         None,
         ignore_index=ignore,
-        **extras,
+        **extras if options else {},
     )
 
 

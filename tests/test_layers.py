@@ -5,7 +5,18 @@ import ast
 from tests.processes import ROOT
 
 FLOORS = [
-    {"arguments", "atomic", "backends", "constants", "kernels", "launcher", "notices", "pretrained", "progress"},
+    {
+        "arguments",
+        "atomic",
+        "backends",
+        "constants",
+        "hints",
+        "kernels",
+        "launcher",
+        "notices",
+        "pretrained",
+        "progress",
+    },
     {"source", "loss"},
     {"feed", "models"},
     {"integrations", "watching"},

@@ -38,8 +38,9 @@ def differentiate(function, inputs, device, after=lambda loss: loss, **options):
 
 
 def check(function, inputs, device, tolerance=2e-5, after=lambda loss: loss, **options):
-    def reference(hidden, weight, targets, bias=None, z_loss=0, **options):
-        logits = F.linear(hidden, weight, bias)
+    def reference(hidden, weight, targets, bias=None, z_loss=0, softcap=None, logit_scale=1, **options):
+        logits = F.linear(hidden, weight, bias) * logit_scale
+        logits = softcap * torch.tanh(logits / softcap) if softcap else logits
         loss = F.cross_entropy(logits.flatten(0, -2), targets.flatten().long(), **options)
         if z_loss:
             extra = z_loss * logits.logsumexp(-1).square() * (targets != IGNORE)
@@ -231,6 +232,10 @@ def test_the_modules_pass_their_settings_on():
         ({"reduction": "avg"}, "reduction"),
         ({"label_smoothing": 2}, "label_smoothing"),
         ({"z_loss": -1}, "z_loss"),
+        ({"softcap": 0}, "softcap"),
+        ({"softcap": -1.0}, "softcap"),
+        ({"logit_scale": float("nan")}, "logit_scale"),
+        ({"logit_scale": torch.ones(())}, "logit_scale is a tensor"),
         ({"memory_budget": 100}, "pass 512 or more"),
         ({"backend": "numba"}, "backend"),
     ],
@@ -246,6 +251,14 @@ def test_z_loss_sees_the_logits_as_they_are(device, loss_of, reduction, dtype):
     inputs = problem(dtype=dtype) | {"bias": (torch.randn(77) + 3).to(dtype)}
     inputs["weight"] += 0.25  # an offset that centring would hide
     check(loss_of, inputs, device, TOLERANCE[dtype], torch.sum, reduction=reduction, z_loss=0.3, label_smoothing=0.1)
+
+
+@pytest.mark.parametrize(("softcap", "scale"), [(None, 0.25), (2.0, 1.0), (3.0, -1.5), (1e5, 2.0)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_softcap_and_scale_come_after_the_bias(device, loss_of, softcap, scale, dtype):
+    inputs = problem(dtype=dtype) | {"bias": (torch.randn(77) + 1).to(dtype)}
+    inputs["weight"] += 0.25  # an offset that centring would hide
+    check(loss_of, inputs, device, TOLERANCE[dtype], softcap=softcap, logit_scale=scale, label_smoothing=0.1)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])

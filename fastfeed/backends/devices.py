@@ -60,3 +60,9 @@ def free_bytes(device: torch.device) -> int | None:
 def launch_on(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Triton launches on the current card, whichever one its tensors are on: make that `device`."""
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether work on `device` is being recorded into a CUDA graph."""
+    with launch_on(device):
+        return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fastfeed.backends import SWITCH, Backend, toolchain
-from fastfeed.backends.devices import CPU, launch_on
+from fastfeed.backends.devices import CPU, is_capturing
 from fastfeed.notices import notice
 
 Function = Callable[..., Any]
@@ -68,7 +68,7 @@ class FastPath:
         """Whether to take the fast path. Only the first call for a device waits for it."""
         if backend is not Backend.AUTO or not self.suits(device):
             return False
-        if device not in self.verdicts and _is_capturing(device):
+        if device not in self.verdicts and is_capturing(device):
             failure: Failure | None = Failure(
                 "cannot be checked during a graph capture", "run one step before the capture, as torch advises"
             )
@@ -81,7 +81,7 @@ class FastPath:
     def check(self, device: torch.device) -> Failure | None:
         """What is wrong with the fast path on `device`, if anything. It is tried once a process."""
         if device not in self.verdicts:
-            with _lock, _checking(device):
+            with _lock, checking(device):
                 self.verdicts[device] = self._try(device)
         return self.verdicts[device]
 
@@ -152,13 +152,9 @@ def is_checking() -> bool:
     return getattr(_thread, "checking", False)
 
 
-def _is_capturing(device: torch.device) -> bool:
-    with launch_on(device):
-        return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
 @contextlib.contextmanager
-def _checking(device: torch.device) -> Iterator[None]:
+def checking(device: torch.device) -> Iterator[None]:
+    """Around a check before first use, which may wait for the device."""
     with contextlib.ExitStack() as undo:
         undo.callback(setattr, _thread, "checking", is_checking())
         _thread.checking = True

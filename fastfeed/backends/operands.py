@@ -118,7 +118,13 @@ class BatchFormat:
     @functools.cached_property
     def size(self) -> int:
         """The tensors in a batch."""
-        return sum(place is not None for place in self.outputs)
+        return len(self.keys)
+
+    @functools.cached_property
+    def keys(self) -> tuple[str, ...]:
+        """The tensors' names, in the buffer's order."""
+        places = {name: place for name, place in self.outputs._asdict().items() if place is not None}
+        return tuple(sorted(places, key=places.__getitem__))
 
 
 @dataclass(frozen=True)
@@ -157,11 +163,16 @@ class LossOptions(NamedTuple):
     return_accuracy: bool = False
     reduction: str = "mean"
     backend: str = "auto"
+    softcap: float | None = None
+    logit_scale: float = 1.0
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Rows of logits. gradient[i] = gain * weights[i] * d losses[i] / d logits[i]. Both are 0 for an ignored row."""
+    """Rows of logits, before their bias, scale and softcap.
+
+    gradient[i] = gain * weights[i] * d losses[i] / d logits[i]. Both are 0 for an ignored row.
+    """
 
     logits: torch.Tensor  # [N, width], contiguous; columns from `vocab` on are padding
     vocab: int

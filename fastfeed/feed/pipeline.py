@@ -11,6 +11,7 @@ from fastfeed.backends.operands import Block
 from fastfeed.feed.order import Order, Selection
 from fastfeed.feed.residency import Placement
 from fastfeed.feed.schedule import Tail
+from fastfeed.hints import Hint
 
 
 class Filled(NamedTuple):
@@ -19,6 +20,7 @@ class Filled(NamedTuple):
     block: Block
     buffers: dict[Any, torch.Tensor]  # by the column that each holds; tokens have one, under None
     widths: dict[Any, list[int]] | None = None  # for each ragged buffer, the longest row of each batch
+    hint: Hint | None = None
 
 
 class Gather(Protocol):

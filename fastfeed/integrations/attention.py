@@ -1,5 +1,5 @@
 """A name that released pickles of fused models hold."""
 
-from fastfeed.models.attention import drop_marker
+from fastfeed.models.attention.masks import drop_marker
 
 __all__ = ["drop_marker"]

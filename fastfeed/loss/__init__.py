@@ -27,6 +27,8 @@ def linear_cross_entropy(
     z_loss: float = 0.0,
     return_accuracy: bool = False,
     memory_budget: int | None = None,
+    softcap: float | None = None,
+    logit_scale: float = 1.0,
 ) -> Any:
     """`F.cross_entropy(F.linear(hidden, weight, bias), targets)`, without ever holding all the logits.
 
@@ -36,6 +38,7 @@ def linear_cross_entropy(
 
     `z_loss` adds that factor times each row's squared log-sum-exp. With `return_accuracy` the result is
     `(loss, share of targets that have the largest logit)`. `memory_budget` is the bytes of logits held at once.
+    The logits are `softcap * tanh(logit_scale * (hidden @ weight.T + bias) / softcap)`.
     """
     options = checked_options(
         ignore_index=ignore_index,
@@ -44,6 +47,8 @@ def linear_cross_entropy(
         return_accuracy=return_accuracy,
         reduction=reduction,
         backend=backend,
+        softcap=softcap,
+        logit_scale=logit_scale,
     )
     flat_targets = _flat_targets(targets, hidden, "hidden", weight=weight, bias=bias)
     if weight.ndim != 2 or weight.shape[1] != hidden.shape[-1] or weight.shape[0] == 0:
@@ -77,6 +82,8 @@ def cross_entropy(
     backend: str = "auto",
     z_loss: float = 0.0,
     return_accuracy: bool = False,
+    softcap: float | None = None,
+    logit_scale: float = 1.0,
 ) -> Any:
     """`F.cross_entropy` with the classes last: logits: [..., V], targets: [...]. See `linear_cross_entropy`."""
     options = checked_options(
@@ -86,6 +93,8 @@ def cross_entropy(
         return_accuracy=return_accuracy,
         reduction=reduction,
         backend=backend,
+        softcap=softcap,
+        logit_scale=logit_scale,
     )
     flat_targets = _flat_targets(targets, logits, "logits")
     flat = logits.reshape(flat_targets.shape[0], logits.shape[-1])

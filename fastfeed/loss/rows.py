@@ -37,6 +37,8 @@ def with_torch(rows: Rows) -> None:
 def _run_tile(rows: Rows, tile: slice) -> None:
     smoothing = rows.options.label_smoothing
     z_loss = rows.options.z_loss
+    softcap = rows.options.softcap
+    logit_scale = rows.options.logit_scale
     targets = rows.targets[tile, None]
     ignored = targets == rows.options.ignore_index
     unknown = (targets < 0) | (targets >= rows.vocab)
@@ -45,6 +47,11 @@ def _run_tile(rows: Rows, tile: slice) -> None:
     x = rows.logits[tile, : rows.vocab].to(rows.losses.dtype)
     if rows.bias is not None:
         x = x + rows.bias
+    if logit_scale != 1:
+        x = x * logit_scale
+    if softcap:
+        squashed = (x / softcap).tanh_()
+        x = squashed * softcap
     if rows.hits is not None:
         rows.hits[tile] = ((x.argmax(1, keepdim=True) == targets) & ~ignored & ~unknown)[:, 0]
     peak = x.amax(1, keepdim=True)
@@ -63,13 +70,16 @@ def _run_tile(rows: Rows, tile: slice) -> None:
     if rows.gradient is None:
         return
 
-    scale = torch.full_like(loss, rows.gain) if rows.weights is None else rows.weights[tile, None] * rows.gain
+    gain = rows.gain * logit_scale
+    scale = torch.full_like(loss, gain) if rows.weights is None else rows.weights[tile, None] * gain
     scale.masked_fill_(unknown, torch.nan).masked_fill_(ignored, 0)
     out = rows.gradient[tile, : rows.vocab]
     gradient = torch.mul(x, scale * share, out=out if out.dtype == x.dtype else x)
     if smoothing:
         gradient -= scale * (smoothing / rows.vocab)
     gradient.scatter_add_(1, targets, scale * (smoothing - 1))
+    if softcap:
+        gradient *= squashed.square_().neg_().add_(1)
     if gradient is x:
         out.copy_(x)
     if rows.gradient.device.type != "cpu" or ignored.any():
@@ -90,7 +100,7 @@ def _trial(step: Function, device: torch.device) -> list[torch.Tensor]:
     targets = torch.tensor([0, IGNORE_INDEX, vocab - 1, 4500], device=device)
     logits = normal(4, vocab)
     logits[3, 4500:4501].fill_(12)  # one target has the largest logit
-    options = LossOptions(label_smoothing=0.1, z_loss=0.01, return_accuracy=True)
+    options = LossOptions(label_smoothing=0.1, z_loss=0.01, return_accuracy=True, softcap=9.0, logit_scale=1.5)
     rows = Rows(logits, vocab, targets, normal(4), options, normal(4, vocab), normal(vocab), normal(4), hits=normal(4))
     step(rows)
     results = [rows.losses, rows.gradient, rows.hits]

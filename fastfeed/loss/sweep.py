@@ -42,7 +42,9 @@ def chunk_rows(count: int, row_bytes: int, device: torch.device, budget: int | N
 
 
 def gain(dtype: torch.dtype, options: LossOptions) -> float:
-    return FP16_GAIN / (1 + 2 * options.z_loss * LARGE_LOGIT) if dtype == torch.float16 else 1.0
+    if dtype != torch.float16:
+        return 1.0
+    return FP16_GAIN / (1 + 2 * options.z_loss * LARGE_LOGIT) / (abs(options.logit_scale) or 1)
 
 
 class Wanted(NamedTuple):
@@ -115,15 +117,15 @@ def run(sweep: Sweep, backend: Backend) -> Results:
 def _head(sweep: Sweep) -> tuple[torch.Tensor, torch.Tensor | None]:
     """A padded copy of the weight less its mean row, and the bias less its largest value.
 
-    That moves all of a row's logits alike, which softmax cannot see, though z-loss can. GPT-2's logits sit near -100,
-    where bf16 steps by 0.5; centred, they keep several more bits.
+    That moves all of a row's logits alike, which softmax cannot see, though z-loss and softcap can. GPT-2's logits sit
+    near -100, where bf16 steps by 0.5; centred, they keep several more bits.
     """
     weight = sweep.weight
     wide = rows.wide_dtype(sweep.dtype)
     head = weight.new_empty((_round_up(len(weight), VOCAB_ALIGN), weight.shape[1]), dtype=sweep.dtype)
     head[len(weight) :].zero_()
     bias = None if sweep.bias is None else sweep.bias.to(wide).contiguous()
-    if sweep.options.z_loss:
+    if sweep.options.z_loss or sweep.options.softcap:
         head[: len(weight)].copy_(weight)
         return head, bias
     torch.sub(weight, weight.mean(0, dtype=wide), out=head[: len(weight)])

@@ -9,7 +9,7 @@ from fastfeed.notices import notice
 NAME = "num_items_in_batch"
 
 
-def divisor(items: torch.Tensor | float, device: torch.device) -> torch.Tensor | float:
+def divisor(items: Any) -> Any:
     """1 in place of 0, so that a step with no target has a loss and gradients of 0. A mean over ranks may be 0.5."""
     if not isinstance(items, torch.Tensor):
         return items or 1
@@ -18,7 +18,7 @@ def divisor(items: torch.Tensor | float, device: torch.device) -> torch.Tensor |
             f"{NAME} reached the model as {items.dtype}, which rounds it, as mixed precision does to float inputs; "
             "pass an integer tensor, such as the sum over ranks, and multiply the loss by the world size"
         )
-    return items.masked_fill(items == 0, 1).to(device)
+    return items.masked_fill(items == 0, 1)
 
 
 class _Covered:

@@ -1,65 +1,155 @@
-"""A fused model's forward: the backbone, and then the head and the loss as one op."""
+"""Find a model's output layer, and for one call make it return a stand-in for its logits."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from transformers.loss.loss_utils import LOSS_MAPPING
 
-from fastfeed.constants import IGNORE_INDEX
-from fastfeed.loss import cross_entropy, linear_cross_entropy
-from fastfeed.models import attention, counts
+from fastfeed.models.fusion import untraced
+from fastfeed.models.logits import Trace
+from fastfeed.models.traits import Traits
 
-
-def forward(model: Any, stock_forward: Any, output_class: Any, kwargs: dict[str, Any]) -> Any:
-    counts.uncover(kwargs)
-    skip_logits = kwargs.pop("skip_logits", None)
-    has_targets = kwargs.get("labels") is not None or kwargs.get("shift_labels") is not None
-    attention.avoid_waits(model, kwargs, has_targets)
-    own_loss = "_loss_function" in vars(model) or model.loss_type not in (None, "ForCausalLM")
-    if own_loss or not has_targets:
-        return stock_forward(model, **kwargs)
-
-    ignore_index = kwargs.pop("ignore_index", IGNORE_INDEX)
-    targets = kwargs.pop("shift_labels", None)
-    labels = kwargs.pop("labels", None)
-    if targets is None:
-        targets = torch.nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
-    items = kwargs.pop("num_items_in_batch", None)
-    as_dict = kwargs.pop("return_dict", None)
-    options = {"ignore_index": ignore_index, "reduction": "mean" if items is None else "sum"}
-    if skip_logits is None:
-        skip_logits = labels is not None and (model.training or torch.is_grad_enabled())
-
-    kept = kwargs.pop("logits_to_keep", 0)
-    if skip_logits and isinstance(kept, int) and kept == 0 and _is_plain(model.lm_head):
-        fields = dict(model.base_model(**kwargs, return_dict=True))
-        hidden = fields.pop("last_hidden_state")
-        head = model.lm_head
-        loss = linear_cross_entropy(hidden, head.weight, _like(targets, hidden), bias=head.bias, **options)
-    else:
-        fields = dict(stock_forward(model, **kwargs, logits_to_keep=kept, return_dict=True))
-        logits = fields.pop("logits") if skip_logits else fields["logits"]
-        loss = cross_entropy(logits, _like(targets, logits), **options)
-    if items is not None:
-        loss = loss / counts.divisor(items, loss.device)
-    output = output_class(loss=loss, **fields)
-    return output if (model.config.return_dict if as_dict is None else as_dict) else output.to_tuple()
+FSDP = "torch.distributed.fsdp"
 
 
-def _like(targets: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-    if targets.numel() * rows.shape[-1] != rows.numel():
-        raise ValueError(
-            f"the targets are {list(targets.shape)}, but the model has outputs for {list(rows.shape[:-1])}; "
-            "with prompt tuning, pass `labels` without `shift_labels`"
-        )
-    return targets.to(rows.device).reshape(rows.shape[:-1])
+def find(model: Any) -> str | None:
+    """The output layer's name. Where the model does not say, it is the last layer with an output for each token id."""
+    head = model.get_output_embeddings()
+    vocab = getattr(model.config.get_text_config(decoder=True), "vocab_size", None)
+    names = [name for name, module in model.named_modules() if module is head]
+    if not names:
+        names = [name for name, module in model.named_modules() if getattr(module, "out_features", 0) == vocab]
+    return names[-1] if names else None
 
 
-def _is_plain(head: torch.nn.Module) -> bool:
-    """Whether calling the head is just `F.linear` on its weight. Any other head is called, so that it stays exact."""
-    hooked = head._forward_hooks or head._forward_pre_hooks or head._backward_hooks or head._backward_pre_hooks
-    return (
-        type(head) is torch.nn.Linear
-        and not hooked
-        and "forward" not in head.__dict__
-        and type(head.weight) in (torch.nn.Parameter, torch.Tensor)
-    )
+@untraced
+def obstacle(model: Any) -> str | None:
+    """Why no stand-in may enter this model's forward: code would see it that was not written for one."""
+    loss_function = getattr(type(model), "loss_function", None)
+    has_own_loss = "_loss_function" in vars(model) or not isinstance(loss_function, property)
+    stock_loss = LOSS_MAPPING.get(getattr(model, "loss_type", None), LOSS_MAPPING["ForCausalLM"])
+    if has_own_loss or not stock_loss.__module__.startswith("transformers."):
+        return "it has a loss_function of its own"
+    if F.cross_entropy.__module__ != F.__name__:
+        return "torch's cross_entropy has been replaced"
+    if not model._fusion.head:
+        return "it has no output layer"
+    module = model
+    for name in model._fusion.head[:-1]:
+        module = getattr(module, name)
+        if _hooks(module) or not type(module).__module__.startswith(("transformers.", "torch.nn.")):
+            return f"`{name}`, around its output layer, is hooked or replaced"
+    return None
+
+
+class _Head:
+    """Takes the output layer's place, and answers for its attributes."""
+
+    def __init__(self, layer: Any, trace: Trace, way: str) -> None:
+        self._layer = layer
+        self._trace = trace
+        self._way = way
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._layer, name)
+
+    def __call__(self, hidden: Any, *args: Any, **kwargs: Any) -> Any:
+        layer = self._layer
+        if self._way == "call" or args or kwargs or not isinstance(hidden, torch.Tensor):
+            result = layer(hidden, *args, **kwargs)
+        elif self._way == "read":
+            result = hidden, layer.weight, layer.bias
+        else:
+            result = _borrow(layer, hidden)
+        if self._way != "call" and isinstance(result, tuple):
+            return self._trace.of_head(*result)
+        return self._trace.of_tensor(result) if type(result) is torch.Tensor else result
+
+
+@contextlib.contextmanager
+def standing_in(model: Any, traits: Traits, trace: Trace, skip_logits: bool) -> Iterator[None]:
+    parent = model
+    *path, name = model._fusion.head
+    for step in path:
+        parent = getattr(parent, step)
+    way = _way_to_weights(model) if skip_logits else "call"
+    parent.__dict__[name] = _Head(getattr(parent, name), trace, way)  # it hides the layer, which stays in `_modules`
+    try:
+        with _traceable_criterion(traits):
+            yield
+    finally:
+        del parent.__dict__[name]
+
+
+@untraced
+def _way_to_weights(model: Any) -> str:
+    """Whether to "read" the output layer's weights, to "borrow" them through its hooks, or to "call" it as it is."""
+    layer = model.get_submodule(".".join(model._fusion.head))
+    kinds = [kind for kind in type(layer).__mro__ if not kind.__module__.startswith(FSDP)]
+    hooks = _hooks(layer)
+    is_mapped = "_hf_hook" in vars(layer)
+    forward = vars(layer).get("_old_forward" if is_mapped else "forward")
+    is_linear = kinds[0] is torch.nn.Linear and (forward is None or getattr(forward, "__func__", 0) is kinds[0].forward)
+    if not is_linear or any(not getattr(hook, "func", hook).__module__.startswith(FSDP) for hook in hooks):
+        return "call"
+    if hooks or is_mapped:
+        return "borrow"
+    return "read" if _is_plain(layer.weight) else "call"
+
+
+@torch.compiler.disable
+def _borrow(layer: Any, hidden: torch.Tensor) -> Any:
+    """FSDP gathers the weights in a hook, and a device map loads them. So call the layer, with a forward that lends."""
+
+    def lend(hidden: torch.Tensor) -> Any:
+        if not _is_plain(layer.weight):
+            return F.linear(hidden, layer.weight, layer.bias)
+        operands = hidden, layer.weight, layer.bias
+        if not _hooks(layer):
+            return operands
+        return tuple(None if tensor is None else tensor.clone() for tensor in operands)  # FSDP may free them on return
+
+    slot = "_old_forward" if "_hf_hook" in vars(layer) else "forward"
+    before = {slot: vars(layer).pop(slot)} if slot in vars(layer) else {}
+    vars(layer)[slot] = lend
+    try:
+        return layer(hidden)
+    finally:
+        del vars(layer)[slot]
+        vars(layer).update(before)
+
+
+def _is_plain(weight: torch.Tensor) -> bool:
+    return type(weight) in (torch.nn.Parameter, torch.Tensor) and weight.is_floating_point()
+
+
+def _hooks(module: torch.nn.Module) -> list[Any]:
+    kinds = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    return [hook for kind in kinds for hook in kind.values()]
+
+
+@contextlib.contextmanager
+def _traceable_criterion(traits: Traits) -> Iterator[None]:
+    """Dynamo turns `CrossEntropyLoss()` into a graph node without asking its arguments, so it must not see that class.
+
+    This happens only in the trace: the names are back before it ends, so the real modules never change.
+    """
+    if not torch.compiler.is_compiling():
+        yield
+        return
+    stock = torch.nn.CrossEntropyLoss
+    owners = [torch.nn, traits.home] if hasattr(traits.home, "CrossEntropyLoss") else [torch.nn]
+    for owner in owners:
+        owner.CrossEntropyLoss = _criterion  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        for owner in owners:
+            owner.CrossEntropyLoss = stock  # type: ignore[attr-defined]
+
+
+def _criterion(weight: torch.Tensor | None = None, **options: Any) -> Any:
+    return lambda logits, targets: F.cross_entropy(logits, targets, weight, **options)

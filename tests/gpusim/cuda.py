@@ -222,6 +222,8 @@ class Card:
             "get_sync_debug_mode": lambda: self._debug_mode,
             "is_current_stream_capturing": lambda: self.capturing,
             "manual_seed_all": lambda seed: None,
+            "get_rng_state": lambda device="cuda": torch.get_rng_state(),  # the cards draw from the CPU's generator
+            "set_rng_state": lambda new_state, device="cuda": torch.set_rng_state(new_state),
         }
         for name, stand_in in cuda.items():
             expected = list(inspect.signature(getattr(torch.cuda, name)).parameters)

@@ -1,6 +1,7 @@
 """A card that counts instead of computing, so that production sizes take seconds."""
 
 import contextlib
+import itertools
 import math
 from dataclasses import dataclass
 from unittest import mock
@@ -10,11 +11,13 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_map_only
 
 from fastfeed.backends.fast_paths import FastPath
-from tests.gpusim import ptx
+from fastfeed.models.packing import verdict
+from tests.gpusim import flash, ptx
 from tests.gpusim.cuda import Card
 from tests.gpusim.tensors import tensors_in, written_by
 
 SMALL = 1 << 16  # values; ops on no more floats than this are computed, since code may branch on their results
+TILE = 128
 OVERWRITE = ("copy_", "zero_", "fill_", "normal_", "uniform_")
 GATHERS = ("embedding", "index", "index_select", "gather", "nll_loss_forward")  # read about what they write
 ONLY_WRITE = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "nll_loss_backward")
@@ -27,6 +30,12 @@ class Counts:
     flops: int = 0  # of matrix products and attention
     peak: int = 0  # beyond what was held before
     waits: int = 0
+    masked_tiles: int = 0  # of attention scores in forward, 128 x 128 for one head. With a mask, none is skipped
+    unmasked_tiles: int = 0
+
+    @property
+    def tiles(self):
+        return self.masked_tiles + self.unmasked_tiles
 
 
 def _size(tensor):
@@ -37,9 +46,26 @@ def _flops(name, inputs):
     if name.rstrip("_") in ("mm", "addmm", "bmm"):
         left, right = inputs[name.startswith("add") :][:2]
         return 2 * left.numel() * right.shape[-1]
-    if "flash_attention" in name:  # causal, so half of two products; backward makes five
-        return (5 if "backward" in name else 2) * inputs[0].numel() * inputs[0].shape[-2]
     return 0
+
+
+def _attention_work(func, args, kwargs):
+    """(tiles, pairs of a query and a key, whether there is a mask). Half of a causal square is skipped."""
+    given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+    query = given["query"]
+    if func in flash.OPS:
+        heads = query.shape[1]
+        shapes = [
+            (end - start,) * 2 for start, end in itertools.pairwise(torch._C.TensorBase.tolist(given["cum_seq_q"]))
+        ]
+    else:
+        heads = query.shape[0] * query.shape[1]
+        shapes = [(query.shape[2], given["key"].shape[2])]
+    causal = given.get("is_causal", False)
+    sides = [(-(-queries // TILE), -(-keys // TILE)) for queries, keys in shapes]
+    tiles = sum(rows * (rows + 1) // 2 if causal else rows * columns for rows, columns in sides)
+    pairs = sum(queries * keys for queries, keys in shapes) // (2 if causal else 1)
+    return heads * tiles, heads * pairs, given.get("attn_mask") is not None
 
 
 def _attention(query, key, value, attn_mask=None, dropout_p=0.0, **options):
@@ -51,6 +77,10 @@ def _dropout(x, p=0.5, training=True, inplace=False):
     return torch.native_dropout(x, p, True)[0] if training and p else x
 
 
+def _uses_sdpa(model):
+    return model.config._attn_implementation == "sdpa"
+
+
 class Ledger(Card):
     counts = Counts()
 
@@ -60,6 +90,7 @@ class Ledger(Card):
             (F, "scaled_dot_product_attention", _attention),
             (F, "dropout", _dropout),
             (FastPath, "check", lambda path, device: None),  # nothing is computed here, and a first use is not counted
+            (verdict, "judge", lambda model, device, builds_masks: verdict.Verdict(None, _uses_sdpa(model))),
         ]
 
     @contextlib.contextmanager
@@ -96,6 +127,12 @@ class Ledger(Card):
             written if name in GATHERS else 0 if name in ONLY_WRITE else sum(map(_size, reads))
         )
         self.counts.flops += _flops(name, reads)
+        if "flash_attention" in name:
+            tiles, pairs, is_masked = _attention_work(func, args, kwargs)
+            is_backward = "backward" in name
+            self.counts.flops += (10 if is_backward else 4) * pairs * reads[0].shape[-1]  # five products, or two
+            self.counts.masked_tiles += tiles * (is_masked and not is_backward)
+            self.counts.unmasked_tiles += tiles * (not is_masked and not is_backward)
 
     def run_kernel(self, launch):
         """One program's PTX runs, and stands for all."""

@@ -13,6 +13,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from tests.gpusim import flash
 from tests.gpusim.streams import Memory
 
 aten = torch.ops.aten
@@ -106,6 +107,8 @@ class Tensors(TorchDispatchMode):
         def work():
             if on_card and name in ("mm", "addmm") and "dtype" in func._overloadname:
                 return wide_product(self.card, func, args[:-1], args[-1], kwargs.get("out"))
+            if on_card and func in flash.OPS:
+                return flash.run(self.card, func, args, kwargs)
             return func(*args, **kwargs)
 
         place = place if self._making is None else self._making

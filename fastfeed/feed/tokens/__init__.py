@@ -55,7 +55,7 @@ class TokenPipeline(Pipeline):
         if isinstance(self._data, Tokens):
             self.gather = DiskGather(self._data, samples, batch_format, self.placement, options.vocab_size)
         else:
-            self.gather = TokenGather(self._data, samples.to(self.placement.device), batch_format, self.placement)
+            self.gather = TokenGather(self._data, samples, batch_format, self.placement)
 
     def summary(self, dropped: np.ndarray, filler: int) -> list[str]:
         layout = self._layout

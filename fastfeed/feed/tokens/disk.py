@@ -39,7 +39,7 @@ class DiskGather(TokenBatches):
             corpus = self._read([slice(start, start + span) for start, span in spans])
         renumbered = np.where(is_real, is_real.cumsum().reshape(chosen.shape) - 1, FILLER)
         buffer = self._placement.run(GATHER, torch.from_numpy(renumbered), corpus, samples, self._format)
-        return Filled(selection.block, {None: buffer})
+        return self._filled(selection, buffer)
 
     def _read(self, spans: list[slice]) -> Corpus:
         source = self._source

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from fastfeed import hints
 from fastfeed.backends.fast_paths import FeedKernel, Function
 from fastfeed.backends.operands import BatchFormat, Corpus, Outputs, Samples
 from fastfeed.constants import FILLER
@@ -13,6 +14,7 @@ from fastfeed.feed.order import Selection
 from fastfeed.feed.pipeline import Filled
 from fastfeed.feed.residency import Placement
 from fastfeed.feed.tokens import with_numba, with_torch
+from fastfeed.feed.tokens.hint import BlockHint, Packs
 
 PAIR = Outputs(input_ids=0, shift_labels=1)
 UNPACKED = PAIR._replace(labels=2)
@@ -48,7 +50,7 @@ GATHER = FeedKernel("token gather", "fastfeed.kernels.gather:gather", with_torch
 
 
 class TokenBatches:
-    """What the gathers from memory and from disk share."""
+    """What the gathers from memory and from disk share. `samples` has its tables on the host."""
 
     def __init__(self, samples: Samples, batch_format: BatchFormat, placement: Placement) -> None:
         self._samples = samples
@@ -56,8 +58,17 @@ class TokenBatches:
         self._placement = placement
         placement.check(GATHER)
         self.row_bytes = 8 * batch_format.size * samples.seq_len
+        self._packs = None
+        if samples.firsts is not None and samples.spans is not None:
+            self._packs = Packs(samples.firsts.numpy(), samples.spans.numpy())
+
+    def _filled(self, selection: Selection, buffer: torch.Tensor) -> Filled:
+        hint = BlockHint(selection, self._samples.seq_len, self._format, self._packs)
+        return Filled(selection.block, {None: buffer}, hint=hint)
 
     def split(self, filled: Filled) -> Iterable[Any]:
+        assert filled.hint is not None
+        hints.leave(filled.buffers[None], filled.hint)
         # Plain views share one version counter, so editing one batch would break another's backward. These do not.
         steps = filled.block.steps
         views = filled.buffers[None].unsafe_split_with_sizes([filled.block.rows] * (steps * self._format.size))
@@ -80,8 +91,9 @@ class TokenGather(TokenBatches):
     def __init__(self, corpus: Corpus, samples: Samples, batch_format: BatchFormat, placement: Placement) -> None:
         super().__init__(samples, batch_format, placement)
         self._corpus = corpus
-        self.tensors = corpus.tensors + samples.tensors
+        self._samples = samples.to(placement.device)
+        self.tensors = corpus.tensors + self._samples.tensors
 
     def fill(self, selection: Selection) -> Filled:
         buffer = self._placement.run(GATHER, selection.samples, self._corpus, self._samples, self._format)
-        return Filled(selection.block, {None: buffer})
+        return self._filled(selection, buffer)

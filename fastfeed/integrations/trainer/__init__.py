@@ -13,8 +13,7 @@ from fastfeed.feed import FastFeed
 from fastfeed.integrations.accelerate import Loader
 from fastfeed.integrations.trainer import batches, collators, edited_labels, resume, settings
 from fastfeed.integrations.trainer.eval_loss import MeanOverTargets
-from fastfeed.models import counts, inside_peft
-from fastfeed.models.subclass import is_fused
+from fastfeed.models import counts, inside_peft, is_fused
 from fastfeed.notices import notice
 
 __all__ = ["Seq2SeqTrainer", "Trainer"]
@@ -157,7 +156,7 @@ class Trainer(transformers.Trainer):
             items = self._mean.targets(batch_samples[0])
         elif self.args.average_tokens_across_devices or self.get_tp_size() == 1:
             items = items.long()  # it is a whole number, and as a float FSDP2 would cast it to 16 bits
-        return counts.divisor(items, device)
+        return counts.divisor(items).to(device)
 
     def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         smoother = self.label_smoother

@@ -1,0 +1,98 @@
+"""What the host knows of a batch because it planned it, and a model would have to ask the device for.
+
+A batch's tensors are views of their block's buffer. The feed leaves a *hint* on that buffer's storage, so batches gain
+no key, and nothing is worked out until someone asks. A copy of a tensor has another storage, and so no hint.
+"""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+
+from fastfeed.backends.devices import is_capturing
+
+ATTRIBUTE = "_fastfeed_hint"  # of a storage, whose Python object lives as long as its memory
+
+
+class Documents(NamedTuple):
+    """The documents in some rows of a block."""
+
+    lengths: np.ndarray  # of every document, row after row
+    counts: np.ndarray  # of the documents in each row
+    padding: np.ndarray  # the tokens that fill each row up
+
+    @property
+    def runs(self) -> np.ndarray:
+        """The lengths between restarts of `position_ids`, in no order. A row's padding counts as one more document."""
+        return np.concatenate([self.lengths, self.padding[self.padding > 0]])
+
+
+class Hint(Protocol):
+    """About a buffer that holds one plane of `rows` x `seq_len` for each of the batch's keys."""
+
+    rows: int
+    seq_len: int
+    keys: tuple[str, ...]  # in the planes' order
+    ignore_index: int
+
+    def documents(self, rows: slice) -> Documents:
+        """Only for packed rows, which are those with `position_ids`."""
+
+
+class Served(NamedTuple):
+    """Where a tensor lies in a block."""
+
+    hint: Hint
+    key: str
+    rows: slice
+    columns: slice
+    is_edited: bool
+
+    @property
+    def is_packed(self) -> bool:
+        return "position_ids" in self.hint.keys
+
+    @property
+    def is_intact(self) -> bool:
+        """Whether it is whole rows, with the values that the feed wrote."""
+        return not self.is_edited and self.columns == slice(0, self.hint.seq_len)
+
+    def documents(self) -> Documents:
+        return self.hint.documents(self.rows)
+
+    def joins_documents(self) -> bool:
+        """Whether any of its rows reaches a second document."""
+        if not self.is_packed:
+            return False
+        documents = self.documents()
+        firsts = documents.counts.cumsum() - documents.counts
+        return bool((documents.lengths[firsts[documents.counts > 1]] < self.columns.stop).any())
+
+    def sibling(self, tensor: torch.Tensor, key: str) -> torch.Tensor:
+        """The same cells as `tensor`, under another of the batch's keys."""
+        hint = self.hint
+        distance = (hint.keys.index(key) - hint.keys.index(self.key)) * hint.rows * hint.seq_len
+        return tensor.as_strided(tensor.shape, tensor.stride(), int(tensor.storage_offset()) + distance)
+
+
+def leave(buffer: torch.Tensor, hint: Hint) -> None:
+    setattr(buffer.untyped_storage(), ATTRIBUTE, hint)
+
+
+def served(tensor: object) -> Served | None:
+    """None unless `tensor` is a feed's, or a slice of one. A captured graph would freeze a hint, so it gets none."""
+    if type(tensor) is not torch.Tensor or tensor.ndim != 2 or tensor.dtype != torch.int64:
+        return None
+    try:
+        hint: Hint = getattr(tensor.untyped_storage(), ATTRIBUTE)
+    except (AttributeError, NotImplementedError):  # inside torch.func, tensors have no storage
+        return None
+    if tensor.stride(1) != 1 or (tensor.stride(0) != hint.seq_len and len(tensor) > 1) or is_capturing(tensor.device):
+        return None
+    line, column = divmod(int(tensor.storage_offset()), hint.seq_len)
+    plane, row = divmod(line, hint.rows)
+    if tensor.numel() == 0 or column + tensor.shape[1] > hint.seq_len:
+        return None
+    rows = slice(row, row + len(tensor))
+    columns = slice(column, column + tensor.shape[1])
+    return Served(hint, hint.keys[plane], rows, columns, is_edited=tensor._version > 0)

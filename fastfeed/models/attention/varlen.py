@@ -1,0 +1,256 @@
+"""Flash attention over documents of any lengths: no T x T mask, and no tile of scores between two documents.
+
+It calls the op under `torch.nn.attention.varlen`, because that function has no dropout, and GPT-2 trains with it. The
+number of documents changes with each batch, so it travels in a CPU tensor: a compiled graph then never depends on it.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from fastfeed import hints
+from fastfeed.backends.devices import CPU, is_capturing
+from fastfeed.backends.fast_paths import FastPath, Function
+
+TILE = 128  # queries and keys in a tile of scores
+OLDEST_CARD = (8, 0)
+WIDE_HEAD_CARDS = ((8, 0), (9, 0))  # others lack the shared memory for the backward of heads over 192 wide
+ALIGN = 8  # values in 16 bytes
+
+aten = torch.ops.aten
+
+
+class Layout(NamedTuple):
+    """The documents of a batch whose rows lie end to end."""
+
+    offsets: torch.Tensor  # int32 [B * T + 1]: each document's start, and then the total again and again
+    sizes: torch.Tensor  # int64 [2], on the CPU: the number of documents, and the length of the longest
+
+    def trimmed(self) -> tuple[torch.Tensor, int]:
+        count, longest = self.sizes.tolist()
+        return self.offsets[: count + 1], longest
+
+
+def document_numbers(positions: torch.Tensor) -> torch.Tensor:
+    """As in transformers, a document starts wherever a position is not one more than the last."""
+    return _starts(positions).cumsum(1)
+
+
+def _starts(positions: torch.Tensor) -> torch.Tensor:
+    return F.pad(positions.diff() != 1, (1, 0), value=True)
+
+
+def run_lengths(positions: torch.Tensor) -> np.ndarray:
+    """Each document's length. Without a hint, that takes a wait."""
+    served = hints.served(positions)
+    if served and served.key == "position_ids" and served.is_intact:
+        return served.documents().runs
+    return np.diff(np.flatnonzero(_starts(positions).cpu().numpy()), append=positions.numel())
+
+
+def saves_tiles(positions: torch.Tensor) -> bool:
+    """A mask costs every tile of each row. Here each document has tiles of its own, however short it is."""
+    rows, length = positions.shape
+    sides = -(-run_lengths(positions) // TILE)
+    return int((sides * (sides + 1) // 2).sum()) < rows * (-(-length // TILE)) ** 2
+
+
+def layout_of(positions: torch.Tensor) -> Layout:
+    total = positions.numel()
+    starts = _starts(positions).flatten()
+    slots = torch.where(starts, starts.cumsum(0) - 1, total)
+    tokens = torch.arange(total, dtype=torch.int32, device=positions.device).masked_fill(~starts, total)
+    offsets = torch.full((total + 1,), total, dtype=torch.int32, device=positions.device)
+    return Layout(offsets.scatter(0, slots, tokens), _sizes(positions))
+
+
+@torch.library.custom_op("fastfeed::document_sizes", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def _sizes(positions: torch.Tensor) -> torch.Tensor:
+    if is_capturing(positions.device):  # the graph must fit any batch
+        return torch.tensor([positions.numel(), positions.shape[1]], device=CPU)
+    lengths = run_lengths(positions)
+    return torch.tensor([len(lengths), max(int(lengths.max()), 2)], device=CPU)  # the kernel takes 1 for decoding
+
+
+@_sizes.register_fake
+def _(positions: torch.Tensor) -> torch.Tensor:
+    return torch.empty(2, dtype=torch.int64, device=CPU)
+
+
+def is_flash(config: Any) -> bool:
+    """Whether transformers sends this model's attention to a flash attention package."""
+    return "flash" in (getattr(config, "_attn_implementation", None) or "")
+
+
+def flash_arguments(positions: torch.Tensor) -> dict[str, Any]:
+    """Without these, transformers tells its flash attention of documents only in a batch of one row."""
+    offsets, longest = layout_of(positions).trimmed()
+    return {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": longest, "max_length_k": longest}
+
+
+def suits(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= OLDEST_CARD
+
+
+def _widest_head(device: torch.device) -> int:
+    return 256 if torch.cuda.get_device_capability(device) in WIDE_HEAD_CARDS else 192
+
+
+def _dtype(tensor: torch.Tensor) -> torch.dtype:
+    """That sdpa would compute in."""
+    kind = tensor.device.type
+    casts = torch.is_autocast_enabled(kind) and tensor.dtype != torch.float64
+    return torch.get_autocast_dtype(kind) if casts else tensor.dtype
+
+
+def takes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: Layout) -> bool:
+    width = query.shape[-1]
+    return (
+        query.shape == key.shape == value.shape
+        and width % ALIGN == 0
+        and width <= _widest_head(query.device)
+        and query.device == layout.offsets.device
+        and _dtype(query) == _dtype(key) == _dtype(value)
+        and _dtype(query) in (torch.float16, torch.bfloat16)
+    )
+
+
+def attend(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    layout: Layout,
+    dropout: float = 0.0,
+    scale: float | None = None,
+    window: int | None = None,
+) -> torch.Tensor:
+    """As sdpa, with [B, H, T, D] in and out."""
+    rows, _, length, _ = query.shape
+    flat = [tensor.to(_dtype(tensor)).transpose(1, 2).flatten(0, 1) for tensor in (query, key, value)]
+    out, _, _ = _forward(*flat, layout.offsets, layout.sizes, dropout, scale, window)
+    return out.unflatten(0, (rows, length)).transpose(1, 2)
+
+
+def _aligned(tensor: torch.Tensor) -> torch.Tensor:
+    steps = tensor.storage_offset(), *tensor.stride()[:-1]
+    is_aligned = tensor.stride(-1) == 1 and all(step % ALIGN == 0 for step in steps)
+    return tensor if is_aligned else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _options(scale: float | None, window: int | None) -> dict[str, Any]:
+    return {"scale": scale, "window_size_left": -1 if window is None else window - 1, "window_size_right": 0}
+
+
+@torch.library.custom_op(
+    "fastfeed::varlen_attention", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded, torch.Tag.cudagraph_unsafe)
+)
+def _forward(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    offsets: torch.Tensor,
+    sizes: torch.Tensor,
+    dropout: float,
+    scale: float | None,
+    window: int | None,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """[tokens, H, D] in. Returns the output, each row's log-sum-exp, and the state that replays the dropout."""
+    offsets, longest = Layout(offsets, sizes).trimmed()
+    operands = map(_aligned, (query, key, value))
+    out, log_sum, random_state, _, _ = aten._flash_attention_forward(
+        *operands, offsets, offsets, longest, longest, dropout, True, False, **_options(scale, window)
+    )
+    return out.contiguous(), log_sum, random_state
+
+
+@_forward.register_fake
+def _(query: torch.Tensor, *_: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    log_sum = query.new_empty((query.shape[1], query.shape[0]), dtype=torch.float32)
+    return query.new_empty(query.shape), log_sum, query.new_empty(2, dtype=torch.uint64)
+
+
+@torch.library.custom_op("fastfeed::varlen_attention_backward", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def _backward(
+    upstream: torch.Tensor, saved: list[torch.Tensor], dropout: float, scale: float | None, window: int | None
+) -> list[torch.Tensor]:
+    query, key, value, offsets, sizes, out, log_sum, random_state = saved
+    offsets, longest = Layout(offsets, sizes).trimmed()
+    operands = upstream.contiguous(), *map(_aligned, (query, key, value)), out, log_sum
+    unused = query.new_empty(0)
+    gradients = aten._flash_attention_backward(
+        *operands, offsets, offsets, longest, longest, dropout, True, random_state, unused, **_options(scale, window)
+    )
+    return [gradient.contiguous() for gradient in gradients]
+
+
+@_backward.register_fake
+def _(upstream: torch.Tensor, saved: list[torch.Tensor], *_: Any) -> list[torch.Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor in saved[:3]]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
+    ctx.save_for_backward(*inputs[:5], *output)
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+    ctx.options = inputs[5:]
+
+
+def _differentiate(ctx: Any, upstream: torch.Tensor, *_: None) -> tuple[torch.Tensor | None, ...]:
+    return *_backward(upstream, list(ctx.saved_tensors), *ctx.options), *(None,) * 5
+
+
+_forward.register_autograd(_differentiate, setup_context=_save)
+
+
+def _with_flash(operands: list[torch.Tensor], positions: torch.Tensor, dropout: float, window: int | None) -> Any:
+    query, key, value = operands
+    return attend(query, key, value, layout_of(positions), dropout, 0.2, window)
+
+
+def _with_mask(operands: list[torch.Tensor], positions: torch.Tensor, dropout: float, window: int | None) -> Any:
+    query, key, value = (tensor.float() for tensor in operands)
+    document = document_numbers(positions)
+    distance = positions[:, :, None] - positions[:, None, :]
+    visible = (document[:, :, None] == document[:, None, :]) & (distance >= 0) & (distance < (window or torch.inf))
+    return F.scaled_dot_product_attention(query, key, value, visible[:, None], dropout, scale=0.2).to(operands[0].dtype)
+
+
+def _trial(attention: Function, device: torch.device) -> list[torch.Tensor]:
+    """Documents of one token and of two tiles, with and without a window. Then bf16, and then dropout."""
+    lengths = [1, 140, 19, 100, 60]
+    positions = torch.from_numpy(np.concatenate([np.arange(length) for length in lengths])).view(2, -1).to(device)
+    values = torch.from_numpy(np.random.default_rng(0).standard_normal((4, 2, 2, 160, 32)))
+    *operands, upstream = values.to(torch.float16).to(device)
+    results = []
+    with _apart(device):
+        operands = [tensor.detach().requires_grad_() for tensor in operands]
+        for window in (None, 7):
+            out = attention(operands, positions, 0.0, window)
+            results += [out, *torch.autograd.grad(out, operands, upstream)]
+        results.append(attention([(tensor + 2).bfloat16() for tensor in operands], positions, 0.0, None))
+
+        # The output is linear in the values. So the two sums agree only if backward drops what forward dropped.
+        out = attention(operands, positions, 0.5, None)
+        (gradient,) = torch.autograd.grad(out, operands[2], out.detach())
+        results.append((gradient.float() * operands[2]).sum() / out.float().square().sum())
+    return [result.detach().bfloat16() for result in results]  # flash attention rounds its probabilities to 16 bits
+
+
+@contextlib.contextmanager
+def _apart(device: torch.device) -> Iterator[None]:
+    """Differentiate, whatever modes the caller is in, and leave their random numbers as they were."""
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast(device.type, enabled=False),
+        torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach(), lambda tensor: tensor),
+        torch.random.fork_rng([device] if device.type == "cuda" else []),
+    ):
+        yield
+
+
+VARLEN = FastPath("variable-length attention", _with_flash, _with_mask, _trial, suits)

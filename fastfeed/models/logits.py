@@ -1,0 +1,150 @@
+"""The stand-in for logits. It follows the model's own forward from the output layer to the loss.
+
+Casts, views, scalars, `tanh` and an added bias only change its formula, and `F.cross_entropy` runs the fused loss on
+that. Any other use replays the recorded steps on real logits, so it costs speed and never exactness.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from fastfeed.constants import IGNORE_INDEX
+from fastfeed.models.formula import Formula
+from fastfeed.models.stand_in import Function, StandIn, real
+
+
+class Modes(NamedTuple):
+    """The state of torch that decides what an op gives."""
+
+    grad: bool
+    autocast: torch.dtype | None
+
+    @classmethod
+    def on(cls, device: torch.device) -> "Modes":
+        casts = device.type != "meta" and torch.is_autocast_enabled(device.type)
+        return cls(torch.is_grad_enabled(), torch.get_autocast_dtype(device.type) if casts else None)
+
+
+class Trace:
+    """All the stand-ins of one forward, and what became of them."""
+
+    def __init__(self, targets: torch.Tensor | None, items: Any) -> None:
+        self.targets = targets  # `shift_labels`, which replace those that the model makes
+        self.items = items  # `num_items_in_batch`
+        self.members: list[Logits] = []
+        self.formula: Formula | None = None  # that the loss was taken of
+        self.took_targets = False
+        self.ignored_items = False
+        self.unknown_use: str | None = None  # the first that needed real logits
+
+    def of_head(self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> "Logits":
+        dtype = hidden.dtype if hidden.dtype == torch.float64 else Modes.on(hidden.device).autocast or hidden.dtype
+        return Logits(self, Formula(hidden, hidden, weight, bias, dtype), F.linear, (hidden, weight, bias), {})
+
+    def of_tensor(self, tensor: torch.Tensor) -> "Logits":
+        return Logits(self, _itself(tensor), _identity, (tensor,), {})
+
+    def compute_all(self) -> None:
+        """Before a real tensor gets out: it may be edited in place, which must not reach steps that came earlier."""
+        for member in self.members:
+            member.formula = _itself(member.computed())
+
+    def loss(self, formula: Formula, targets: torch.Tensor, reduction: str, **options: Any) -> torch.Tensor:
+        """Some models drop `shift_labels`, and some do not shift at all. Here they take effect in every one."""
+        is_first = self.formula is None
+        divides = False
+        if is_first and self.targets is not None and reduction != "none":
+            self.took_targets = self.targets.numel() == math.prod(formula.whole.shape[:-1])
+            if self.took_targets:
+                formula = formula._replace(rows=formula.whole)
+                targets = self.targets.reshape(formula.rows.shape[:-1])
+                divides = self.items is not None and reduction == "mean"
+            elif self.unknown_use is None:
+                raise ValueError(
+                    f"`shift_labels` is {list(self.targets.shape)}, but the model has outputs for "
+                    f"{list(formula.whole.shape[:-1])}; with prompt tuning, pass `labels` without `shift_labels`"
+                )
+        if is_first:
+            self.formula = formula
+            self.ignored_items = self.items is not None and reduction == "mean" and not divides
+        loss = formula.loss(targets, reduction="sum" if divides else reduction, **options)
+        if not divides:
+            return loss
+        return loss / (self.items.to(loss.device) if isinstance(self.items, torch.Tensor) else self.items)
+
+
+class Logits(StandIn):
+    def __init__(
+        self, trace: Trace, formula: Formula, step: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self.trace = trace
+        self.formula = formula
+        self.shape = formula.shape
+        self.dtype = formula.dtype
+        self.device = formula.rows.device
+        self.modes = Modes.on(self.device)
+        self.step = step, args, kwargs  # that would have made these logits
+        self.tensor: torch.Tensor | None = None
+        trace.members.append(self)
+
+    def computed(self) -> torch.Tensor:
+        if self.tensor is None:
+            step, args, kwargs = self.step
+            with _under(self.modes, self.device):
+                self.tensor = step(*real(args, Logits.computed), **kwargs)
+        return self.tensor
+
+    def value(self) -> torch.Tensor:
+        self.trace.unknown_use = self.trace.unknown_use or "an op that it does not know"
+        self.trace.compute_all()
+        return self.computed()
+
+    def use(self, name: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        is_reflected = name in ("mul", "add") and len(args) == 2 and args[1] is self
+        operands = args[::-1] if is_reflected else args
+        if operands and operands[0] is self and Modes.on(self.device) == self.modes:
+            if name == "cross_entropy" and (loss := self._cross_entropy(*operands[1:], **kwargs)) is not None:
+                return loss
+            if (formula := self.formula.after(name, operands[1:], kwargs)) is not None:
+                return Logits(self.trace, formula, function, args, kwargs)
+        self.trace.unknown_use = self.trace.unknown_use or f"`{name}`"
+        result = super().use(name, function, args, kwargs)
+        return self if result is self.tensor else result  # an edit in place
+
+    def _cross_entropy(
+        self,
+        target: torch.Tensor,
+        weight: torch.Tensor | None = None,
+        size_average: bool | None = None,
+        ignore_index: int = IGNORE_INDEX,
+        reduce: bool | None = None,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+    ) -> torch.Tensor | None:
+        is_usual = weight is None and size_average is None and reduce is None and not target.is_floating_point()
+        if not is_usual or self.ndim != 2:
+            return None
+        return self.trace.loss(
+            self.formula, target, reduction, ignore_index=ignore_index, label_smoothing=label_smoothing
+        )
+
+
+def _itself(logits: torch.Tensor) -> Formula:
+    return Formula(logits, logits, None, None, logits.dtype)
+
+
+def _identity(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor
+
+
+@contextlib.contextmanager
+def _under(modes: Modes, device: torch.device) -> Iterator[None]:
+    if Modes.on(device) == modes:
+        yield
+        return
+    with torch.set_grad_enabled(modes.grad), torch.autocast(device.type, modes.autocast, modes.autocast is not None):
+        yield

@@ -1,0 +1,1 @@
+"""Packed documents stay apart, or the call is refused."""

@@ -1,0 +1,115 @@
+"""Find out whether a model keeps packed documents apart, by running it on three short rows.
+
+No list of families could say: it depends on the layers, the attention implementation, adapters and versions.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from fastfeed.backends.fast_paths import checking
+from fastfeed.models.attention import varlen
+
+LENGTHS = (5, 4, 7)  # of the three documents in a row
+ROUNDING = {torch.bfloat16: 0.1, torch.float16: 0.03}  # of logits that another order of adding gave, after many layers
+TF32_ROUNDING = 0.01
+FP32_ROUNDING = 1e-3
+LEAST_LEAK = 1e-5
+LEAKS = "lets packed documents see each other"
+MISPLACES = "does not treat a packed document as it would treat it alone"
+
+# Takes `input_ids` and, for packed rows, `position_ids`. Returns the logits.
+Run = Callable[[torch.Tensor, torch.Tensor | None], torch.Tensor]
+
+
+def fault(model: torch.nn.Module, run: Run, device: torch.device) -> str | None:
+    """What goes wrong with packed rows, if anything. The model's weights, modes and random numbers stay as they were.
+
+    Each call has two rows, since transformers treats a single one differently, and all have one shape, so that they
+    round alike.
+    """
+    first, middle, last = LENGTHS
+    with checking(device), _undisturbed(model, device):
+        ids = (torch.arange(2 * sum(LENGTHS), device=device).view(2, -1) * 5 + 3) % _few_ids(model)
+        positions = torch.cat([torch.arange(length, device=device) for length in LENGTHS]).repeat(2, 1)
+        changed = ids.clone()
+        changed[:, first : first + middle] = ids[:, :middle]
+        packed = run(ids, positions)
+        other = run(changed, positions)
+        alone = run(ids.roll(last, 1), None)[:, :last]
+        if not packed.shape[:2] == other.shape[:2] == ids.shape:
+            return MISPLACES
+        rounding = _rounding(packed.dtype, device)
+        noise = _gap(packed[:, :first], other[:, :first])  # no causal model moves what comes before a change
+        has_experts = any("expert" in name for name, _ in model.named_modules())  # their products change shape
+        if _gap(packed[:, -last:], other[:, -last:]) > max(4 * noise, LEAST_LEAK, has_experts * rounding / 10):
+            return LEAKS
+        return MISPLACES if _gap(packed[:, -last:], alone) > rounding else None
+
+
+def arguments(forward: Any, config: Any, ids: torch.Tensor, positions: torch.Tensor | None) -> dict[str, Any]:
+    """What a model is given for packed rows, as far as its `forward` takes it."""
+    given: dict[str, Any] = {"input_ids": ids, "use_cache": False}
+    if positions is not None:
+        given["position_ids"] = positions
+        given |= varlen.flash_arguments(positions) if varlen.is_flash(config) else {}
+    if not getattr(config, "return_dict", True):
+        given["return_dict"] = True
+    parameters = inspect.signature(forward).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return given
+    return {name: value for name, value in given.items() if name in parameters}
+
+
+def refusal(name: str, implementation: str | None, fault: str) -> str:
+    attention = f" with {implementation} attention" if implementation not in (None, "sdpa", "eager") else ""
+    other = ', or load the model with attn_implementation="sdpa"' if attention else ""
+    return f"a {name}{attention} {fault}; build the feed with pack=False{other}"
+
+
+def _few_ids(model: Any) -> int:
+    """Low ids are in every vocabulary, and stand for no image or sound."""
+    sizes = [module.num_embeddings for module in model.modules() if isinstance(module, torch.nn.Embedding)]
+    config = getattr(model, "config", None)
+    vocab = getattr(config, "vocab_size", None) or max(sizes, default=2)
+    return min(vocab, 61)
+
+
+def _gap(logits: torch.Tensor, expected: torch.Tensor) -> float:
+    """As a share of how much the logits differ from token to token."""
+    usable = expected.isfinite() & (expected > torch.finfo(expected.dtype).min / 2)  # some models rule ids out
+    logits = _centred(logits, usable)
+    expected = _centred(expected, usable)
+    spread = (expected - expected.mean((0, 1))).norm()
+    return float((logits - expected).norm() / spread.clamp(min=torch.finfo(spread.dtype).tiny))
+
+
+def _centred(logits: torch.Tensor, usable: torch.Tensor) -> torch.Tensor:
+    logits = logits.float().where(usable, 0)
+    return logits - logits.mean(-1, keepdim=True)
+
+
+def _rounding(dtype: torch.dtype, device: torch.device) -> float:
+    if torch.is_autocast_enabled(device.type):
+        dtype = torch.get_autocast_dtype(device.type)
+    return ROUNDING.get(dtype, FP32_ROUNDING if device.type == "cpu" else TF32_ROUNDING)
+
+
+@contextlib.contextmanager
+def _undisturbed(model: torch.nn.Module, device: torch.device) -> Iterator[None]:
+    """Autocast must not cache: the step would get these casts, which have no gradient."""
+    training = [module for module in model.modules() if module.training]
+    caches = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    for module in training:
+        module.training = False  # not by `eval()`, in which some adapters merge their weights
+    try:
+        with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        torch.set_autocast_cache_enabled(caches)
+        for module in training:
+            module.training = True

@@ -85,14 +85,15 @@ def _packing(stock):
 
 
 def page(entries):
+    largest = max(entry.error for entry in entries.values())
     lines = [
         "# Census of transformers' language models",
         "",
-        "Every class in the three auto mappings, built at toy size with random weights, and held against its stock self "
-        f"on a CPU in fp32, with transformers {transformers.__version__}. Loss and gradients must agree to "
-        f"{TOLERANCE:.0e}, with and without padding; the largest error was {max(e.error for e in entries.values()):.1e}. "
-        "A packed loss must equal that of the documents one by one, or be refused. `python -m tests.census` writes this "
-        "page, and CI runs the classes in `tests/test_census.py`.",
+        "Every class in the three auto mappings, built at toy size with random weights, and held against its stock "
+        f"self on a CPU in fp32, with transformers {transformers.__version__}. Loss and gradients must agree to "
+        f"{TOLERANCE:.0e}, with and without padding; the largest error was {largest:.1e}. A packed loss must equal "
+        "that of the documents one by one, or be refused. `python -m tests.census` writes this page, and CI runs the "
+        "classes in `tests/test_census.py`.",
         "",
         "| Mapping | Classes | Built | Fused head | Exact, with a warning | Refused | Wrong |",
         "| --- | --- | --- | --- | --- | --- | --- |",
@@ -108,7 +109,9 @@ def page(entries):
         "Fused head, and packed documents stay apart": lambda e: e.head == "fused" and e.packing == "apart",
         "Fused head, and packing is refused": lambda e: e.head == "fused" and e.packing == "refused",
         "Fused head, masked or sequence-to-sequence": lambda e: e.head == "fused" and not e.packing,
-        "Not built: no toy config was found on which the stock model takes these inputs": lambda e: e.head == "not built",
+        "Not built: no toy config was found on which the stock model takes these inputs": lambda e: (
+            e.head == "not built"
+        ),
     }
     lines += ["", "## Without the fused head", "", "| Class | Why | Packing |", "| --- | --- | --- |"]
     for name, entry in entries.items():

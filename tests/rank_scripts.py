@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from fastfeed import FastFeed, fuse
-from tests import framework_runs
+from tests import framework_runs, toys
 from tests.oracles import error, numbered, numbers, shuffled, tiny_gpt2, weights
 
 DOCUMENTS = [[(3 * n + k) % 100 for k in range(2 + n * 5 % 11)] for n in range(13)]  # the last step has filler
@@ -46,6 +46,20 @@ def weights_equal_one_process(size):
             train(model := wrap(fuse(copy.deepcopy(start))), FastFeed(DOCUMENTS, 2, device="cpu", **options), size)
             whole = [p.full_tensor() if wrap is sharded else p for p in model.parameters()]
             assert error(torch.cat([p.flatten() for p in whole]), weights(alone)) < 1e-5
+
+
+def a_head_that_is_sharded_alone_is_fused(size):
+    """Its weights are freed as soon as it returns. The documents are packed, so the probe runs under FSDP too."""
+    start = toys.toy("Qwen2ForCausalLM")
+    options = {"pack": True, "seq_len": 12, "device": "cpu"}
+    train(alone := copy.deepcopy(start), FastFeed(DOCUMENTS, 2 * size, world_size=1, **options), 1)
+    model = fuse(start)
+    mesh = dist.init_device_mesh("cpu", (size,))
+    for part in (*model.model.layers, model.lm_head, model):
+        fully_shard(part, mesh=mesh, reshard_after_forward=True)
+    train(model, FastFeed(DOCUMENTS, 2, **options), size)
+    assert error(torch.cat([p.full_tensor().flatten() for p in model.parameters()]), weights(alone)) < 1e-5
+    assert "one op with lm_head" in repr(model)
 
 
 def mixed_precision_does_not_round_the_count():
@@ -86,6 +100,7 @@ def main(folder):
     assert numbers(early) == [shuffled(position, 12, 0, 0) for position in range(rank, 12, size)]
     weights_equal_one_process(size)
     if size == 2:
+        a_head_that_is_sharded_alone_is_fused(size)
         mixed_precision_does_not_round_the_count()
         for check in framework_runs.available():
             check(f"{folder}/{check.__name__}", rank, size)

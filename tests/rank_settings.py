@@ -1,17 +1,22 @@
 """The frameworks' settings that matter on several ranks. tests/rank_scripts.py runs these under torchrun."""
 
+import copy
 import gc
 import importlib.util
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
-from accelerate import Accelerator, DataLoaderConfiguration, ParallelismConfig
+from accelerate import Accelerator, DataLoaderConfiguration, FullyShardedDataParallelPlugin, ParallelismConfig
+from accelerate.utils import fsdp2_prepare_model
+from torch.distributed.fsdp import FSDPModule
 
 from fastfeed import FastFeed, fuse
 from fastfeed.integrations.accelerate import loader
 from fastfeed.integrations.trainer import Seq2SeqTrainer
-from tests.oracles import error, numbered, numbers, shuffled, weights
+from tests import toys
+from tests.oracles import error, gradients, numbered, numbers, shuffled, weights
 from tests.trainers import DOCUMENTS, bert, build, gpt2, mean_over_targets, notices, trained
 
 ONE_PROCESS = [shuffled(position, 12, 0, 0) for position in range(12)]
@@ -121,6 +126,33 @@ def lightnings_tensor_parallel_ranks_share_a_batch(size):
     assert seen == ONE_PROCESS
 
 
+def accelerates_fsdp2_reaches_the_fused_head(size):
+    """An Accelerator takes FSDP only on cards, so this calls the function with which it shards."""
+    mesh = torch.distributed.init_device_mesh("cpu", (size,), mesh_dim_names=("dp_shard",))
+    [batch] = feed(DOCUMENTS, 8, pack=True, seq_len=16, world_size=1)
+    for is_tied in (False, True):
+        stock = toys.toy("Qwen2ForCausalLM", tie_word_embeddings=is_tied)
+        plugin = FullyShardedDataParallelPlugin(
+            fsdp_version=2,
+            auto_wrap_policy="transformer_based_wrap",
+            reshard_after_forward=True,
+            sync_module_states=False,
+        )
+        accelerator = SimpleNamespace(
+            state=SimpleNamespace(fsdp_plugin=plugin),
+            torch_device_mesh=mesh,
+            parallelism_config=SimpleNamespace(fsdp_dim_names=["dp_shard"]),
+            mixed_precision="no",
+            is_main_process=True,
+            device=torch.device("cpu"),
+        )
+        model = fsdp2_prepare_model(accelerator, fuse(copy.deepcopy(stock)))
+        for each in (model, stock, model, stock):
+            each(**batch).loss.backward()
+        assert isinstance(model.lm_head, FSDPModule) and "one op with lm_head" in repr(model)
+        assert error(torch.cat([p.grad.full_tensor().flatten() for p in model.parameters()]), gradients(stock)) < 1e-5
+
+
 def check(folder, size):
     eval_loss_is_the_mean_over_targets(folder)
     seq2seq_trainer_predicts_each_row_once(folder)
@@ -128,5 +160,6 @@ def check(folder, size):
     if size == 2:
         a_short_schedule_is_warned_of_and_the_cure_is_right(size)
         tensor_parallel_ranks_share_a_batch(folder, size)
+        accelerates_fsdp2_reaches_the_fused_head(size)
         if importlib.util.find_spec("lightning"):
             lightnings_tensor_parallel_ranks_share_a_batch(size)

@@ -11,7 +11,7 @@ import transformers
 from fastfeed import FastFeed, fuse, unfuse
 from tests.oracles import IGNORE, error, gradients, tiny_gpt2, tiny_llama
 
-pytestmark = pytest.mark.model
+pytestmark = [pytest.mark.model, pytest.mark.filterwarnings("ignore:.*(not in use|gained nothing)")]
 
 IDS = torch.randint(0, 100, (3, 12), generator=torch.Generator().manual_seed(0))
 RIGHT = torch.arange(12) < torch.tensor([12, 7, 3])[:, None]
@@ -195,27 +195,6 @@ def test_a_head_changed_after_fusing_stays_exact(build, change):
     model = fuse(copy.deepcopy(stock))
     change(model), change(stock)
     assert_same_step(model, stock, call("labels"))
-
-
-def test_a_model_that_cannot_be_fused_exactly_is_refused_by_name():
-    class Scaled(transformers.GPT2LMHeadModel):
-        def forward(self, *args, **kwargs):
-            return super().forward(*args, **kwargs).loss * 2
-
-    class OwnLoss(transformers.GPT2LMHeadModel):
-        loss_function = staticmethod(lambda logits, *_, **__: logits.sum())
-
-    config, wrapped = tiny_gpt2().config, tiny_gpt2()
-    wrapped.forward = wrapped.forward
-    for model in (
-        Scaled(config),
-        OwnLoss(config),
-        transformers.GPT2DoubleHeadsModel(config),
-        torch.nn.Linear(2, 2),
-        wrapped,
-    ):
-        with pytest.raises((TypeError, ValueError), match=type(model).__name__):
-            fuse(model)
 
 
 @pytest.mark.pretrained

@@ -42,3 +42,22 @@ def test_a_fused_step_moves_at_most_half_of_what_a_stock_one_does():
 def test_the_feed_makes_at_most_one_launch_for_eight_batches():
     counts = ledger.feed("fastfeed")
     assert 0 < counts.launches <= ledger.FEED_STEPS / 8 and counts.waits == 0
+
+
+def test_the_ledger_counts_attention_tiles_with_and_without_a_mask():
+    with Ledger() as card:
+        x = torch.empty(2, 3, 300, 64, device="cuda")
+        with card.counting() as counts:
+            torch.nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True)
+            torch.nn.functional.scaled_dot_product_attention(x, x, x, torch.ones(300, 300, device="cuda").bool())
+    assert (counts.unmasked_tiles, counts.masked_tiles, counts.largest_square) == (6 * 6, 6 * 9, 300)
+
+
+@pytest.mark.slow
+@pytest.mark.model
+@pytest.mark.parametrize("shape", ledger.PACKED_SHAPES)
+def test_no_packed_shape_takes_more_tiles_than_a_mask_and_long_rows_take_a_quarter(shape):
+    chosen, masked = ledger.packed_step(*shape), ledger.packed_step(*shape, hinted=False)
+    assert 0 < chosen.tiles <= masked.tiles == masked.masked_tiles and chosen.waits == masked.waits == 0
+    if shape == (2, 4096, 300):
+        assert chosen.tiles <= masked.tiles / 4 and chosen.largest_square < 4096 == masked.largest_square

@@ -63,7 +63,8 @@ def test_a_setting_trains_as_on_the_stock_trainer(name, tmp_path):
     stock = trained(tmp_path, gpt2(), RECORDS, **options)
     with notices() as said:
         actual = trained(tmp_path, fuse(gpt2()), feed(), **options)
-    assert said == [] and actual.seen == stock.seen
+    has_own_loss = name in ("label_smoothing_factor", "compute_loss_func")
+    assert ["fused loss is not in use" in text for text in said] == [True] * has_own_loss and actual.seen == stock.seen
     assert actual.state.num_input_tokens_seen == stock.state.num_input_tokens_seen
     assert error(weights(actual.model), weights(stock.model)) < 1e-6 < error(weights(stock.model), weights(gpt2()))
 

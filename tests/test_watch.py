@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import inspect
 import time
 import warnings
@@ -7,7 +8,9 @@ import pytest
 import torch
 from transformers import get_cosine_schedule_with_warmup, get_linear_schedule_with_warmup
 
-from fastfeed import FastFeed, fuse, watch
+from fastfeed import FastFeed, cross_entropy, fuse, watch
+from tests import toys
+from tests.flash_package import with_flash
 from tests.oracles import numbered, tiny_gpt2, weights
 
 pytestmark = [pytest.mark.model, pytest.mark.filterwarnings("ignore:.*lr_scheduler")]
@@ -56,7 +59,12 @@ def hooks():
         for name, table in vars(owner).items()
         if name.startswith("_global_") and isinstance(table, dict)
     ]
-    patched = dict(vars(torch.Tensor)), torch.cuda.synchronize, torch.optim.lr_scheduler.LRScheduler.step
+    patched = (
+        dict(vars(torch.Tensor)),
+        torch.nn.functional.cross_entropy,
+        torch.cuda.synchronize,
+        torch.optim.lr_scheduler.LRScheduler.step,
+    )
     return [len(table) for table in tables], patched, torch.amp.GradScaler.scale, warnings.showwarning
 
 
@@ -194,3 +202,64 @@ def test_hooks_go_however_the_loop_ends():
     assert list(watch([])) == [] and list(watch(iter(range(9)), 3)) == list(range(9))
     assert len(list(zip(watch(range(9), 3), watch(range(9), 5), strict=True))) == 9
     assert hooks() == before
+
+
+def watched_codes(batches, step):
+    for batch in (watched := watch(batches, 3)):
+        step(batch)
+    return {finding.code: finding.text for finding in watched.report.findings}
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "cure"),
+    [
+        ("LlamaForCausalLM", {}, None),
+        ("LlamaForCausalLM", {"position_ids": None}, "model(**batch)"),
+        ("LlamaForCausalLM", {"use_cache": None}, "use_cache=False"),
+        ("LlamaForCausalLM", {"attention_mask": torch.ones(2, 16)}, "Leave the mask out"),
+        ("flash", {}, "fuse(model)"),
+        ("MambaForCausalLM", {}, "pack=False"),
+    ],
+)
+def test_a_leak_between_packed_documents_is_named_with_its_cure(name, change, cure, monkeypatch):
+    model = with_flash(toys.toy("LlamaForCausalLM"), monkeypatch) if name == "flash" else toys.toy(name)
+    text = watched_codes(packed(), lambda batch: model(**batch | change)).get("packed_leak")
+    assert (text is None) if cure is None else (cure in text)
+    assert model.training
+
+
+def test_a_leak_is_found_in_batches_that_were_packed_elsewhere_and_not_in_padded_ones():
+    model, positions = toys.toy("BloomForCausalLM"), (torch.arange(16) % 8).expand(2, 16)
+    for mask, found in ((None, True), ((torch.arange(16) < 8).expand(2, 16), False)):
+        arguments = {"position_ids": positions, "attention_mask": mask}
+        assert ("packed_leak" in watched_codes([ROWS[:2]] * 3, functools.partial(model, **arguments))) == found
+
+
+class Nano(torch.nn.Module):
+    def __init__(self, loss=None):
+        super().__init__()
+        self.embedding, self.loss = torch.nn.Embedding(100, 100), loss
+
+    def forward(self, idx, targets=None):
+        logits = self.embedding(idx)
+        return logits if targets is None else self.loss(logits, targets)
+
+
+def _plain(logits, targets):
+    return torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+
+STEPS = {
+    "labels": (lambda batch: Nano(_plain)(batch["input_ids"], batch["labels"]), True),
+    "labels, outside": (lambda batch: _plain(Nano()(idx=batch["input_ids"]), batch["labels"]), True),
+    "labels, another loss": (lambda batch: Nano(cross_entropy)(batch["input_ids"], targets=batch["labels"]), True),
+    "shift_labels": (lambda batch: Nano(_plain)(batch["input_ids"], batch["shift_labels"]), False),
+    "shifted inside": (lambda b: Nano(lambda x, y: _plain(x[:, :-1], y[:, 1:]))(b["input_ids"], b["labels"]), False),
+    "transformers": (lambda batch: tiny_gpt2()(batch["input_ids"], labels=batch["labels"]), False),
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_unshifted_targets_are_named_in_a_model_that_does_not_shift(name):
+    step, found = STEPS[name]
+    assert ("unshifted" in watched_codes(FastFeed(numbered(8, 8), 2, device="cpu"), step)) == found

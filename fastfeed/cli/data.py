@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from fastfeed import FastFeed, arguments, pretrained, source
+from fastfeed.cli.model import keeps_documents_apart, vocab_size_of
 from fastfeed.cli.settings import Settings
 from fastfeed.cli.terminal import printable
+from fastfeed.notices import notice
 from fastfeed.source import overflow
 from fastfeed.source.flat import Tokens, chunks
 from fastfeed.source.formats import prepared
@@ -41,9 +42,7 @@ def _manual() -> str:
     return "\n".join(dict.fromkeys(prose))  # no tables or grammar, and nothing twice
 
 
-def feeds(
-    tokens: Tokens, settings: Settings, most_held_out: int, device: torch.device, vocab_size: int
-) -> tuple[FastFeed, FastFeed]:
+def feeds(tokens: Tokens, settings: Settings, most_held_out: int, model: Any) -> tuple[FastFeed, FastFeed]:
     """Hold out the end, so that no validation text lies between training rows."""
     size = len(tokens.ids)
     seq_len = settings.seq_len
@@ -57,7 +56,15 @@ def feeds(
     cut = boundary if tokens.width or 0 < boundary >= size - 2 * held else size - held
     padding = (-np.diff(edges) % seq_len).sum()
     pack = settings.pack and len(edges) > 2 and padding > WORTH_PACKING * size
-    options: dict[str, Any] = {"seq_len": seq_len, "device": device, "vocab_size": vocab_size, "pack": bool(pack)}
+    if pack and not keeps_documents_apart(model):
+        notice(f"{settings.model} would mix packed documents, so each gets a row of its own; --no-pack says so too")
+        pack = False
+    options: dict[str, Any] = {
+        "seq_len": seq_len,
+        "device": model.device,
+        "vocab_size": vocab_size_of(model),
+        "pack": bool(pack),
+    }
     overflow.warn_of_parted_answers(tokens, seq_len, "Pass --seq-len {}, if the model's context allows it")
     options["overflow"] = "split"
     return (

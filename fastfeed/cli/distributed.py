@@ -18,7 +18,10 @@ class Ranks:
         self._host_group = host_group
 
     def wrap(self, model: Any) -> Any:
-        return torch.nn.parallel.DistributedDataParallel(model) if self.size > 1 else model
+        if self.size == 1:
+            return model
+        has_towers = bool(model.config.sub_configs)  # for images or sound, which text does not reach
+        return torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=has_towers)
 
     def syncing(self, wrapped: Any, now: bool) -> contextlib.AbstractContextManager[Any]:
         """Gradients need to be averaged only on a step's last batch."""

@@ -14,9 +14,10 @@ from fastfeed.backends.devices import precision_for
 from fastfeed.cli import divergence, resuming
 from fastfeed.cli.distributed import Ranks
 from fastfeed.cli.folder import RunFolder
+from fastfeed.cli.model import Batch, batch_loss
 from fastfeed.cli.report import Display
 from fastfeed.cli.settings import History, Settings
-from fastfeed.cli.validation import Batch, count_targets, mean_loss, validate
+from fastfeed.cli.validation import count_targets, mean_loss, validate
 from fastfeed.feed.permutation import hash_key
 
 WARM_UP = 0.05  # of the run
@@ -112,7 +113,7 @@ def train(
         for batch in batches:
             with ranks.syncing(wrapped, now=batch is batches[-1]):
                 with autocast:
-                    loss = forward(**batch, num_items_in_batch=items).loss
+                    loss = batch_loss(model, forward, batch, items)
                 scaler.scale(loss).backward()
             totals[0] += loss.detach() * items
         totals[1] += targets

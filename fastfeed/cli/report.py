@@ -1,6 +1,7 @@
 """What the user sees of a run: a progress bar, a loss plot and a text sample. Ctrl-C arrives here too."""
 
 import signal
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from fastfeed.cli.model import context_of
 from fastfeed.cli.settings import History
 from fastfeed.cli.terminal import printable
 
@@ -87,7 +89,7 @@ def plot(history: History, path: Path) -> None:
 
 def sample(model: Any, tokenizer: Any, prompt: torch.Tensor) -> str:
     """prompt: [1, T]."""
-    length = min(prompt.shape[1] + SAMPLE_TOKENS, model.config.max_position_embeddings)
+    length = min(prompt.shape[1] + SAMPLE_TOKENS, context_of(model) or sys.maxsize)
     options = {"do_sample": True, "top_k": 40, "max_length": length, "pad_token_id": tokenizer.eos_token_id}
     ids = model.eval().generate(prompt, attention_mask=torch.ones_like(prompt), **options)
     return str(tokenizer.decode(ids[0], skip_special_tokens=True))

@@ -7,13 +7,16 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from fastfeed import fuse, pretrained
+from fastfeed import pretrained
 from fastfeed.backends import is_switched_to_torch
 from fastfeed.backends.devices import choose_device, precision_for
 from fastfeed.cli import data, loop, report, resuming, summary
 from fastfeed.cli.distributed import Ranks, joined
 from fastfeed.cli.folder import RunFolder
+from fastfeed.cli.model import context_of, load_model
 from fastfeed.cli.settings import Settings
+from fastfeed.feed.tokens.samples import MAX_SEQ_LEN
+from fastfeed.models import is_fused
 
 HELD_OUT_TOKENS = {"cuda": 1 << 18}  # at most: a validation should take seconds
 HELD_OUT_TOKENS_ELSEWHERE = 1 << 11
@@ -37,9 +40,9 @@ def _run(given: dict[str, Any], device: torch.device, folder: RunFolder, ranks: 
     pretrained.hush()
     tokenizer = pretrained.tokenizer(settings.model)
     tokens = data.read(settings, tokenizer)
-    model = fuse(pretrained.load(AutoModelForCausalLM, settings.model, dtype=torch.float32)).to(device)
+    model = load_model(settings.model, device)
 
-    context = model.config.max_position_embeddings
+    context = context_of(model) or MAX_SEQ_LEN
     if "seq_len" not in given and "seq_len" not in saved:
         settings = replace(settings, seq_len=tokens.width or min(settings.seq_len, context))
     if settings.seq_len > context:
@@ -48,13 +51,16 @@ def _run(given: dict[str, Any], device: torch.device, folder: RunFolder, ranks: 
         )
     most_held_out = settings.most_held_out or HELD_OUT_TOKENS.get(device.type, HELD_OUT_TOKENS_ELSEWHERE)
     settings = replace(settings, most_held_out=most_held_out)
-    feed, held_out = data.feeds(tokens, settings, most_held_out, device, model.config.vocab_size)
+    feed, held_out = data.feeds(tokens, settings, most_held_out, model)
     folder.begin(settings, tokenizer, ranks.on_first(lambda: resuming.checksum(tokens)))
 
     with report.Display(shown=ranks.rank == 0) as display:
         card = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
         precision = str(precision_for(device)).removeprefix("torch.")
-        display.say(f"training {settings.model} on {device}{card} in {precision}\n{feed}")
+        unfused = (
+            "" if is_fused(model) else ", unfused, since its loss is not a plain cross-entropy of its output layer"
+        )
+        display.say(f"training {settings.model} on {device}{card} in {precision}{unfused}\n{feed}")
         if given["resume"] and not folder.has_checkpoint:
             display.say(f"{folder.path} holds no checkpoint yet, so the run starts from the beginning")
         outcome = loop.train(model, feed, held_out, settings, folder, display, ranks)

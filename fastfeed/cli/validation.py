@@ -8,9 +8,8 @@ import torch
 
 from fastfeed import FastFeed
 from fastfeed.cli.distributed import Ranks
+from fastfeed.cli.model import Batch, batch_loss
 from fastfeed.constants import IGNORE_INDEX
-
-Batch = dict[str, Any]
 
 
 def count_targets(batch: Batch) -> torch.Tensor:
@@ -36,7 +35,7 @@ def _totals(model: Any, batches: Iterable[Batch], autocast: torch.autocast, rank
     totals = torch.zeros(2, device=model.device)  # the loss and the targets
     for batch in batches:
         with autocast:
-            totals[0] += model(**batch, num_items_in_batch=1, skip_logits=True).loss
+            totals[0] += batch_loss(model, model, batch, 1)
         totals[1] += count_targets(batch)
     model.train()
     return ranks.sum(totals).tolist()

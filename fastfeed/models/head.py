@@ -76,12 +76,13 @@ def standing_in(model: Any, traits: Traits, trace: Trace, skip_logits: bool) -> 
     for step in path:
         parent = getattr(parent, step)
     way = _way_to_weights(model) if skip_logits else "call"
-    parent.__dict__[name] = _Head(getattr(parent, name), trace, way)  # it hides the layer, which stays in `_modules`
+    layer = parent._modules[name]
+    parent._modules[name] = _Head(layer, trace, way)
     try:
         with _traceable_criterion(traits):
             yield
     finally:
-        del parent.__dict__[name]
+        parent._modules[name] = layer
 
 
 @untraced
@@ -135,7 +136,7 @@ def _hooks(module: torch.nn.Module) -> list[Any]:
 def _traceable_criterion(traits: Traits) -> Iterator[None]:
     """Dynamo turns `CrossEntropyLoss()` into a graph node without asking its arguments, so it must not see that class.
 
-    This happens only in the trace: the names are back before it ends, so the real modules never change.
+    The names change only within the trace, and are back before it ends.
     """
     if not torch.compiler.is_compiling():
         yield

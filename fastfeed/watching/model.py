@@ -1,7 +1,7 @@
 """Look at what the model is called with: devices, padding, and labels."""
 
 import contextlib
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch.nn.modules import module as modules
@@ -9,10 +9,16 @@ from torch.nn.modules import module as modules
 from fastfeed.backends.devices import choose_device
 from fastfeed.constants import IGNORE_INDEX
 from fastfeed.source.language import SHIFTED_SHARE
+from fastfeed.watching.packing import PackingProbe
 from fastfeed.watching.report import Finding
+from fastfeed.watching.targets import TargetProbe
 
 MUCH_PADDING = 0.25
 LARGE_STORAGE = 256  # batches; more than one of a feed's blocks
+
+
+def _are_ids(ids: Any) -> TypeGuard[torch.Tensor]:
+    return isinstance(ids, torch.Tensor) and ids.ndim == 2 and ids.dtype == torch.int64 and ids.numel() > 0
 
 
 class ModelProbe:
@@ -22,11 +28,15 @@ class ModelProbe:
         self.device: torch.device | None = None
         self.calls = 0
         self._depth = 0
+        self._is_fresh = False  # whether the present call has embedded nothing yet
         self._found: dict[str, str] = {}
         self._padding: list[tuple[torch.Tensor, int]] = []
         self._shifted: list[torch.Tensor] = []
+        self._packing = PackingProbe()
+        self._targets = TargetProbe()
 
     def install(self, hooks: contextlib.ExitStack) -> None:
+        self._targets.install(hooks)
         hooks.enter_context(modules.register_module_forward_pre_hook(self._enter))
         handle = modules.register_module_forward_hook(self._leave, with_kwargs=True, always_call=True)
         hooks.enter_context(handle)
@@ -38,8 +48,12 @@ class ModelProbe:
         if self._depth == 0 and (parameter := next(module.parameters(), None)) is not None:
             self.device = parameter.device
             self.calls = self.calls + 1
+            self._is_fresh = True
         if self.device and (self._depth == 0 or isinstance(module, torch.nn.Embedding)):
             self._check_devices(module, args)
+        if isinstance(module, torch.nn.Embedding) and args and self._depth and self._is_fresh and _are_ids(args[0]):
+            self._targets.ids = args[0]  # a pre-hook sees no keywords, but a call's first embedding is that of the ids
+            self._is_fresh = False
         self._depth += 1
 
     def _leave(self, module: torch.nn.Module, args: tuple[Any, ...], *rest: Any) -> None:
@@ -48,9 +62,12 @@ class ModelProbe:
         self._depth = max(self._depth - 1, 0)
         kwargs = rest[0] if len(rest) == 2 else {}  # after an exception, torch passes none
         ids = kwargs.get("input_ids", args[0] if args else None)
-        if not (isinstance(ids, torch.Tensor) and ids.ndim == 2 and ids.dtype == torch.int64 and ids.numel()):
+        if not _are_ids(ids):
             return
         if self._depth == 0:
+            if next(module.parameters(), None) is not None:
+                self._packing.saw(module, ids, kwargs)
+                self._targets.saw(module, ids, args, kwargs)
             self._count_padding(ids, kwargs.get("attention_mask"))
             if (size := ids.untyped_storage().nbytes()) > LARGE_STORAGE * ids.nbytes:
                 self._found["wide_corpus"] = (
@@ -93,6 +110,10 @@ class ModelProbe:
                 "The labels are shifted twice: they are the next tokens already, and the model shifts them again, so "
                 "it learns to skip a token. Pass labels=input_ids."
             )
+        if text := self._targets.unshifted():
+            found["unshifted"] = text
+        if text := self._packing.leak():
+            found["packed_leak"] = text
         if (share := self.padding() or 0) >= MUCH_PADDING:
             found["padding"] = (
                 f"Padding makes the model do {1 / max(1 - share, 1e-3):.1f} times the work. "

@@ -32,6 +32,7 @@ class Counts:
     waits: int = 0
     masked_tiles: int = 0  # of attention scores in forward, 128 x 128 for one head. With a mask, none is skipped
     unmasked_tiles: int = 0
+    largest_square: int = 0  # the largest n for which a launch wrote a tensor that ends in n x n
 
     @property
     def tiles(self):
@@ -122,6 +123,8 @@ class Ledger(Card):
             return
         reads = tensors_in(args[name in OVERWRITE :], {key: value for key, value in kwargs.items() if key != "out"})
         written = sum(map(_size, writes))
+        sides = [tensor.shape[-1] for tensor in writes if tensor.ndim > 1 and tensor.shape[-2] == tensor.shape[-1]]
+        self.counts.largest_square = max([self.counts.largest_square, *sides])
         self.counts.launches += 1
         self.counts.bytes += written + (
             written if name in GATHERS else 0 if name in ONLY_WRITE else sum(map(_size, reads))

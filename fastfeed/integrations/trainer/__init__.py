@@ -11,7 +11,7 @@ import transformers
 
 from fastfeed.feed import FastFeed
 from fastfeed.integrations.accelerate import Loader
-from fastfeed.integrations.trainer import batches, collators, edited_labels, resume, settings
+from fastfeed.integrations.trainer import batches, collators, edited_labels, packing, resume, settings
 from fastfeed.integrations.trainer.eval_loss import MeanOverTargets
 from fastfeed.models import counts, inside_peft, is_fused
 from fastfeed.notices import notice
@@ -112,6 +112,9 @@ class Trainer(transformers.Trainer):
         edits = collation + selection  # they read `shift_labels`, which the model may not take
         if getattr(getattr(self.model, "active_peft_config", None), "is_prompt_learning", False):
             edits.append(batches.without_targets)  # PEFT lengthens `labels` alone
+        if contents.packed:
+            packing.check_adapters(self.accelerator.unwrap_model(self.model, keep_torch_compile=False))
+            edits.append(self._keep_apart)
         if self._overrides(*READ_BATCHES):
             edits.append(edited_labels.marked)
         return edits
@@ -240,6 +243,10 @@ class Trainer(transformers.Trainer):
     @property
     def _bare_model(self) -> torch.nn.Module:
         return inside_peft(self.accelerator.unwrap_model(self.model, keep_torch_compile=False))
+
+    @functools.cached_property
+    def _keep_apart(self) -> packing.KeepApart:
+        return packing.KeepApart(self)
 
     @property
     def _feed_in_use(self) -> FastFeed | None:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from fastfeed.backends.fast_paths import checking
+from fastfeed.models import inside_peft
 from fastfeed.models.attention import varlen
 
 LENGTHS = (5, 4, 7)  # of the three documents in a row
@@ -33,7 +34,7 @@ def fault(model: torch.nn.Module, run: Run, device: torch.device) -> str | None:
     """
     first, middle, last = LENGTHS
     with checking(device), _undisturbed(model, device):
-        ids = (torch.arange(2 * sum(LENGTHS), device=device).view(2, -1) * 5 + 3) % _few_ids(model)
+        ids = _ids(model, device)
         positions = torch.cat([torch.arange(length, device=device) for length in LENGTHS]).repeat(2, 1)
         changed = ids.clone()
         changed[:, first : first + middle] = ids[:, :middle]
@@ -50,6 +51,37 @@ def fault(model: torch.nn.Module, run: Run, device: torch.device) -> str | None:
         return MISPLACES if _gap(packed[:, -last:], alone) > rounding else None
 
 
+def fault_of_stock(model: Any, device: torch.device, **overrides: Any) -> str | None:
+    """`fault` for a model that is called as it is. An override of None leaves that argument out."""
+    inner = inside_peft(model)
+
+    def run(ids: torch.Tensor, positions: torch.Tensor | None) -> torch.Tensor:
+        given = arguments(type(inner).forward, getattr(inner, "config", None), ids, positions) | overrides
+        output = model(**{name: value for name, value in given.items() if value is not None})
+        return output if isinstance(output, torch.Tensor) else output["logits"]
+
+    return fault(model, run, device)
+
+
+def adapter_fault(model: Any) -> str | None:
+    """PEFT methods that treat a row as one sequence, in ways that the probe cannot see."""
+    for config in getattr(model, "peft_config", {}).values():
+        if config.is_prompt_learning:
+            return "under prompt or prefix tuning puts virtual tokens before each row, not before each document"
+        if getattr(config, "alora_invocation_tokens", None):
+            return "under activated LoRA switches the adapter on for a row, not for each document"
+    return None
+
+
+def sees_the_future(model: Any, device: torch.device) -> bool:
+    """Whether a later token moves an earlier one's logits, as in an encoder that was loaded as a causal model."""
+    with checking(device), _undisturbed(model, device):
+        ids = _ids(model, device)
+        changed = torch.cat([ids[:, : LENGTHS[0]], ids[:, LENGTHS[0] :].flip(0)], 1)
+        logits, other = (model(input_ids=each).logits[:, : LENGTHS[0]] for each in (ids, changed))
+        return _gap(logits, other) > _rounding(logits.dtype, device)
+
+
 def arguments(forward: Any, config: Any, ids: torch.Tensor, positions: torch.Tensor | None) -> dict[str, Any]:
     """What a model is given for packed rows, as far as its `forward` takes it."""
     given: dict[str, Any] = {"input_ids": ids, "use_cache": False}
@@ -64,18 +96,19 @@ def arguments(forward: Any, config: Any, ids: torch.Tensor, positions: torch.Ten
     return {name: value for name, value in given.items() if name in parameters}
 
 
-def refusal(name: str, implementation: str | None, fault: str) -> str:
+def refusal(model: Any, fault: str) -> str:
+    implementation = getattr(getattr(model, "config", None), "_attn_implementation", None)
     attention = f" with {implementation} attention" if implementation not in (None, "sdpa", "eager") else ""
     other = ', or load the model with attn_implementation="sdpa"' if attention else ""
-    return f"a {name}{attention} {fault}; build the feed with pack=False{other}"
+    return f"this {type(model).__name__}{attention} {fault}; build the feed with pack=False{other}"
 
 
-def _few_ids(model: Any) -> int:
+def _ids(model: Any, device: torch.device) -> torch.Tensor:
     """Low ids are in every vocabulary, and stand for no image or sound."""
     sizes = [module.num_embeddings for module in model.modules() if isinstance(module, torch.nn.Embedding)]
     config = getattr(model, "config", None)
     vocab = getattr(config, "vocab_size", None) or max(sizes, default=2)
-    return min(vocab, 61)
+    return (torch.arange(2 * sum(LENGTHS), device=device).view(2, -1) * 5 + 3) % min(vocab, 61)
 
 
 def _gap(logits: torch.Tensor, expected: torch.Tensor) -> float:

@@ -20,23 +20,13 @@ class Verdict(NamedTuple):
 @untraced
 def obstacle(model: Any, device: torch.device, builds_masks: bool) -> str | None:
     """Why packed rows are refused, if they are."""
-    fault = adapter_fault(model) or _verdict(model, device, builds_masks).fault
-    return fault and probe.refusal(type(model).__name__, model.config._attn_implementation, fault)
+    fault = probe.adapter_fault(model) or _verdict(model, device, builds_masks).fault
+    return fault and probe.refusal(model, fault)
 
 
 @untraced
 def takes_stand_in(model: Any, device: torch.device) -> bool:
     return _verdict(model, device, True).takes_stand_in
-
-
-def adapter_fault(model: Any) -> str | None:
-    """PEFT methods that treat a row as one sequence, in ways that the probe cannot see."""
-    for config in getattr(model, "peft_config", {}).values():
-        if config.is_prompt_learning:
-            return "under prompt or prefix tuning puts virtual tokens before each row, not before each document"
-        if getattr(config, "alora_invocation_tokens", None):
-            return "under activated LoRA switches the adapter on for a row, not for each document"
-    return None
 
 
 def _verdict(model: Any, device: torch.device, builds_masks: bool) -> Verdict:
@@ -61,9 +51,9 @@ def judge(model: Any, device: torch.device, builds_masks: bool) -> Verdict:
 
         try:
             return probe.fault(model, run, device)
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:
+            if isinstance(error, torch.OutOfMemoryError) or "same device" in str(error):  # not a matter of packing
+                raise
             return f"could not be tried on packed rows ({toolchain.describe(error)})"
 
     if builds_masks and model.config._attn_implementation == "sdpa" and fault(stands_in=True) is None:

@@ -31,7 +31,7 @@ if world_size > 1:
         mesh = dist.init_device_mesh(device.type, (world_size,))
         for block in model.transformer.h:
             fully_shard(block, mesh=mesh)
-        fully_shard(model, mesh=mesh)  # the head stays in this outer group, where the fused loss can reach it
+        fully_shard(model, mesh=mesh)
     else:
         model = torch.nn.parallel.DistributedDataParallel(model)
 

@@ -60,4 +60,5 @@ def test_no_packed_shape_takes_more_tiles_than_a_mask_and_long_rows_take_a_quart
     chosen, masked = ledger.packed_step(*shape), ledger.packed_step(*shape, hinted=False)
     assert 0 < chosen.tiles <= masked.tiles == masked.masked_tiles and chosen.waits == masked.waits == 0
     if shape == (2, 4096, 300):
-        assert chosen.tiles <= masked.tiles / 4 and chosen.largest_square < 4096 == masked.largest_square
+        assert 24 * 8192 // 128 < chosen.tiles <= masked.tiles / 4  # 24 heads in all, and each tile on the diagonal
+        assert chosen.largest_square < 4096 == masked.largest_square

@@ -23,7 +23,7 @@ TextColumn = Annotated[str | None, Option(help="The field or column that holds t
 
 @app.callback(invoke_without_command=True)
 def _commands(context: typer.Context) -> None:
-    """Feed a GPU from its own memory, and fine-tune GPT-2 with a fused loss."""
+    """Feed a GPU from its own memory, and fine-tune a language model with a fused loss."""
     if context.invoked_subcommand is None:
         print(context.get_help())
 

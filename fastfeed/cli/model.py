@@ -47,13 +47,6 @@ def keeps_documents_apart(model: Any) -> bool:
     return True
 
 
-def context_of(model: Any) -> int | None:
-    """Recurrent models and those with ALiBi may have none."""
-    config = model.config.get_text_config(decoder=True)
-    size = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
-    return size if size and size > 0 else None
-
-
 def vocab_size_of(model: Any) -> int:
     return model.config.get_text_config(decoder=True).vocab_size
 

@@ -10,9 +10,9 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from fastfeed.cli.model import context_of
 from fastfeed.cli.settings import History
 from fastfeed.cli.terminal import printable
+from fastfeed.models.context import context_of
 
 SAMPLE_TOKENS = 48
 

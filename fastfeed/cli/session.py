@@ -13,10 +13,11 @@ from fastfeed.backends.devices import choose_device, precision_for
 from fastfeed.cli import data, loop, report, resuming, summary
 from fastfeed.cli.distributed import Ranks, joined
 from fastfeed.cli.folder import RunFolder
-from fastfeed.cli.model import context_of, load_model
+from fastfeed.cli.model import load_model
 from fastfeed.cli.settings import Settings
 from fastfeed.feed.tokens.samples import MAX_SEQ_LEN
 from fastfeed.models import is_fused
+from fastfeed.models.context import context_of
 
 HELD_OUT_TOKENS = {"cuda": 1 << 18}  # at most: a validation should take seconds
 HELD_OUT_TOKENS_ELSEWHERE = 1 << 11

@@ -8,6 +8,7 @@ from fastfeed import hints
 from fastfeed.backends import loss_backend
 from fastfeed.models.attention import varlen
 from fastfeed.models.attention.document_mask import Plan
+from fastfeed.models.context import context_of, has_position_table
 from fastfeed.models.fusion import record, untraced
 from fastfeed.models.packing import guard, verdict
 from fastfeed.models.traits import Traits
@@ -27,6 +28,9 @@ HAS_PAST = (
 HAS_MASK = "this batch is packed, and an attention_mask lets its documents see each other; leave the mask out"
 CACHES = "this batch is packed, and a key-value cache lets its documents see each other; pass use_cache=False"
 
+_context_of = untraced(context_of)
+_has_position_table = untraced(has_position_table)
+
 
 def prepare(model: Any, traits: Traits, kwargs: dict[str, Any], has_targets: bool) -> Plan | None:
     """Edits `kwargs`. With no plan, the masks are left to transformers."""
@@ -43,7 +47,8 @@ def prepare(model: Any, traits: Traits, kwargs: dict[str, Any], has_targets: boo
     plan = Plan() if builds_masks and not has_positions else None
     if traits.is_causal(model) and kwargs.get(name) is not None and kwargs[name].ndim == 2 + (name != "input_ids"):
         plan = _plan_causal(model, traits, kwargs, name, builds_masks) or plan
-    if has_targets and traits.has_stock_forward and "use_cache" in traits.keywords and kwargs.get("use_cache") is None:
+    takes_use_cache = "use_cache" in traits.keywords or (traits.takes_any and traits.is_causal(model))
+    if has_targets and traits.has_stock_forward and takes_use_cache and kwargs.get("use_cache") is None:
         # Training never reads the cache. But without one, transformers takes restarting positions for documents.
         is_safe = not has_past and (not has_positions or kwargs.get("attention_mask") is not None)
         kwargs |= {"use_cache": False} if is_safe else {}
@@ -116,8 +121,8 @@ def _guard(model: Any, kwargs: dict[str, Any], name: str, obstacle: str | None, 
     shift_labels = kwargs.get("shift_labels")
     is_traced = torch.compiler.is_compiling()
 
-    context = getattr(model.config, "max_position_embeddings", None)
-    if not isinstance(context, int) or not 0 < context < inputs.shape[1]:
+    context = _context_of(model)
+    if context is not None and inputs.shape[1] <= context:
         context = None
     has_table = context is not None and _has_position_table(model)
     if obstacle or context:
@@ -137,16 +142,6 @@ def _guard(model: Any, kwargs: dict[str, Any], name: str, obstacle: str | None, 
         kwargs["position_ids"] = positions % context
     if labels is not None and shift_labels is not None:
         kwargs["shift_labels"] = (guard.traced_targets if is_traced else guard.targets)(key, labels, shift_labels)
-
-
-@untraced
-def _has_position_table(model: Any) -> bool:
-    """Whether positions index a table that ends with the context. Some tables keep two more rows, for padding."""
-    context = model.config.max_position_embeddings
-    embeddings = [module for module in model.modules() if isinstance(module, torch.nn.Embedding)]
-    sizes = [module.num_embeddings for module in embeddings if module is not model.get_input_embeddings()]
-    is_learnt = any(context <= size <= context + 2 for size in sizes)
-    return is_learnt or any(buffer.ndim == 2 and len(buffer) == context for buffer in model.buffers())
 
 
 def _takes_varlen(model: Any, positions: torch.Tensor) -> bool:

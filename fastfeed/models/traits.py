@@ -25,15 +25,14 @@ class Traits:
             parameters = list(inspect.signature(base.forward).parameters.values())[1:]
             if all(parameter.kind is not parameter.VAR_POSITIONAL for parameter in parameters):
                 break
+        home = sys.modules.get(stock.forward.__module__) or sys.modules[stock.__module__]
         return cls(
             stock=stock,
             positional=tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD),
             keywords=tuple(p.name for p in parameters if p.kind is not p.VAR_KEYWORD),
             takes_any=any(p.kind is p.VAR_KEYWORD for p in parameters),
             generates=issubclass(stock, transformers.GenerationMixin),
-            home=sys.modules[
-                stock.__module__ if stock.forward.__module__ not in sys.modules else stock.forward.__module__
-            ],
+            home=home,
         )
 
     @property

@@ -138,7 +138,10 @@ class Ledger(Card):
             self.counts.unmasked_tiles += tiles * (not is_masked and not is_backward)
 
     def run_kernel(self, launch):
-        """One program's PTX runs, and stands for all."""
-        moved = sum(loaded + stored for _, loaded, stored in ptx.execute(launch, last_programs=1))
+        """One program's PTX runs, and stands for all. The feed's kernels run whole: later work depends on their ids."""
+        on_floats = any(tensor.is_floating_point() for tensor in tensors_in([value for _, value in launch.arguments]))
+        moved = ptx.execute(launch, last_programs=1) if on_floats else ptx.execute(launch)
         self.counts.launches += 1
-        self.counts.bytes += moved * math.prod(launch.grid)
+        self.counts.bytes += sum(loaded + stored for _, loaded, stored in moved) * (
+            math.prod(launch.grid) if on_floats else 1
+        )

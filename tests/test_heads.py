@@ -164,12 +164,12 @@ def test_a_family_compiles_whole_with_the_fused_op(name):
 @pytest.mark.parametrize(
     "name",
     [
-        *(f"{family}ForCausalLM" for family in ("Gemma3", "Mistral", "Qwen3", "Phi", "GPTNeoX")),
+        *(f"{family}ForCausalLM" for family in ("Gemma3", "Mistral", "Qwen3", "Phi", "GPTNeoX", "Qwen3Moe")),
         *("BertForMaskedLM", "T5ForConditionalGeneration", "BartForConditionalGeneration"),
     ],
 )
 def test_a_family_never_waits_and_matches_the_cpu(gpu, name, attention, padded):
-    stock = toys.toy(name, attention)
+    stock = toys.toy(name, attention, output_router_logits=False)
     model, arguments = fuse(copy.deepcopy(stock)).to(gpu), toys.inputs(stock, padded, gpu)
     with no_waits():
         actual = census.step(model, arguments)

@@ -107,6 +107,8 @@ class Tensors(TorchDispatchMode):
         def work():
             if on_card and name in ("mm", "addmm") and "dtype" in func._overloadname:
                 return wide_product(self.card, func, args[:-1], args[-1], kwargs.get("out"))
+            if on_card and name == "histc":  # only CUDA's takes integers
+                return func(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
             if on_card and func in flash.OPS:
                 return flash.run(self.card, func, args, kwargs)
             return func(*args, **kwargs)

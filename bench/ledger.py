@@ -1,15 +1,22 @@
 """Count the cost of the CUDA path with no GPU: `python -m bench.ledger` prints the tables in docs/ledger.md."""
 
+import itertools
+
 import torch
-from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
+from transformers import BertConfig, BertForMaskedLM, GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
 from bench import peers, report
-from fastfeed import FastFeed, fuse
+from fastfeed import FastFeed, fuse, masked
 from tests.gpusim.ledger import Counts, Ledger
+from tests.oracles import bert_tokenizer
 
 BATCH, SEQ_LEN, DEPTH = 16, 512, 768
 TRACEABLE = [name for name in peers.LOSSES if not name.startswith(("compile", "Cut", "quack"))]
 FEED_STEPS = 256
+HEADS = [(576, 49_152), (4096, 32_000), (4096, 128_256), (1152, 262_144)]  # SmolLM2, Llama 2 and 3, Gemma 3
+GRID_ROWS = [256, 2048, 8192, 16_384]
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+SPARSE_CASES = ["prompts", "padding", "filler rows", "masked"]
 PACKED_SHAPES = [
     (2, 4096, 300),
     (2, 4096, 16),
@@ -19,16 +26,25 @@ PACKED_SHAPES = [
 ]  # rows, their length, a document's
 
 
-def loss(name: str, rows: int = BATCH * SEQ_LEN, vocab: int = 50257, **options: object) -> Counts:
-    """Forward and backward under bf16 autocast, from fp32 hidden states and weights."""
+def loss(
+    name: str,
+    rows: int = BATCH * SEQ_LEN,
+    vocab: int = 50257,
+    depth: int = DEPTH,
+    dtype: torch.dtype = torch.float32,
+    frozen: bool = False,
+    **options: object,
+) -> Counts:
+    """Forward and backward under bf16 autocast, from hidden states and weights in `dtype`."""
     with Ledger() as card:
         loss_of = peers.LOSSES[name]()
-        leaves = [torch.empty(size, DEPTH, device="cuda", requires_grad=True) for size in (rows, vocab)]
+        hidden = torch.empty(rows, depth, device="cuda", dtype=dtype, requires_grad=True)
+        weight = torch.empty(vocab, depth, device="cuda", dtype=dtype, requires_grad=not frozen)
         targets = torch.randint(0, vocab, (rows,), device="cuda")
         with card.counting() as counts:
             with torch.autocast("cuda", torch.bfloat16):
-                result = loss_of(*leaves, targets, **options)
-            torch.autograd.grad(result[0] if isinstance(result, tuple) else result, leaves)
+                result = loss_of(hidden, weight, targets, **options)
+            torch.autograd.grad(result[0] if isinstance(result, tuple) else result, [hidden, weight][: 2 - frozen])
     return counts
 
 
@@ -44,6 +60,49 @@ def step(fused: bool) -> Counts:
                 result = (fuse(model) if fused else model)(ids, labels=ids).loss
             result.backward()
     return counts
+
+
+def sparse_head_share(case: str) -> tuple[float, int]:
+    """From a feed into a fused model with no layers: the share of a dense batch's FLOPs, and the waits."""
+    ids = torch.randint(5, 15, (BATCH, SEQ_LEN), generator=torch.Generator().manual_seed(0))
+    fifth = (torch.arange(SEQ_LEN) >= SEQ_LEN * 4 // 5).expand(BATCH, -1)
+    data, options = {
+        "prompts": lambda: ({"input_ids": ids, "loss_mask": fifth}, {}),
+        "padding": lambda: (ids[:, : SEQ_LEN // 5].tolist(), {"seq_len": SEQ_LEN}),
+        "filler rows": lambda: (torch.cat([ids, ids[:3]]), {"rank": 1, "world_size": 2, "shuffle": False}),
+        "masked": lambda: (masked(ids, bert_tokenizer(), 0.2), {}),
+    }[case]()
+    model = (
+        BertForMaskedLM(BertConfig(num_hidden_layers=0)) if case == "masked" else GPT2LMHeadModel(GPT2Config(n_layer=0))
+    )
+    with Ledger() as card:
+        fuse(model.to("cuda"))
+        batch = next(iter(FastFeed(data, BATCH, **options)))
+        counted = []
+        for given in (batch, {name: value.clone() for name, value in batch.items()}):
+            with card.counting() as counts:
+                with torch.autocast("cuda", torch.bfloat16):
+                    result = model(**given).loss
+                result.backward()
+            counted.append(counts)
+    return counted[0].flops / counted[1].flops, counted[0].waits
+
+
+def grid_table() -> str:
+    """Each peer's peak and traffic, as shares of eager's. The lowest is bold."""
+    names = [name for name in TRACEABLE if name != "eager" and peers.is_installed(name)]
+    rows = []
+    for (depth, vocab), count, dtype, frozen in itertools.product(HEADS, GRID_ROWS, DTYPES, (False, True)):
+        eager, *others = (loss(name, count, vocab, depth, DTYPES[dtype], frozen) for name in ["eager", *names])
+        shares = [(round(each.peak / eager.peak, 2), round(each.bytes / eager.bytes, 2)) for each in others]
+        lowest = [min(column) for column in zip(*shares, strict=True)]
+        cells = [
+            " / ".join(f"**{x:.2f}**" if x == best else f"{x:.2f}" for x, best in zip(pair, lowest, strict=True))
+            for pair in shares
+        ]
+        shape = [f"{count:,} x {depth:,} x {vocab:,}", f"{dtype}, {'frozen' if frozen else 'trained'}"]
+        rows.append([*shape, f"{eager.peak / 1e9:.2f} / {eager.bytes / 1e9:.1f}", *cells])
+    return report.table(["rows x width x vocabulary", "head", "eager, GB", *names], rows)
 
 
 def packed_step(rows: int, seq_len: int, length: int, hinted: bool = True) -> Counts:
@@ -72,9 +131,9 @@ def packed_step(rows: int, seq_len: int, length: int, hinted: bool = True) -> Co
 def attention_table() -> str:
     rows = []
     for shape in PACKED_SHAPES:
-        chosen, masked = packed_step(*shape), packed_step(*shape, hinted=False)
+        chosen, dense = packed_step(*shape), packed_step(*shape, hinted=False)
         path = "mask" if chosen.masked_tiles else "variable-length"
-        figures = [f"{chosen.tiles:,}", f"{masked.tiles:,}", f"{chosen.peak / 1e9:.2f}", f"{masked.peak / 1e9:.2f}"]
+        figures = [f"{chosen.tiles:,}", f"{dense.tiles:,}", f"{chosen.peak / 1e9:.2f}", f"{dense.peak / 1e9:.2f}"]
         rows.append(["{} x {:,}, documents of about {}".format(*shape), path, *figures, str(chosen.waits)])
     return report.table(["packed rows", "path", "tiles", "with a mask", "peak GB", "with a mask", "host waits"], rows)
 
@@ -100,9 +159,17 @@ def table(title: str, counted: dict[str, Counts]) -> str:
 
 
 if __name__ == "__main__":
-    for rows, vocab in ((8192, 50257), (8192, 128_256), (81_920, 50257)):
+    for rows, vocab in ((8192, 50257), (81_920, 50257)):
         names = [name for name in TRACEABLE if peers.is_installed(name)]
         print(table(f"loss, {rows:,} x {DEPTH} x {vocab:,}", {name: loss(name, rows, vocab) for name in names}))
     print(table("GPT-2 small, forward and backward", {"fused": step(True), "stock": step(False)}))
     print(attention_table())
+    shares = {case: sparse_head_share(case) for case in SPARSE_CASES}
+    print(
+        report.table(
+            ["a fifth of the targets counted", "share of the FLOPs", "host waits"],
+            [[case, f"{share:.1%}", str(waits)] for case, (share, waits) in shares.items()],
+        )
+    )
+    print(grid_table())
     print(table(f"feed, {FEED_STEPS} batches", {name: feed(name) for name in ("fastfeed", "indexing")}))

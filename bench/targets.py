@@ -36,6 +36,8 @@ TARGETS = [
     Target("loss", "eager", 3, metric="peak_bytes"),
     Target("loss", "torch's own", 1),
     Target("loss, half the targets ignored", "eager", 1.8),
+    Target("loss, Llama's vocabulary", "torch's own, large chunks", 1),
+    Target("loss, Llama's vocabulary", "torch's own, large chunks", 1 / 1.2, metric="peak_bytes"),
     Target("planning packs", None, 2, ours="fastfeed, a tenth of the documents"),
     Target("planning packs", "fastfeed, a tenth of the documents", 1 / 12),
     Target("training on messages", "padded to 512", 12),

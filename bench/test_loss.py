@@ -20,6 +20,7 @@ GROUPS = {
 ALWAYS = {
     "loss": ("fastfeed", "eager", "torch's own", "torch's own, large chunks"),
     "loss, half the targets ignored": ("fastfeed", "eager"),
+    "loss, Llama's vocabulary": ("fastfeed", "torch's own, large chunks"),
 }
 
 

@@ -9,7 +9,7 @@ from bench import test_feed, test_loss
 from bench.machine import ON_GPU, PRECISION, REHEARSAL, autocast
 from fastfeed import FastFeed, linear_cross_entropy
 from fastfeed.feed import prefetch
-from fastfeed.loss.sweep import VOCAB_ALIGN
+from fastfeed.loss.plan import VOCAB_ALIGN
 
 pytestmark = pytest.mark.skipif(not (ON_GPU or REHEARSAL), reason="these constants are for a card")
 

@@ -1,7 +1,7 @@
 """A GPU-resident data feed and a fused cross-entropy for language-model training."""
 
 from fastfeed.feed import FastFeed
-from fastfeed.loss import CrossEntropyLoss, LinearCrossEntropyLoss, cross_entropy, linear_cross_entropy
+from fastfeed.loss import CrossEntropyLoss, LinearCrossEntropyLoss, cross_entropy, linear_cross_entropy, log_probs
 from fastfeed.models import fuse, unfuse
 from fastfeed.source.builders import as_columns, by_length, in_16_bits, masked, windows
 from fastfeed.watching import watch
@@ -18,6 +18,7 @@ __all__ = [
     "fuse",
     "in_16_bits",
     "linear_cross_entropy",
+    "log_probs",
     "masked",
     "unfuse",
     "watch",

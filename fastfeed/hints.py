@@ -4,7 +4,8 @@ A batch's tensors are views of their block's buffer. The feed leaves a *hint* on
 no key, and nothing is worked out until someone asks. A copy of a tensor has another storage, and so no hint.
 """
 
-from typing import NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -27,14 +28,22 @@ class Documents(NamedTuple):
         return np.concatenate([self.lengths, self.padding[self.padding > 0]])
 
 
-class Hint(Protocol):
-    """About a buffer that holds one plane of `rows` x `seq_len` for each of the batch's keys."""
+class Hint(ABC):
+    ignore_index: int
+
+    @abstractmethod
+    def most_targets(self, first: int, last: int) -> int | None:
+        """A bound on the labels that are not ignored, between these two cells of the buffer. None if they hold none."""
+
+
+class TokenHint(Hint):
+    """About a buffer that holds one plane of `rows` x `seq_len` for each of a language-model batch's keys."""
 
     rows: int
     seq_len: int
     keys: tuple[str, ...]  # in the planes' order
-    ignore_index: int
 
+    @abstractmethod
     def documents(self, rows: slice) -> Documents:
         """Only for packed rows, which are those with `position_ids`."""
 
@@ -42,7 +51,7 @@ class Hint(Protocol):
 class Served(NamedTuple):
     """Where a tensor lies in a block."""
 
-    hint: Hint
+    hint: TokenHint
     key: str
     rows: slice
     columns: slice
@@ -79,19 +88,37 @@ def leave(buffer: torch.Tensor, hint: Hint) -> None:
     setattr(buffer.untyped_storage(), ATTRIBUTE, hint)
 
 
-def served(tensor: object) -> Served | None:
-    """None unless `tensor` is a feed's, or a slice of one. A captured graph would freeze a hint, so it gets none."""
-    if type(tensor) is not torch.Tensor or tensor.ndim != 2 or tensor.dtype != torch.int64:
+def _hint_of(tensor: torch.Tensor) -> Hint | None:
+    """A captured graph would freeze a hint, so it gets none."""
+    if type(tensor) is not torch.Tensor or tensor.numel() == 0:
         return None
     try:
-        hint: Hint = getattr(tensor.untyped_storage(), ATTRIBUTE)
-    except (AttributeError, NotImplementedError):  # inside torch.func, tensors have no storage
+        hint = getattr(tensor.untyped_storage(), ATTRIBUTE, None)
+    except NotImplementedError:  # inside torch.func, tensors have no storage
         return None
-    if tensor.stride(1) != 1 or (tensor.stride(0) != hint.seq_len and len(tensor) > 1) or is_capturing(tensor.device):
+    return None if hint is None or is_capturing(tensor.device) else hint
+
+
+def most_targets(labels: torch.Tensor, ignore_index: int) -> int | None:
+    """A bound on the labels that are not ignored. None unless they are a feed's, or a view of those, and unedited."""
+    hint = _hint_of(labels)
+    if hint is None or hint.ignore_index != ignore_index or labels._version > 0:
+        return None
+    first = int(labels.storage_offset())
+    last = first + sum((size - 1) * step for size, step in zip(labels.shape, labels.stride(), strict=True))
+    repeats_cells = last - first + 1 < labels.numel()
+    return None if repeats_cells else hint.most_targets(first, last)
+
+
+def served(tensor: object) -> Served | None:
+    """None unless `tensor` is from a language-model batch, or a slice of one."""
+    if not isinstance(tensor, torch.Tensor) or tensor.ndim != 2 or not isinstance(hint := _hint_of(tensor), TokenHint):
+        return None
+    if tensor.dtype != torch.int64 or tensor.stride(1) != 1 or (tensor.stride(0) != hint.seq_len and len(tensor) > 1):
         return None
     line, column = divmod(int(tensor.storage_offset()), hint.seq_len)
     plane, row = divmod(line, hint.rows)
-    if tensor.numel() == 0 or column + tensor.shape[1] > hint.seq_len:
+    if column + tensor.shape[1] > hint.seq_len:
         return None
     rows = slice(row, row + len(tensor))
     columns = slice(column, column + tensor.shape[1])

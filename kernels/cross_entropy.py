@@ -6,11 +6,13 @@ fastfeed/loss/rows.py has the reference.
 import triton
 import triton.language as tl
 
+from fastfeed import constants
 from fastfeed.backends.devices import launch_on
 from fastfeed.backends.operands import Rows
 
 VECTOR = tl.constexpr(8)  # logits in a 128-bit access at 16 bits each; fp32 makes two accesses of them
 LOWEST = tl.constexpr(-3.4028234663852886e38)  # a finite start for the maximum, since -inf minus -inf is NaN
+NEGLIGIBLE = tl.constexpr(constants.NEGLIGIBLE)
 SERIES_BELOW = tl.constexpr(0.09)  # of x squared: up to here, five terms of tanh's series are exact in fp32
 WARP_BYTES = 1024  # two 128-bit loads a thread; more spills registers in fp32
 MAX_WARPS = 16  # wide programs keep few rows in flight, so that the second read of one should hit L2
@@ -45,6 +47,18 @@ def _load(
 
 
 @triton.jit
+def _blanked(value: tl.tensor, counted: tl.tensor, known: tl.tensor) -> tl.tensor:
+    return tl.where(counted, tl.where(known, value, float("nan")), 0.0)
+
+
+@triton.jit
+def _slope(below_peak: tl.tensor, share: tl.tensor, tilt: tl.tensor) -> tl.tensor:
+    if tilt is not None:
+        share = share + tilt * tl.maximum(below_peak, NEGLIGIBLE)
+    return tl.exp(below_peak) * share
+
+
+@triton.jit
 def _through_softcap(gradient: tl.tensor, capped: tl.tensor, softcap: tl.tensor) -> tl.tensor:
     if softcap is not None:
         squashed = capped * (1 / softcap)
@@ -52,15 +66,32 @@ def _through_softcap(gradient: tl.tensor, capped: tl.tensor, softcap: tl.tensor)
     return gradient
 
 
-@triton.jit(do_not_specialize=["ignore_index"], do_not_specialize_on_alignment=["targets", "losses", "hits", "weights"])
+@triton.jit
+def _floor(
+    smoothing: tl.tensor, classes: tl.tensor, column: tl.tensor, mask: tl.tensor, VOCAB: tl.constexpr
+) -> tl.tensor:
+    """What label smoothing gives these classes."""
+    floor = smoothing / VOCAB
+    if classes is not None:
+        floor = floor * tl.load(classes + column, mask=mask, other=0.0)
+    return tl.where(mask, floor, 0.0)
+
+
+@triton.jit(
+    do_not_specialize=["ignore_index"],
+    do_not_specialize_on_alignment=["targets", "losses", "hits", "entropies", "loss_weights", "entropy_weights"],
+)
 def cross_entropy_rows(
     logits: tl.tensor,
     gradient: tl.tensor,
     targets: tl.tensor,
     losses: tl.tensor,
     hits: tl.tensor,
+    entropies: tl.tensor,
     bias: tl.tensor,
-    weights: tl.tensor,
+    classes: tl.tensor,
+    loss_weights: tl.tensor,
+    entropy_weights: tl.tensor,
     ignore_index: tl.int64,
     smoothing: tl.float32,
     z_loss: tl.float32,
@@ -77,7 +108,9 @@ def cross_entropy_rows(
 
     A row may start anywhere, so it is cut into a body of whole 16-byte vectors and an edge of up to 7 logits on each
     side. The body moves 128 bits at a time, if `logits` and `gradient` start on a 16-byte boundary. Columns from
-    VOCAB to WIDTH are never touched, and an ignored row is never read.
+    VOCAB to WIDTH are never touched, and an ignored row is never read. An argument that is None is compiled out.
+
+    The loss is `-sum(q * log(p))`, where q is `hit` at the target, plus a floor everywhere.
     """
     row = tl.program_id(0).to(tl.int64)  # int32 offsets wrap at 42,730 rows of GPT-2's logits
     start = row * WIDTH
@@ -96,54 +129,82 @@ def cross_entropy_rows(
     counted = target != ignore_index
     known = (target >= 0) & (target < VOCAB)
     target = tl.where(known, target, 0).to(tl.int32)
-    wanted = _load(logits, bias, factor, softcap, start + target, target, counted)
+    wanted = _load(logits, bias, factor, softcap, start + target + lane, target + lane, (lane == 0) & counted)
+    wanted = tl.sum(tl.where(lane == 0, wanted, 0.0))  # the target's logit, which not every thread need read
+    hit = 1 - smoothing
+    if classes is not None:
+        hit *= tl.load(classes + target)
 
     edge_x = _load(logits, bias, factor, softcap, start + edge, edge, in_edge & counted)
     peak = tl.maximum(tl.max(edge_x), LOWEST)
     mass = tl.sum(tl.exp(edge_x - peak))
+    floors = smoothing  # their sum
     if SMOOTH:
-        total = tl.sum(tl.where(in_edge, edge_x, 0.0))
+        edge_floor = _floor(smoothing, classes, edge, in_edge, VOCAB)
+        floored = tl.sum(tl.where(in_edge, edge_x * edge_floor, 0.0))
+        if classes is not None:
+            floors = tl.sum(edge_floor)
+    if entropies is not None:  # the sum of exp(x - peak) * (x - peak)
+        moment = tl.sum(tl.exp(edge_x - peak) * tl.maximum(edge_x - peak, NEGLIGIBLE))
     if hits is not None:  # as in argmax, the first of equal logits wins
         earlier = tl.max(tl.where(edge < target, edge_x, float("-inf")))
     for offset in range(0, VOCAB, COLUMNS):
         index = offset + tl.arange(0, COLUMNS)
         x = _load(logits, bias, factor, softcap, body_start + index, head + index, (index < body) & counted)
         higher = tl.maximum(peak, tl.max(x))
-        mass = mass * tl.exp(peak - higher) + tl.sum(tl.exp(x - higher))
+        shrink = tl.exp(peak - higher)
+        powers = tl.exp(x - higher)
+        if entropies is not None:
+            moment = (moment + mass * tl.maximum(peak - higher, NEGLIGIBLE)) * shrink
+            moment += tl.sum(powers * tl.maximum(x - higher, NEGLIGIBLE))
+        mass = mass * shrink + tl.sum(powers)
         peak = higher
         if SMOOTH:
-            total += tl.sum(tl.where(index < body, x, 0.0))
+            floor = _floor(smoothing, classes, head + index, index < body, VOCAB)
+            floored += tl.sum(tl.where(index < body, x * floor, 0.0))
+            if classes is not None:
+                floors += tl.sum(floor)
         if hits is not None:
             earlier = tl.maximum(earlier, tl.max(tl.where(head + index < target, x, float("-inf"))))
 
     # The peak is kept apart from the logarithm: added up, a large peak would round the logarithm away.
     mass = tl.where(counted, mass, 1.0)
-    gap = peak - wanted
+    total = hit + floors  # of q
+    loss = hit * (peak - wanted) + total * tl.log(mass)
     if SMOOTH:
-        gap = (1 - smoothing) * gap + smoothing * (peak - total / VOCAB)
-    stretch = 1.0
+        loss += floors * peak - floored
     if Z_LOSS:
         log_z = tl.where(counted, peak + tl.log(mass), 0.0)
-        gap += z_loss * log_z * log_z
-        stretch += 2 * z_loss * log_z
+        loss += z_loss * log_z * log_z
+        total += 2 * z_loss * log_z
+    tl.store(losses + row, _blanked(loss, counted, known))
     if hits is not None:
         tl.store(hits + row, tl.where(counted & known & (wanted >= peak) & (wanted > earlier), 1.0, 0.0))
-    tl.store(losses + row, tl.where(counted, tl.where(known, gap + tl.log(mass), float("nan")), 0.0))
+    if entropies is not None:
+        expected = moment / mass
+        tl.store(entropies + row, _blanked(tl.log(mass) - expected, counted, known))
 
     if gradient is not None:
-        scale = tl.where(known, gain, float("nan"))
-        if weights is not None:
-            scale *= tl.load(weights + row)
-        scale = tl.where(counted, scale, 0.0)
-        share = scale * stretch / mass
-        hit = scale * (1 - smoothing)
-        floor = scale * smoothing / VOCAB
-        edge_slope = tl.exp(edge_x - peak) * share - tl.where(edge == target, hit + floor, floor)
+        scale = gain
+        if loss_weights is not None:
+            scale *= tl.load(loss_weights + row)
+        scale = _blanked(scale, counted, known)
+        share = scale * total / mass  # of exp(x - peak)
+        hit *= scale
+        tilt = None  # how that share changes with x - peak
+        if entropy_weights is not None:
+            tilt = -_blanked(gain * tl.load(entropy_weights + row), counted, known) / mass
+            share -= tilt * expected
+        edge_slope = _slope(edge_x - peak, share, tilt) - tl.where(edge == target, hit, 0.0)
+        if SMOOTH:
+            edge_slope -= scale * edge_floor
         tl.store(gradient + start + edge, _through_softcap(edge_slope, edge_x, softcap), mask=in_edge)
         for offset in range(0, VOCAB, COLUMNS):
             index = offset + tl.arange(0, COLUMNS)
             x = _load(logits, bias, factor, softcap, body_start + index, head + index, (index < body) & counted)
-            slope = tl.exp(x - peak) * share - tl.where(head + index == target, hit + floor, floor)
+            slope = _slope(x - peak, share, tilt) - tl.where(head + index == target, hit, 0.0)
+            if SMOOTH:
+                slope -= scale * _floor(smoothing, classes, head + index, index < body, VOCAB)
             tl.store(gradient + body_start + index, _through_softcap(slope, x, softcap), mask=index < body)
 
 
@@ -157,8 +218,9 @@ def run(rows: Rows) -> None:
             rows.targets,
             rows.losses,
             rows.hits,
+            rows.entropies,
             rows.bias,
-            rows.weights,
+            *rows.weights,
             rows.options.ignore_index,
             rows.options.label_smoothing,
             rows.options.z_loss,

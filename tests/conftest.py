@@ -1,6 +1,7 @@
 """The `device` fixture runs one test on the CPU, on a simulated card and, where there is one, on a real card."""
 
 import contextlib
+import functools
 import importlib.util
 import os
 import shutil
@@ -116,3 +117,11 @@ def decoded(tokenizer, tmp_path):
         return [tokenizer.decode(row[:-1]) for row in rows]
 
     return documents
+
+
+@pytest.fixture(params=["fused", "from_logits"])
+def loss_of(request, backend):
+    """Either loss, as a function of (hidden, weight, targets)."""
+    from tests import test_loss
+
+    return functools.partial(getattr(test_loss, request.param), backend=backend)

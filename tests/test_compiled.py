@@ -28,11 +28,11 @@ def test_the_ops_pass_opcheck(hardware, options):
     hidden, weight, targets = (tensor.to(hardware) for tensor in test_loss.problem().values())
     leaves = [tensor.requires_grad_() for tensor in (hidden, weight, torch.randn(77, device=hardware))]
     wanted = [options.reduction != "none"] * 3
+    weights = (torch.rand(77, device=hardware), torch.rand(6, device=hardware)) if options.z_loss else (None, None)
+    head = *leaves, targets, *weights, None, [targets], wanted, torch.float32, None, None, False
+    plain = (hidden @ weight.T).detach().requires_grad_(), targets, *weights, False
     results = [
-        torch.library.opcheck(linear.op, (*leaves, targets, None, wanted, torch.float32, None), options._asdict()),
-        torch.library.opcheck(
-            logits.op, ((hidden @ weight.T).detach().requires_grad_(), targets, None), options._asdict()
-        ),
+        torch.library.opcheck(op, given, options._asdict()) for op, given in ((linear.op, head), (logits.op, plain))
     ]
     assert {outcome for result in results for outcome in result.values()} == {"SUCCESS"}
 

@@ -72,16 +72,22 @@ def head(count=8192, ignore=-100, dtype=torch.bfloat16, vocab=50257, options=Fal
     bias, weights = (meta(size, dtype=torch.float32) if options else None for size in (vocab, count))
     targets = meta(count + 1)[count % 2 :][:count]
     extras = {"label_smoothing": 0.1, "z_loss": 1e-4, "return_accuracy": True, "softcap": 30.0, "logit_scale": 0.5}
+    extras["return_entropy"] = True
     run_op(
         linear.op,
         hidden,
         weight,
         bias,
         targets,
+        bias,
         weights,
+        weights,
+        [],
         [True, True, options],
         dtype,
         None,
+        None,
+        False,
         ignore_index=ignore,
         **extras if options else {},
     )
@@ -97,7 +103,15 @@ def head_fp32():
 
 def plain_logits(count=8192, ignore=-100):
     for weights in (None, meta(count, dtype=torch.float32)):
-        run_op(logits.op, meta(count, 50257, dtype=torch.bfloat16), meta(count), weights, ignore_index=ignore)
+        run_op(
+            logits.op,
+            meta(count, 50257, dtype=torch.bfloat16),
+            meta(count),
+            None,
+            weights,
+            weights is not None,
+            ignore_index=ignore,
+        )
 
 
 GATHERS = [rows, stream_pairs, documents, packs, dense_columns, masked_columns]

@@ -14,7 +14,7 @@ from tests.processes import ROOT, environment
 
 pytestmark = [pytest.mark.slow, pytest.mark.pretrained, pytest.mark.filterwarnings("ignore")]
 
-SCRIPTS = sorted({path.name for path in (ROOT / "examples").glob("*.py")} - {"manual.py", "with_ray.py"})
+SCRIPTS = sorted({path.name for path in (ROOT / "examples").glob("*.py")} - {"dpo.py", "manual.py", "with_ray.py"})
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

@@ -136,7 +136,7 @@ def test_every_way_to_read_the_device_is_a_wait(read):
 
 @pytest.mark.parametrize("read", [bool, int])
 def test_a_read_inside_a_registered_op_is_a_wait(read, monkeypatch):
-    monkeypatch.setattr("fastfeed.loss.logits.check_range", lambda targets, *_: read(targets[0]))
+    monkeypatch.setattr("fastfeed.loss.logits.checked", lambda targets, *_: (read(targets[0]), targets)[1])
     with Card() as card:
         card.past_first_use()
         cross_entropy(torch.zeros(1, 4, device="cuda"), torch.ones(1, dtype=torch.int64, device="cuda"))

@@ -85,7 +85,7 @@ COMPUTED = {
 @pytest.mark.parametrize("is_deferred", [True, False])
 def test_a_stand_in_gives_the_loss_of_real_logits(name, is_deferred):
     leaves = [torch.randn(shape, requires_grad=True) for shape in ((2, 4, 5), (9, 5), (9,))]
-    trace = Trace(None, None)
+    trace = Trace(None, None, [])
     results = []
     for logits in (trace.of_head(*leaves) if is_deferred else trace.of_tensor(F.linear(*leaves)), F.linear(*leaves)):
         logits = (FOLLOWED | COMPUTED)[name](logits)
@@ -99,7 +99,7 @@ def test_a_stand_in_gives_the_loss_of_real_logits(name, is_deferred):
 def test_class_weights_and_soft_targets_get_real_logits():
     hidden, weight = torch.randn(4, 5), torch.randn(9, 5)
     for options in ({"target": torch.arange(4), "weight": OFFSET.abs()}, {"target": torch.rand(4, 9)}):
-        actual = F.cross_entropy(Trace(None, None).of_head(hidden, weight, None), **options)
+        actual = F.cross_entropy(Trace(None, None, []).of_head(hidden, weight, None), **options)
         assert error(actual, F.cross_entropy(hidden @ weight.T, **options)) < 1e-6
 
 

@@ -1,5 +1,7 @@
 """Counts, at 16 x 512 on GPT-2 small in bf16. No time is measured here."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -23,7 +25,34 @@ def test_the_ledger_counts_a_known_program():
 def test_the_loss_takes_three_products_little_traffic_and_no_wait():
     counts = ledger.loss("fastfeed")
     assert counts.flops == 3 * 2 * 8192 * 768 * 50304
-    assert 5e9 < counts.bytes < 7.5e9 and counts.peak < 0.6e9 and counts.waits == 0 and counts.launches <= 26
+    assert 5e9 < counts.bytes < 6.9e9 and counts.peak < 0.55e9 and counts.waits == 0 and counts.launches <= 26
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ledger.DTYPES.values())
+@pytest.mark.parametrize("frozen", [False, True])
+def test_the_loss_is_never_above_eager_at_any_size_of_head(dtype, frozen):
+    """The grid's corners, and the rows at which one way of working gives way to another."""
+    heads = [(576, 32_000), (4096, 32_000), (4096, 32_001), (576, 262_144), (4096, 262_144)]
+    for (depth, vocab), rows in itertools.product(heads, (256, 800, 2049, 6200, 8256, 16_384)):
+        ours, eager = (ledger.loss(name, rows, vocab, depth, dtype, frozen) for name in ("fastfeed", "eager"))
+        assert ours.peak <= 1.02 * eager.peak and ours.bytes <= 1.02 * eager.bytes, (rows, depth, vocab)
+
+
+@pytest.mark.parametrize("dtype", ledger.DTYPES.values())
+def test_llamas_head_takes_under_a_third_of_eagers_peak_and_a_frozen_one_is_not_copied(dtype):
+    ours, eager = (ledger.loss(name, 8192, 128_256, 4096, dtype) for name in ("fastfeed", "eager"))
+    assert ours.peak < 0.3 * eager.peak
+    copies = ledger.loss("fastfeed", 8192, 128_256, 4096, dtype, frozen=True).peak // (2 * 128_256 * 4096)
+    assert copies == (dtype == torch.float32)  # which has to be cast
+
+
+@pytest.mark.slow
+@pytest.mark.model
+@pytest.mark.parametrize("case", ledger.SPARSE_CASES)
+def test_a_fifth_of_the_targets_takes_about_a_fifth_of_the_flops_and_no_wait(case):
+    share, waits = ledger.sparse_head_share(case)
+    assert 0.15 < share <= 0.27 and waits == 0
 
 
 def test_options_add_no_pass_over_the_logits_and_a_budget_lowers_the_peak():

@@ -18,11 +18,6 @@ def from_logits(hidden, weight, targets, bias=None, **options):
     return cross_entropy(F.linear(hidden, weight, bias), targets, **options)
 
 
-@pytest.fixture(params=[fused, from_logits])
-def loss_of(request, backend):
-    return functools.partial(request.param, backend=backend)
-
-
 def problem(rows=6, vocab=77, depth=8, dtype=torch.float32):
     targets = torch.randint(0, vocab, (rows,))
     targets[:3] = torch.tensor([0, IGNORE, vocab - 1])[:rows]
@@ -38,17 +33,24 @@ def differentiate(function, inputs, device, after=lambda loss: loss, **options):
 
 
 def check(function, inputs, device, tolerance=2e-5, after=lambda loss: loss, **options):
-    def reference(hidden, weight, targets, bias=None, z_loss=0, softcap=None, logit_scale=1, **options):
+    """Tensors among the options get no gradient."""
+
+    def reference(hidden, weight, targets, bias=None, z_loss=0, softcap=None, logit_scale=1, reduction="mean", **rest):
         logits = F.linear(hidden, weight, bias) * logit_scale
         logits = softcap * torch.tanh(logits / softcap) if softcap else logits
-        loss = F.cross_entropy(logits.flatten(0, -2), targets.flatten().long(), **options)
-        if z_loss:
-            extra = z_loss * logits.logsumexp(-1).square() * (targets != IGNORE)
-            loss = loss + (extra if loss.ndim else extra.sum() / (targets != IGNORE).sum())
-        return loss.view(targets.shape) if loss.ndim else loss
+        classes, tokens = (rest.pop(name, None) for name in ("class_weights", "token_weights"))
+        classes = torch.ones(len(weight)).double() if classes is None else classes.double()
+        counted = targets != rest.get("ignore_index", IGNORE)
+        losses = F.cross_entropy(logits.flatten(0, -2), targets.flatten().long(), classes, reduction="none", **rest)
+        losses = losses.view(targets.shape) + (z_loss * logits.logsumexp(-1).square() * counted if z_loss else 0)
+        losses = losses if tokens is None else losses * tokens
+        if reduction == "none":
+            return losses
+        return losses.sum() / (classes[targets[counted]].sum() if reduction == "mean" else 1)
 
     exact = {name: t.double() if t.is_floating_point() else t for name, t in inputs.items()}
-    results = differentiate(function, inputs, device, after, **options)
+    moved = {name: value.to(device) if torch.is_tensor(value) else value for name, value in options.items()}
+    results = differentiate(function, inputs, device, after, **moved)
     assert results[0].dtype == torch.float32
     for actual, expected in zip(results, differentiate(reference, exact, "cpu", after, **options), strict=True):
         assert error(actual, expected) < tolerance

@@ -1,7 +1,7 @@
 """What the kernels take. The Triton, numba and torch versions of a kernel all take the same."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -45,6 +45,7 @@ class Corpus(_WithArrays):
 
     tokens: torch.Tensor  # int16 or int32 [N]
     loss_mask: torch.Tensor | None = None  # uint8 [N / 8]: bit i % 8 of byte i // 8 says whether token i is a target
+    loss_mask_on_host: torch.Tensor | None = None  # the same, for counting a batch's targets with no wait
 
     @property
     def unsigned(self) -> torch.Tensor:
@@ -165,13 +166,27 @@ class LossOptions(NamedTuple):
     backend: str = "auto"
     softcap: float | None = None
     logit_scale: float = 1.0
+    return_entropy: bool = False
+
+
+class Weights(NamedTuple):
+    """Contiguous, and in the dtype of the losses."""
+
+    classes: torch.Tensor | None = None  # [vocab]: torch's `weight`
+    tokens: torch.Tensor | None = None  # [N]: of each row's loss
+    entropies: torch.Tensor | None = None  # [N]: of each row's entropy, for the gradient alone
+
+    def of_rows(self, rows: slice | torch.Tensor) -> "Weights":
+        tokens, entropies = (None if weights is None else weights[rows] for weights in self[1:])
+        return Weights(self.classes, tokens, entropies)
 
 
 @dataclass(frozen=True)
 class Rows:
     """Rows of logits, before their bias, scale and softcap.
 
-    gradient[i] = gain * weights[i] * d losses[i] / d logits[i]. Both are 0 for an ignored row.
+    gradient[i] = gain * d (weights.tokens[i] * losses[i] + weights.entropies[i] * entropies[i]) / d logits[i].
+    Every output is 0 for an ignored row.
     """
 
     logits: torch.Tensor  # [N, width], contiguous; columns from `vocab` on are padding
@@ -181,6 +196,7 @@ class Rows:
     options: LossOptions
     gradient: torch.Tensor | None = None  # out: like `logits`, and may be `logits`
     bias: torch.Tensor | None = None  # [vocab], in the dtype of `losses`
-    weights: torch.Tensor | None = None  # [N], in the dtype of `losses`
+    weights: Weights = field(default_factory=Weights)
     gain: float = 1.0
     hits: torch.Tensor | None = None  # out: like `losses`; 1 where the first largest logit is the target's
+    entropies: torch.Tensor | None = None  # out: like `losses`; needed for `weights.entropies`

@@ -4,67 +4,65 @@ from typing import Any
 
 import torch
 
-from fastfeed.backends.operands import LossOptions, Rows
+from fastfeed.backends.operands import LossOptions, Rows, Weights
 from fastfeed.loss import rows
-from fastfeed.loss.options import OPTIONS_SCHEMA
-from fastfeed.loss.targets import Reduced, check_range, reduce, reduced_shapes, row_buffers
+from fastfeed.loss.targets import OPTIONS_SCHEMA, PerRow, Reduced, checked, reduce, reduced_shapes
 
 SCHEMA = (
-    f"(Tensor logits, Tensor targets, Tensor? row_weights, *, {OPTIONS_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)"
+    "(Tensor logits, Tensor targets, Tensor? class_weights, Tensor? token_weights, bool with_gradient, "
+    f"*, {OPTIONS_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
 )
 
 
-def run(
-    logits: torch.Tensor, targets: torch.Tensor, row_weights: torch.Tensor | None, options: LossOptions
-) -> tuple[Reduced, torch.Tensor]:
-    """logits: [N, V], targets: [N]. The loss and, given `row_weights`, the gradient of `sum(row_weights * losses)`."""
-    *reduced, gradient = op(logits, targets, row_weights, **options._asdict())
-    return Reduced(*reduced), gradient
+def run(logits: torch.Tensor, targets: torch.Tensor, weights: Weights, options: LossOptions) -> Reduced:
+    """logits: [N, V], targets: [N]."""
+    return Reduced(*op(logits, targets, weights.classes, weights.tokens, False, **options._asdict())[:-1])
 
 
 @torch.library.custom_op("fastfeed::cross_entropy", mutates_args=(), schema=SCHEMA)
-def op(
-    logits: torch.Tensor, targets: torch.Tensor, row_weights: torch.Tensor | None, **given: Any
-) -> tuple[torch.Tensor, ...]:
+def op(*inputs: Any, **given: Any) -> tuple[torch.Tensor, ...]:
+    """The last result is the gradient of the weighted losses' sum, or empty."""
+    logits, targets, class_weights, token_weights, with_gradient = inputs
     options = LossOptions(**given)
+    weights = Weights(class_weights, None if token_weights is None else token_weights.contiguous())
     backend = rows.backend_for(options, logits.device, logits.dtype)
-    check_range(targets, logits.shape[1], options.ignore_index, backend)
-    losses, hits = row_buffers(logits, logits.dtype, options)
-    gradient = logits.new_empty((0,) if row_weights is None else logits.shape)
+    results = PerRow.empty(logits, logits.dtype, options)
+    gradient = logits.new_empty(logits.shape if with_gradient else (0,))
     step = Rows(
         logits.contiguous(),
         logits.shape[1],
-        targets.contiguous(),
-        losses,
+        checked(targets, weights, logits.shape[1], options, backend),
+        results.losses,
         options,
-        gradient=None if row_weights is None else gradient,
-        weights=None if row_weights is None else row_weights.contiguous(),
-        hits=hits,
+        gradient=gradient if with_gradient else None,
+        weights=weights,
+        hits=results.hits,
     )
     rows.run(step, backend)
-    return *reduce(losses, hits, targets, options), gradient
+    return *reduce(results, targets, weights, options), gradient
 
 
 @op.register_fake
-def _shapes(logits: torch.Tensor, targets: torch.Tensor, row_weights: Any, **given: Any) -> tuple[torch.Tensor, ...]:
-    gradient = logits.new_empty((0,) if row_weights is None else logits.shape)
-    return *reduced_shapes(targets, logits.dtype, LossOptions(**given)), gradient
+def _shapes(*inputs: Any, **given: Any) -> tuple[torch.Tensor, ...]:
+    logits, targets, class_weights, _, with_gradient = inputs
+    reduced = reduced_shapes(targets, Weights(class_weights), logits.dtype, LossOptions(**given))
+    return *reduced, logits.new_empty(logits.shape if with_gradient else (0,))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], keyword_only_inputs: Any, output: tuple[torch.Tensor, ...]) -> None:
-    logits, targets, _ = inputs
-    _, divisor, accuracy, gradient = output
-    ctx.options = LossOptions(**keyword_only_inputs)._replace(return_accuracy=False)
-    ctx.mark_non_differentiable(divisor, accuracy, gradient)
-    ctx.save_for_backward(logits, targets, divisor)
+    ctx.options = LossOptions(**keyword_only_inputs)._replace(return_accuracy=False, reduction="none")
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.save_for_backward(*inputs[:4], Reduced(*output[:-1]).divisor)
 
 
 def _backward(ctx: Any, upstream: torch.Tensor, *_: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     if torch.is_grad_enabled():
         raise RuntimeError("cross_entropy has no second derivative; call backward without create_graph=True")
-    logits, targets, divisor = ctx.saved_tensors
+    logits, targets, class_weights, token_weights, divisor = ctx.saved_tensors
     row_weights = (upstream / divisor).expand(targets.shape)
-    return run(logits, targets, row_weights, ctx.options)[1], None, None
+    if token_weights is not None:
+        row_weights = row_weights * token_weights
+    return op(logits, targets, class_weights, row_weights, True, **ctx.options._asdict())[-1], None, None, None, None
 
 
 op.register_autograd(_backward, setup_context=_save)

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fastfeed.loss import cross_entropy, linear_cross_entropy
+from fastfeed.backends.operands import Weights
+from fastfeed.loss.checks import checked_options
+from fastfeed.loss.functional import cross_entropy, of_head
 
 ALL = slice(None)
 
@@ -32,11 +34,14 @@ class Formula(NamedTuple):
     def shape(self) -> torch.Size:
         return torch.Size([*self.rows.shape[:-1], self.vocab])
 
-    def loss(self, targets: torch.Tensor, **options: Any) -> torch.Tensor:
+    def loss(self, targets: torch.Tensor, served: list[torch.Tensor], **options: Any) -> torch.Tensor:
+        """`served` are the batch's own labels, from which `targets` was made."""
         targets = targets.to(self.rows.device)
         options |= {"softcap": self.cap, "logit_scale": self.scale * (self.cap or 1)}
         if self.weight is not None:
-            return linear_cross_entropy(self.rows, self.weight, targets, bias=self.bias, **options)
+            return of_head(
+                self.rows, self.weight, self.bias, targets, checked_options(**options), Weights(), served=served
+            ).loss
         return cross_entropy(self.rows if self.bias is None else self.rows + self.bias, targets, **options)
 
     def after(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Formula | None":

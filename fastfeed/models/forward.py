@@ -19,7 +19,8 @@ def forward(model: Any, traits: Traits, kwargs: dict[str, Any]) -> Any:
     counts.uncover(kwargs)
     skip_logits = kwargs.pop("skip_logits", None)
     has_labels = kwargs.get("labels") is not None
-    has_targets = has_labels or kwargs.get("shift_labels") is not None
+    served = [kwargs[name] for name in ("labels", "shift_labels") if kwargs.get(name) is not None]
+    has_targets = len(served) > 0
     if skip_logits is None:
         skip_logits = has_labels and (model.training or torch.is_grad_enabled())
         if not has_labels and model.training and torch.is_grad_enabled():
@@ -33,13 +34,15 @@ def forward(model: Any, traits: Traits, kwargs: dict[str, Any]) -> Any:
     try:
         with masks.following(inputs.prepare(model, traits, kwargs, has_targets)):
             if has_targets:
-                return _with_loss(model, traits, kwargs, skip_logits)
+                return _with_loss(model, traits, kwargs, skip_logits, served)
             return traits.stock.forward(model, **kwargs)
     finally:
         guard.forget_ids()
 
 
-def _with_loss(model: Any, traits: Traits, kwargs: dict[str, Any], skip_logits: bool) -> Any:
+def _with_loss(
+    model: Any, traits: Traits, kwargs: dict[str, Any], skip_logits: bool, served: list[torch.Tensor]
+) -> Any:
     targets = kwargs.get("shift_labels")
     if targets is not None:
         targets = kwargs["shift_labels"] = targets.contiguous()  # transformers takes a view of them
@@ -65,7 +68,7 @@ def _with_loss(model: Any, traits: Traits, kwargs: dict[str, Any], skip_logits: 
         kwargs.pop("shift_labels", None)
         kwargs.pop(counts.NAME, None)
 
-    trace = Trace(targets, items)
+    trace = Trace(targets, items, served)
     with head.standing_in(model, traits, trace, skip_logits):
         output = traits.stock.forward(model, **kwargs)
     output = _without_stand_ins(output, drop=skip_logits and trace.formula is not None)

@@ -32,9 +32,10 @@ class Modes(NamedTuple):
 class Trace:
     """All the stand-ins of one forward, and what became of them."""
 
-    def __init__(self, targets: torch.Tensor | None, items: Any) -> None:
+    def __init__(self, targets: torch.Tensor | None, items: Any, served: list[torch.Tensor]) -> None:
         self.targets = targets  # `shift_labels`, which replace those that the model makes
         self.items = items  # `num_items_in_batch`
+        self.served = served  # `labels` and `shift_labels` as they were given, which may have hints
         self.members: list[Logits] = []
         self.formula: Formula | None = None  # that the loss was taken of
         self.took_targets = False
@@ -71,7 +72,7 @@ class Trace:
         if is_first:
             self.formula = formula
             self.ignored_items = self.items is not None and reduction == "mean" and not divides
-        loss = formula.loss(targets, reduction="sum" if divides else reduction, **options)
+        loss = formula.loss(targets, self.served, reduction="sum" if divides else reduction, **options)
         if not divides:
             return loss
         return loss / (self.items.to(loss.device) if isinstance(self.items, torch.Tensor) else self.items)

@@ -8,6 +8,7 @@ from fastfeed.constants import IGNORE_INDEX
 from fastfeed.feed import residency
 from fastfeed.feed.columns import store
 from fastfeed.feed.columns.gather import ColumnGather
+from fastfeed.feed.columns.hint import targets_a_row
 from fastfeed.feed.columns.outputs import WindowStarts, load_outputs
 from fastfeed.feed.columns.roles import holds_ids, holds_labels, servable
 from fastfeed.feed.options import Options
@@ -46,7 +47,11 @@ class ColumnPipeline(Pipeline):
             self.order = GroupedByLength(self.order, ragged.get(table.main_ragged) or next(iter(ragged.values())))
         starts = WindowStarts.of(table.windows, device) if table.windows else None
         masker = _masker(table.masking, options.ignore_index, device) if table.masking else None
-        self.gather = ColumnGather(self._outputs, table.positional, self.placement, starts, masker)
+        is_counted = options.device.type != "cpu" and not masker  # a CPU's loss counts by itself
+        counts = targets_a_row(table.columns.get("labels"), options.ignore_index) if is_counted else None
+        self.gather = ColumnGather(
+            self._outputs, table.positional, self.placement, starts, masker, counts, options.ignore_index
+        )
 
     def fill(self, block: Block) -> Filled:
         if not self._maps:

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from fastfeed import hints
 from fastfeed.backends import Backend
 from fastfeed.backends.operands import Block, Masker
-from fastfeed.constants import SLOT_ALIGN
+from fastfeed.constants import IGNORE_INDEX, SLOT_ALIGN
+from fastfeed.feed.columns.hint import MaskedLabels, StoredLabels
 from fastfeed.feed.columns.outputs import Output, WindowStarts
 from fastfeed.feed.columns.recycling import Recycler
 from fastfeed.feed.columns.steps import MASK, TAKE
@@ -35,12 +37,16 @@ class ColumnGather:
         placement: Placement,
         starts: WindowStarts | None = None,
         masker: Masker | None = None,
+        targets_a_row: np.ndarray | None = None,
+        ignore_index: int = IGNORE_INDEX,
     ) -> None:
         self._outputs = outputs
         self._positional = positional
         self._placement = placement
         self._starts = starts
         self._masker = masker
+        self._targets_a_row = targets_a_row
+        self._ignore_index = ignore_index
         placement.check(TAKE)
         if masker:
             placement.check(MASK)
@@ -80,7 +86,18 @@ class ColumnGather:
                 self._placement.run(MASK, out, labels["labels"], self._masker, rows, on_device, block.salt)
             buffers[name] = output.encoding.decode(out)
         known = {name: widths[output.lengths].on_host for name, output in self._served.items() if output.lengths}
-        return Filled(block, buffers | labels, known)
+        buffers |= labels
+        return Filled(block, buffers, known, self._hint(selection, buffers, known))
+
+    def _hint(
+        self, selection: Selection, buffers: dict[Any, torch.Tensor], widths: dict[Any, list[int]]
+    ) -> hints.Hint | None:
+        if self._masker:
+            dense = [self._served["labels"].field.length] * selection.block.steps
+            return MaskedLabels(selection, buffers["labels"].shape[1], self._masker, widths.get("labels", dense))
+        if self._targets_a_row is None:
+            return None
+        return StoredLabels(selection, buffers["labels"].shape[1], self._ignore_index, self._targets_a_row)
 
     def _widths(self, selection: Selection) -> dict[Lengths, _Widths]:
         if not self._ragged:
@@ -106,6 +123,8 @@ class ColumnGather:
         return torch.empty((block.steps, slot), dtype=dtype, device=self._placement.device)
 
     def split(self, filled: Filled) -> Iterable[Any]:
+        if filled.hint:
+            hints.leave(filled.buffers["labels"], filled.hint)
         widths = filled.widths or {}
         views = {
             name: _views(filled.buffers[name], filled.block.rows, output.shape, widths.get(name))

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from fastfeed.backends.devices import CPU
 from fastfeed.backends.operands import Corpus
 from fastfeed.feed.residency import allocate
 from fastfeed.source.flat import Tokens, chunks, probes
@@ -25,11 +26,12 @@ def load(source: Tokens, device: torch.device, vocab_size: int | None) -> Corpus
     assert tokens is not None
     if source.loss_mask is None:
         return Corpus(tokens)
-    loss_mask = allocate(-(-len(tokens) // 8), torch.uint8, device)
+    on_host = allocate(-(-len(tokens) // 8), torch.uint8, CPU)
     for start, chunk in chunks(source.loss_mask):
         bits = as_bits(chunk)
-        loss_mask[start // 8 : start // 8 + len(bits)].copy_(bits)
-    return Corpus(tokens, loss_mask)
+        on_host[start // 8 : start // 8 + len(bits)].copy_(bits)
+    loss_mask = on_host if device == CPU else allocate(len(on_host), torch.uint8, device).copy_(on_host)
+    return Corpus(tokens, loss_mask, on_host)
 
 
 def as_bits(loss_mask: np.ndarray) -> torch.Tensor:

@@ -12,6 +12,8 @@ from fastfeed.feed.pipeline import Filled
 from fastfeed.feed.residency import Placement
 from fastfeed.feed.tokens.corpus import as_bits, as_signed
 from fastfeed.feed.tokens.gather import GATHER, TokenBatches
+from fastfeed.feed.tokens.hint import BlockHint
+from fastfeed.feed.tokens.samples import pieces_of
 from fastfeed.source.flat import Tokens, offsets_of
 from fastfeed.source.ids import check_ids
 from fastfeed.source.stamps import unchanged
@@ -39,7 +41,8 @@ class DiskGather(TokenBatches):
             corpus = self._read([slice(start, start + span) for start, span in spans])
         renumbered = np.where(is_real, is_real.cumsum().reshape(chosen.shape) - 1, FILLER)
         buffer = self._placement.run(GATHER, torch.from_numpy(renumbered), corpus, samples, self._format)
-        return self._filled(selection, buffer)
+        hint = BlockHint(selection.block, lambda: renumbered, samples, corpus.loss_mask, self._format)
+        return Filled(selection.block, {None: buffer}, hint=hint)
 
     def _read(self, spans: list[slice]) -> Corpus:
         source = self._source
@@ -58,19 +61,10 @@ class DiskGather(TokenBatches):
 
 def _subset(samples: Samples, chosen: np.ndarray) -> tuple[np.ndarray, Samples]:
     """Where the chosen samples' pieces start, and those samples as they are once their pieces lie end to end."""
-    subset = replace(samples, count=len(chosen))
-    pieces = chosen
-    if samples.firsts is not None and samples.columns is not None:
-        first_pieces = samples.firsts.numpy()[chosen]
-        counts = samples.firsts.numpy()[chosen + 1] - first_pieces
-        firsts = offsets_of(counts)
-        pieces = np.arange(firsts[-1]) + np.repeat(first_pieces - firsts[:-1], counts)
-        columns = samples.columns.numpy()[pieces]
-        subset = replace(subset, firsts=torch.from_numpy(firsts), columns=torch.from_numpy(columns))
-    if samples.starts is None or samples.spans is None:
-        starts = chosen * samples.seq_len
-        spans = np.full(len(chosen), samples.span, np.int32)
-    else:
-        starts = samples.starts.numpy()[pieces]
-        spans = samples.spans.numpy()[pieces]
-    return starts, replace(subset, starts=torch.from_numpy(offsets_of(spans)[:-1]), spans=torch.from_numpy(spans))
+    pieces = pieces_of(samples, chosen)
+    starts = torch.from_numpy(offsets_of(pieces.spans)[:-1])
+    subset = replace(samples, count=len(chosen), starts=starts, spans=torch.from_numpy(pieces.spans))
+    if samples.columns is not None:
+        columns = torch.from_numpy(samples.columns.numpy()[pieces.numbers])
+        subset = replace(subset, firsts=torch.from_numpy(offsets_of(pieces.counts)), columns=columns)
+    return pieces.starts, subset

@@ -14,7 +14,7 @@ from fastfeed.feed.order import Selection
 from fastfeed.feed.pipeline import Filled
 from fastfeed.feed.residency import Placement
 from fastfeed.feed.tokens import with_numba, with_torch
-from fastfeed.feed.tokens.hint import BlockHint, Packs
+from fastfeed.feed.tokens.hint import BlockHint
 
 PAIR = Outputs(input_ids=0, shift_labels=1)
 UNPACKED = PAIR._replace(labels=2)
@@ -58,13 +58,6 @@ class TokenBatches:
         self._placement = placement
         placement.check(GATHER)
         self.row_bytes = 8 * batch_format.size * samples.seq_len
-        self._packs = None
-        if samples.firsts is not None and samples.spans is not None:
-            self._packs = Packs(samples.firsts.numpy(), samples.spans.numpy())
-
-    def _filled(self, selection: Selection, buffer: torch.Tensor) -> Filled:
-        hint = BlockHint(selection, self._samples.seq_len, self._format, self._packs)
-        return Filled(selection.block, {None: buffer}, hint=hint)
 
     def split(self, filled: Filled) -> Iterable[Any]:
         assert filled.hint is not None
@@ -91,9 +84,12 @@ class TokenGather(TokenBatches):
     def __init__(self, corpus: Corpus, samples: Samples, batch_format: BatchFormat, placement: Placement) -> None:
         super().__init__(samples, batch_format, placement)
         self._corpus = corpus
-        self._samples = samples.to(placement.device)
-        self.tensors = corpus.tensors + self._samples.tensors
+        self._placed_samples = samples.to(placement.device)
+        self.tensors = corpus.tensors + self._placed_samples.tensors
 
     def fill(self, selection: Selection) -> Filled:
-        buffer = self._placement.run(GATHER, selection.samples, self._corpus, self._samples, self._format)
-        return self._filled(selection, buffer)
+        buffer = self._placement.run(GATHER, selection.samples, self._corpus, self._placed_samples, self._format)
+        hint = BlockHint(
+            selection.block, selection.on_host, self._samples, self._corpus.loss_mask_on_host, self._format
+        )
+        return Filled(selection.block, {None: buffer}, hint=hint)

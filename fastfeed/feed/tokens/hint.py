@@ -1,43 +1,60 @@
 """The hint of a block of language-model batches. See fastfeed/hints.py."""
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
 
 import numpy as np
+import torch
 
-from fastfeed.backends.operands import BatchFormat
+from fastfeed.backends.operands import BatchFormat, Block, Samples
 from fastfeed.constants import FILLER
-from fastfeed.feed.order import Selection
-from fastfeed.hints import Documents
+from fastfeed.feed.tokens.samples import pieces_of, ranges
+from fastfeed.hints import Documents, TokenHint
 from fastfeed.source.flat import offsets_of
 
 
-class Packs(NamedTuple):
-    """The host's copy of two of the tables in `Samples`."""
+class BlockHint(TokenHint):
+    """`samples` and `loss_mask` are on the host. `chosen` gives each row's sample, and is called only when needed."""
 
-    firsts: np.ndarray
-    spans: np.ndarray
-
-
-class BlockHint:
-    def __init__(self, selection: Selection, seq_len: int, batch_format: BatchFormat, packs: Packs | None) -> None:
-        self._selection = selection
-        self._packs = packs
-        self.rows = selection.block.steps * selection.block.rows
-        self.seq_len = seq_len
+    def __init__(
+        self,
+        block: Block,
+        chosen: Callable[[], np.ndarray],
+        samples: Samples,
+        loss_mask: torch.Tensor | None,
+        batch_format: BatchFormat,
+    ) -> None:
+        self._choose = chosen
+        self._samples = samples
+        self._loss_mask = loss_mask
+        self.rows = block.steps * block.rows
+        self.seq_len = samples.seq_len
         self.keys = batch_format.keys
         self.ignore_index = batch_format.ignore_index
 
     @functools.cached_property
-    def _samples(self) -> np.ndarray:
-        return self._selection.on_host().ravel()
+    def _chosen(self) -> np.ndarray:
+        return self._choose().ravel()
 
     def documents(self, rows: slice) -> Documents:
-        assert self._packs is not None
-        samples = self._samples[rows]
-        firsts = self._packs.firsts[samples]
-        counts = np.where(samples == FILLER, 0, self._packs.firsts[samples + 1] - firsts)
-        edges = offsets_of(counts)
-        pieces = np.arange(edges[-1]) + np.repeat(firsts - edges[:-1], counts)
-        lengths = np.minimum(self._packs.spans[pieces], self.seq_len)
-        return Documents(lengths, counts, self.seq_len - np.diff(offsets_of(lengths)[edges]))
+        is_real = self._chosen[rows] != FILLER
+        pieces = pieces_of(self._samples, self._chosen[rows][is_real])
+        counts = np.zeros(len(is_real), np.int64)
+        counts[is_real] = pieces.counts
+        lengths = np.minimum(pieces.spans, self.seq_len)
+        return Documents(lengths, counts, self.seq_len - np.diff(offsets_of(lengths)[offsets_of(counts)]))
+
+    def most_targets(self, first: int, last: int) -> int | None:
+        plane, first_row = divmod(first // self.seq_len, self.rows)
+        last_plane, last_row = divmod(last // self.seq_len, self.rows)
+        key = self.keys[plane]
+        if plane != last_plane or key not in ("labels", "shift_labels"):
+            return None
+        chosen = self._chosen[first_row : last_row + 1]
+        pieces = pieces_of(self._samples, chosen[chosen != FILLER])
+        skipped = int(key == "shift_labels" or "position_ids" in self.keys)  # a piece's first token
+        counts = pieces.spans - skipped
+        if self._loss_mask is None:
+            return int(counts.sum())
+        tokens = ranges(pieces.starts + skipped, counts)
+        return int(((self._loss_mask.numpy()[tokens >> 3] >> (tokens & 7)) & 1).sum())

@@ -1,5 +1,7 @@
 """Cut the flat corpus into samples: rows, stretches of a stream, documents or packs."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 
@@ -7,7 +9,7 @@ from fastfeed.backends.jit import compiled
 from fastfeed.backends.operands import Samples
 from fastfeed.feed.tokens import packing
 from fastfeed.progress import progress
-from fastfeed.source.flat import Tokens
+from fastfeed.source.flat import Tokens, offsets_of
 
 MAX_SEQ_LEN = 1 << 24  # columns are int32, and a launch grid holds 65,535 runs of 1024
 
@@ -68,6 +70,31 @@ def packs(plan: packing.Plan, seq_len: int) -> Samples:
         columns=torch.from_numpy(plan.columns),
         search_bits=(most_pieces - 1).bit_length(),
     )
+
+
+class Pieces(NamedTuple):
+    """Those of some samples, sample after sample."""
+
+    numbers: np.ndarray
+    starts: np.ndarray
+    spans: np.ndarray
+    counts: np.ndarray  # in each sample
+
+
+def pieces_of(samples: Samples, chosen: np.ndarray) -> Pieces:
+    """The tables must be on the host."""
+    starts, spans, firsts = samples.arrays
+    counts = np.ones_like(chosen) if firsts is None else firsts[chosen + 1] - firsts[chosen]
+    numbers = chosen if firsts is None else ranges(firsts[chosen], counts)
+    if starts is None or spans is None:
+        return Pieces(numbers, chosen * samples.seq_len, np.full(len(chosen), samples.span, np.int32), counts)
+    return Pieces(numbers, starts[numbers], spans[numbers], counts)
+
+
+def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """`counts[i]` integers from each `starts[i]`, end to end."""
+    edges = offsets_of(counts)
+    return np.arange(edges[-1]) + np.repeat(starts - edges[:-1], counts)
 
 
 def inputs_a_row(samples: Samples) -> np.ndarray:

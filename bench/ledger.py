@@ -69,7 +69,10 @@ def sparse_head_share(case: str) -> tuple[float, int]:
     data, options = {
         "prompts": lambda: ({"input_ids": ids, "loss_mask": fifth}, {}),
         "padding": lambda: (ids[:, : SEQ_LEN // 5].tolist(), {"seq_len": SEQ_LEN}),
-        "filler rows": lambda: (torch.cat([ids, ids[:3]]), {"rank": 1, "world_size": 2, "shuffle": False}),
+        "filler rows": lambda: (
+            {"input_ids": ids[:3], "loss_mask": (fifth | fifth.flip(1))[:3]},
+            {"rank": 1, "world_size": 2},
+        ),
         "masked": lambda: (masked(ids, bert_tokenizer(), 0.2), {}),
     }[case]()
     model = (

@@ -1,5 +1,6 @@
 """Packed documents stay apart, or there is an error that names the cure."""
 
+import contextlib
 import copy
 
 import pytest
@@ -247,3 +248,63 @@ def test_trainer_says_when_it_cannot_probe_a_model(tmp_path):
 
     with pytest.warns(UserWarning, match="could not check that this OnlyLoss"):
         evaluated(OnlyLoss(), tmp_path)
+
+
+def test_trainer_refuses_a_model_that_takes_no_positions(tmp_path):
+    class Plain(torch.nn.Embedding):
+        def forward(self, input_ids, labels): ...
+
+    with pytest.raises(ValueError, match=r"Plain takes no position_ids.*pack=False"):
+        evaluated(Plain(2, 2), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("keys", "cure"),
+    [(("position_ids", "use_cache"), "position_ids"), (("cu_seq_lens_q",), "pass the whole batch"), ((), None)],
+)
+def test_a_trainer_subclass_that_drops_the_boundaries_is_refused(keys, cure, tmp_path, monkeypatch):
+    class Own(trainers.ours.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return model(**without(inputs, *keys)).loss
+
+    feed = FastFeed(DOCUMENTS, 2, seq_len=16, pack=True, device="cpu")
+    with pytest.raises(ValueError, match=cure) if cure else contextlib.nullcontext():
+        assert trainers.trained(tmp_path, with_flash(tiny_llama(), monkeypatch), feed, kind=Own).state.global_step == 2
+
+
+@pytest.mark.filterwarnings("ignore:`labels` was edited")
+def test_labels_made_from_the_ids_never_cross_documents(run):
+    stock, batch = tiny_gpt2(), packed()
+    model = run(fuse(copy.deepcopy(stock)))
+    batch["labels"] = batch["input_ids"].masked_fill(batch["input_ids"] == 0, IGNORE)
+    for given in (batch, without(batch, "shift_labels"), without(packed(), "shift_labels")):
+        assert error(model(**given).loss, one_by_one(stock)) < 1e-5
+    with pytest.raises(ValueError, match=r"labels=input_ids.*own `labels`"):
+        model(**without(batch, "shift_labels") | {"labels": batch["input_ids"]})
+
+
+def test_rows_that_reach_llama_4s_attention_scaling_are_refused(tmp_path):
+    model = toys.toy("Llama4ForCausalLM", floor_scale=16)
+    with pytest.raises(ValueError, match="under seq_len=16"):
+        evaluated(model, tmp_path)
+    with pytest.raises(ValueError, match="under seq_len=16"):
+        fuse(model)(**packed())
+
+
+def test_a_caller_that_runs_the_backbone_is_told_once_and_still_cannot_mix_documents():
+    arguments = without(copied(packed()), "labels", "shift_labels")
+    model, stray = fuse(tiny_llama()), copy.deepcopy(fuse(tiny_llama()).model)
+    with pytest.warns(UserWarning, match="fused loss is not in use.*backbone") as caught:
+        model.model(**arguments), model.model(**arguments), stray(**arguments)
+    assert len(caught) == 1 and "not in use" in repr(model)
+    bloom = fuse(toys.toy("BloomForCausalLM"))
+    with pytest.warns(UserWarning, match="not in use"), pytest.raises(ValueError, match="pack=False"):
+        bloom.transformer(**arguments)
+
+
+def test_a_caller_who_passes_boundaries_or_positions_of_its_own_is_left_to_it():
+    batch = packed()
+    own_mask = {"attention_mask": torch.ones(len(batch["labels"]), 1, 16, 16).tril().bool()}
+    three_axes = {"position_ids": batch["position_ids"].expand(3, -1, -1)}
+    for stock, own in ((tiny_llama(), own_mask), (toys.toy("Qwen3_5ForCausalLM"), three_axes)):
+        assert error(fuse(copy.deepcopy(stock))(**batch | own).loss, stock(**batch | own).loss) < 1e-5

@@ -235,6 +235,12 @@ def test_a_leak_is_found_in_batches_that_were_packed_elsewhere_and_not_in_padded
         assert ("packed_leak" in watched_codes([ROWS[:2]] * 3, functools.partial(model, **arguments))) == found
 
 
+def test_a_leak_is_found_where_a_fused_model_gets_a_copy_and_keeps_its_cache():
+    model = fuse(tiny_gpt2())
+    found = watched_codes(packed(), lambda batch: model(**{k: v.clone() for k, v in batch.items() if k != "use_cache"}))
+    assert "use_cache=False" in found["packed_leak"]
+
+
 class Nano(torch.nn.Module):
     def __init__(self, loss=None):
         super().__init__()
@@ -252,7 +258,9 @@ def _plain(logits, targets):
 STEPS = {
     "labels": (lambda batch: Nano(_plain)(batch["input_ids"], batch["labels"]), True),
     "labels, outside": (lambda batch: _plain(Nano()(idx=batch["input_ids"]), batch["labels"]), True),
-    "labels, another loss": (lambda batch: Nano(cross_entropy)(batch["input_ids"], targets=batch["labels"]), True),
+    "labels, our loss": (lambda batch: cross_entropy(Nano()(batch["input_ids"]), batch["labels"]), True),
+    "labels, another loss": (lambda batch: Nano(lambda *_: 0)(batch["input_ids"], targets=batch["labels"]), True),
+    "fused, not shifting": (lambda batch: fuse(toys.toy("BartForCausalLM"))(**batch), False),
     "shift_labels": (lambda batch: Nano(_plain)(batch["input_ids"], batch["shift_labels"]), False),
     "shifted inside": (lambda b: Nano(lambda x, y: _plain(x[:, :-1], y[:, 1:]))(b["input_ids"], b["labels"]), False),
     "transformers": (lambda batch: tiny_gpt2()(batch["input_ids"], labels=batch["labels"]), False),

@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from transformers.utils import ModelOutput
 
-from fastfeed.models import counts, head, inputs
+from fastfeed.models import counts, head, hooks, inputs
 from fastfeed.models.attention import masks
 from fastfeed.models.fusion import record, tell
 from fastfeed.models.logits import Logits, Trace
-from fastfeed.models.packing import guard
 from fastfeed.models.stand_in import real
 from fastfeed.models.traits import Traits
 
@@ -28,16 +27,13 @@ def forward(model: Any, traits: Traits, kwargs: dict[str, Any]) -> Any:
                 model,
                 "own loss",
                 f"fastfeed's fused loss is not in use: this {traits.stock.__name__} was called in training without "
-                "`labels`, so it computes all its logits, as for a caller with a loss of its own. Pass `labels` and "
-                "use `outputs.loss`, or pass skip_logits=False to say that the logits are wanted",
+                "`labels`, so it computes all its logits, as a loss of your own and Trainer's label smoothing need. "
+                "To gain from it, pass `labels` and use `outputs.loss`; skip_logits=False silences this",
             )
-    try:
-        with masks.following(inputs.prepare(model, traits, kwargs, has_targets)):
-            if has_targets:
-                return _with_loss(model, traits, kwargs, skip_logits, served)
-            return traits.stock.forward(model, **kwargs)
-    finally:
-        guard.forget_ids()
+    with hooks.inside(), masks.following(inputs.prepare(model, traits, kwargs, has_targets)):
+        if has_targets:
+            return _with_loss(model, traits, kwargs, skip_logits, served)
+        return traits.stock.forward(model, **kwargs)
 
 
 def _with_loss(
@@ -96,7 +92,8 @@ def _report(model: Any, traits: Traits, trace: Trace, skip_logits: bool) -> None
             model,
             counts.NAME,
             f"a {traits.stock.__name__} ignores {counts.NAME}, fused or not, and returns each batch's own mean; "
-            "to accumulate, multiply each loss by its batch's share of the targets",
+            "if you accumulate gradients, multiply each loss by its batch's share of the targets, or under Trainer "
+            "set trainer.model_accepts_loss_kwargs = False",
         )
     if trace.unknown_use:
         _gained_nothing(model, traits, f"its forward uses the logits in {trace.unknown_use}", lost_targets)

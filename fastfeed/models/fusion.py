@@ -1,6 +1,7 @@
 """What a fused model remembers, and how the user gets to see it."""
 
 import itertools
+import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from fastfeed.models import layers
+from fastfeed.models import is_fused, layers
 from fastfeed.models.traits import Traits
 from fastfeed.notices import notice
 
@@ -29,6 +30,17 @@ class Fusion:
     verdicts: dict[Any, Any] = field(default_factory=dict)  # on packing, for each attention implementation
 
 
+class Calling(threading.local):
+    """What this thread is doing."""
+
+    def __init__(self) -> None:
+        self.is_inside = False  # a fused model's forward
+        self.embedded: torch.Tensor | None = None  # the ids that were embedded just before that
+
+
+calling = Calling()
+
+
 def attach(model: Any, head: str | None) -> None:
     model._fusion = Fusion(f"model {next(_numbers)}", tuple(head.split(".")) if head else ())
     _models[model._fusion.key] = model
@@ -36,6 +48,10 @@ def attach(model: Any, head: str | None) -> None:
 
 def model_of(key: str) -> Any:
     return _models[key]
+
+
+def owner_of(backbone: torch.nn.Module) -> Any:
+    return next((model for model in list(_models.values()) if is_fused(model) and model.base_model is backbone), None)
 
 
 def untraced(function: Callable[..., Result]) -> Callable[..., Result]:

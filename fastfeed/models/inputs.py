@@ -6,27 +6,15 @@ import torch
 
 from fastfeed import hints
 from fastfeed.backends import loss_backend
+from fastfeed.models import hooks
 from fastfeed.models.attention import varlen
 from fastfeed.models.attention.document_mask import Plan
 from fastfeed.models.context import context_of, has_position_table
 from fastfeed.models.fusion import record, untraced
-from fastfeed.models.packing import guard, verdict
+from fastfeed.models.packing import calls, edited_labels, guard, verdict
 from fastfeed.models.traits import Traits
 
-PASTS = ("cache", "past_key_values", "cache_params")
-OWN_BOUNDARIES = ("cu_seq_lens_q", "seq_idx")  # a caller who passes one of these has seen to the documents
 PACKED_PLANES = 4  # tensors of a packed batch, which share one storage
-
-NO_POSITIONS = (
-    "this batch is packed, and reached the model without its position_ids, so its documents would see each other; "
-    "call model(**batch), or build the feed with pack=False, as prompt tuning needs"
-)
-HAS_PAST = (
-    "this batch is packed, and a key-value cache, as under prefix tuning, lets its documents see each other; "
-    "build the feed with pack=False"
-)
-HAS_MASK = "this batch is packed, and an attention_mask lets its documents see each other; leave the mask out"
-CACHES = "this batch is packed, and a key-value cache lets its documents see each other; pass use_cache=False"
 
 _context_of = untraced(context_of)
 _has_position_table = untraced(has_position_table)
@@ -34,14 +22,14 @@ _has_position_table = untraced(has_position_table)
 
 def prepare(model: Any, traits: Traits, kwargs: dict[str, Any], has_targets: bool) -> Plan | None:
     """Edits `kwargs`. With no plan, the masks are left to transformers."""
-    has_past = _has_any(kwargs, PASTS)
+    has_past = calls.has_any(kwargs, calls.PASTS)
     if has_past and not has_targets and not torch.is_grad_enabled():  # generation
         return None
     implementation = model.config._attn_implementation
     is_known = implementation in ("sdpa", "eager") or varlen.is_flash(model.config)
     # A hook or a foreign forward may add positions of its own, which only transformers' check would find.
-    builds_masks = is_known and traits.has_stock_forward and not has_past and not model.base_model._forward_pre_hooks
-    has_positions = _has_any(kwargs, ("position_ids", "decoder_position_ids"))
+    builds_masks = is_known and traits.has_stock_forward and not has_past and not _has_foreign_hook(model.base_model)
+    has_positions = calls.has_any(kwargs, ("position_ids", "decoder_position_ids"))
     name = "input_ids" if kwargs.get("input_ids") is not None else "inputs_embeds"
 
     plan = Plan() if builds_masks and not has_positions else None
@@ -61,8 +49,8 @@ def prepare(model: Any, traits: Traits, kwargs: dict[str, Any], has_targets: boo
     return plan
 
 
-def _has_any(kwargs: dict[str, Any], names: tuple[str, ...]) -> bool:
-    return any(kwargs.get(name) is not None for name in names)
+def _has_foreign_hook(backbone: torch.nn.Module) -> bool:
+    return any(hook is not hooks.before_backbone for hook in backbone._forward_pre_hooks.values())
 
 
 def _plan_causal(model: Any, traits: Traits, kwargs: dict[str, Any], name: str, builds_masks: bool) -> Plan | None:
@@ -70,27 +58,13 @@ def _plan_causal(model: Any, traits: Traits, kwargs: dict[str, Any], name: str, 
     shape = kwargs[name].shape[:2]
     device = kwargs[name].device
     positions = kwargs.get("position_ids")
-    mask = kwargs.get("attention_mask")
     is_flash = varlen.is_flash(model.config)
     if not torch.compiler.is_compiling() and kwargs.get("use_cache") is None and hints.served(positions):
         kwargs["use_cache"] = False
 
-    has_documents = False
-    if _has_any(kwargs, OWN_BOUNDARIES) or (mask is not None and getattr(mask, "ndim", 4) != 2):
-        obstacle = None
-    elif _has_any(kwargs, PASTS):
-        obstacle = HAS_PAST
-    elif positions is None:
-        obstacle = NO_POSITIONS
-    elif mask is not None:
-        obstacle = HAS_MASK
-    elif positions.ndim != 2:
-        obstacle = None
-    elif _caches(model, traits, kwargs) and not is_flash:
-        obstacle = CACHES
-    else:
-        obstacle = verdict.obstacle(model, device, builds_masks)
-        has_documents = True
+    obstacle, has_documents = calls.judge(model, kwargs, traits.takes("use_cache"))
+    if has_documents:
+        obstacle = obstacle or verdict.obstacle(model, device, builds_masks)
     _guard(model, kwargs, name, obstacle, has_documents)
 
     if positions is None or (has_documents and obstacle):
@@ -102,15 +76,6 @@ def _plan_causal(model: Any, traits: Traits, kwargs: dict[str, Any], name: str, 
     if has_documents and positions.shape == shape and _takes_varlen(model, positions):
         return Plan(positions, varlen.layout_of(positions))
     return Plan(positions)
-
-
-def _caches(model: Any, traits: Traits, kwargs: dict[str, Any]) -> bool:
-    """Whether the stock model would build a key-value cache."""
-    use_cache = kwargs.get("use_cache")
-    if use_cache is None:
-        use_cache = getattr(model.config, "use_cache", True) and traits.takes("use_cache")
-    is_checkpointed = getattr(model.base_model, "gradient_checkpointing", False) and model.training
-    return bool(use_cache) and not is_checkpointed
 
 
 def _guard(model: Any, kwargs: dict[str, Any], name: str, obstacle: str | None, has_documents: bool) -> None:
@@ -141,7 +106,11 @@ def _guard(model: Any, kwargs: dict[str, Any], name: str, obstacle: str | None, 
     ):
         kwargs["position_ids"] = positions % context
     if labels is not None and shift_labels is not None:
-        kwargs["shift_labels"] = (guard.traced_targets if is_traced else guard.targets)(key, labels, shift_labels)
+        follow = edited_labels.traced_targets if is_traced else edited_labels.targets
+        kwargs["shift_labels"] = follow(key, labels, shift_labels)
+    elif labels is not None and positions is not None and has_documents:
+        part = edited_labels.traced_within_documents if is_traced else edited_labels.within_documents
+        kwargs["labels"] = part(labels, positions)
 
 
 def _takes_varlen(model: Any, positions: torch.Tensor) -> bool:

@@ -12,10 +12,9 @@ from typing import Any
 import transformers
 from transformers.loss.loss_utils import LOSS_MAPPING
 
-from fastfeed.models import counts, fusion, head, is_fused, layers
+from fastfeed.models import counts, fusion, head, hooks, is_fused, layers
 from fastfeed.models.attention import masks
 from fastfeed.models.forward import forward as fused_forward
-from fastfeed.models.packing import guard
 from fastfeed.models.traits import Traits
 
 
@@ -42,14 +41,14 @@ def revert(model: Any) -> None:
     _change_class(model, model._stock_class)
     layers.restore(model)
     masks.restore_padding_warning(model)
-    guard.unwatch_embedding(model)
+    hooks.remove(model)
     del model._fusion
 
 
 def _attach(model: Any) -> None:
     fusion.attach(model, head.find(model))
     masks.drop_padding_warning(model)
-    guard.watch_embedding(model)
+    hooks.add(model)
 
 
 def _forward_slot(model: Any) -> str:

@@ -32,7 +32,8 @@ class PackingProbe:
             model = getattr(model, "_orig_mod", None) or model.module
         positions = kwargs.get("position_ids")
         mask = kwargs.get("attention_mask")
-        if is_fused(inside_peft(model)) or getattr(mask, "ndim", 2) != 2 or "seq_idx" in kwargs:
+        has_checked = self._is_packed and is_fused(inside_peft(model))  # it can see no hint on a copy
+        if has_checked or getattr(mask, "ndim", 2) != 2 or "seq_idx" in kwargs:
             return None
         if not (self._is_packed or _has_documents(positions, mask)):
             return None
@@ -48,7 +49,7 @@ class PackingProbe:
             return probe.refusal(inner, fault)
         if config is not None and kwargs.get("attention_mask") is not None:
             return "with an attention_mask, transformers ignores where positions restart. Leave the mask out"
-        if varlen.is_flash(config) and len(ids) > 1 and "cu_seq_lens_q" not in kwargs:
+        if varlen.is_flash(config) and len(ids) > 1 and "cu_seq_lens_q" not in kwargs and not is_fused(inner):
             return "flash attention finds documents only in a batch of one row. Call fuse(model), which tells it"
         if any(type(module).__module__.startswith("torch.distributed") for module in model.modules()):
             return None  # one more forward would wait for ranks that are not being watched

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from fastfeed.loss import functional
 from fastfeed.source.language import SHIFTED_SHARE
 from fastfeed.watching import patches
 
@@ -14,7 +15,7 @@ TARGET_NAMES = ("targets", "target", "y")  # in nanoGPT's kind of model, which s
 
 
 class TargetProbe:
-    """What reaches `F.cross_entropy` decides. With any other loss, the model's own arguments do."""
+    """What reaches torch's cross-entropy or ours decides. With any other loss, the model's own arguments do."""
 
     def __init__(self) -> None:
         self.ids: torch.Tensor | None = None  # that the model was last given
@@ -24,12 +25,21 @@ class TargetProbe:
 
     def install(self, hooks: contextlib.ExitStack) -> None:
         patches.wrap(hooks, F, "cross_entropy", self._around_loss)
+        patches.wrap(hooks, functional, "flat_targets", self._around_our_loss)
 
     def _around_loss(self, loss: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if isinstance(args[0] if args else kwargs.get("input"), torch.Tensor):  # a fused model's goes on to ours
+            self._saw_targets(args[1] if len(args) > 1 else kwargs.get("target"))
+        return loss(*args, **kwargs)
+
+    def _around_our_loss(self, flatten: Callable[..., Any], targets: Any, *args: Any, **kwargs: Any) -> Any:
+        self._saw_targets(targets)
+        return flatten(targets, *args, **kwargs)
+
+    def _saw_targets(self, targets: Any) -> None:
         if not torch.compiler.is_compiling() and self.ids is not None:
             self._saw_loss = True
-            self._compare(self.ids, args[1] if len(args) > 1 else kwargs.get("target"), self._at_loss)
-        return loss(*args, **kwargs)
+            self._compare(self.ids, targets, self._at_loss)
 
     def saw(self, model: Any, ids: torch.Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not hasattr(model, "save_pretrained"):

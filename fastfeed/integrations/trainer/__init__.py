@@ -51,7 +51,7 @@ class Trainer(transformers.Trainer):
         if isinstance(self.train_dataset, FastFeed):
             self._train_batch_size = self.train_dataset.batch_size  # where auto_find_batch_size starts
             self._saved_order = resume.saved_record(resume_from_checkpoint, self.train_dataset, self.args)
-        with self._following_labels():
+        with self._watching_subclass_calls():
             return super().train(resume_from_checkpoint, *args, **kwargs)
 
     # Loaders
@@ -95,6 +95,8 @@ class Trainer(transformers.Trainer):
         if self._generates and not is_training:
             settings.check_generation(contents)
         self._leave_data_parallel()
+        if is_fused(self._bare_model) and self.args.gradient_accumulation_steps == self.args.world_size == 1:
+            counts.hush(self._bare_model)
         sampler = "_get_train_sampler" if is_training else "_get_eval_sampler"
         if self._overrides(sampler):
             self._warn(f"a feed orders its own rows, so {sampler} is not called; remove it, or pass a dataset")
@@ -139,11 +141,11 @@ class Trainer(transformers.Trainer):
     # The loss
 
     @contextlib.contextmanager
-    def _following_labels(self) -> Iterator[None]:
+    def _watching_subclass_calls(self) -> Iterator[None]:
         with contextlib.ExitStack() as hooks:
             if self._feed_in_use is not None and self._overrides(*READ_BATCHES):
-                hook = self.model.register_forward_pre_hook(edited_labels.before_forward, with_kwargs=True)
-                hooks.enter_context(hook)
+                for hook in (edited_labels.before_forward, packing.before_forward):
+                    hooks.enter_context(self.model.register_forward_pre_hook(hook, with_kwargs=True))
             yield
 
     def _prepare_inputs(self, inputs: Any) -> Any:
@@ -205,7 +207,7 @@ class Trainer(transformers.Trainer):
     # Evaluation
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-        with _replaced(self, "_evaluating", dataloader), self._following_labels():
+        with _replaced(self, "_evaluating", dataloader), self._watching_subclass_calls():
             if not isinstance(dataloader, Loader):
                 return super().evaluation_loop(dataloader, *args, **kwargs)
             if self.args.world_size > 1 and self.gather_function == self.accelerator.gather:

@@ -1,20 +1,30 @@
 """Keep packed documents apart under Trainer, or refuse them. A fused model sees to most of that by itself."""
 
+import inspect
 from typing import Any
 
 import torch
+import transformers
 
 from fastfeed.backends import toolchain
 from fastfeed.integrations.trainer.batches import Batch
 from fastfeed.models import inside_peft, is_fused
 from fastfeed.models.attention import varlen
-from fastfeed.models.packing import probe
+from fastfeed.models.packing import calls, probe
 from fastfeed.notices import notice
 
 
 def check_adapters(model: Any) -> None:
     if fault := probe.adapter_fault(model):
         raise ValueError(probe.refusal(inside_peft(model), fault))
+
+
+@torch.compiler.disable
+def before_forward(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """A subclass calls the model as it likes, and may leave out what keeps the documents apart."""
+    inner = inside_peft(model)
+    if isinstance(inner, transformers.PreTrainedModel) and not is_fused(inner) and len(args) <= 1:
+        calls.check_stock(inner, args, kwargs)
 
 
 class KeepApart:
@@ -31,12 +41,17 @@ class KeepApart:
             return batch
         config = getattr(inner, "config", None)
         subject = id(inner), getattr(config, "_attn_implementation", None)
+        if obstacle := calls.too_long(config, batch["position_ids"].shape[1]):
+            raise ValueError(obstacle)
         if subject != self._passed:
             self._probe(self._trainer.model if self._trainer.is_fsdp_enabled else model, inner)
             self._passed = subject
         return batch | varlen.flash_arguments(batch["position_ids"]) if varlen.is_flash(config) else batch
 
     def _probe(self, model: Any, inner: torch.nn.Module) -> None:
+        parameters = inspect.signature(type(inner).forward).parameters.values()
+        if not any(each.name == "position_ids" or each.kind is each.VAR_KEYWORD for each in parameters):
+            raise ValueError(probe.refusal(inner, "takes no position_ids, by which packed documents are told apart"))
         try:
             with self._trainer.accelerator.autocast():
                 fault = probe.fault_of_stock(model, self._trainer.args.device)

@@ -3,17 +3,20 @@
 Hints belong to real tensors, so under torch.compile each check is an op, which runs at every step.
 """
 
-import threading
 from typing import Any
 
 import torch
 
 from fastfeed import hints
 from fastfeed.backends.devices import is_capturing
-from fastfeed.models import fusion, layers
+from fastfeed.models import fusion
 from fastfeed.models.attention import varlen
+from fastfeed.models.fusion import calling
 
-_thread = threading.local()
+
+def is_packed(values: list[Any]) -> bool:
+    """Whether any of these is a feed's tensor with more than one document in a row."""
+    return any(served and served.joins_documents() for served in map(hints.served, values))
 
 
 def check(
@@ -31,8 +34,7 @@ def check(
     `tokens` are its ids and labels. With `reads_positions`, a batch with no hint is read to see whether it is packed.
     """
     if obstacle:
-        found = [*map(hints.served, [*tokens, positions]), _embedded()]
-        if any(served and served.joins_documents() for served in found):
+        if is_packed([*tokens, positions, calling.embedded]):
             raise ValueError(obstacle)
         if reads_positions and positions is not None and _restarts_without_hint(positions):
             raise ValueError(obstacle)
@@ -90,70 +92,3 @@ def traced_check(
 @traced_check.register_fake
 def _(*arguments: Any) -> torch.Tensor:
     return torch.empty((), dtype=torch.int64, device=arguments[-1])
-
-
-def targets(key: str, labels: torch.Tensor, shift_labels: torch.Tensor) -> torch.Tensor:
-    """`shift_labels`, or new ones if `labels` has been edited and they have not. A model reads only the former."""
-    served = hints.served(shift_labels)
-    if not served or served.is_edited or "labels" not in served.hint.keys or labels.shape != shift_labels.shape:
-        return shift_labels
-    given = hints.served(labels)
-    if given and given.hint is served.hint and given.rows == served.rows and not given.is_edited:
-        return shift_labels
-    labels = labels.to(shift_labels.device)
-    followed = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=served.hint.ignore_index)
-    if not (given and given.is_edited):  # another tensor, which may be only a copy
-        is_copy = (labels == served.sibling(shift_labels, "labels")).all()
-        if labels.device.type == "cpu" and is_copy:
-            return shift_labels
-        followed = torch.where(is_copy, shift_labels, followed)
-    fusion.tell(
-        fusion.model_of(key),
-        "edited labels",
-        "`labels` was edited or replaced and `shift_labels` was not, so the targets now come from `labels`, less the "
-        "one that lies in the next row; remove `shift_labels` from the batch, and count num_items_in_batch without it",
-    )
-    return followed
-
-
-@torch.library.custom_op("fastfeed::targets", mutates_args=())
-def traced_targets(key: str, labels: torch.Tensor, shift_labels: torch.Tensor) -> torch.Tensor:
-    return targets(key, labels, shift_labels).clone(memory_format=torch.contiguous_format)
-
-
-@traced_targets.register_fake
-def _(key: str, labels: torch.Tensor, shift_labels: torch.Tensor) -> torch.Tensor:
-    return shift_labels.new_empty(shift_labels.shape)
-
-
-# Prompt tuning embeds the ids by itself, and hands the model no tensor of the batch. So the embedding notes them.
-
-
-def note_ids(_: torch.nn.Module, args: tuple[Any, ...]) -> None:
-    """A forward pre-hook. Pickles of fused models name it."""
-    if not torch.compiler.is_compiling():
-        _thread.embedded = hints.served(args[0]) if args else None
-
-
-def _embedded() -> hints.Served | None:
-    return getattr(_thread, "embedded", None)
-
-
-def forget_ids() -> None:
-    if not torch.compiler.is_compiling():
-        _thread.embedded = None
-
-
-def watch_embedding(model: Any) -> None:
-    unwatch_embedding(model)
-    try:
-        embedding = model.get_input_embeddings()
-    except NotImplementedError:
-        return
-    if isinstance(embedding, torch.nn.Module):
-        embedding.register_forward_pre_hook(note_ids)
-
-
-def unwatch_embedding(model: torch.nn.Module) -> None:
-    for module in model.modules():
-        layers.remove_pre_hook(module, note_ids)

@@ -101,8 +101,9 @@ def page(entries):
     for kind, mapping in toys.KINDS.items():
         heads = [entries[name].head for name in set(mapping.values())]
         built = len(heads) - heads.count("not built")
+        wrong = sum("WRONG" in entries[name].head + entries[name].packing for name in set(mapping.values()))
         fused = f"{heads.count('fused')} ({heads.count('fused') / built:.0%})"
-        counts = [len(heads), built, fused, *map(heads.count, ("stock", "refused", "WRONG"))]
+        counts = [len(heads), built, fused, *map(heads.count, ("stock", "refused")), wrong]
         lines.append(f"| {kind} | {' | '.join(map(str, counts))} |")
 
     groups = {

@@ -110,7 +110,7 @@ def test_a_family_takes_the_fused_op_and_matches_stock_in_silence(stock, checkpo
     model, arguments = fuse(copy.deepcopy(stock)), toys.inputs(stock, padded=True)
     with no_warnings():
         assert_same_step(model, stock, arguments)
-        assert takes_the_fused_op(model, arguments)
+    assert takes_the_fused_op(model, arguments)
 
 
 def test_logits_and_tuples_are_real_and_match_stock(stock):
@@ -152,7 +152,7 @@ def test_lora_works_in_every_family(stock):
 @pytest.mark.parametrize("name", [name for name in FAMILIES if name != "MixtralForCausalLM"])
 def test_a_family_compiles_whole_with_the_fused_op(name):
     torch.compiler.reset()
-    stock = toys.toy(name, **FAMILIES[name])
+    stock = toys.toy(name, **FAMILIES[name]).eval()  # Bart draws which layers to drop, which older torch cannot trace
     compiled = torch.compile(fuse(copy.deepcopy(stock)), fullgraph=True, backend="aot_eager")
     assert_same_step(compiled, stock, toys.inputs(stock, padded=True))
     assert takes_the_fused_op(compiled, toys.inputs(stock, padded=True))

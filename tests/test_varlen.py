@@ -68,9 +68,13 @@ def test_long_rows_take_it_with_no_wait_and_match_the_documents(gpu, name, check
 def test_anything_else_gets_the_mask(obstacle, monkeypatch):
     from tests.gpusim.cuda import Card
 
-    stock = toy(
-        "DogeForCausalLM" if obstacle == "another use" else "LlamaForCausalLM", head_dim=12 if "odd" in obstacle else 16
-    )
+    def another_use(module, args, kwargs):
+        mask = kwargs["attention_mask"]
+        return args, kwargs | {"attention_mask": None if mask is None else mask[..., : mask.shape[-1]]}
+
+    stock = toy("LlamaForCausalLM", head_dim=12 if "odd" in obstacle else 16)
+    if obstacle == "another use":
+        stock.model.layers[1].self_attn.register_forward_pre_hook(another_use, with_kwargs=True)
     monkeypatch.setenv("FASTFEED_BACKEND", "torch" if obstacle == "the switch" else "auto")
     with Card((7, 5) if obstacle == "an old card" else (9, 0)), counting(monkeypatch) as calls:
         batch = census.packed("cuda:1", [[3, 4]] * 300 if obstacle == "short documents" else DOCUMENTS, 384)

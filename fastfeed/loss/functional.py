@@ -33,7 +33,7 @@ def linear_cross_entropy(
     token_weights: torch.Tensor | None = None,
     max_targets: int | None = None,
 ) -> Any:
-    """`F.cross_entropy(F.linear(hidden, weight, bias), targets)`, without ever holding logits in fp32.
+    """`F.cross_entropy(F.linear(hidden, weight, bias), targets)`, with the logits made a chunk at a time.
 
     hidden: [..., D], weight: [V, D], targets: [...], not shifted here. Follows autocast, and returns fp32. With every
     target ignored, the loss and gradients are 0. A target outside the vocabulary raises on a CPU; elsewhere it makes

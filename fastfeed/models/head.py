@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from transformers.loss.loss_utils import LOSS_MAPPING
 
 from fastfeed.models.fusion import untraced
+from fastfeed.models.hooks import before_backbone
 from fastfeed.models.logits import Trace
 from fastfeed.models.traits import Traits
 
@@ -129,7 +130,7 @@ def _is_plain(weight: torch.Tensor) -> bool:
 
 def _hooks(module: torch.nn.Module) -> list[Any]:
     kinds = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
-    return [hook for kind in kinds for hook in kind.values()]
+    return [hook for kind in kinds for hook in kind.values() if hook is not before_backbone]
 
 
 @contextlib.contextmanager

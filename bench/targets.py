@@ -49,6 +49,8 @@ TARGETS = [
     *(Target(f"loading small text files{size}", "in one file", 1 / 3) for size in SIZES),
     *(Target(f"loading a shuffled Dataset{size}", "in its own order", 1 / 3) for size in SIZES),
     *(Target(f"loading {source}{size}", None, 256e6, metric="peak_bytes") for source in LOADED for size in SIZES),
+    Target("loading a chat export", None, 20),
+    *(Target("loading a chat export", "a tenth", 1 / 12, metric=metric) for metric in ("seconds", "peak_bytes")),
     Target("loss", None, 3.5e-3, "cuda"),
     Target("loss", "eager", 2, "cuda"),
     Target("loss", "Liger", 2, "cuda"),

@@ -4,6 +4,7 @@ from fastfeed.feed import FastFeed
 from fastfeed.loss import CrossEntropyLoss, LinearCrossEntropyLoss, cross_entropy, linear_cross_entropy, log_probs
 from fastfeed.models import fuse, unfuse
 from fastfeed.source.builders import as_columns, by_length, in_16_bits, masked, windows
+from fastfeed.source.chat.builder import chats
 from fastfeed.watching import watch
 
 __version__ = "0.1.0"
@@ -14,6 +15,7 @@ __all__ = [
     "LinearCrossEntropyLoss",
     "as_columns",
     "by_length",
+    "chats",
     "cross_entropy",
     "fuse",
     "in_16_bits",

@@ -25,13 +25,13 @@ def notice(message: str) -> None:
 
 
 @contextlib.contextmanager
-def tentatively() -> Iterator[None]:
-    """The block's notices are given when it ends, each once. If it raises, they are dropped."""
+def tentatively(silent: bool = False) -> Iterator[None]:
+    """The block's notices are given when it ends, each once. If it raises, or with `silent`, they are dropped."""
     held: list[str] = []
     token = _held.set(held)
     try:
         yield
     finally:
         _held.reset(token)
-    for message in dict.fromkeys(held):
+    for message in () if silent else dict.fromkeys(held):
         notice(message)

@@ -1,27 +1,39 @@
 """The commands' data: read it with a progress bar, split it for validation, or save it prepared."""
 
+import datetime
 import warnings
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
-from fastfeed import FastFeed, arguments, pretrained, source
+from fastfeed import FastFeed, arguments, chats, pretrained, source
 from fastfeed.cli.model import keeps_documents_apart, vocab_size_of
 from fastfeed.cli.settings import Settings
 from fastfeed.cli.terminal import printable
+from fastfeed.feed.tokens.samples import MAX_SEQ_LEN
 from fastfeed.notices import notice
 from fastfeed.source import overflow
+from fastfeed.source.chat.conversation import Account
+from fastfeed.source.chat.records import Kind, kind_of
 from fastfeed.source.flat import Tokens, chunks
 from fastfeed.source.formats import prepared
 from fastfeed.source.ids import check_ids
 
 HELD_OUT_SHARE = 0.05
+LONGEST_CHAT_ROW = 4096  # tokens, unless --seq-len says more
 WORTH_PACKING = 0.02  # the share of padding at which packing makes up for losing attention's causal fast path
 
 
-def read(settings: Settings, tokenizer: Any) -> Tokens:
+class Data(NamedTuple):
+    tokens: Tokens
+    chats: Account | None  # if it was read as conversations
+
+
+def read(settings: Settings, tokenizer: Any, names: list[str], seq_len: int | None, context: int | None) -> Data:
+    """Without a `seq_len`, conversations choose one of their own, up to `context`."""
     options = source.ReadOptions(
         pad_id=settings.pad_id,
         eos_id=tokenizer.eos_token_id,
@@ -30,8 +42,37 @@ def read(settings: Settings, tokenizer: Any) -> Tokens:
         column=settings.column,
         pack=settings.pack,
         rules=settings.rules,
+        context=min(context or LONGEST_CHAT_ROW, LONGEST_CHAT_ROW),
+        today=datetime.date.fromisoformat(settings.began) if settings.began else None,
+        suggests_chats=not settings.plain,
     )
-    return source.language_only(source.read([Path(path) for path in settings.data] or _manual(), options))
+    data: Any = [Path(name) for name in names] or _manual()
+    kind = kind_of(data, options) if names and not settings.column else None
+    if _is_read_as_chats(kind, settings, tokenizer):
+        data = chats(data, tokenizer, me=settings.me)
+        options = replace(options, seq_len=seq_len)
+    elif settings.me is not None and names == settings.data:
+        raise ValueError("--me is for WhatsApp and Telegram exports, and the data is not read as one; leave it out")
+    return Data(source.language_only(source.read(data, options)), options.reading.chats)
+
+
+def _is_read_as_chats(kind: Kind | None, settings: Settings, tokenizer: Any) -> bool:
+    """Prompts are for a base model to complete, unless the model has a chat template of its own."""
+    if kind is Kind.CHATS or settings.plain:
+        return kind is Kind.CHATS
+    return kind is Kind.EXPORT or (kind is Kind.PROMPTS and bool(tokenizer.chat_template))
+
+
+def row_length(data: Data, device: torch.device, context: int | None) -> int:
+    """Where the user names none."""
+    if data.chats:
+        return data.tokens.row_length()
+    return data.tokens.width or min(usual_shape(device)[1], context or MAX_SEQ_LEN)
+
+
+def usual_shape(device: torch.device) -> tuple[int, int]:
+    """The rows of a batch, and their length."""
+    return (16, 512) if device.type == "cuda" else (4, 128)
 
 
 def _manual() -> str:
@@ -42,34 +83,57 @@ def _manual() -> str:
     return "\n".join(dict.fromkeys(prose))  # no tables or grammar, and nothing twice
 
 
-def feeds(tokens: Tokens, settings: Settings, most_held_out: int, model: Any) -> tuple[FastFeed, FastFeed]:
+def split(data: Data, seq_len: int, most_held_out: int) -> tuple[Tokens, Tokens]:
     """Hold out the end, so that no validation text lies between training rows."""
+    tokens = data.tokens
     size = len(tokens.ids)
-    seq_len = settings.seq_len
     edges = tokens.boundaries()
     if tokens.width == size:  # a single row has to be cut
         tokens = replace(tokens, width=None, offsets=edges)
+    if data.chats:
+        cut = _start_of_held_out_chats(data.chats, edges, min(int(size * HELD_OUT_SHARE), most_held_out))
+        return tokens.between(0, cut), tokens.between(cut, size)
     if size < 2 * (seq_len + 1) and len(edges) < 3:
         raise ValueError(f"the data has {size} tokens, too few to train and validate at --seq-len {seq_len}; lower it")
     held = min(max(min(int(size * HELD_OUT_SHARE), most_held_out), seq_len + 1), size // 2)
     boundary = int(edges[edges.searchsorted(size - held, "right") - 1])
     cut = boundary if tokens.width or 0 < boundary >= size - 2 * held else size - held
-    padding = (-np.diff(edges) % seq_len).sum()
-    pack = settings.pack and len(edges) > 2 and padding > WORTH_PACKING * size
+    return tokens.between(0, cut), tokens.between(cut, size)
+
+
+def _start_of_held_out_chats(account: Account, edges: np.ndarray, held: int) -> int:
+    starts = edges[account.first_documents][1:]
+    if not (starts >= edges[-1] / 2).any():
+        if len(edges) < 3:
+            raise ValueError("one short conversation is too little to train and validate on; add more, or --validation")
+        if len(edges) - 1 > len(account.first_documents):
+            notice("the last conversation is most of the data, so only its end is held out; or pass --validation")
+        starts = edges[1:-1]
+    late = starts[starts >= min(edges[-1] / 2, starts[-1])]  # at least half is trained on, where that can be
+    return int(late[max(late.searchsorted(edges[-1] - held, "right") - 1, 0)])
+
+
+def is_worth_packing(tokens: Tokens, seq_len: int) -> bool:
+    edges = tokens.boundaries()
+    return bool(len(edges) > 2 and (-np.diff(edges) % seq_len).sum() > WORTH_PACKING * len(tokens.ids))
+
+
+def feeds(whole: Tokens, parts: tuple[Tokens, Tokens], settings: Settings, model: Any) -> tuple[FastFeed, FastFeed]:
+    """For training and for validation."""
+    pack = settings.pack and is_worth_packing(whole, settings.seq_len)
     if pack and not keeps_documents_apart(model):
         notice(f"{settings.model} would mix packed documents, so each gets a row of its own; --no-pack says so too")
         pack = False
+    overflow.warn_of_parted_answers(whole, settings.seq_len, "Pass --seq-len {}, if the model's context allows it")
     options: dict[str, Any] = {
-        "seq_len": seq_len,
+        "seq_len": settings.seq_len,
         "device": model.device,
         "vocab_size": vocab_size_of(model),
-        "pack": bool(pack),
+        "overflow": "split",
     }
-    overflow.warn_of_parted_answers(tokens, seq_len, "Pass --seq-len {}, if the model's context allows it")
-    options["overflow"] = "split"
     return (
-        FastFeed(tokens.between(0, cut), settings.batch_size, seed=settings.seed, **options),
-        FastFeed(tokens.between(cut, size), settings.batch_size, shuffle=False, **options),
+        FastFeed(parts[0], settings.batch_size, seed=settings.seed, pack=pack, **options),
+        FastFeed(parts[1], settings.batch_size, shuffle=False, pack=pack, **options),
     )
 
 
@@ -84,7 +148,7 @@ def prepare_file(settings: Settings, out: Path, overwrite: bool) -> None:
         raise ValueError(f"--out {out} is one of the inputs; name another file")
     pretrained.hush()
     tokenizer = pretrained.tokenizer(settings.model)
-    tokens = read(settings, tokenizer)
+    tokens = read(settings, tokenizer, settings.data, None, int(tokenizer.model_max_length)).tokens
     largest = max(check_ids(ids, start, tokens, len(tokenizer)) for start, ids in chunks(tokens.ids))
     out.parent.mkdir(parents=True, exist_ok=True)
     prepared.write(out, tokens, largest)

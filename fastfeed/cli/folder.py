@@ -10,6 +10,7 @@ from typing import Any, Self
 from fastfeed import atomic
 from fastfeed.cli import formats, report
 from fastfeed.cli.distributed import Ranks
+from fastfeed.cli.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from fastfeed.cli.settings import History, Settings
 
 SETTINGS = "run.json"
@@ -18,12 +19,12 @@ MODEL = "model.safetensors"
 PLOT = "loss.png"
 LOCK = f"{atomic.PARTIAL}lock"
 UNSHARDED = 1 << 60  # bytes a shard, so that the weights are one file
-WEIGHTS = (MODEL, "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+WEIGHTS = (MODEL, ADAPTER_WEIGHTS, "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 SHARDS = ("model-?????-of-?????.safetensors", "pytorch_model-?????-of-?????.bin")
 # What --overwrite replaces: a run's own files, and all that from_pretrained would read along with the new ones.
 REPLACED = (
     *(SETTINGS, CHECKPOINT, PLOT, *WEIGHTS, *SHARDS),
-    *("config.json", "generation_config.json", "adapter_config.json", "adapter_model.safetensors"),
+    *("config.json", "generation_config.json", ADAPTER_CONFIG),
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "merges.txt", "chat_template.jinja", "chat_template.json", "additional_chat_templates"),
 )
@@ -160,7 +161,7 @@ class RunFolder:
             self._refuse_if_used()  # by a command that came and went while this one read its data
         if not self._overwrite:
             return []
-        inputs = {Path(name).resolve() for name in self.settings.data}
+        inputs = {Path(name).resolve() for name in self.settings.data + self.settings.validation}
         return [path for path in self._matching(REPLACED) if path.resolve() not in inputs]
 
     def _take_lock(self) -> None:

@@ -12,8 +12,13 @@ import torch
 from fastfeed.cli.settings import History, Settings
 from fastfeed.source.revisions import CURRENT_RULES, FIRST_RULES
 
-VERSION = 2  # of both files
-SETTINGS_OF_VERSION_1 = {"rules": FIRST_RULES, "most_held_out": None}  # which it did not record
+SETTINGS_VERSION = 3
+CHECKPOINT_VERSION = 2
+# The settings that each version added, as a run that began before it has them
+ADDED_SETTINGS: dict[int, dict[str, Any]] = {
+    2: {"rules": FIRST_RULES, "most_held_out": None},
+    3: {"validation": [], "lora": None, "me": None, "plain": True, "began": None},
+}
 PARTS = ("model", "optimizer", "scaler", "feed")
 LEAST = {
     "batch_size": 1,
@@ -26,6 +31,7 @@ LEAST = {
     "patience": 0,
     "rules": FIRST_RULES,
     "most_held_out": 1,
+    "lora": 1,
 }
 
 
@@ -41,7 +47,7 @@ class Checkpoint:
 
 
 def write_settings(path: Path, settings: Settings) -> None:
-    text = json.dumps({"version": VERSION, "settings": asdict(settings)}, indent=2)
+    text = json.dumps({"version": SETTINGS_VERSION, "settings": asdict(settings)}, indent=2)
     path.write_text(text, encoding="utf-8")
 
 
@@ -50,12 +56,12 @@ def read_settings(path: Path) -> Settings:
         saved = json.loads(path.read_text(encoding="utf-8-sig"))
     except (ValueError, RecursionError) as error:
         raise DamagedError(str(error)) from error
-    version = _version(saved, path)
+    version = _version(saved, path, SETTINGS_VERSION)
     values = saved.get("settings")
     if not isinstance(values, dict):
         values = {}
-    if version == 1:
-        values = SETTINGS_OF_VERSION_1 | values
+    for later in range(version + 1, SETTINGS_VERSION + 1):
+        values = ADDED_SETTINGS[later] | values
     _check_settings(values)
     if values["rules"] > CURRENT_RULES:
         raise ValueError(f"{path} reads its data by rules {values['rules']}, which are newer; upgrade fastfeed")
@@ -63,7 +69,11 @@ def read_settings(path: Path) -> Settings:
 
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
-    header = {"version": VERSION, "history": asdict(checkpoint.history), "data_checksum": checkpoint.data_checksum}
+    header = {
+        "version": CHECKPOINT_VERSION,
+        "history": asdict(checkpoint.history),
+        "data_checksum": checkpoint.data_checksum,
+    }
     with path.open("wb") as file:
         torch.save(header | checkpoint.states, file)
 
@@ -85,7 +95,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
             saved = torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:
             raise DamagedError("torch cannot load it") from error
-    version = _version(saved, path)
+    version = _version(saved, path, CHECKPOINT_VERSION)
     try:
         checksum = None if version == 1 else saved["data_checksum"]
         return Checkpoint(History(**saved["history"]), {name: saved[name] for name in PARTS}, checksum)
@@ -93,12 +103,12 @@ def read_checkpoint(path: Path) -> Checkpoint:
         raise DamagedError(f"it lacks a part: {error}") from error
 
 
-def _version(saved: Any, path: Path) -> int:
+def _version(saved: Any, path: Path, newest: int) -> int:
     version = saved.get("version") if isinstance(saved, dict) else None
     if type(version) is not int or version < 1:
         raise DamagedError("it states no format version")
-    if version > VERSION:
-        raise ValueError(f"{path} has format version {version}, and this is {VERSION}; upgrade fastfeed")
+    if version > newest:
+        raise ValueError(f"{path} has format version {version}, and this is {newest}; upgrade fastfeed")
     return version
 
 

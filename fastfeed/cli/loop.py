@@ -14,6 +14,7 @@ from fastfeed.backends.devices import precision_for
 from fastfeed.cli import divergence, resuming
 from fastfeed.cli.distributed import Ranks
 from fastfeed.cli.folder import RunFolder
+from fastfeed.cli.lora import Adapters
 from fastfeed.cli.model import Batch, batch_loss
 from fastfeed.cli.report import Display
 from fastfeed.cli.settings import History, Settings
@@ -68,9 +69,15 @@ def train(
     precision = precision_for(feed.device)
     autocast = torch.autocast(device.type, precision, enabled=precision != torch.float32)
     scaler = torch.amp.GradScaler(device.type, enabled=precision == torch.float16)  # one, for the whole run
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.ndim > 1], fused=True)
-    optimizer.add_param_group({"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0})
-    parts = {"model": model, "optimizer": optimizer, "scaler": scaler, "feed": feed}
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW([p for p in trained if p.ndim > 1], fused=True)
+    optimizer.add_param_group({"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0})
+    parts = {
+        "model": Adapters(model) if settings.lora else model,
+        "optimizer": optimizer,
+        "scaler": scaler,
+        "feed": feed,
+    }
 
     def validation_loss() -> float:
         return validate(model, held_out, autocast, ranks)

@@ -5,22 +5,47 @@ import warnings
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from fastfeed import cross_entropy, fuse, pretrained, unfuse
-from fastfeed.models import is_fused
+from fastfeed.backends.devices import precision_for
+from fastfeed.cli import lora
+from fastfeed.cli.settings import Settings
+from fastfeed.models import inside_peft, is_fused
+from fastfeed.models.context import context_in
 from fastfeed.models.packing import probe
 
 Batch = dict[str, Any]
 
 
-def load_model(name: str, device: torch.device) -> Any:
-    model = pretrained.load(AutoModelForCausalLM, name, dtype=torch.float32).to(device)
+def open_model(name: str, dtype: torch.dtype) -> Any:
+    """A model, or a run's adapters together with their base."""
+    return (
+        lora.merged(name, dtype)
+        if lora.holds_adapters(name)
+        else pretrained.load(AutoModelForCausalLM, name, dtype=dtype)
+    )
+
+
+def context_by_name(name: str) -> int | None:
+    """It reads no weights."""
+    return context_in(pretrained.load(AutoConfig, lora.base_of(name) if lora.holds_adapters(name) else name))
+
+
+def frozen_dtype(device: torch.device) -> torch.dtype:
+    return torch.bfloat16 if precision_for(device) == torch.bfloat16 else torch.float32
+
+
+def load_model(settings: Settings, device: torch.device) -> Any:
+    name = settings.model
+    model = open_model(name, frozen_dtype(device) if settings.lora else torch.float32).to(device)
     if probe.sees_the_future(model, device):
         raise ValueError(f"{name} looks at later tokens, so it cannot learn to predict them; pass a causal --model")
     with contextlib.suppress(TypeError):
         fuse(model)
-    return model if is_fused(model) and _follows_the_feed(model) else unfuse(model)
+    if is_fused(model) and not _follows_the_feed(model):
+        unfuse(model)
+    return lora.add_adapters(model, settings.lora, settings.seed) if settings.lora else model
 
 
 @torch.no_grad()
@@ -36,7 +61,7 @@ def _follows_the_feed(model: Any) -> bool:
 
 
 def keeps_documents_apart(model: Any) -> bool:
-    if not is_fused(model):
+    if not is_fused(inside_peft(model)):
         return False
     positions = torch.arange(8, device=model.device)[None] % 4
     try:
@@ -53,7 +78,7 @@ def vocab_size_of(model: Any) -> int:
 
 def batch_loss(model: Any, forward: Any, batch: Batch, items: torch.Tensor | int) -> torch.Tensor:
     """The sum over a batch's targets, divided by `items`. `forward` is the model, perhaps under DDP or compiled."""
-    if is_fused(model):
+    if is_fused(inside_peft(model)):
         return forward(**batch, num_items_in_batch=items, skip_logits=True).loss
     logits = forward(input_ids=batch["input_ids"]).logits
     return cross_entropy(logits, batch["shift_labels"], reduction="sum") / items

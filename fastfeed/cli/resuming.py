@@ -11,6 +11,7 @@ import numpy as np
 from transformers import AutoModelForCausalLM
 
 from fastfeed import pretrained
+from fastfeed.cli import lora
 from fastfeed.cli.folder import CHECKPOINT, MODEL, RunFolder
 from fastfeed.cli.formats import Checkpoint
 from fastfeed.cli.settings import History
@@ -18,9 +19,9 @@ from fastfeed.feed.state import OtherData
 from fastfeed.source.flat import Tokens, chunks
 
 
-def checksum(tokens: Tokens) -> int:
+def checksum(tokens: Tokens, crc: int = 0) -> int:
     """A CRC of every id, document boundary and loss-mask bit, whatever the width in which they are stored."""
-    crc = zlib.crc32(np.ascontiguousarray(tokens.boundaries(), "<i8").data)
+    crc = zlib.crc32(np.ascontiguousarray(tokens.boundaries(), "<i8").data, crc)
     for _, ids in chunks(tokens.ids):
         crc = zlib.crc32(np.ascontiguousarray(ids, "<u4").data, crc)
     if tokens.loss_mask is not None:
@@ -92,10 +93,13 @@ def _names_another_model(folder: RunFolder) -> bool:
 
 def _exported_weights(folder: RunFolder) -> dict[str, Any]:
     try:
+        if folder.settings.lora:
+            return lora.read_adapters(folder.path)
         return dict(pretrained.load(AutoModelForCausalLM, str(folder.path)).state_dict())
     except OSError as error:
+        name = lora.ADAPTER_WEIGHTS if folder.settings.lora else MODEL
         raise OSError(
-            f"the model in {folder.path} does not load; put back a copy, or move {MODEL} away to go on without it"
+            f"the model in {folder.path} does not load; put back a copy, or move {name} away to go on without it"
         ) from error
 
 
@@ -116,5 +120,5 @@ def _other_model(folder: RunFolder) -> ValueError:
 def _other_data(folder: RunFolder, evidence: str) -> ValueError:
     return ValueError(
         f"the run in {folder.path} began with other data ({evidence}); resume with the data, the tokenizer, "
-        f"--seq-len and --pack as they were, or {folder.way_on}"
+        f"--seq-len, --pack, --me and --validation as they were, or {folder.way_on}"
     )

@@ -38,7 +38,12 @@ def tell(outcome: Outcome, folder: RunFolder, display: Display) -> bool:
     model = "the best model" if step is None else f"the model of step {step}"
     before = history.validation[0][1]
     display.say(f"validation loss {before:.4f} -> {folder.model_loss:.4f}; {model} and loss.png are in {folder.path}")
+    display.say(f"perplexity {_perplexity(before):,.1f} -> {_perplexity(folder.model_loss):,.1f}")
     return True
+
+
+def _perplexity(loss: float) -> float:
+    return math.exp(loss) if loss < 700 else math.inf
 
 
 def _changed_options(folder: RunFolder) -> list[str]:

@@ -9,7 +9,11 @@ NAMES = ("max_position_embeddings", "max_target_positions", "max_seq_len")
 
 def context_of(model: Any) -> int | None:
     """Recurrent models and those with ALiBi may have none."""
-    config = model.config.get_text_config(decoder=True) if model.config.sub_configs else model.config
+    return context_in(model.config)
+
+
+def context_in(config: Any) -> int | None:
+    config = config.get_text_config(decoder=True) if config.sub_configs else config
     sizes = (getattr(config, name, None) for name in NAMES)
     return next((size for size in sizes if isinstance(size, int) and size > 0), None)
 

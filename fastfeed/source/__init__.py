@@ -13,6 +13,8 @@ from torch.utils.data import IterableDataset, TensorDataset
 from fastfeed.notices import notice, tentatively
 from fastfeed.progress import progress
 from fastfeed.source import arrays, columns, documents, files, language, paths, table
+from fastfeed.source.chat.builder import chats
+from fastfeed.source.chat.records import Kind, kind_of
 from fastfeed.source.columns import Column, Columns
 from fastfeed.source.description import Description
 from fastfeed.source.flat import Tokens
@@ -24,10 +26,30 @@ from fastfeed.source.tokenizing import check_tokenizer, limited, tokenize
 
 def read(data: Any, options: ReadOptions) -> Tokens | Table:
     with tentatively():  # so that many shards give a notice once
-        found = data.read(options) if isinstance(data, Description) else _interpret(load(data, options), options)
+        found = data.read(options) if isinstance(data, Description) else _read_undescribed(data, options)
         name_unused_fields(options)
         if options.token_dtype is not None and not options.reading.used_token_dtype:
             notice(f"token_dtype='{options.token_dtype}' has no effect: it is for a file of ids with no header")
+    return found
+
+
+def _read_undescribed(data: Any, options: ReadOptions) -> Tokens | Table:
+    """What can be read as text is, as in the first release. Only the rest goes to `chats`."""
+    kind = None if options.tokenizer is None or options.column else kind_of(data, options)
+    if kind is Kind.CHATS:
+        return chats(data, options.tokenizer).read(options)
+    try:
+        found = _interpret(load(data, options), options)
+    except ValueError:
+        if kind is not Kind.EXPORT:
+            raise
+        return chats(data, options.tokenizer).read(options)  # which asks for `me`
+    if kind and options.suggests_chats and (kind is not Kind.PROMPTS or options.tokenizer.chat_template):
+        speaker = ", me=NAME" if kind is Kind.EXPORT else ""
+        notice(
+            f"the data is read as plain text, and it looks like {kind.value}; to learn only the answers, "
+            f"in the model's chat template, pass chats(data, tokenizer{speaker})"
+        )
     return found
 
 
@@ -38,6 +60,8 @@ def is_paths_or_text(data: Any) -> bool:
 
 def load(data: Any, options: ReadOptions) -> Tokens | Table | Columns:
     """`data` as arrays, before it is told whether a table is language-model data."""
+    if isinstance(data, Description):
+        return data.read(options)
     if _is(data, "datasets.arrow_dataset", "Column"):  # lazy, and slow to index
         data = list(data)
     if not is_paths_or_text(data):

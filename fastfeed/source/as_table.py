@@ -70,7 +70,7 @@ def describe(data: Any, as_given: bool = False) -> TableDescription:
     """What is in memory is converted now, so that a dataset is read once, and its faults are named at once."""
     if isinstance(data, TableDescription):
         return data
-    if source.is_paths_or_text(data):
+    if source.is_paths_or_text(data) or isinstance(data, Description):
         return Unread(data, as_given)
     if isinstance(data, Array) and (to_numpy(data[:0]).dtype.kind == "f" or (as_given and data.ndim != 2)):
         return Ready(table.from_tuple([data], [None]))

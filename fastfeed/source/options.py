@@ -1,6 +1,7 @@
 """The arguments that say how data is read, and what one reading collects on its way."""
 
 import collections
+import datetime
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fastfeed.constants import IGNORE_INDEX
+from fastfeed.source.chat.conversation import Account
 from fastfeed.source.revisions import CURRENT_RULES, FIRST_RULES, Revision
 from fastfeed.source.spool import Spool
 
@@ -21,6 +23,7 @@ class Reading:
     used_token_dtype: bool = False
     ids: Spool = field(default_factory=lambda: Spool("<u4"))
     loss_mask: Spool = field(default_factory=lambda: Spool("u1"))
+    chats: Account | None = None  # if it was read as conversations
     advance: Callable[[int], None] | None = None  # moves the progress bar by the characters just tokenized
 
 
@@ -37,6 +40,10 @@ class ReadOptions:
     overflow: str | None = None
     strips_padding: bool = False  # from rows of ids that are served as columns
     for_encoder: bool = False  # whether text becomes rows for a masked language model, and not documents
+    records: int = 0  # if not 0, a text file gives up to this many records, as they are, in place of its tokens
+    context: int | None = None  # from the commands: the longest row that `chats` may choose
+    today: datetime.date | None = None  # from the commands: what a chat template prints as the date
+    suggests_chats: bool = True  # whether to say so when text looks like conversations
     rules: int = CURRENT_RULES
     reading: Reading = field(default_factory=Reading, compare=False)
 

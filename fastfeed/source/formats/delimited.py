@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple, TextIO
 
 from fastfeed.notices import notice
+from fastfeed.source.chat.layouts import is_layout
 from fastfeed.source.options import ReadOptions
 from fastfeed.source.passages import text_columns
 from fastfeed.source.revisions import Revision
@@ -26,7 +27,7 @@ class Header(NamedTuple):
 
 
 def records(file: TextIO, suffix: str, options: ReadOptions) -> Iterator[tuple[str, Mapping[str, str]]]:
-    header = _find_header(file, DELIMITERS[".csv" if options.as_released else suffix], options.column)
+    header = _find_header(file, DELIMITERS[".csv" if options.as_released else suffix], options)
     spaced = len(header.names) > 1 and all(name.startswith(" ") for name in header.names[1:])
     names = [name.strip() for name in header.names]
     lowered = [name.lower() for name in names]
@@ -104,15 +105,17 @@ def _has_cells_of_several_lines(file: TextIO, header: Header) -> bool:
     return bool(lines)
 
 
-def _find_header(file: TextIO, delimiters: str, column: str | None) -> Header:
-    """The widest row that names a text column and fits the rows below."""
+def _find_header(file: TextIO, delimiters: str, options: ReadOptions) -> Header:
+    """The widest row that names a text column, or for `chats` a conversation's, and fits the rows below."""
+    column = options.column
     candidates = []
     for delimiter in delimiters:
         rows = _first_rows(file, delimiter)
         for at, (line, names) in enumerate(rows):
             width = sum(map(bool, names))
             below_titles = all(sum(map(bool, row)) < width for _, row in rows[:at])
-            if text_columns(names, column) and (below_titles or len(names) == 1):
+            is_named = text_columns(names, column) or (options.records and is_layout(names))
+            if is_named and (below_titles or len(names) == 1):
                 fitting = sum(_fits(row, names) for _, row in rows[at + 1 :])
                 candidates.append(((width, -line, fitting), Header(delimiter, line, names)))
     if not candidates:

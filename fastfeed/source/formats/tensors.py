@@ -56,6 +56,10 @@ def npy(path: Path, options: ReadOptions) -> Any:
 def zipped(path: Path) -> Any:
     with parsing("a .pt or .npz file"), zipfile.ZipFile(path) as archive:
         names = archive.namelist()
+    if path.suffix.lower() == ".zip" and not any(name.endswith((".pkl", ".npy")) for name in names):
+        raise ValueError(
+            "it is a zip archive. If it holds a WhatsApp or Telegram export, read it with chats(); else unpack it"
+        )
     if not all(name.endswith(".npy") for name in names):
         return pt(path, mmap=True)
     with parsing("an .npz file"), np.load(path, allow_pickle=False) as arrays:

@@ -13,25 +13,33 @@ from fastfeed.source.passages import Passage, passages_of
 from fastfeed.source.tokenizing import limited, tokenize
 
 LOOKS_LIKE_JSON = re.compile(r'\s*\{\s*"[^"\n]*"\s*:.*(\}[ \t]*(\n|$)|.{4096})')
+LIST_OF_TURNS = re.compile(r'\s*\[\{ ?"(role|from)": ?"(system|user|human)"[^\n]*(\]\s*(\n\[|$)|.{4096})')  # one a line
 LOOKED_AT = 1 << 16  # characters
 
 
 def read(suffix: str, file: TextIO, options: ReadOptions) -> Any:
     """JSON is told by content. CSV is told by its name, since prose has commas too."""
     if suffix in (".csv", ".tsv"):
-        return tokenize(passages_of(delimited.records(file, suffix, options), options), options)
+        return _from_records(delimited.records(file, suffix, options), options)
     start = file.read(LOOKED_AT)
     file.seek(0)
     if suffix in (".jsonl", ".ndjson", ".json") or LOOKS_LIKE_JSON.match(start):
-        records = _json_records(file, start.lstrip().startswith("["))
+        is_array = start.lstrip().startswith("[") and not (options.records and LIST_OF_TURNS.match(start))
+        records = _json_records(file, is_array)
         first = list(itertools.islice(records, 1))
         records = itertools.chain(first, records)
-        if first and _holds_numbers(first[0][1], options):
+        if first and not options.records and _holds_numbers(first[0][1], options):
             rows = [record if isinstance(record, dict) else {} for _, record in records]
             names = dict.fromkeys(itertools.chain.from_iterable(rows))
             return {name: [row.get(name) for row in rows] for name in names}
-        return tokenize(passages_of(records, options), options)
-    return limited(tokenize(_plain(file), options))
+        return _from_records(records, options)
+    return None if options.records else limited(tokenize(_plain(file), options))
+
+
+def _from_records(records: Iterator[tuple[str, Any]], options: ReadOptions) -> Any:
+    if options.records:
+        return list(itertools.islice(records, options.records))
+    return tokenize(passages_of(records, options), options)
 
 
 def _holds_numbers(record: Any, options: ReadOptions) -> bool:

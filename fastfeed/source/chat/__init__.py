@@ -1,0 +1,1 @@
+"""Conversations, from records and from chat exports, as documents with a loss mask."""

@@ -268,3 +268,22 @@ def test_real_tokenizers_learn_the_answers_and_keep_typed_tokens_as_text(name):
     assert [answer.lstrip() for answer in learnt] == [f"Hello there!{end}", f"{end} ends it. 👍{end}"]
     [batch] = FastFeed(chats([messages], tokenizer), 1, device="cpu")
     assert (batch["labels"] == tokenizer.eos_token_id).sum() == 2
+
+
+def test_a_tables_nulls_are_no_arguments_and_a_cell_may_hold_messages_as_json():
+    def calling(**arguments):
+        return {"messages": [*turns("Q"), {"role": "assistant", "tool_calls": [{"name": "f", "arguments": arguments}]}]}
+
+    records, tokenizer = [calling(x=1), calling(y=2)], chat_tokenizer("tools")
+    table = pyarrow.table({"messages": [record["messages"] for record in records]})
+    assert read(table, tokenizer) == read(records, tokenizer)
+    cells = {"prompt": json.dumps(turns("Q")), "completion": json.dumps(turns("", "A")[1:])}
+    assert read([cells]) == read([turns("Q", "A")])
+
+
+def test_lost_reasoning_and_a_missing_end_of_turn_are_named():
+    tokenizer = chat_tokenizer()
+    tokenizer.chat_template = "{% for m in messages %}<|turn|>{{ m.content }}{% endfor %}"
+    messages = [*turns("Q"), {"role": "assistant", "content": "A", "reasoning_content": "R"}]
+    with pytest.warns(UserWarning, match="reasoning is left out"), pytest.warns(UserWarning, match="learns no stop"):
+        assert read([messages], tokenizer) == [("<|turn|>Q<|turn|>A", ["A"])]

@@ -177,3 +177,11 @@ def test_telegram_gives_the_same_conversations(read, tmp_path, whole_account):
     assert read(tmp_path) == read(tmp_path / "result.json") == rendered(*EXPECTED)
     with pytest.raises(ValueError, match="not a whole Telegram export"):
         read(text[:-9])
+
+
+def test_a_dated_line_inside_a_message_stays_text(read):
+    for pasted in (
+        "qui\n03/02/24, 10:00 - Dentista\nporta la tessera",
+        "01/01/23, 10:00 - C: a\n01/01/23, 10:01 - D: b",
+    ):
+        assert read(export([(0, "A", f"ecco\n{pasted}"), (1, "B", "ok")])) == rendered(turns(f"ecco\n{pasted}", "ok"))

@@ -49,10 +49,13 @@ def read(settings: Settings, tokenizer: Any, names: list[str], seq_len: int | No
     data: Any = [Path(name) for name in names] or _manual()
     kind = kind_of(data, options) if names and not settings.column else None
     if _is_read_as_chats(kind, settings, tokenizer):
-        data = chats(data, tokenizer, me=settings.me)
+        data = chats(data, tokenizer, me=settings.me if kind is Kind.EXPORT or names == settings.data else None)
         options = replace(options, seq_len=seq_len)
     elif settings.me is not None and names == settings.data:
-        raise ValueError("--me is for WhatsApp and Telegram exports, and the data is not read as one; leave it out")
+        raise ValueError(
+            "--me is for WhatsApp and Telegram exports, and the data is not read as one; if it is one, its dates "
+            "are in an unknown form, so set the phone's language to English and export it again"
+        )
     return Data(source.language_only(source.read(data, options)), options.reading.chats)
 
 

@@ -18,6 +18,7 @@ from fastfeed.cli.folder import RunFolder
 from fastfeed.cli.model import context_by_name, load_model, open_model
 from fastfeed.cli.settings import Settings
 from fastfeed.models import inside_peft, is_fused
+from fastfeed.notices import notice
 
 HELD_OUT_TOKENS = {"cuda": 1 << 18}  # at most: a validation should take seconds
 HELD_OUT_TOKENS_ELSEWHERE = 1 << 11
@@ -47,6 +48,10 @@ def _run(given: dict[str, Any], device: torch.device, folder: RunFolder, ranks: 
     training = data.read(settings, tokenizer, settings.data, settings.seq_len if "seq_len" in stated else None, context)
     settings = _fit_to_data(settings, stated, training, device, context)
     assert settings.most_held_out is not None
+    if set(settings.validation) & set(settings.data):
+        notice(
+            "--validation names training data, so its loss cannot show overfitting; leave it out, or name other data"
+        )
     if settings.validation:
         validation = data.read(settings, tokenizer, settings.validation, settings.seq_len, context)
         parts = training.tokens, validation.tokens

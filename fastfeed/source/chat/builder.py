@@ -1,5 +1,6 @@
 """`chats`, and the way to it from a feed that is given conversations directly."""
 
+import collections
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -68,6 +69,7 @@ class Chats(Description):
         seq_len = options.seq_len or _row_length(wholes, options, are_exports)
         tokens = _joined(_fitted(template, answered, wholes, seq_len, options), options)
         _tell(account, template, seq_len)
+        _name_unused_fields(options.reading.unused_fields)
         return replace(tokens, seq_len=seq_len)
 
     def _conversations(self, options: ReadOptions) -> tuple[list[Conversation], bool]:
@@ -175,6 +177,8 @@ def _joined(documents: Iterator[Document], options: ReadOptions) -> Tokens:
 def _tell(account: Account, template: Template, seq_len: int) -> None:
     for change, count in template.changes.items():
         notice(f"the model's chat template cannot show all of {count:,} conversation(s), so {change}")
+    if not template.end_of_turn:
+        notice("the model's chat template puts nothing after a last answer, so from those the model learns no stop")
     if account.unanswered:
         notice(f"{account.unanswered:,} conversation(s) have no answer to learn, and are left out")
     if account.lost_answers:
@@ -182,3 +186,13 @@ def _tell(account: Account, template: Template, seq_len: int) -> None:
             f"{account.lost_answers:,} answer(s) do not fit a row of {seq_len} tokens together with the turn before "
             f"them, and are left out; a seq_len of {account.longest_lost:,} would fit them all"
         )
+
+
+def _name_unused_fields(unused: collections.Counter[Any]) -> None:
+    if unused:
+        fields = ", ".join(f"{name!r} ({count:,} records)" for name, count in unused.most_common(20))
+        notice(
+            f"these fields of the conversations are not read: {fields}. Every answer is learnt, whatever its label or "
+            "rating, so remove the bad ones first, and put what else the model should read into the messages"
+        )
+        unused.clear()

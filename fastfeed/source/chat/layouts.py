@@ -2,6 +2,7 @@
 
 import collections
 import json
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -21,6 +22,7 @@ ROLES = {
     "tool": ("tool", "observation", "function", "function_response", "ipython"),
 }
 ROLE_OF = {name: role for role, names in ROLES.items() for name in names}
+TURNS_AS_JSON = re.compile(r'\[\s*\{\s*"(role|from|content)"\s*:')
 OF_A_TURN = ("role", "from", "content", "value", "tool_calls", "function_call")
 
 
@@ -64,19 +66,19 @@ def conversation_of(record: Any, place: str, unused: collections.Counter[Any]) -
     else:
         messages = _history(fields.take("history"), place) + _question(fields, place)
         answer = fields.take(*ANSWERS)
-        first_learnt = len(messages) if _is_list(answer) else 0  # answers inside a prompt are its context
-        messages += _messages(answer, place) if _is_list(answer) else [_turn("assistant", answer, place)]
+        first_learnt = len(messages) if _are_turns(answer) else 0  # answers inside a prompt are its context
+        messages += _messages(answer, place) if _are_turns(answer) else [_turn("assistant", answer, place)]
     if messages[:1] and messages[0]["role"] != "system" and (system := fields.take(*SYSTEMS)) is not None:
         messages.insert(0, _turn("system", system, place))
         first_learnt += first_learnt > 0
-    tools = _parsed(fields.take("tools", "functions"), f"{place}'s tools")
+    tools = _parsed(_without_nulls(fields.take("tools", "functions")), f"{place}'s tools")
     unused.update(fields.left.keys())
     return Conversation(messages, place, _tools(tools), first_learnt)
 
 
 def _question(fields: _Fields, place: str) -> list[Message]:
     question = fields.take(*QUESTIONS)
-    if _is_list(question):
+    if _are_turns(question):
         return _messages(question, place)
     parts = [_text(part, place) for part in (question, fields.take(*CONTEXTS)) if part is not None]
     text = "\n\n".join(part for part in parts if part.strip())
@@ -121,7 +123,7 @@ def _call(call: Any, place: str) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or "name" not in function:
         raise ValueError(f"{place} has the tool call {call!r:.60}; give it a `name` and `arguments`")
-    arguments = _parsed(function.get("arguments") or {}, f"{place}'s tool arguments")
+    arguments = _parsed(_without_nulls(function.get("arguments")) or {}, f"{place}'s tool arguments")
     identifier = {"id": call["id"]} if call.get("id") else {}
     return {"type": "function", "function": {"name": function["name"], "arguments": arguments}} | identifier
 
@@ -131,6 +133,13 @@ def _tools(tools: Any) -> list[Any] | None:
         return None
     listed = tools if _is_list(tools) else [tools]
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in listed]
+
+
+def _without_nulls(value: Any) -> Any:
+    """In an Arrow table every object has the fields of all the others, as nulls."""
+    if isinstance(value, Mapping):
+        return {name: _without_nulls(each) for name, each in value.items() if each is not None}
+    return [_without_nulls(each) for each in value] if _is_list(value) else value
 
 
 def _turn(role: str, content: Any, place: str) -> Message:
@@ -148,6 +157,10 @@ def _text(content: Any, place: str) -> str:
     if not all(isinstance(part, str) for part in parts):
         raise ValueError(f"{place} has a part that is not text, such as an image; remove those parts or records")
     return "".join(map(str, parts))
+
+
+def _are_turns(value: Any) -> bool:
+    return _is_list(value) or (isinstance(value, str) and bool(TURNS_AS_JSON.match(value)))
 
 
 def _is_list(value: Any) -> bool:

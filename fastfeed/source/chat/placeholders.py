@@ -21,6 +21,7 @@ EDITED = (
 )
 WHOLE_MESSAGES = (
     "null",
+    r"live location shared|(POLL|SONDAGGIO):\n.*(\n(OPTION|OPZIONE): .*)+",
     "This message was deleted|You deleted this message|Missed (voice|video) call|Waiting for this message",
     "Questo messaggio è stato eliminato|Hai eliminato questo messaggio|(Chiamata vocale|Videochiamata) persa",
     "Se eliminó este mensaje|Este mensaje fue eliminado|Eliminaste este mensaje",

@@ -19,6 +19,7 @@ PLAIN = (
     "{{ eos_token if message.role == 'assistant' }}\n\n{% endfor %}"
     "{{ 'Assistant:' if add_generation_prompt }}"
 )
+REASONING = ("reasoning_content", "thinking")  # fields of an answer
 ASKED: Message = {"role": "user", "content": "a"}
 ANSWERED: Message = {"role": "assistant", "content": "b"}
 
@@ -98,6 +99,8 @@ class Template:
             "tools": self._shows_marker(ASKED, ANSWERED, tools=[_tool(MARKER)]),
             "calls": calls,
             "results": self._shows_marker(ASKED, _calling("f") if calls else ANSWERED, result, ANSWERED),
+            "<think>": self._shows_marker(ASKED, ANSWERED | {"content": f"<think>\n{MARKER}\n</think>\n\nb"}),
+            **{name: self._shows_marker(ASKED, ANSWERED | {name: MARKER}) for name in REASONING},
             "opening": self._shows_marker(ANSWERED | {"content": MARKER}, ASKED, ANSWERED),
         }
 
@@ -109,6 +112,11 @@ class Template:
         if tools and not self._takes["tools"]:
             self.changes["their list of tools is left out"] += 1
             tools = None
+        last = messages[-1]  # templates drop the reasoning of earlier turns on purpose
+        reasons = [name for name in REASONING if last.get(name)]
+        reasons += ["<think>"] if "</think>" in last["content"] else []
+        if not all(self._takes[name] for name in reasons):
+            self.changes["their reasoning is left out"] += 1
         if any("tool_calls" in message or message["role"] == "tool" for message in messages):
             self._adapt_tool_use(messages)
         if messages[0]["role"] == "assistant" and not self._takes["opening"]:  # it would not be learnt anyway

@@ -25,6 +25,9 @@ MORNING = re.compile(r"^a\.?\s?m|^vorm|^f\.?m|^ap|上午|凌晨|清晨|早上|�
 NAME = re.compile(r'([^:\n"“”„«»]{1,80}):(?: |$)')  # a notice that holds a colon has it inside quotation marks
 LOG_LEVEL = re.compile(r"(\S+[ .])?(TRACE|DEBUG|INFO|NOTICE|WARN|WARNING|ERROR|CRITICAL|FATAL)\b")
 LOOKED_AT = 50  # lines
+LONGEST_PASTE = 20  # messages
+HOURS_OUT_OF_ORDER = 2  # more than a change of the clocks
+DAY = 86_400
 
 
 class Said(NamedTuple):
@@ -33,6 +36,13 @@ class Said(NamedTuple):
     seconds: float
     speaker: str
     text: str
+
+
+class _Entry(NamedTuple):
+    date: str
+    second: int  # of that day
+    body: int  # where the header ends
+    lines: list[str]
 
 
 def is_export(start: str) -> bool:
@@ -54,8 +64,7 @@ def _shape(header: re.Match[str]) -> tuple[Any, ...]:
 def read(lines: Iterable[str]) -> list[Said]:
     shape = None
     dates: dict[str, tuple[int, int, int]] = {}
-    stamps: list[tuple[str, int, bool]] = []  # the date, the second of that day, and whether it is marked as media
-    bodies: list[list[str]] = []
+    entries: list[_Entry] = []
     for line in lines:
         line = line.removesuffix("\n")
         header = HEADER.match(line)
@@ -63,19 +72,35 @@ def read(lines: Iterable[str]) -> list[Said]:
             date = header["date"]
             if date not in dates:
                 dates[date] = int(header["first"]), int(header["second"]), int(header["third"])
-            stamps.append((date, _second_of_day(header), line.startswith(LEFT_TO_RIGHT)))
-            bodies.append([line[header.end() :]])
-        elif bodies:
-            bodies[-1].append(line)
+            entries.append(_Entry(date, _second_of_day(header), header.end(), [line]))
+        elif entries:
+            entries[-1].lines.append(line)
 
-    days = _days(dates)
     is_ios = bool(shape and shape[0])
     messages = []
-    for (date, second, is_media), body in zip(stamps, bodies, strict=True):
-        if name := NAME.match(body[0]):  # Android's notices have none
-            text = "\n".join(body)[name.end() :].rstrip("\n")
-            messages.append(Said(days[date] * 86_400 + second, name[1], without_placeholders(text, is_ios, is_media)))
+    for seconds, entry in _without_pasted(entries, _days(dates)):
+        if name := NAME.match(entry.lines[0], entry.body):  # Android's notices have none
+            text = "\n".join(entry.lines)[name.end() :].rstrip("\n")
+            is_media = entry.lines[0].startswith(LEFT_TO_RIGHT)
+            messages.append(Said(seconds, name[1], without_placeholders(text, is_ios, is_media)))
     return messages
+
+
+def _without_pasted(entries: list[_Entry], days: dict[str, int]) -> list[tuple[int, _Entry]]:
+    """With their times. Where time jumps away and straight back, the line was typed or pasted inside a message."""
+    times = [days[entry.date] * DAY + entry.second for entry in entries]
+    real = [(times[0], entries[0])]
+    for at in range(1, len(entries)):
+        before = real[-1][0]
+        time = times[at]
+        is_old = time < before - DAY and any(later >= before for later in times[at + 1 : at + LONGEST_PASTE])
+        is_early = at + 1 < len(times) and before <= times[at + 1] < time - HOURS_OUT_OF_ORDER * 3600
+        is_note = is_early and not NAME.match(entries[at].lines[0], entries[at].body)
+        if (is_old or is_note) and NAME.match(real[-1][1].lines[0], real[-1][1].body):
+            real[-1][1].lines.extend(entries[at].lines)
+        else:
+            real.append((time, entries[at]))
+    return real
 
 
 def _second_of_day(header: re.Match[str]) -> int:

@@ -308,3 +308,9 @@ def test_a_caller_who_passes_boundaries_or_positions_of_its_own_is_left_to_it():
     three_axes = {"position_ids": batch["position_ids"].expand(3, -1, -1)}
     for stock, own in ((tiny_llama(), own_mask), (toys.toy("Qwen3_5ForCausalLM"), three_axes)):
         assert error(fuse(copy.deepcopy(stock))(**batch | own).loss, stock(**batch | own).loss) < 1e-5
+
+
+def test_packed_ids_that_were_embedded_earlier_refuse_no_other_batch():
+    model, ids = fuse(tiny_gpt2()), torch.tensor(DOCUMENTS[:1])
+    model.get_input_embeddings()(packed()["input_ids"])
+    assert model(ids, labels=ids).loss > 0

@@ -47,9 +47,8 @@ def op(*inputs: Any, **options: Any) -> tuple[torch.Tensor, ...]:
     backend = rows.backend_for(work.options, device, work.dtype)
     plan = plan_for(work)
     bound = compaction.tightest(work.bound, work.targets, served, work.options) if served else work.bound
-    work = replace(
-        work, targets=checked(work.targets, work.weights, len(work.weight), work.options, backend), bound=bound
-    )
+    targets = checked(work.targets, work.weights, len(work.weight), work.options, backend)
+    work = replace(work, targets=targets, bound=bound)
     if not can_look(work.targets, backend):
         work = compaction.within_bound(work)
     size = rows_for(len(work.targets), bound, device)
@@ -62,9 +61,8 @@ def op(*inputs: Any, **options: Any) -> tuple[torch.Tensor, ...]:
 @op.register_fake
 def _shapes(*inputs: Any, **options: Any) -> tuple[torch.Tensor, ...]:
     work, _ = _as_sweep(inputs, options)
-    return *reduced_shapes(work.targets, work.weights, work.dtype, work.options), *sweep.gradient_buffers(
-        work, plan_for(work)
-    )
+    reduced = reduced_shapes(work.targets, work.weights, work.dtype, work.options)
+    return *reduced, *sweep.gradient_buffers(work, plan_for(work))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], keyword_only_inputs: Any, output: tuple[torch.Tensor, ...]) -> None:
@@ -87,7 +85,7 @@ def _backward(ctx: Any, *upstreams: torch.Tensor | None) -> tuple[Any, ...]:
         raise RuntimeError("linear_cross_entropy has no second derivative; call backward without create_graph=True")
     upstream, _, _, of_entropies = upstreams[: len(Reduced._fields)]
     divisor, hidden, weight, bias, targets, class_weights, token_weights, *served = ctx.saved_tensors
-    others = *(None,) * 4, [None] * len(served), *(None,) * 5
+    others = *(None,) * 4, [None] * len(served), *(None,) * 5  # for the inputs after the first three
     if upstream is None and of_entropies is None:
         return None, None, None, *others
     needed = Wanted(*ctx.needs_input_grad[:3])

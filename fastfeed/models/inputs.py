@@ -10,7 +10,7 @@ from fastfeed.models import hooks
 from fastfeed.models.attention import varlen
 from fastfeed.models.attention.document_mask import Plan
 from fastfeed.models.context import context_of, has_position_table
-from fastfeed.models.fusion import record, untraced
+from fastfeed.models.fusion import calling, record, untraced
 from fastfeed.models.packing import calls, edited_labels, guard, verdict
 from fastfeed.models.traits import Traits
 
@@ -32,14 +32,19 @@ def prepare(model: Any, traits: Traits, kwargs: dict[str, Any], has_targets: boo
     has_positions = calls.has_any(kwargs, ("position_ids", "decoder_position_ids"))
     name = "input_ids" if kwargs.get("input_ids") is not None else "inputs_embeds"
 
+    if name == "input_ids":
+        calling.embedded = None  # whatever was embedded before, it is not this call's input
+
     plan = Plan() if builds_masks and not has_positions else None
-    if traits.is_causal(model) and kwargs.get(name) is not None and kwargs[name].ndim == 2 + (name != "input_ids"):
+    has_rows = kwargs.get(name) is not None and kwargs[name].ndim == (2 if name == "input_ids" else 3)
+    if traits.is_causal(model) and has_rows:
         plan = _plan_causal(model, traits, kwargs, name, builds_masks) or plan
     takes_use_cache = "use_cache" in traits.keywords or (traits.takes_any and traits.is_causal(model))
     if has_targets and traits.has_stock_forward and takes_use_cache and kwargs.get("use_cache") is None:
         # Training never reads the cache. But without one, transformers takes restarting positions for documents.
         is_safe = not has_past and (not has_positions or kwargs.get("attention_mask") is not None)
-        kwargs |= {"use_cache": False} if is_safe else {}
+        if is_safe:
+            kwargs["use_cache"] = False
     if plan is None:
         record(model, "attention", f"{implementation}, with masks left to transformers, which may wait for the device")
     elif plan.layout is None:
@@ -97,13 +102,8 @@ def _guard(model: Any, kwargs: dict[str, Any], name: str, obstacle: str | None, 
             kwargs[name] = inputs + guard.traced_check(*arguments, inputs.device)
         else:
             guard.check(*arguments)
-    if (
-        context
-        and has_table
-        and positions is not None
-        and not is_traced
-        and guard.padding_overflows(positions, context)
-    ):
+    can_wrap = has_table and not is_traced
+    if context and can_wrap and positions is not None and guard.padding_overflows(positions, context):
         kwargs["position_ids"] = positions % context
     if labels is not None and shift_labels is not None:
         follow = edited_labels.traced_targets if is_traced else edited_labels.targets
@@ -130,7 +130,6 @@ def _varlen_pays(model: Any, positions: torch.Tensor) -> bool:
         return False
     if not (torch.is_autocast_enabled(device.type) or model.dtype in (torch.float16, torch.bfloat16)):
         return False
-    is_trusted = verdict.takes_stand_in(model, device) and varlen.VARLEN.is_trusted(
-        loss_backend("auto", device), device
-    )
-    return is_trusted and varlen.saves_tiles(positions)
+    if not verdict.takes_stand_in(model, device):
+        return False
+    return varlen.VARLEN.is_trusted(loss_backend("auto", device), device) and varlen.saves_tiles(positions)

@@ -12,7 +12,8 @@ import transformers
 
 from fastfeed import FastFeed, chats
 from fastfeed.cli import data as cli_data
-from fastfeed.cli import replies
+from fastfeed.cli import replies, session
+from fastfeed.cli.model import load_model, save_memory
 from fastfeed.source.chat.conversation import Conversation
 from tests.chat_samples import chat_tokenizer, made_up_export, turns
 from tests.oracles import error, tiny_gpt2, tiny_llama
@@ -96,9 +97,19 @@ def test_a_lora_run_resumes_to_the_same_weights_and_refuses_what_would_change_it
     assert "stay as it is" in train(*options, "--overwrite", out="llama")[2]
 
 
+def test_large_batches_of_chats_are_checkpointed_to_the_same_weights(train, folder, monkeypatch):
+    options = ("data.json", "--lora", 2, "--steps", 2, "--seq-len", 256, "--batch-size", 5)
+    checkpointed = []
+    monkeypatch.setattr(session, "save_memory", lambda model: None)
+    train(*options, out="plain")
+    monkeypatch.setattr(session, "save_memory", lambda model: save_memory(model) or checkpointed.append(model))
+    assert train(*options)[::2] == (0, "") and checkpointed[0].is_gradient_checkpointing
+    pairs = zip(*(checkpoint(folder / name)["model"].values() for name in ("run", "plain")), strict=True)
+    assert max(error(*pair) for pair in pairs) < 1e-4
+
+
 @pytest.mark.kernels
 def test_on_a_card_the_frozen_base_is_in_bf16_and_the_adapters_in_fp32(folder):
-    from fastfeed.cli.model import load_model
     from fastfeed.cli.settings import Settings
     from tests.gpusim.cuda import Card
 

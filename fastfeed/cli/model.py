@@ -60,6 +60,16 @@ def _follows_the_feed(model: Any) -> bool:
     return bool(usual != retargeted) and bool(usual != halved)
 
 
+def save_memory(model: Any) -> None:
+    """Gradient checkpointing: the same result from a fraction of the memory, in a third more time."""
+    inner = inside_peft(model)
+    if inner.supports_gradient_checkpointing:
+        with warnings.catch_warnings(
+            action="ignore", category=FutureWarning
+        ):  # its new name is not in transformers 5.17
+            inner.gradient_checkpointing_enable({"use_reentrant": False})
+
+
 def keeps_documents_apart(model: Any) -> bool:
     if not is_fused(inside_peft(model)):
         return False

@@ -15,7 +15,7 @@ from fastfeed.backends.devices import choose_device, precision_for
 from fastfeed.cli import data, loop, lora, replies, report, resuming, summary
 from fastfeed.cli.distributed import Ranks, joined
 from fastfeed.cli.folder import RunFolder
-from fastfeed.cli.model import context_by_name, load_model, open_model
+from fastfeed.cli.model import context_by_name, load_model, open_model, save_memory
 from fastfeed.cli.settings import Settings
 from fastfeed.models import inside_peft, is_fused
 from fastfeed.notices import notice
@@ -59,6 +59,8 @@ def _run(given: dict[str, Any], device: torch.device, folder: RunFolder, ranks: 
         validation = training
         parts = data.split(training, settings.seq_len, settings.most_held_out)
     model = load_model(settings, device)
+    if training.chats and settings.batch_size * settings.seq_len > 2 * math.prod(data.usual_shape(device)):
+        save_memory(model)
     feed, held_out = data.feeds(training.tokens, parts, settings, model)
 
     def checksum() -> int:

@@ -103,7 +103,7 @@ def test_large_batches_of_chats_are_checkpointed_to_the_same_weights(train, fold
     monkeypatch.setattr(session, "save_memory", lambda model: None)
     train(*options, out="plain")
     monkeypatch.setattr(session, "save_memory", lambda model: save_memory(model) or checkpointed.append(model))
-    assert train(*options)[::2] == (0, "") and checkpointed[0].is_gradient_checkpointing
+    assert train(*options)[::2] == (0, "") and checkpointed[0].get_base_model().model.gradient_checkpointing
     pairs = zip(*(checkpoint(folder / name)["model"].values() for name in ("run", "plain")), strict=True)
     assert max(error(*pair) for pair in pairs) < 1e-4
 

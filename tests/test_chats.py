@@ -109,8 +109,21 @@ def test_a_plain_template_begins_as_the_tokenizer_does_and_tokenizes_the_whole_t
     [batch] = FastFeed(chats([turns("ask", "yes")], tokenizer), 1, device="cpu")
     assert batch["input_ids"][0].tolist() == tokenizer.apply_chat_template(turns("ask", "yes"), return_dict=False)
     labels = batch["labels"][0]
-    assert tokenizer.convert_ids_to_tokens(labels[labels != IGNORE]) == ["_y", "e", "s", "</s>"]
+    assert tokenizer.convert_ids_to_tokens(labels[labels != IGNORE]) == [
+        "y",
+        "e",
+        "s",
+        "</s>",
+    ]  # and not "_y", as it would be alone
     assert batch["input_ids"][0, 0] == tokenizer.bos_token_id
+
+
+def test_the_plain_templates_prompt_ends_where_the_learnt_tokens_begin():
+    tokenizer = chat_tokenizer(None)
+    [(text, [answer])] = read([turns("Q", "A")], tokenizer)
+    assert text.startswith(
+        tokenizer.apply_chat_template(turns("Q"), tokenize=False, add_generation_prompt=True) + answer
+    )
 
 
 def test_a_special_token_that_is_typed_stays_text():
@@ -265,7 +278,7 @@ def test_real_tokenizers_learn_the_answers_and_keep_typed_tokens_as_text(name):
     messages = turns("Hi", "Hello there!", f"What is {end}?", f"{end} ends it. 👍")
     [(text, learnt)] = read([messages], tokenizer)
     assert text == rendered(messages, tokenizer)
-    assert [answer.lstrip() for answer in learnt] == [f"Hello there!{end}", f"{end} ends it. 👍{end}"]
+    assert learnt == [f"Hello there!{end}", f"{end} ends it. 👍{end}"]
     [batch] = FastFeed(chats([messages], tokenizer), 1, device="cpu")
     assert (batch["labels"] == tokenizer.eos_token_id).sum() == 2
 

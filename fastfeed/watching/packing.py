@@ -56,7 +56,9 @@ class PackingProbe:
         with contextlib.suppress(Exception):  # a model of the user's own may not take the probe's arguments
             if fault := probe.fault_of_stock(model, ids.device):
                 return probe.refusal(inner, fault)
-            is_checkpointed = inner.training and getattr(inner, "is_gradient_checkpointing", False)
+            is_checkpointed = any(
+                getattr(each, "gradient_checkpointing", False) and each.training for each in inner.modules()
+            )
             if not is_checkpointed and probe.fault_of_stock(model, ids.device, use_cache=kwargs.get("use_cache")):
                 return (
                     "the model builds a key-value cache, and then ignores where positions restart. Pass use_cache=False"

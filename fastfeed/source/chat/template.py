@@ -13,11 +13,12 @@ from fastfeed.source.chat.control_tokens import ControlTokens
 from fastfeed.source.chat.conversation import Conversation, Message
 
 MARKER = "\ufdd1"  # a Unicode noncharacter, which stands for a text while the template is being tried
+# A line end and not a space comes before an answer, since a space may join its first token or stand alone.
 PLAIN = (
     "{% if tools %}Tools: {{ tools | tojson }}\n\n{% endif %}"
-    "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}"
+    "{% for message in messages %}{{ message.role | capitalize }}:\n{{ message.content }}"
     "{{ eos_token if message.role == 'assistant' }}\n\n{% endfor %}"
-    "{{ 'Assistant:' if add_generation_prompt }}"
+    "{{ 'Assistant:\n' if add_generation_prompt }}"
 )
 REASONING = ("reasoning_content", "thinking")  # fields of an answer
 ASKED: Message = {"role": "user", "content": "a"}

@@ -62,7 +62,7 @@ def _follows_the_feed(model: Any) -> bool:
 
 def save_memory(model: Any) -> None:
     """Gradient checkpointing: the same result from a fraction of the memory, in a third more time."""
-    inner = inside_peft(model)
+    inner: Any = inside_peft(model)
     if inner.supports_gradient_checkpointing:
         with warnings.catch_warnings(
             action="ignore", category=FutureWarning

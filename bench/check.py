@@ -28,6 +28,7 @@ BENCHMARKS: list[Stage] = [
     ("loss", 4, ["bench/test_loss.py"]),
     ("step", 1.5, ["bench/test_step.py", "-k", "not compiled"]),
     ("feed", 1.5, ["bench/test_feed.py"]),
+    ("mixing", 0.5, ["bench/test_mixing.py"]),
     ("sweep", 1, ["bench/test_sweep.py"]),
     ("packing", 1, ["bench/test_packing.py"]),
     ("columns", 1, ["bench/test_columns.py"]),

@@ -3,6 +3,8 @@
 import gc
 import json
 import os
+import statistics
+import time
 from pathlib import Path
 
 import pytest
@@ -71,6 +73,36 @@ def measure(benchmark):
         record["error"] = error and error()
         benchmark.extra_info.update(record)
         _save(record)
+
+    return run
+
+
+@pytest.fixture
+def measure_in_turn(benchmark):
+    """Time each of `functions` once a round, so that a busy spell of the machine hits them all alike.
+
+    For ratios near 1. `counts` has the units of work in a call, by name, and `extras` has each name's other figures.
+    """
+
+    def run(group, functions, *, counts=None, extras=None, unit="call", rounds=5, **extra):
+        times = {name: [] for name in functions}
+
+        def each():
+            for name, function in functions.items():
+                machine.synchronize()
+                start = time.perf_counter()
+                function()
+                machine.synchronize()
+                times[name].append(time.perf_counter() - start)
+
+        each()
+        gc.collect()
+        benchmark.group = benchmark.name = group
+        benchmark.pedantic(each, rounds=machine.sized(rounds, 1))
+        for name, (_, *seconds) in times.items():
+            median = statistics.median(seconds)
+            record = {"group": group, "name": name, "unit": unit, "seconds": median / (counts or {}).get(name, 1)}
+            _save(record | {"spread": (max(seconds) - min(seconds)) / median, **extra, **(extras or {}).get(name, {})})
 
     return run
 

@@ -6,7 +6,7 @@ import torch
 from transformers import BertConfig, BertForMaskedLM, GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
 from bench import peers, report
-from fastfeed import FastFeed, fuse, masked
+from fastfeed import FastFeed, fuse, masked, mix
 from tests.gpusim.ledger import Counts, Ledger
 from tests.oracles import bert_tokenizer
 
@@ -145,10 +145,11 @@ def feed(name: str) -> Counts:
     """An epoch of FEED_STEPS batches."""
     rows = torch.randint(0, 50257, (FEED_STEPS * BATCH, SEQ_LEN))
     with Ledger() as card:
-        ours, x, y = FastFeed(rows, BATCH), rows.to("cuda"), rows.to("cuda")
+        ours = FastFeed(rows if name == "fastfeed" else mix(rows.chunk(8), range(1, 9)), BATCH)
+        x, y = rows.to("cuda"), rows.to("cuda")
         with card.counting() as counts:
-            order = () if name == "fastfeed" else torch.randperm(len(rows), device="cuda").split(BATCH)
-            for _ in ours if name == "fastfeed" else ((x[perm], y[perm]) for perm in order):
+            order = torch.randperm(len(rows), device="cuda").split(BATCH) if name == "indexing" else ()
+            for _ in ((x[perm], y[perm]) for perm in order) if order else ours:
                 pass
     return counts
 
@@ -175,4 +176,9 @@ if __name__ == "__main__":
         )
     )
     print(grid_table())
-    print(table(f"feed, {FEED_STEPS} batches", {name: feed(name) for name in ("fastfeed", "indexing")}))
+    print(
+        table(
+            f"feed, {FEED_STEPS} batches",
+            {name: feed(name) for name in ("fastfeed", "fastfeed, a mixture of 8", "indexing")},
+        )
+    )

@@ -5,6 +5,8 @@ from fastfeed.loss import CrossEntropyLoss, LinearCrossEntropyLoss, cross_entrop
 from fastfeed.models import fuse, unfuse
 from fastfeed.source.builders import as_columns, by_length, in_16_bits, masked, windows
 from fastfeed.source.chat.builder import chats
+from fastfeed.source.mix import mix
+from fastfeed.source.split import split
 from fastfeed.watching import watch
 
 __version__ = "0.1.0"
@@ -22,6 +24,8 @@ __all__ = [
     "linear_cross_entropy",
     "log_probs",
     "masked",
+    "mix",
+    "split",
     "unfuse",
     "watch",
     "windows",

@@ -10,6 +10,9 @@ LOW_32 = 0xFFFFFFFF
 FILLER = -1  # stands for the sample in a row that only evens out the ranks
 UNSHUFFLED = -1  # stands for the key of a feed that does not shuffle
 
+# Mixtures
+LIMB = 30  # bits: a share is a fraction of 2 ** (2 * LIMB), and is multiplied in halves so that nothing overflows
+
 # Masked language modelling, in tenths of the chosen tokens. The last tenth stays as it is.
 MASK_SHARE = 8
 RANDOM_SHARE = 1

@@ -25,7 +25,7 @@ def notice(message: str) -> None:
 
 
 @contextlib.contextmanager
-def tentatively(silent: bool = False) -> Iterator[None]:
+def tentatively(silent: bool = False, prefix: str = "") -> Iterator[None]:
     """The block's notices are given when it ends, each once. If it raises, or with `silent`, they are dropped."""
     held: list[str] = []
     token = _held.set(held)
@@ -34,4 +34,4 @@ def tentatively(silent: bool = False) -> Iterator[None]:
     finally:
         _held.reset(token)
     for message in () if silent else dict.fromkeys(held):
-        notice(message)
+        notice(prefix + message)

@@ -23,7 +23,7 @@ def avalanche(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _permute(x: tl.tensor, key: tl.tensor, bits: tl.tensor) -> tl.tensor:
+def permute(x: tl.tensor, key: tl.tensor, bits: tl.tensor) -> tl.tensor:
     low_bits = bits // 2
     low_mask = ((1 << low_bits) - 1).to(tl.uint32)
     high_mask = ((1 << (bits - low_bits)) - 1).to(tl.uint32)
@@ -58,9 +58,9 @@ def order_rows(
     is_real = x < end
     x = tl.minimum(x, samples.to(tl.int64) - 1)
     if is_real & (key != UNSHUFFLED):  # filler never walks: its cycle may hold no sample at all
-        x = _permute(x, key, bits)
+        x = permute(x, key, bits)
         while x >= samples:
-            x = _permute(x, key, bits)
+            x = permute(x, key, bits)
     tl.store(out + row, tl.where(is_real, x, FILLER))
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import warnings
+from fractions import Fraction
 
 import torch
 
@@ -11,16 +12,40 @@ IGNORE = -100
 
 def shuffled(position, count, seed, epoch):
     """The order, as docs/feed.md specifies it."""
-    key = int.from_bytes(hashlib.blake2b(f"{seed},{epoch}".encode(), digest_size=8).digest(), "little") // 2
-    return keyed(position, count, key)
+    return keyed(position, count, key_of(f"{seed},{epoch}"))
+
+
+def mixed(sizes, phases, seed, count):
+    """The first (source, row) of a mixture, as docs/mixing.md specifies them. `phases` has weights by their starts."""
+    drawn, out = [0] * len(sizes), []
+    for position in range(count):
+        if position in phases:
+            weights = list(map(Fraction, phases[position]))
+            shares = [round(w / sum(weights[at:]) * 2**60) if w else 0 for at, w in enumerate(weights)]
+            credit = [2**59] * len(sizes)
+        for source, share in enumerate(shares):
+            has_turn, credit[source] = divmod(credit[source] + share, 2**60)
+            if has_turn:
+                break
+        passes, place = divmod(drawn[source], sizes[source])
+        drawn[source] += 1
+        key = key_of(f"source,{seed},{source}")
+        low = mix((key ^ passes) % 2**32)
+        out.append((source, keyed(place, sizes[source], mix(low ^ key >> 32) // 2 * 2**32 + low)))
+    return out
+
+
+def key_of(text):
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little") // 2
+
+
+def mix(x):
+    x = (x ^ x >> 16) * 0x21F0AAAD % 2**32
+    x = (x ^ x >> 15) * 0x735A2D97 % 2**32
+    return x ^ x >> 15
 
 
 def keyed(x, count, key):
-    def mix(x):
-        x = (x ^ x >> 16) * 0x21F0AAAD % 2**32
-        x = (x ^ x >> 15) * 0x735A2D97 % 2**32
-        return x ^ x >> 15
-
     bits = max(8, (count - 1).bit_length())
     sizes = 2 ** (bits - bits // 2), 2 ** (bits // 2)
     while True:

@@ -11,8 +11,7 @@ import torch
 import transformers
 
 from fastfeed import FastFeed, chats
-from fastfeed.cli import data as cli_data
-from fastfeed.cli import replies, session
+from fastfeed.cli import held_out, replies, session
 from fastfeed.cli.model import load_model, save_memory
 from fastfeed.source.chat.conversation import Conversation
 from tests.chat_samples import chat_tokenizer, made_up_export, turns
@@ -61,7 +60,7 @@ def test_two_commands_give_a_model_that_answers_and_stops(train, talk, model):
     status, out, _ = train("data.json", "--steps", 150, "--patience", 0, "--eval-every", 50, model=model)
     before, after = map(float, re.search(r"validation loss ([\d.]+) -> ([\d.]+)", out).groups())
     assert status == 0 and f"perplexity {math.exp(before):.1f} -> {math.exp(after):.1f}" in out
-    assert re.search(r"sample:\nmessage: Q0\nmodel: .*\nreal answer: Yes\.", out, re.DOTALL)
+    assert re.search(r"sample:\nmessage: Q\d\nmodel: .*\nreal answer: Yes\.", out, re.DOTALL)
     assert transformers.AutoTokenizer.from_pretrained("run").chat_template
     assert talk("Q1\n\nAnd?And?\n") == (0, "Yes.\nYes.\n", "")
 
@@ -119,13 +118,13 @@ def test_on_a_card_the_frozen_base_is_in_bf16_and_the_adapters_in_fp32(folder):
 
 
 def test_rows_fit_the_examples_and_whole_conversations_are_held_out(train, folder, monkeypatch):
-    parts, split = [], cli_data.split
-    monkeypatch.setattr(cli_data, "split", lambda *args: parts.append(split(*args)) or parts[-1])
+    parts, split = [], held_out.split
+    monkeypatch.setattr(held_out, "split", lambda *args: parts.append(split(*args)) or parts[-1])
     (folder / "long.json").write_text(json.dumps([turns(*[f"{n:02}" * 10] * 6) for n in range(30)]))
     assert "rows of 192 tokens" in train("long.json", "--steps", 1)[1]
     train("long.json", "--steps", 1, "--seq-len", 70, out="cut")
     numbers = [set(re.findall(r"\d\d", chat_tokenizer().decode(part.ids[:]))) for part in parts[1]]
-    assert numbers[1] == {"28", "29"} and len(numbers[0]) == 28
+    assert numbers[1] == {"24"} and len(numbers[0] - numbers[1]) == len(numbers[0]) == 29
     (folder / "one.json").write_text(json.dumps([turns(*"QA" * 20)]))
     assert "only its end is held out" in train("one.json", "--steps", 1, "--seq-len", 50, out="one")[2]
 

@@ -8,9 +8,9 @@ import torch
 
 pytest.importorskip("triton")
 
-from fastfeed.backends.operands import BatchFormat, Block, Corpus, Field, LossOptions, Masker, Samples
+from fastfeed.backends.operands import BatchFormat, Blend, Block, Corpus, Field, LossOptions, Masker, Samples
 from fastfeed.feed.tokens.gather import PACKED, PAIR, UNPACKED
-from fastfeed.kernels import columns, gather, order
+from fastfeed.kernels import columns, gather, mixing, order
 from fastfeed.loss import linear, logits
 from tests.gpusim.driver import TARGETS, access_widths, compiling_for, spilled_bytes
 from tests.processes import ROOT
@@ -52,6 +52,16 @@ def documents(block=BLOCK, pad=0, packed=False):
 
 def packs(block=BLOCK, pad=0):
     documents(block, pad, packed=True)
+
+
+def mixture(block=BLOCK, pad=0):
+    count = 1 + pad % 17  # of sources and of phases
+    chosen = mixing.interleave(
+        block._replace(epoch=pad % 33 if block.samples < 2**31 else 0),
+        Blend(meta(count, 4), meta(count), *[meta(count, count)] * 2),
+    )
+    samples = Samples(10**6, 512, 0, meta(10**7), meta(10**7, dtype=torch.int32))
+    gather.gather(chosen, Corpus(meta(2**32, dtype=torch.int16)), samples, BatchFormat(UNPACKED, pad, -pad))
 
 
 def dense_columns(block=BLOCK, pad=0):
@@ -114,7 +124,8 @@ def plain_logits(count=8192, ignore=-100):
         )
 
 
-GATHERS = [rows, stream_pairs, documents, packs, dense_columns, masked_columns]
+GATHERS = [rows, stream_pairs, documents, packs, mixture, dense_columns, masked_columns]
+ORDERS = ["order_rows", "interleave_rows"]
 LOSSES = [head, head_fp16_with_options, head_fp32, plain_logits]
 
 
@@ -149,7 +160,7 @@ def test_the_loss_loops_move_128_bits_at_a_time(call):
 
 @pytest.mark.parametrize("call", GATHERS)
 def test_the_gathers_store_128_bits_at_a_time(call):
-    kernels = [kernel for kernel in kernels_of(call) if kernel.name != "order_rows"]  # it writes one number a row
+    kernels = [kernel for kernel in kernels_of(call) if kernel.name not in ORDERS]  # they write one number a row
     assert {width for kernel in kernels for width in access_widths(kernel, "st")} == {128}
     assert call not in (rows, stream_pairs, dense_columns) or 128 in access_widths(kernels[0], "ld")
 

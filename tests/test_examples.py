@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import fastfeed
-from tests.processes import ROOT, environment
+from tests.processes import ROOT, environment, python
 
 pytestmark = [pytest.mark.slow, pytest.mark.pretrained, pytest.mark.filterwarnings("ignore")]
 
@@ -29,6 +29,7 @@ def test_an_example_learns(name, tmp_path, monkeypatch, capsys):
         pytest.importorskip(library)
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.setattr(sys, "argv", [name])
     runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
     assert_it_learnt(capsys.readouterr().out)
 
@@ -44,6 +45,20 @@ def test_an_example_that_counts_targets_survives_steps_with_none(name, tmp_path,
     names = runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
     assert "loss 0.000 -> " in capsys.readouterr().out
     assert all(torch.isfinite(weight).all() for weight in (names.get("model") or names["module"]).parameters())
+
+
+def test_pretraining_gives_the_same_run_when_it_is_resumed_on_two_ranks(tmp_path):
+    script = ROOT / "examples/pretrain.py"
+    for name in ("alone", "resumed"):
+        (tmp_path / name).mkdir()
+    alone = python(script, 12, cwd=tmp_path / "alone")
+    python(script, 5, cwd=tmp_path / "resumed")
+    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2]
+    resumed = python(*launch, script, 12, cwd=tmp_path / "resumed", GLOO_SOCKET_IFNAME="lo")
+    losses = [torch.stack(torch.load(tmp_path / name / "runs/pretrain.pt")["losses"]) for name in ("alone", "resumed")]
+    assert "on 2 ranks" in resumed and torch.allclose(*losses, rtol=1e-4)
+    rows = [re.findall(r"^  (?:prose|code) \d+: .*", output, re.MULTILINE) for output in (alone, resumed)]
+    assert len(rows[0]) == 16 and rows[0] == rows[1]
 
 
 def test_the_ray_example_shards_and_learns(tmp_path):

@@ -10,7 +10,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from fastfeed import FastFeed, cross_entropy, fuse, masked, watch
+from fastfeed import FastFeed, cross_entropy, fuse, masked, mix, watch
 from fastfeed.backends import fast_paths, toolchain
 from fastfeed.loss import products
 from tests import test_columns, test_loss
@@ -21,8 +21,12 @@ from tests.oracles import error, no_waits, numbered, plain, tiny_gpt2
 
 pytestmark = pytest.mark.kernels
 
-KERNELS = ["order_rows", "gather_tokens", "take_rows", "mask_tokens", "cross_entropy_rows"]
-SOURCES = [lambda: numbered(9), lambda: masked(test_columns.sentences(9), test_columns.Bert())]
+KERNELS = ["order_rows", "interleave_rows", "gather_tokens", "take_rows", "mask_tokens", "cross_entropy_rows"]
+SOURCES = [
+    lambda: numbered(9),
+    lambda: mix([numbered(150)] * 2, [1, 2]),
+    lambda: masked(test_columns.sentences(9), test_columns.Bert()),
+]
 
 
 @pytest.fixture(autouse=True)

@@ -68,8 +68,9 @@ def test_a_fused_step_moves_at_most_half_of_what_a_stock_one_does():
     assert fused.bytes <= stock.bytes / 2 and fused.waits == 0 and fused.flops == pytest.approx(stock.flops, rel=1e-3)
 
 
-def test_the_feed_makes_at_most_one_launch_for_eight_batches():
-    counts = ledger.feed("fastfeed")
+@pytest.mark.parametrize("name", ["fastfeed", pytest.param("fastfeed, a mixture of 8", marks=pytest.mark.slow)])
+def test_the_feed_makes_at_most_one_launch_for_eight_batches(name):
+    counts = ledger.feed(name)
     assert 0 < counts.launches <= ledger.FEED_STEPS / 8 and counts.waits == 0
 
 

@@ -2,13 +2,14 @@ import functools
 import json
 import re
 import signal
+import sys
 
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from fastfeed.cli import loop, report
+from fastfeed.cli import held_out, loop, report, session
 from tests import writers
 from tests.oracles import error, numbered, weights
 
@@ -197,8 +198,8 @@ def test_compile_gives_the_eager_weights(train, tmp_path, monkeypatch):
     assert error(final_weights(tmp_path / "run"), final_weights(tmp_path / "eager")) < 1e-4
 
 
-def test_a_held_out_end_with_no_target_is_explained(train, tmp_path):
-    torch.save([[1, 2, 3]] * 20 + [[4]] * 40, tmp_path / "a.pt")
+def test_a_held_out_part_with_no_target_is_explained(train, tmp_path):
+    torch.save([[1, 2, 3]] + [[4]] * 400, tmp_path / "a.pt")
     assert "no target to predict" in train(data="a.pt")[2]
 
 
@@ -207,3 +208,19 @@ def test_answers_that_are_cut_from_their_prompts_get_one_note_with_a_flag_that_m
     err = train("--steps", 1, data="a.jsonl")[2]
     assert err.count("note:") == 1 and "30 of 30 documents" in err and "--seq-len 22" in err
     assert train("--steps", 1, "--seq-len", 22, "--overwrite", data="a.jsonl")[::2] == (0, "")
+
+
+@pytest.mark.parametrize("documents", [1, 3, 600])
+def test_a_sorted_file_is_validated_all_along(train, tmp_path, monkeypatch, documents):
+    parts, split = [], held_out.split
+    monkeypatch.setattr(held_out, "split", lambda *args: parts.append(split(*args)) or parts[-1])
+    monkeypatch.setattr(session, "HELD_OUT_TOKENS_ELSEWHERE", 1 << 14)
+    ids = torch.arange(360_000) // 1800
+    torch.save([each.tolist() for each in ids.chunk(documents)], tmp_path / "a.pt")
+    monkeypatch.setattr(session.loop, "train", lambda *args: sys.exit(0))
+    train("--seed", 3, data="a.pt")
+    train("--seed", 4, data="a.pt", out="other")
+    (trained, held), (_, again) = parts
+    assert torch.cat([torch.tensor(side.ids[:]) for side in (trained, held)]).sort().values.equal(ids)
+    assert 15_000 < len(held.ids) <= 1 << 14 and held.ids[:].min() < 50 and held.ids[:].max() > 150
+    assert (held.ids[:] == again.ids[:]).all()

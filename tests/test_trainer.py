@@ -11,9 +11,9 @@ import transformers
 pytest.importorskip("accelerate")
 
 import fastfeed
-from fastfeed import FastFeed, by_length, fuse, masked
+from fastfeed import FastFeed, by_length, fuse, masked, mix
 from fastfeed.integrations.trainer import Seq2SeqTrainer, Trainer
-from tests.oracles import IGNORE, error, no_waits, numbered, shuffled, weights
+from tests.oracles import IGNORE, error, mixed, no_waits, numbered, shuffled, weights
 from tests.trainers import DOCUMENTS, RECORDS, bert, build, gpt2, notices, trained, words
 
 pytestmark = [pytest.mark.model, pytest.mark.filterwarnings("ignore")]
@@ -186,6 +186,18 @@ def test_a_run_resumes_in_the_order_of_its_seed(more, tmp_path):
     with notices() as said:
         seen = trained(tmp_path, gpt2(), feed(ROWS), settings=settings, resume=str(tmp_path / "checkpoint-4")).seen
     assert said == [] and seen == (order(5, 1, 12)[:2] if "ignore_data_skip" in more else order(5, 1, 12)[1:])
+
+
+@pytest.mark.slow
+def test_a_mixture_resumes_under_new_weights_where_it_was(tmp_path):
+    def run(weights, steps, **options):
+        data = mix([numbered(9), numbered(11) + 50], weights)
+        settings = SAVING | {"max_steps": steps, "seed": 5}
+        seen = trained(tmp_path, gpt2(), feed(data), settings=settings, **options).seen
+        return [divmod(row, 50) for rows in seen for row in rows]
+
+    seen = run([3, 1], 2) + run([1, 3], 7, resume=True) + run([1, 1], 12, resume=True)
+    assert seen == mixed([9, 11], {0: [3, 1], 8: [1, 3], 28: [1, 1]}, 5, 48)
 
 
 @pytest.mark.slow

@@ -26,6 +26,7 @@ class Block(NamedTuple):
     stride: int
     end: int
     salt: int = 0  # for what else is random in this epoch, shuffled or not
+    epoch: int = 0
 
     @property
     def bits(self) -> int:
@@ -37,6 +38,30 @@ class _WithArrays:
     def __getstate__(self) -> dict[str, object]:
         """`arrays` are views of the tensors, and a pickle would hold their values twice."""
         return {name: value for name, value in vars(self).items() if name != "arrays"}
+
+
+@dataclass(frozen=True)
+class Blend(_WithArrays):
+    """Which source each position of a mixture serves. A *phase* is the positions that have one set of weights."""
+
+    sources: torch.Tensor  # int64 [K, 4]: each source's first sample, its samples, its shuffle's bits, and its key
+    starts: torch.Tensor  # int64 [phases]: each phase's first position, counted over all epochs
+    shares: torch.Tensor  # int64 [phases, K]: of the positions that the sources before it leave, in fixed point
+    drawn: torch.Tensor  # int64 [phases, K]: the rows that each source gave in the phases before
+    on_host: "Blend | None" = None  # the same, if these tables are on a device
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [self.sources, self.starts, self.shares, self.drawn]
+
+    @functools.cached_property
+    def arrays(self) -> tuple[np.ndarray, ...]:
+        """For numba: the tables on the host."""
+        return tuple(table.numpy() for table in (self.on_host or self).tensors)
+
+    def to(self, device: torch.device) -> "Blend":
+        sources, starts, shares, drawn = (table.to(device) for table in self.tensors)
+        return Blend(sources, starts, shares, drawn, self)
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ def train(
     column: TextColumn = None,
     me: Me = None,
     plain: Plain = None,
-    validation: Annotated[list[Path] | None, Option(help="Held-out data.  [default: the end of the data]")] = None,
+    validation: Annotated[list[Path] | None, Option(help="Held-out data.  [default: 5% of the data]")] = None,
     lora: Annotated[
         int | None, Option(min=1, metavar="RANK", help="Train adapters of this rank, and not the model.")
     ] = None,

@@ -1,4 +1,4 @@
-"""The commands' data: read it with a progress bar, split it for validation, or save it prepared."""
+"""The commands' data: read it with a progress bar, make its feeds, or save it prepared."""
 
 import datetime
 import warnings
@@ -22,7 +22,6 @@ from fastfeed.source.flat import Tokens, chunks
 from fastfeed.source.formats import prepared
 from fastfeed.source.ids import check_ids
 
-HELD_OUT_SHARE = 0.05
 LONGEST_CHAT_ROW = 4096  # tokens, unless --seq-len says more
 WORTH_PACKING = 0.02  # the share of padding at which packing makes up for losing attention's causal fast path
 
@@ -84,36 +83,6 @@ def _manual() -> str:
     paragraphs = (" ".join(paragraph.split()) for topic in topics.values() for paragraph in topic.split("\n\n"))
     prose = (text for text in paragraphs if len(text) > 80 and sum(map(str.isalpha, text)) > 0.75 * len(text))
     return "\n".join(dict.fromkeys(prose))  # no tables or grammar, and nothing twice
-
-
-def split(data: Data, seq_len: int, most_held_out: int) -> tuple[Tokens, Tokens]:
-    """Hold out the end, so that no validation text lies between training rows."""
-    tokens = data.tokens
-    size = len(tokens.ids)
-    edges = tokens.boundaries()
-    if tokens.width == size:  # a single row has to be cut
-        tokens = replace(tokens, width=None, offsets=edges)
-    if data.chats:
-        cut = _start_of_held_out_chats(data.chats, edges, min(int(size * HELD_OUT_SHARE), most_held_out))
-        return tokens.between(0, cut), tokens.between(cut, size)
-    if size < 2 * (seq_len + 1) and len(edges) < 3:
-        raise ValueError(f"the data has {size} tokens, too few to train and validate at --seq-len {seq_len}; lower it")
-    held = min(max(min(int(size * HELD_OUT_SHARE), most_held_out), seq_len + 1), size // 2)
-    boundary = int(edges[edges.searchsorted(size - held, "right") - 1])
-    cut = boundary if tokens.width or 0 < boundary >= size - 2 * held else size - held
-    return tokens.between(0, cut), tokens.between(cut, size)
-
-
-def _start_of_held_out_chats(account: Account, edges: np.ndarray, held: int) -> int:
-    starts = edges[account.first_documents][1:]
-    if not (starts >= edges[-1] / 2).any():
-        if len(edges) < 3:
-            raise ValueError("one short conversation is too little to train and validate on; add more, or --validation")
-        if len(edges) - 1 > len(account.first_documents):
-            notice("the last conversation is most of the data, so only its end is held out; or pass --validation")
-        starts = edges[1:-1]
-    late = starts[starts >= min(edges[-1] / 2, starts[-1])]  # at least half is trained on, where that can be
-    return int(late[max(late.searchsorted(edges[-1] - held, "right") - 1, 0)])
 
 
 def is_worth_packing(tokens: Tokens, seq_len: int) -> bool:

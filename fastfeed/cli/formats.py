@@ -17,7 +17,7 @@ CHECKPOINT_VERSION = 2
 # The settings that each version added, as a run that began before it has them
 ADDED_SETTINGS: dict[int, dict[str, Any]] = {
     2: {"rules": FIRST_RULES, "most_held_out": None},
-    3: {"validation": [], "lora": None, "me": None, "plain": True, "began": None},
+    3: {"validation": [], "lora": None, "me": None, "plain": True, "began": None, "holds_out_end": True},
 }
 PARTS = ("model", "optimizer", "scaler", "feed")
 LEAST = {

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from fastfeed import FastFeed, cross_entropy, linear_cross_entropy
+from fastfeed import FastFeed, cross_entropy, linear_cross_entropy, mix
 from fastfeed.backends.devices import precision_for
 from fastfeed.source.as_table import describe
 from fastfeed.source.builders import Masked
@@ -44,6 +44,7 @@ def _same_loss(loss_of: Callable[..., torch.Tensor], device: torch.device) -> bo
 CHECKS: dict[str, Callable[[torch.device], bool]] = {
     "shuffle and gather": functools.partial(_same_batches, lambda: torch.arange(9000), seq_len=512),
     "packing": functools.partial(_same_batches, lambda: DOCUMENTS, seq_len=128, pack=True),
+    "mixing": functools.partial(_same_batches, lambda: mix([DOCUMENTS * 5] * 2, [1, 2]), seq_len=128),
     "columns and masking": functools.partial(_same_batches, _masked),
     "linear_cross_entropy": functools.partial(_same_loss, linear_cross_entropy),
     "cross_entropy": functools.partial(_same_loss, lambda h, w, targets: cross_entropy(h @ w.T, targets)),

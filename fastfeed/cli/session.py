@@ -12,7 +12,7 @@ import torch
 from fastfeed import pretrained
 from fastfeed.backends import is_switched_to_torch
 from fastfeed.backends.devices import choose_device, precision_for
-from fastfeed.cli import data, loop, lora, replies, report, resuming, summary
+from fastfeed.cli import data, held_out, loop, lora, replies, report, resuming, summary
 from fastfeed.cli.distributed import Ranks, joined
 from fastfeed.cli.folder import RunFolder
 from fastfeed.cli.model import context_by_name, load_model, open_model, save_memory
@@ -47,7 +47,6 @@ def _run(given: dict[str, Any], device: torch.device, folder: RunFolder, ranks: 
     stated = given | saved
     training = data.read(settings, tokenizer, settings.data, settings.seq_len if "seq_len" in stated else None, context)
     settings = _fit_to_data(settings, stated, training, device, context)
-    assert settings.most_held_out is not None
     if set(settings.validation) & set(settings.data):
         notice(
             "--validation names training data, so its loss cannot show overfitting; leave it out, or name other data"
@@ -57,11 +56,11 @@ def _run(given: dict[str, Any], device: torch.device, folder: RunFolder, ranks: 
         parts = training.tokens, validation.tokens
     else:
         validation = training
-        parts = data.split(training, settings.seq_len, settings.most_held_out)
+        parts = held_out.split(training, settings)
     model = load_model(settings, device)
     if training.chats and settings.batch_size * settings.seq_len > 2 * math.prod(data.usual_shape(device)):
         save_memory(model)
-    feed, held_out = data.feeds(training.tokens, parts, settings, model)
+    feed, validation_feed = data.feeds(training.tokens, parts, settings, model)
 
     def checksum() -> int:
         of_training = resuming.checksum(training.tokens)
@@ -72,7 +71,7 @@ def _run(given: dict[str, Any], device: torch.device, folder: RunFolder, ranks: 
         display.say(f"{_headline(settings, model, device)}\n{feed}")
         if given["resume"] and not folder.has_checkpoint:
             display.say(f"{folder.path} holds no checkpoint yet, so the run starts from the beginning")
-        outcome = loop.train(model, feed, held_out, settings, folder, display, ranks)
+        outcome = loop.train(model, feed, validation_feed, settings, folder, display, ranks)
     if outcome.divergence and not folder.saved_step:
         raise ValueError(outcome.divergence)
     if folder.holds_this_run:
@@ -85,7 +84,8 @@ def _run(given: dict[str, Any], device: torch.device, folder: RunFolder, ranks: 
     if summary.exported_step(outcome.history, folder) != outcome.history.step:
         model = open_model(str(folder.path), model.dtype).to(device)
     if validation.chats:
-        display.say(f"sample:\n{replies.sample(model, tokenizer, validation.chats.conversations[-1])}")
+        last = parts[1].numbering.numbers[-1] if parts[1].numbering else max(validation.chats.conversations)
+        display.say(f"sample:\n{replies.sample(model, tokenizer, validation.chats.conversations[last])}")
         display.say(f"to talk to it: fastfeed chat {shlex.quote(str(folder.path))}")
     else:
         prompt = training.tokens.ids[: min(PROMPT_TOKENS, settings.seq_len // 2)].astype(int).tolist()

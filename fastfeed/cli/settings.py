@@ -27,11 +27,12 @@ class Settings:
     column: str | None = None
     rules: int = CURRENT_RULES  # by which the data is read; a run keeps those that it began with
     most_held_out: int | None = None  # tokens; the device that a run begins on decides
-    validation: list[str] = field(default_factory=list)  # held-out data, in place of the end of `data`
+    validation: list[str] = field(default_factory=list)  # held-out data, in place of a part of `data`
     lora: int | None = None  # the adapters' rank
     me: str | None = None
     plain: bool = False  # whether to read as plain text whatever can be read so
     began: str | None = None  # the date, which some chat templates print
+    holds_out_end: bool = False  # as runs did before there was `split`
 
     @property
     def fixed_steps(self) -> int | None:

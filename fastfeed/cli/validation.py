@@ -19,7 +19,7 @@ def count_targets(batch: Batch) -> torch.Tensor:
 def validate(model: Any, feed: FastFeed, autocast: torch.autocast, ranks: Ranks) -> float:
     loss_sum, targets = _totals(model, feed, autocast, ranks)
     if not targets:
-        raise ValueError("the held-out end of the data has no target to predict; check the labels, or give more data")
+        raise ValueError("the held-out part of the data has no target to predict; check the labels, or give more data")
     return loss_sum / targets
 
 

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
 import torch
@@ -10,30 +9,23 @@ import torch
 from fastfeed import arguments, backends, source
 from fastfeed.arguments import integer, one_of, optional_integer
 from fastfeed.backends.devices import choose_device
-from fastfeed.constants import IGNORE_INDEX, UNSHUFFLED
+from fastfeed.backends.operands import Block
+from fastfeed.constants import FILLER, IGNORE_INDEX, UNSHUFFLED
 from fastfeed.feed import frameworks, ranks
 from fastfeed.feed.columns import ColumnPipeline
+from fastfeed.feed.cursor import Cursor
 from fastfeed.feed.interface import Contents, NextPass, Sampling
 from fastfeed.feed.options import Options
 from fastfeed.feed.permutation import SHUFFLE, hash_key
-from fastfeed.feed.pipeline import Pipeline
+from fastfeed.feed.pipeline import Origin, Pipeline
 from fastfeed.feed.prefetch import prefetcher
 from fastfeed.feed.residency import HOST
-from fastfeed.feed.schedule import Schedule, Tail
+from fastfeed.feed.schedule import Epoch, Schedule, Tail
 from fastfeed.feed.state import State
 from fastfeed.feed.tokens import TokenPipeline
 from fastfeed.feed.tokens.samples import MAX_SEQ_LEN
 from fastfeed.notices import notice
-
-
-@dataclass(slots=True)
-class _Cursor:
-    """Each pass moves a cursor of its own, so two passes at once cannot disturb each other."""
-
-    epoch: int = 0
-    position: int = 0
-    started: bool = False  # by a pass; the next pass starts the epoch after
-    requested: bool = False  # by set_epoch; the next pass serves this epoch, even if nothing of it is left
+from fastfeed.source.mix import Mix
 
 
 class FastFeed:
@@ -81,7 +73,9 @@ class FastFeed:
         self._shuffle = bool(shuffle)
         self._ranks = ranks.Ranks(optional_integer("rank", rank, 0), optional_integer("world_size", world_size, 1))
         self._ranks.resolve()
-        self._cursor = _Cursor()
+        self._cursor = Cursor()
+        self._restored = 0, 0  # the epoch and position of the last state that was loaded
+        self._is_for_evaluation = False
         self._agreed: tuple[int, int] | None = None  # the last start of a pass that all ranks confirmed
         if pack and output == "pair":
             raise ValueError("pack=True needs output='dict': a pair has no position_ids to keep documents apart")
@@ -108,11 +102,10 @@ class FastFeed:
             pad_candidates=reading.pad_candidates,
         )
         with torch.inference_mode(False):
-            data = source.read(tokens, reading)
-            if isinstance(data, source.Tokens):
-                self._use(TokenPipeline(data, self._options, self._seed))
-            else:
-                self._use(ColumnPipeline(data, self._options))
+            data: Any = tokens.read(reading) if isinstance(tokens, Mix) else source.read(tokens, reading)
+            first = next(iter(data.sources.values())) if isinstance(tokens, Mix) else data
+            kind = TokenPipeline if isinstance(first, source.Tokens) else ColumnPipeline
+            self._use(kind(data, self._options, self._seed))
         self._revisions = reading.revisions
         self._tail = Tail.DROPPED if drop_last else self._pipeline.tail
         len(self)  # refuses data that makes no step
@@ -134,6 +127,9 @@ class FastFeed:
     def __iter__(self) -> Iterator[Any]:
         """One epoch, or what is left of a restored one. Nothing changes until a batch is drawn."""
         schedule = self._schedule
+        if self._cursor.idles:
+            self._cursor.idles = False
+            return
         cursor = self._next_cursor()
         if schedule.world_size > 1 and self._agreed != (cursor.epoch, cursor.position):
             self._agree(schedule, cursor)
@@ -141,12 +137,18 @@ class FastFeed:
             notice(
                 f"each epoch leaves out its last {lost} sample(s), too few to give all {schedule.world_size} ranks one"
             )
+        epoch = self._epoch(cursor.epoch)
+        mixing = self._pipeline.mixing
+        if mixing and epoch.number and not (self._shuffle or mixing.serves_each_row_once):
+            notice(
+                "with shuffle=False, a mixture's sources still carry on from epoch to epoch, so each epoch has other "
+                "rows; to validate, use the held-out side of split(mix(...)), or a feed for each source"
+            )
         self._cursor = cursor
         cursor.started = True
 
-        salt = hash_key("salt", self._seed, cursor.epoch)
         steps_a_block = self._prefetch.steps_a_block(self.batch_size)
-        blocks = schedule.blocks(self._key(cursor.epoch), salt, cursor.position, steps_a_block)
+        blocks = schedule.blocks(epoch, cursor.position, steps_a_block)
         stride = schedule.stride
         samples = schedule.samples
         for batch in self._prefetch.batches(blocks):
@@ -165,31 +167,58 @@ class FastFeed:
         """Make the next pass serve `epoch`: from its start, or from the position that was just restored in it."""
         epoch = integer("epoch", epoch, 0)
         frameworks.before_lightning_epoch(epoch, self._shuffle)
-        if self._cursor.started or self._cursor.epoch != epoch:
-            self._cursor = _Cursor(epoch)
-        self._cursor.requested = True
+        self._cursor = self._cursor.for_epoch(epoch, self._pipeline.count)
+
+    def skip(self, steps: int) -> None:
+        """Make the next pass begin `steps` batches later, in a later epoch if need be. The state shows it at once."""
+        self._cursor = self._cursor.skipping(integer("steps", steps, 0), self._schedule)
+
+    def batch_at(self, step: int, epoch: int = 0) -> Any:
+        """This rank's batch at a step of an epoch, both counted from 0. It takes constant time, and moves nothing."""
+        [batch] = self._prefetch.batches([self._block_at(step, epoch)])
+        return batch
+
+    def origins(self, step: int, epoch: int = 0) -> list[list[Origin]]:
+        """For each row of `batch_at(step, epoch)`, the `(source, index)` of each document or sample in it."""
+        [samples] = self._pipeline.order.samples(self._block_at(step, epoch), HOST).tolist()
+        return [[] if sample == FILLER else self._pipeline.origins(sample) for sample in samples]
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch handed out: small, JSON-serialisable and versioned."""
         cursor = self._cursor
-        return State(self._seed, self._shuffle, cursor.epoch, cursor.position, self._pipeline.fingerprint).to_dict()
+        mixing = self._pipeline.mixing
+        weights = mixing.phases if mixing else ()
+        return State(
+            self._seed, self._shuffle, cursor.epoch, cursor.position, self._pipeline.fingerprint, weights
+        ).to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from `state`, with its seed. The batch size may differ; the data may not."""
+        """Make the next pass go on from `state`, with its seed. Batch size and weights may differ; the data not."""
         saved = State.from_dict(state)
         saved.check_fits(self._pipeline.fingerprint, self._shuffle, self._revisions)
         pipeline = self._pipeline if saved.seed == self._seed else self._pipeline.reseeded(saved.seed)
         integer("the state's position", saved.position, 0, pipeline.count)
+        if pipeline.mixing:
+            if (
+                pipeline.by_length
+                and saved.position % pipeline.count
+                and pipeline.mixing.changes_weights(saved.weights)
+            ):
+                raise ValueError("by_length sorts a whole epoch's rows, so change the weights between two epochs")
+            pipeline = pipeline.remixed(
+                pipeline.mixing.after(saved.weights, saved.epoch * pipeline.count + saved.position)
+            )
         if pipeline is not self._pipeline:
             self._use(pipeline)
         self._seed = saved.seed
-        self._cursor = _Cursor(saved.epoch, saved.position)
+        self._cursor = Cursor(saved.epoch, saved.position)
+        self._restored = saved.epoch, saved.position
         self._agreed = None
 
     def __repr__(self) -> str:
         """Accounts for every token of the next epoch."""
         schedule = self._schedule
-        unreached = schedule.dropped(self._key(self._next_cursor().epoch))
+        unreached = schedule.dropped(self._epoch(self._next_cursor().epoch))
         dropped = self._pipeline.order.samples(unreached, HOST).numpy().ravel()
         staging = " from the host" if self._pipeline.placement.staged else ""
         sharding = f" on {schedule.world_size} ranks" if schedule.world_size > 1 else ""
@@ -200,6 +229,8 @@ class FastFeed:
             f"{len(self):,} steps of {self.batch_size}{sharding}",
             *self._pipeline.summary(dropped, schedule.filler()),
         ]
+        if self._pipeline.mixing:
+            facts.append(self._pipeline.mixing.summary())
         return f"FastFeed({', '.join(facts)})"
 
     def __getstate__(self) -> dict[str, Any]:
@@ -214,17 +245,16 @@ class FastFeed:
 
     def next_pass(self) -> NextPass:
         schedule = self._schedule
-        steps = schedule.steps(self._next_cursor().position)
+        steps = 0 if self._cursor.idles else schedule.steps(self._next_cursor().position)
         samples = schedule.samples - schedule.left_out()
         return NextPass(steps, samples, schedule.stride, schedule.rank, schedule.world_size)
 
     def contents(self) -> Contents:
-        facts = self._pipeline.fingerprint
         return Contents(
             causal=isinstance(self._pipeline, TokenPipeline),
             packed=self._options.pack,
-            by_length=bool(facts.get("by_length")),
-            mask_probability=facts.get("masking"),
+            by_length=self._pipeline.by_length,
+            mask_probability=self._pipeline.mask_probability,
             pad_id=self._options.pad_id,
             ignore_index=self._options.ignore_index,
         )
@@ -245,6 +275,12 @@ class FastFeed:
             other._use(self._pipeline.reseeded(sampling.seed))
         return other
 
+    def with_past_weights(self, state: Mapping[str, Any]) -> Self:
+        """A feed at its start, whose mixture is the saved one up to `state`, and has this one's weights after that."""
+        other = self._restarted()
+        other.load_state_dict(state)
+        return other._restarted()
+
     def first_batch(self) -> Any:
         """The data's first rows, the same on every rank. It does not move the feed."""
         other = self._restarted()
@@ -256,13 +292,14 @@ class FastFeed:
         """The same data, unshuffled, with a cursor of its own and the tail that accelerate expects."""
         other = self._restarted()
         other._shuffle = False
+        other._is_for_evaluation = True  # so a mixture serves the same rows in each pass
         if self._tail is not Tail.DROPPED and self._schedule.world_size > 1:
             other._tail = Tail.PADDED
         return other
 
     def _restarted(self) -> Self:
         other = copy.copy(self)
-        other._cursor = _Cursor()
+        other._cursor = Cursor()
         other._agreed = None
         return other
 
@@ -271,9 +308,10 @@ class FastFeed:
         self._pipeline = pipeline
         self._prefetch = prefetcher(pipeline, self.device)
 
-    def _agree(self, schedule: Schedule, start: _Cursor) -> None:
+    def _agree(self, schedule: Schedule, start: Cursor) -> None:
         facts = {
             "data": self._pipeline.fingerprint,
+            "the weights": self._pipeline.mixing and self._pipeline.mixing.phases,
             "seed": self._seed,
             "shuffle": self._shuffle,
             "batch_size": self.batch_size,
@@ -294,11 +332,26 @@ class FastFeed:
             )
         return schedule
 
-    def _next_cursor(self) -> _Cursor:
-        cursor = self._cursor
-        if cursor.started or not (cursor.requested or self._schedule.steps(cursor.position)):
-            return _Cursor(cursor.epoch + 1)
-        return cursor
+    def _next_cursor(self) -> Cursor:
+        return self._cursor.following(self._schedule)
 
-    def _key(self, epoch: int) -> int:
-        return hash_key(self._seed, epoch) if self._shuffle else UNSHUFFLED
+    def _epoch(self, number: int) -> Epoch:
+        key = hash_key(self._seed, number) if self._shuffle else UNSHUFFLED
+        return Epoch(0 if self._is_for_evaluation else number, key, hash_key("salt", self._seed, number))
+
+    def _block_at(self, step: int, epoch: int) -> Block:
+        schedule = self._schedule
+        step = integer("step", step, 0)
+        epoch = integer("epoch", epoch, 0)
+        if step >= schedule.steps():
+            raise ValueError(
+                f"step={step} is past an epoch's {schedule.steps()} steps; "
+                "for a step of the whole run, use `epoch, step = divmod(step, len(feed))`"
+            )
+        restored_epoch, position = self._restored
+        if epoch == restored_epoch and position % schedule.stride and position < schedule.samples:
+            notice(
+                f"epoch {epoch} was resumed with another number of rows a step, so its batches were cut elsewhere than "
+                "batch_at and origins cut them; ask a feed with the batch size and ranks that the epoch began with"
+            )
+        return next(schedule.blocks(self._epoch(epoch), step * schedule.stride, 1))

@@ -23,12 +23,20 @@ FEWEST_RUNS = 8
 
 
 class Order(Protocol):
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        """The tables on the device that only the order reads."""
+
     def samples(self, block: Block, placement: Placement) -> torch.Tensor:
         """The sample in each of a block's rows, or FILLER: int64 [steps, rows]."""
 
 
 class Shuffled:
     """The epoch's permutation. With the key UNSHUFFLED, each position is its own sample."""
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return []
 
     def samples(self, block: Block, placement: Placement) -> torch.Tensor:
         return placement.run(SHUFFLE, block, placement.device)
@@ -52,6 +60,10 @@ class GroupedByLength:
 
     inner: Order
     lengths: Lengths
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return self.inner.tensors
 
     def samples(self, block: Block, placement: Placement) -> torch.Tensor:
         if block.key == UNSHUFFLED or block.rows == 0:
@@ -87,6 +99,10 @@ class Selection:
         self._order = order
         self.block = block
         self.samples = order.samples(block, placement)  # int64 [steps, rows], where the data is
+
+    def positions(self, placement: Placement) -> "Selection":
+        """The same rows, each with its position for a sample."""
+        return Selection(Shuffled(), self.block._replace(key=UNSHUFFLED), placement)
 
     def on_host(self) -> np.ndarray:
         """The same samples, with no wait for the device."""

@@ -30,7 +30,7 @@ def hash_key(*values: int | str) -> int:
 
 @register_jitable
 def avalanche(x: Any) -> Any:
-    """A 32-bit hash. Like `_permute`, it takes ints, int64 tensors, or numba's int64."""
+    """A 32-bit hash. Like `permute`, it takes ints, int64 tensors, or numba's int64."""
     x = x & LOW_32  # which also shows the compiler that 32-bit multiplications will do
     x = (x ^ (x >> 16)) * MULTIPLIERS[0] & LOW_32
     x = (x ^ (x >> 15)) * MULTIPLIERS[1] & LOW_32
@@ -43,14 +43,14 @@ def _round_key(key: int, index: int) -> int:
 
 
 @register_jitable
-def _round_keys(key: int) -> tuple[int, ...]:
+def round_keys(key: int) -> tuple[int, ...]:
     """One for each of ROUNDS. numba keeps a tuple in registers, and can build one only by spelling it out."""
     first = _round_key(key, 0), _round_key(key, 1), _round_key(key, 2), _round_key(key, 3)
     return (*first, _round_key(key, 4), _round_key(key, 5), _round_key(key, 6), _round_key(key, 7))
 
 
 @register_jitable
-def _two_rounds(x: Any, first_key: int, second_key: int, bits: int) -> Any:
+def two_rounds(x: Any, first_key: int, second_key: int, bits: int) -> Any:
     low_bits = bits // 2
     low_mask = (1 << low_bits) - 1
     high_mask = (1 << (bits - low_bits)) - 1
@@ -61,9 +61,9 @@ def _two_rounds(x: Any, first_key: int, second_key: int, bits: int) -> Any:
 
 
 @register_jitable
-def _permute(x: Any, keys: tuple[int, ...], bits: int) -> Any:
+def permute(x: Any, keys: tuple[int, ...], bits: int) -> Any:
     for index in range(0, ROUNDS, 2):
-        x = _two_rounds(x, keys[index], keys[index + 1], bits)
+        x = two_rounds(x, keys[index], keys[index + 1], bits)
     return x
 
 
@@ -77,19 +77,19 @@ def _walk(out: np.ndarray, bits: int, key: int, samples: int, first: int, stride
     if key == UNSHUFFLED:
         return 0
     flat = out.ravel()
-    keys = _round_keys(key)
-    for index in range(0, ROUNDS, 2):  # `_permute`, in the order of loops that vectorizes
+    keys = round_keys(key)
+    for index in range(0, ROUNDS, 2):  # `permute`, in the order of loops that vectorizes
         first_key = keys[index]
         second_key = keys[index + 1]
         for at in range(len(flat)):
             x = flat[at]
-            moved = _two_rounds(x, first_key, second_key, bits)
+            moved = two_rounds(x, first_key, second_key, bits)
             flat[at] = FILLER if x == FILLER else moved
     longest = 1
     for at in range(len(flat)):
         walked = 1
         while flat[at] >= samples:
-            flat[at] = _permute(flat[at], keys, bits)
+            flat[at] = permute(flat[at], keys, bits)
             walked += 1
         longest = max(longest, walked)
     return longest
@@ -111,12 +111,12 @@ def with_torch(block: Block, device: torch.device) -> torch.Tensor:
     is_filler = position >= block.end
     x = position.clamp(max=block.samples - 1).masked_fill(is_filler, 0)
 
-    keys = _round_keys(block.key)
+    keys = round_keys(block.key)
     table = None
     if longest and block.bits <= TABLE_BITS:
-        table = _permute(torch.arange(1 << block.bits, device=device), keys, block.bits)
+        table = permute(torch.arange(1 << block.bits, device=device), keys, block.bits)
     for walked in range(longest):
-        moved = _permute(x, keys, block.bits) if table is None else table[x]
+        moved = permute(x, keys, block.bits) if table is None else table[x]
         x = torch.where(x >= block.samples, moved, x) if walked else moved
     return x.masked_fill(is_filler, FILLER)
 

@@ -80,7 +80,7 @@ class SideStream(Inline):
         self._stream = torch.cuda.Stream(device)
         self._stream.wait_stream(torch.cuda.current_stream(device))  # for the upload
         if not pipeline.placement.staged:
-            for tensor in pipeline.gather.tensors:
+            for tensor in pipeline.gather.tensors + pipeline.order.tensors:
                 tensor.record_stream(self._stream)  # the feed may be dropped while a block is being filled
 
     def batches(self, blocks: Iterable[Block]) -> Iterator[Any]:

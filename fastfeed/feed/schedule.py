@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
+from typing import NamedTuple
 
 from fastfeed.backends.operands import Block
 
@@ -14,6 +15,14 @@ class Tail(Enum):
     FILLED = "filled"  # shared out evenly, with a filler row for each rank that gets one less
     UNEVEN = "uneven"  # shared out evenly, or dropped if some rank would get none
     PADDED = "padded"  # repeats make a full step of it, as accelerate's gather_for_metrics expects
+
+
+class Epoch(NamedTuple):
+    """What is random in one epoch."""
+
+    number: int
+    key: int  # of its shuffle, or UNSHUFFLED
+    salt: int
 
 
 @dataclass(frozen=True)
@@ -49,7 +58,8 @@ class Schedule:
         """The filler rows of a whole epoch, over all ranks."""
         return -(self.samples % self.stride) % self.world_size if self.tail is Tail.FILLED else 0
 
-    def blocks(self, key: int, salt: int, position: int, steps_a_block: int) -> Iterator[Block]:
+    def blocks(self, epoch: Epoch, position: int, steps_a_block: int) -> Iterator[Block]:
+        number, key, salt = epoch
         full_steps, rest = divmod(self.samples - position, self.stride)
         if rest and self.tail is Tail.PADDED:
             full_steps += 1
@@ -58,18 +68,20 @@ class Schedule:
         own_first = position + self.rank * self.batch_size
         for step in range(0, full_steps, steps_a_block):
             steps = min(steps_a_block, full_steps - step)
-            yield Block(key, self.samples, own_first + step * stride, steps, self.batch_size, stride, end, salt)
+            yield Block(key, self.samples, own_first + step * stride, steps, self.batch_size, stride, end, salt, number)
         if self.steps(position) > full_steps:
-            yield self._short_step(key, salt, rest)
+            yield self._short_step(epoch, rest)
 
-    def _short_step(self, key: int, salt: int, rest: int) -> Block:
+    def _short_step(self, epoch: Epoch, rest: int) -> Block:
         share, extra = divmod(rest, self.world_size)  # the first `extra` ranks get one more
         first = self.samples - rest + self.rank * share + min(self.rank, extra)
         own_rows = share + (self.rank < extra)
         rows = share + (extra > 0) if self.tail is Tail.FILLED else own_rows
-        return Block(key, self.samples, first, 1, rows, self.stride, first + own_rows, salt)
+        return Block(epoch.key, self.samples, first, 1, rows, self.stride, first + own_rows, epoch.salt, epoch.number)
 
-    def dropped(self, key: int) -> Block:
+    def dropped(self, epoch: Epoch) -> Block:
         """The positions that a whole epoch does not reach."""
         count = self.left_out()
-        return Block(key, self.samples, first=self.samples - count, steps=1, rows=count, stride=0, end=self.samples)
+        return Block(
+            epoch.key, self.samples, self.samples - count, 1, count, stride=0, end=self.samples, epoch=epoch.number
+        )

@@ -1,17 +1,21 @@
 """The saved form of a feed's place. docs/feed.md describes the format."""
 
 import hashlib
+import math
+import operator
+import reprlib
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 
+from fastfeed.feed.mixing import Phase
 from fastfeed.source.flat import Sliceable, Tokens, probes
 from fastfeed.source.revisions import Revision
 from fastfeed.source.table import Table
 
-VERSION = 1
+VERSION = 2  # that of a mixture, which has `weights`. Any other state is still written as version 1
 
 
 class OtherData(ValueError):
@@ -27,21 +31,26 @@ class State:
     epoch: int
     position: int  # samples of this epoch that all ranks together have handed out
     data: dict[str, Any]
+    weights: tuple[Phase, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
-        return {"version": VERSION, **asdict(self)}
+        common = {name: value for name, value in asdict(self).items() if name != "weights"}
+        if not self.weights:
+            return {"version": 1, **common}
+        return {"version": VERSION, **common, "weights": [[start, list(weights)] for start, weights in self.weights]}
 
     @staticmethod
     def from_dict(saved: Mapping[str, Any]) -> "State":
         if not isinstance(saved, Mapping):
             raise TypeError(f"the state is a {type(saved).__name__}; pass the dict that state_dict() returned")
-        if saved.get("version", VERSION) != VERSION:
+        if saved.get("version", VERSION) not in (1, VERSION):
             raise ValueError(f"the state has version {saved['version']!r}, and this is {VERSION}; upgrade fastfeed")
         kinds = {"version": int, "seed": int, "shuffle": bool, "epoch": int, "position": int, "data": dict}
         for name, kind in kinds.items():
             if type(saved.get(name)) is not kind or (name in ("epoch", "position") and saved[name] < 0):
                 raise ValueError(f"the state's {name!r} is {saved.get(name)!r}; pass what state_dict() returned")
-        return State(**{field.name: saved[field.name] for field in fields(State)})
+        weights = _phases(saved.get("weights"), saved["data"].get("sources")) if "sources" in saved["data"] else ()
+        return State(saved["seed"], saved["shuffle"], saved["epoch"], saved["position"], saved["data"], weights)
 
     def check_fits(self, data: dict[str, Any], shuffle: bool, revisions: Collection[Revision]) -> None:
         saved = {**self.data, "shuffle": self.shuffle}
@@ -51,7 +60,9 @@ class State:
         names = [name for name in {**saved, **here} if saved.get(name) != here.get(name)]
         changes = ", ".join(f"{name} was {saved.get(name)} and is {here.get(name)}" for name in names)
         message = f"the state was saved for other data ({changes}); build the feed as it was built then"
-        if revisions and names != ["shuffle"]:
+        if "sources" in self.data and "sources" in names:
+            message += ". A source that joins later must be in the mixture from the start, with a weight of 0"
+        elif revisions and names != ["shuffle"]:
             message += (
                 ". If the feed is the same, the state is from a release that read this data otherwise: "
                 f"{'; '.join(sorted(revision.value for revision in revisions))}. To go on, do not load the state, but "
@@ -60,6 +71,19 @@ class State:
         error = OtherData(message)
         error.changes = changes
         raise error
+
+
+def _phases(saved: Any, sources: Any) -> tuple[Phase, ...]:
+    try:
+        phases = tuple(Phase(operator.index(start), tuple(map(float, weights))) for start, weights in saved)
+        starts = [phase.start for phase in phases]
+        is_whole = starts[:1] == [0] and starts == sorted(set(starts))
+        is_whole &= all(len(w) == len(sources) and min(w) >= 0 and 0 < sum(w) < math.inf for _, w in phases)
+    except (TypeError, ValueError):
+        is_whole = False
+    if not is_whole:
+        raise ValueError(f"the state's 'weights' is {reprlib.repr(saved)}; pass what state_dict() returned")
+    return phases
 
 
 def digest(*parts: Sliceable | None) -> str:
@@ -80,6 +104,12 @@ def fingerprint_tokens(source: Tokens, seq_len: int, pack: bool) -> dict[str, An
     ragged = offsets is not None and np.diff(offsets).max() * documents != size
     sample = digest(source.ids, offsets if ragged else None, source.loss_mask)
     return {"tokens": size, "documents": documents, "seq_len": seq_len, "pack": pack, "sample": sample}
+
+
+def fingerprint_mixture(sources: dict[Any, dict[str, Any]]) -> dict[str, Any]:
+    """The weights are no part of it."""
+    facts = {f"{fact} of source {name!r}": value for name, own in sources.items() for fact, value in own.items()}
+    return {"sources": list(sources), **facts}
 
 
 def fingerprint_table(table: Table) -> dict[str, Any]:

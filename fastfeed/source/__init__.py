@@ -26,11 +26,20 @@ from fastfeed.source.tokenizing import check_tokenizer, limited, tokenize
 
 def read(data: Any, options: ReadOptions) -> Tokens | Table:
     with tentatively():  # so that many shards give a notice once
-        found = data.read(options) if isinstance(data, Description) else _read_undescribed(data, options)
-        name_unused_fields(options)
-        if options.token_dtype is not None and not options.reading.used_token_dtype:
-            notice(f"token_dtype='{options.token_dtype}' has no effect: it is for a file of ids with no header")
+        found = read_part(data, options)
+        name_what_is_unused(options)
     return found
+
+
+def read_part(data: Any, options: ReadOptions) -> Tokens | Table:
+    """One of several things that a feed reads. What it leaves unused, another may use."""
+    return data.read(options) if isinstance(data, Description) else _read_undescribed(data, options)
+
+
+def name_what_is_unused(options: ReadOptions) -> None:
+    name_unused_fields(options)
+    if options.token_dtype is not None and not options.reading.used_token_dtype:
+        notice(f"token_dtype='{options.token_dtype}' has no effect: it is for a file of ids with no header")
 
 
 def _read_undescribed(data: Any, options: ReadOptions) -> Tokens | Table:

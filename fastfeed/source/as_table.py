@@ -14,9 +14,10 @@ from fastfeed.source.arrays import Array, to_numpy
 from fastfeed.source.columns import Column, Columns
 from fastfeed.source.description import Description
 from fastfeed.source.flat import Tokens, mapped, not_equal, ones
-from fastfeed.source.options import Reading, ReadOptions
+from fastfeed.source.options import ReadOptions
 from fastfeed.source.passages import text_columns
 from fastfeed.source.revisions import Revision
+from fastfeed.source.shared import SharedRead
 from fastfeed.source.table import Table
 from fastfeed.source.tokenizing import check_tokenizer
 
@@ -46,15 +47,10 @@ class Unread(TableDescription):
 
     data: Any
     as_given: bool  # whether the user said that it is not language-model data
-    _read: dict[ReadOptions, tuple[Table, Reading]] = field(default_factory=dict)  # for feeds that share it
+    _shared: SharedRead[Table] = field(default_factory=SharedRead)
 
     def read(self, options: ReadOptions) -> Table:
-        if options not in self._read:
-            self._read[options] = self._load(options), options.reading
-        found, reading = self._read[options]
-        options.reading.revisions |= reading.revisions
-        options.reading.used_token_dtype |= reading.used_token_dtype
-        return found
+        return self._shared.get(options, self._load)
 
     def _load(self, options: ReadOptions) -> Table:
         found = self.data if isinstance(self.data, dict) else source.load(self.data, options)
@@ -109,7 +105,7 @@ def _from_tokens(tokens: Tokens, options: ReadOptions, was_text: bool, wants_lab
 
     edges = tokens.boundaries()
     ids = Column(tokens.ids, torch.int64, len(edges) - 1, (), edges).tidied()
-    found = Table({"input_ids": ids}, reason=BUILT)
+    found = Table({"input_ids": ids}, reason=BUILT, numbering=tokens.numbering)
     if tokens.loss_mask is not None or (wants_labels and not options.for_encoder):
         loss_mask = ones(len(tokens.ids)) if tokens.loss_mask is None else tokens.loss_mask
         labels = replace(ids, values=mapped(_labels, tokens.ids, loss_mask))
@@ -138,13 +134,17 @@ def _with_rows_settled(found: Table, options: ReadOptions) -> Table:
             options.revisions.add(Revision.PADDING)
             for name in beside:
                 become(name, replace(stripped, ids=padding.alongside(stripped, columns[name].values)))
-    if not (options.seq_len or options.overflow) or not _can_be_cut(found, beside, options):
+    can_be_cut = _can_be_cut(found, beside, options)
+    if can_be_cut:
+        options.reading.used_options |= set(CUTTING)
+    if not (can_be_cut and (options.seq_len or options.overflow)):
         return replace(found, columns=columns)
     loss_mask = not_equal(columns["labels"].values, IGNORE_INDEX) if "labels" in columns else None
     for name in beside:
         tokens = replace(columns[name].as_tokens(), loss_mask=loss_mask if name == "input_ids" else None)
-        become(name, _cut(tokens, options.seq_len or tokens.row_length(), options.overflow))
-    return replace(found, columns=columns, takes=CUTTING)
+        cut = _cut(replace(tokens, numbering=found.numbering), options.seq_len or tokens.row_length(), options.overflow)
+        become(name, cut)
+    return replace(found, columns=columns, takes=CUTTING, numbering=cut.numbering)
 
 
 def _can_be_cut(found: Table, beside: list[str], options: ReadOptions) -> bool:
@@ -159,7 +159,7 @@ def _cut(tokens: Tokens, seq_len: int, rule: str | None) -> Tokens:
     edges = tokens.boundaries()
     long = np.flatnonzero(np.diff(edges) > seq_len)
     cuts = [np.arange(edges[document], edges[document + 1], seq_len) for document in long]
-    return replace(tokens, width=None, offsets=np.unique(np.concatenate([edges, *cuts])))
+    return tokens.cut_at(np.unique(np.concatenate([edges, *cuts])))
 
 
 def _labels(ids: np.ndarray, loss_mask: np.ndarray) -> np.ndarray:

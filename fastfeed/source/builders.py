@@ -16,7 +16,7 @@ from fastfeed.notices import notice
 from fastfeed.source import padding
 from fastfeed.source.as_table import ONE_STREAM, Ready, TableDescription, Unread, describe
 from fastfeed.source.columns import Column
-from fastfeed.source.description import Description
+from fastfeed.source.description import Description, nesting
 from fastfeed.source.flat import Tokens, chunks
 from fastfeed.source.language import LOSS_MASKS
 from fastfeed.source.options import ReadOptions
@@ -24,11 +24,13 @@ from fastfeed.source.series import from_series
 from fastfeed.source.table import Masking, Table
 
 
+@nesting
 def as_columns(data: Any) -> Description:
     """A table that is served column by column, as for a classifier, even where it looks like language-model data."""
     return describe(data, as_given=True)
 
 
+@nesting
 def masked(data: Any, tokenizer: Any, probability: float = 0.15) -> Description:
     """Masked-language-model batches from a table with `input_ids`, from rows of ids, or from text.
 
@@ -52,11 +54,13 @@ def masked(data: Any, tokenizer: Any, probability: float = 0.15) -> Description:
     return Masked(inner, masking, tokenizer)
 
 
+@nesting
 def by_length(data: Any) -> Description:
     """A table whose shuffled batches hold rows of about one length, so that they need little padding."""
     return ByLength(describe(data))
 
 
+@nesting
 def in_16_bits(data: Any, dtype: torch.dtype = torch.float16) -> Description:
     """A table whose float columns, except `labels`, are stored in `dtype`. Batches have their own dtype again."""
     if dtype not in (torch.float16, torch.bfloat16):
@@ -64,16 +68,21 @@ def in_16_bits(data: Any, dtype: torch.dtype = torch.float16) -> Description:
     return In16Bits(describe(data), dtype)
 
 
-def windows(series: Any, past: int, future: int, *, stride: int = 1, groups: Any = None) -> Description:
-    """Batches of `(past, future)`: [B, past, ...] and the [B, future, ...] that follows it, never across two series.
+@nesting
+def windows(
+    series: Any, past: int, future: int, *, stride: int = 1, groups: Any = None, time: Any = None, max_gap: Any = None
+) -> Description:
+    """Sliding windows: `past` steps, and the `future` steps that follow. None crosses two series, or a gap in time.
 
-    `series` is one array [time, ...], or a list of them. With `groups`, it is one array of many series, and `groups`
-    names each row's. A series shorter than `past + future` gives no window.
+    `series` is one array [time, ...] or a list of them, and batches are `(past, future)`. Or it is a table, and batches
+    are dicts with `past_NAME` and `future_NAME` for each column. `groups` says which series each row is in, and `time`
+    when it is: each is a column's name or an array, and `groups` may be several names. Steps that are more than
+    `max_gap` apart have a gap between them. By default, those have one that are 1.5 times the smallest step apart.
     """
     past = integer("past", past, 1)
     future = integer("future", future, 1)
     stride = integer("stride", stride, 1)
-    return Ready(from_series(series, past, future, stride, groups))
+    return Ready(from_series(series, past, future, stride, groups, time, max_gap))
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,16 @@
 """What a builder returns."""
 
+import functools
+import inspect
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar, cast
 
 from fastfeed.source.flat import Tokens
 from fastfeed.source.options import ReadOptions
 from fastfeed.source.table import Table
+
+Builder = TypeVar("Builder", bound=Callable[..., Any])
 
 
 class Description(ABC):
@@ -12,3 +18,41 @@ class Description(ABC):
 
     @abstractmethod
     def read(self, options: ReadOptions) -> Tokens | Table: ...
+
+
+class Call(NamedTuple):
+    """A builder, with all its arguments but the data."""
+
+    builder: Callable[..., Any]
+    arguments: dict[str, Any]
+
+    def on(self, data: Any) -> Any:
+        return self.builder(data, **self.arguments)
+
+    def is_same(self, other: "Call") -> bool:
+        """Arrays and tokenizers count as the same only if they are one object."""
+        return self.builder is other.builder and all(
+            value is other.arguments[name] or (isinstance(value, str | int | float) and value == other.arguments[name])
+            for name, value in self.arguments.items()
+        )
+
+
+class Composite(ABC):
+    """A mixture, or one side of a split. A builder around it goes inside: `masked(mix(a, b))` masks a and b."""
+
+    @abstractmethod
+    def through(self, call: Call) -> "Composite": ...
+
+
+def nesting(builder: Builder) -> Builder:
+    """Lets a builder take a Composite as its first argument."""
+    signature = inspect.signature(builder)
+
+    @functools.wraps(builder)
+    def nested(*args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        (_, data), *others = bound.arguments.items()
+        return data.through(Call(nested, dict(others))) if isinstance(data, Composite) else builder(*args, **kwargs)
+
+    return cast(Builder, nested)

@@ -50,8 +50,7 @@ def part_at(tokens: Tokens, starts: np.ndarray, options: ReadOptions) -> Tokens:
     if not len(starts):
         return tokens
     options.revisions.add(Revision.PACKED_ROWS)
-    offsets = np.union1d(edges, starts)
-    return replace(tokens, width=None, offsets=offsets, seq_len=tokens.row_length(), whole=(tokens, 0))
+    return tokens.cut_at(np.union1d(edges, starts))
 
 
 def without_lone_tokens(tokens: Tokens) -> Tokens:
@@ -76,6 +75,8 @@ def part_at_end_of_text(found: Tokens, given: Tokens, options: ReadOptions) -> T
     is_chat = found.loss_mask is not None or (not is_packed and getattr(options.tokenizer, "chat_template", None))
     if is_chat and options.eos_id is None:
         return found
+    if can_part:
+        options.reading.used_options.add("pack")
     will_part = can_part and options.pack and options.eos_id is not None
     looked_at = found.ids if will_part or not found.on_disk else flat.window(found.ids, 0, flat.CHUNK)
     edges = found.boundaries()

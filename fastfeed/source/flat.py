@@ -13,6 +13,7 @@ from fastfeed.source.stamps import Stamp
 
 CONTEXT = 1024  # GPT-2's: the row length for text that has no length of its own
 CHUNK = 1 << 21  # values read at once: 16 MB as int64, which bounds the memory that loading takes
+WORTH_A_READ = 1 << 12  # values: spans that lie this far apart are read one by one
 
 
 class Sliceable(Protocol):
@@ -144,7 +145,12 @@ class Selected:
             shift = int(self._starts[first] - self._offsets[first])
             return self._part[start + shift : stop + shift]
         edges = self._offsets[first : end + 1]
-        at = np.arange(start, stop) + np.repeat(self._starts[first:end] - edges[:-1], np.diff(edges.clip(start, stop)))
+        shifts = self._starts[first:end] - edges[:-1]
+        edges = edges.clip(start, stop)
+        if stop - start + shifts[-1] - shifts[0] >= WORTH_A_READ * (end - first):
+            spans = zip((edges[:-1] + shifts).tolist(), (edges[1:] + shifts).tolist(), strict=True)
+            return np.concatenate([self._part[low:high] for low, high in spans if high > low])
+        at = np.arange(start, stop) + np.repeat(shifts, np.diff(edges))
         groups = np.split(at, at.searchsorted(np.arange(at[0] + CHUNK, at[-1] + 1, CHUNK)))
         return np.concatenate([self._part[g[0] : g[-1] + 1][g - g[0]] for g in groups if len(g)])
 
@@ -185,6 +191,36 @@ def _ones(_: int, start: int, stop: int) -> np.ndarray:
     return np.ones(stop - start, np.bool_)
 
 
+def selected(part: Sliceable, starts: np.ndarray, stops: np.ndarray) -> Selected:
+    """At least one span. Those that touch become one, which is quicker to read."""
+    is_apart = starts[1:] != stops[:-1]
+    starts = starts[np.append(True, is_apart)]
+    stops = stops[np.append(is_apart, True)]
+    return Selected(part, starts, offsets_of(stops - starts))
+
+
+class Numbering(NamedTuple):
+    """What the user would call each document or row, where that is not its own index.
+
+    A conversation that is cut in two gives two documents with one number. One side of a split keeps the whole's.
+    """
+
+    numbers: np.ndarray
+    units: np.ndarray  # ascending: the numbers that a split chooses among, even those that no row length left room for
+
+    @staticmethod
+    def plain(count: int) -> "Numbering":
+        numbers = np.arange(count)
+        return Numbering(numbers, numbers)
+
+
+class Stretches(NamedTuple):
+    """What a split has left of a stream, end to end. No sample crosses from one stretch to the next."""
+
+    starts: np.ndarray  # in the whole stream
+    offsets: np.ndarray  # here
+
+
 @dataclass(frozen=True)
 class Tokens:
     """Language-model data on the host: rows if `width` is set, documents if `offsets` is, else a stream."""
@@ -198,7 +234,9 @@ class Tokens:
     maps: tuple[Stamp, ...] = ()  # of the files that it reads through memory maps
     tokenizer: dict[str, str] | None = None  # the name and hash of the one that made the ids, where known
     is_settled: bool = False  # whether its padding and its documents have been looked for already
-    whole: tuple["Tokens", int] | None = None  # what this was cut from, and where
+    numbering: Numbering | None = None
+    stretches: Stretches | None = None
+    locate: Callable[[int], str] | None = None  # `place`, for tokens that were taken from others
 
     @property
     def is_stream(self) -> bool:
@@ -229,7 +267,15 @@ class Tokens:
         ids = Selected(self.ids, starts, offsets)
         loss_mask = None if self.loss_mask is None else ids.of(self.loss_mask)
         seq_len = self.width or self.seq_len
-        return replace(self, ids=ids, loss_mask=loss_mask, width=None, offsets=offsets, seq_len=seq_len, whole=None)
+        return replace(self, ids=ids, loss_mask=loss_mask, width=None, offsets=offsets, seq_len=seq_len, locate=None)
+
+    def cut_at(self, offsets: np.ndarray) -> "Tokens":
+        """The same tokens as smaller documents, each with the number of the one that it starts in."""
+        edges = self.boundaries()
+        numbers, units = self.numbering or Numbering.plain(len(edges) - 1)
+        numbering = Numbering(numbers[edges.searchsorted(offsets[:-1], "right") - 1], units)
+        seq_len = self.row_length()
+        return replace(self, width=None, offsets=offsets, seq_len=seq_len, numbering=numbering, locate=self.place)
 
     def between(self, low: int, high: int) -> "Tokens":
         """The tokens at these flat indices. A document that crosses either end is cut there."""
@@ -237,15 +283,23 @@ class Tokens:
         if offsets is not None:
             offsets = np.concatenate([[low], offsets[(offsets > low) & (offsets < high)], [high]]) - low
         loss_mask = None if self.loss_mask is None else window(self.loss_mask, low, high)
-        return replace(self, ids=window(self.ids, low, high), offsets=offsets, loss_mask=loss_mask, whole=(self, low))
+        ids = window(self.ids, low, high)
+        locate = functools.partial(place_in, self, np.array([low]), offsets_of([high - low]))
+        return replace(self, ids=ids, offsets=offsets, loss_mask=loss_mask, numbering=None, locate=locate)
 
     def place(self, index: int) -> str:
         """Where the user finds the token at a flat index."""
-        if self.whole:
-            return self.whole[0].place(self.whole[1] + index)
+        if self.locate:
+            return self.locate(index)
         if self.width:
             return f"row {index // self.width}, column {index % self.width}"
         if self.offsets is not None:
             document = int(self.offsets.searchsorted(index, "right")) - 1
             return f"document {document}, position {index - self.offsets[document]}"
         return f"position {index}"
+
+
+def place_in(whole: Tokens, starts: np.ndarray, offsets: np.ndarray, index: int) -> str:
+    """For spans of `whole` that lie end to end, as in `Selected`."""
+    span = int(offsets.searchsorted(index, "right")) - 1
+    return whole.place(int(starts[span] + index - offsets[span]))

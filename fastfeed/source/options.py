@@ -13,6 +13,8 @@ from fastfeed.source.chat.conversation import Account
 from fastfeed.source.revisions import CURRENT_RULES, FIRST_RULES, Revision
 from fastfeed.source.spool import Spool
 
+ROW_OPTIONS = frozenset({"seq_len", "overflow", "pack"})  # most data is read without them, and cut by the feed
+
 
 @dataclass
 class Reading:
@@ -21,6 +23,7 @@ class Reading:
     revisions: set[Revision] = field(default_factory=set)  # those that this data has met
     unused_fields: collections.Counter[Any] = field(default_factory=collections.Counter)  # records, by field
     used_token_dtype: bool = False
+    used_options: set[str] = field(default_factory=set)  # those of ROW_OPTIONS that the result may depend on
     ids: Spool = field(default_factory=lambda: Spool("<u4"))
     loss_mask: Spool = field(default_factory=lambda: Spool("u1"))
     chats: Account | None = None  # if it was read as conversations

@@ -101,18 +101,23 @@ def warn_of_padding(tokens: Tokens, options: ReadOptions, cure: str | None = Non
     edges = edges[: edges.searchsorted(len(ids), "right")]
     is_long = np.diff(edges) >= 3
     runs = []
+    rows = []
     for edge, inward in ((edges[1:][is_long] - 1, -1), (edges[:-1][is_long], 1)):
         first, second, third = (ids[edge + inward * step] for step in range(3))
         is_known = np.isin(first, [id_ for id_ in options.pad_candidates if id_ is not None])
-        runs.append(first[(first == second) & (is_known | (second == third) | (third == options.end_of_text))])
-    values, counts = np.unique(np.concatenate(runs), return_counts=True)
+        is_run = (first == second) & (is_known | (second == third) | (third == options.end_of_text))
+        runs.append(first[is_run])
+        rows.append(np.flatnonzero(is_run))
+    found = np.concatenate(runs)
+    values, counts = np.unique(found, return_counts=True)
     if not len(counts) or counts.max() < (len(edges) - 1) / 10:
         return
     pad_id = values[counts.argmax()]
+    padded = len(np.unique(np.concatenate(rows)[found == pad_id]))
     if cure is None:
         cure = f"pass pad_id={pad_id}" if tokens.common_length() else "strip it, or give an `attention_mask` column"
     notice(
-        f"{counts.max():,} of the first {len(edges) - 1:,} rows begin or end with a run of the id {pad_id}, which is "
+        f"{padded:,} of the first {len(edges) - 1:,} rows begin or end with a run of the id {pad_id}, which is "
         f"served as text. If it is padding, {cure}"
     )
 

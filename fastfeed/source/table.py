@@ -12,6 +12,7 @@ from fastfeed.progress import progress
 from fastfeed.source import columns
 from fastfeed.source.arrays import Array
 from fastfeed.source.columns import Column, Columns
+from fastfeed.source.flat import Numbering
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,18 @@ class Windows:
     future: int
     stride: int
     offsets: np.ndarray  # int64 [series + 1], in time steps
+    times: np.ndarray | None = None  # of each step, where there is a time column
 
     @property
     def counts(self) -> np.ndarray:
         """The windows in each series."""
         return np.maximum((np.diff(self.offsets) - self.past - self.future) // self.stride + 1, 0)
+
+    @property
+    def shifts(self) -> np.ndarray:
+        """Window i, if it is in series s, starts at step `i * stride + shifts[s]`."""
+        counts = self.counts
+        return self.offsets[:-1] - (counts.cumsum() - counts) * self.stride
 
 
 @dataclass(frozen=True)
@@ -49,6 +57,7 @@ class Table:
     reason: str = "it is no table of token ids"  # why this is not language-model data
     takes: tuple[str, ...] = ()  # the arguments for documents, such as seq_len, that were applied to make it
     derived: tuple[str, ...] = ()  # columns that were made from the others, which a saved state need not match
+    numbering: Numbering | None = None  # of the samples
 
     @property
     def samples(self) -> int:

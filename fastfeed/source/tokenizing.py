@@ -136,6 +136,7 @@ def _as_encoder_rows(encoded: Iterable[_Encoded], options: ReadOptions) -> Itera
     before = framed[: framed.index(bare[0])]
     after = framed[len(before) + len(bare) :]
     context = tokenizer.model_max_length if tokenizer.model_max_length < 1 << 24 else ENCODER_CONTEXT
+    options.reading.used_options |= {"seq_len", "overflow"}
     room = (options.seq_len or context) - len(before) - len(after)
     if room < 1:
         raise ValueError(f"seq_len={options.seq_len} leaves no room beside the special tokens; raise it")

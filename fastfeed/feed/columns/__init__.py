@@ -11,14 +11,17 @@ from fastfeed.feed.columns.gather import ColumnGather
 from fastfeed.feed.columns.hint import targets_a_row
 from fastfeed.feed.columns.outputs import WindowStarts, load_outputs
 from fastfeed.feed.columns.roles import holds_ids, holds_labels, servable
+from fastfeed.feed.mixing import Mixing
 from fastfeed.feed.options import Options
-from fastfeed.feed.order import GroupedByLength, Shuffled
+from fastfeed.feed.order import GroupedByLength, Order
 from fastfeed.feed.pipeline import Filled, Pipeline
 from fastfeed.feed.schedule import Tail
-from fastfeed.feed.state import fingerprint_table
+from fastfeed.feed.state import fingerprint_mixture, fingerprint_table
 from fastfeed.notices import notice
+from fastfeed.source import stacking
 from fastfeed.source.flat import chunks
 from fastfeed.source.ids import check_ids
+from fastfeed.source.mix import Mixture
 from fastfeed.source.stamps import unchanged
 from fastfeed.source.table import Masking, Table
 
@@ -26,10 +29,21 @@ from fastfeed.source.table import Masking, Table
 class ColumnPipeline(Pipeline):
     tail = Tail.UNEVEN
 
-    def __init__(self, table: Table, options: Options) -> None:
+    def __init__(self, data: Table | Mixture[Table], options: Options, seed: int) -> None:
+        if isinstance(data, Mixture):
+            table = stacking.tables(data.sources)
+            parts = list(data.sources.values())
+            self.mixing = Mixing(tuple(data.sources), tuple(part.samples for part in parts), data.weights, seed)
+            self.fingerprint = fingerprint_mixture({name: fingerprint_table(t) for name, t in data.sources.items()})
+        else:
+            table = data
+            parts = [table]
+            self.fingerprint = fingerprint_table(table)
         _check(table, options)
         self.count = table.samples
-        self.fingerprint = fingerprint_table(table)
+        self.by_length = table.by_length
+        self.mask_probability = table.masking.probability if table.masking else None
+        self._numberings = [part.numbering for part in parts]
 
         table = servable(table, options.ignore_index)
         encodings = store.choose_encodings(table)
@@ -41,17 +55,32 @@ class ColumnPipeline(Pipeline):
         stamps = [stamp for column in table.columns.values() for stamp in column.maps]
         self._maps = tuple(dict.fromkeys(stamps)) if self.placement.staged else ()
 
-        self.order = Shuffled()
         ragged = {name: output.lengths for name, output in self._outputs.items() if output.lengths}
-        if table.by_length and ragged:
-            self.order = GroupedByLength(self.order, ragged.get(table.main_ragged) or next(iter(ragged.values())))
+        main_lengths = ragged.get(table.main_ragged) or next(iter(ragged.values()), None)
+        self._grouped_by = main_lengths if table.by_length else None
+        self.order = self._new_order()
         starts = WindowStarts.of(table.windows, device) if table.windows else None
         masker = _masker(table.masking, options.ignore_index, device) if table.masking else None
-        is_counted = options.device.type != "cpu" and not masker  # a CPU's loss counts by itself
+        is_counted = options.device.type != "cpu" and not (masker or starts)  # a CPU's loss counts by itself
         counts = targets_a_row(table.columns.get("labels"), options.ignore_index) if is_counted else None
         self.gather = ColumnGather(
-            self._outputs, table.positional, self.placement, starts, masker, counts, options.ignore_index
+            self._outputs,
+            table.positional,
+            self.placement,
+            starts,
+            masker,
+            counts,
+            options.ignore_index,
+            masks_by_position=self.mixing is not None,
         )
+
+    def _new_order(self) -> Order:
+        order = super()._new_order()
+        return GroupedByLength(order, self._grouped_by) if self._grouped_by else order
+
+    def _numbers(self, source: int, sample: int, in_source: int) -> list[int]:
+        numbering = self._numberings[source]
+        return [int(numbering.numbers[in_source]) if numbering else in_source]
 
     def fill(self, block: Block) -> Filled:
         if not self._maps:

@@ -39,7 +39,9 @@ class ColumnGather:
         masker: Masker | None = None,
         targets_a_row: np.ndarray | None = None,
         ignore_index: int = IGNORE_INDEX,
+        masks_by_position: bool = False,  # and not by sample, which a mixture may serve several times an epoch
     ) -> None:
+        self._masks_by_position = masks_by_position
         self._outputs = outputs
         self._positional = positional
         self._placement = placement
@@ -69,6 +71,7 @@ class ColumnGather:
         block = selection.block
         rows = self._starts(selection.samples) if self._starts else selection.samples
         widths = self._widths(selection)
+        drawn = selection.positions(self._placement) if self._masker and self._masks_by_position else selection
         buffers = {}
         labels = {}
         for name, output in self._outputs.items():
@@ -83,11 +86,11 @@ class ColumnGather:
                 labels["labels"] = torch.empty_like(out)
                 if on_device is None:
                     on_device = rows.new_full((block.steps,), output.field.length)
-                self._placement.run(MASK, out, labels["labels"], self._masker, rows, on_device, block.salt)
+                self._placement.run(MASK, out, labels["labels"], self._masker, drawn.samples, on_device, block.salt)
             buffers[name] = output.encoding.decode(out)
         known = {name: widths[output.lengths].on_host for name, output in self._served.items() if output.lengths}
         buffers |= labels
-        return Filled(block, buffers, known, self._hint(selection, buffers, known))
+        return Filled(block, buffers, known, self._hint(drawn, buffers, known))
 
     def _hint(
         self, selection: Selection, buffers: dict[Any, torch.Tensor], widths: dict[Any, list[int]]

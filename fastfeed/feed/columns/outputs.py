@@ -39,7 +39,7 @@ class WindowStarts:
     @staticmethod
     def of(windows: Windows, device: torch.device) -> "WindowStarts":
         ends = windows.counts.cumsum()
-        shifts = windows.offsets[:-1] - (ends - windows.counts) * windows.stride
+        shifts = windows.shifts
         return WindowStarts(torch.from_numpy(ends).to(device), torch.from_numpy(shifts).to(device), windows.stride)
 
     def __call__(self, windows: torch.Tensor) -> torch.Tensor:
@@ -72,7 +72,10 @@ def load_outputs(
         field = Field(values, ragged.on_device, item, longest, bias=encoding.bias, pad=pad)
         outputs[name] = Output(field, encoding, column.shape, ragged.lengths)
     if table.windows:
-        return _past_and_future(outputs[0], table.windows)
+        halves = {name: _past_and_future(output, table.windows) for name, output in outputs.items()}
+        if table.positional:
+            return halves[0]
+        return {f"{half}_{name}": halves[name][half] for half in ("past", "future") for name in halves}
     if (attended := roles.attended_column(table)) is not None:
         main = outputs[attended]
         ones = Field(None, main.field.offsets, item=1, length=main.field.length // main.field.item)

@@ -9,7 +9,7 @@ from fastfeed.backends.jit import compiled
 from fastfeed.backends.operands import Samples
 from fastfeed.feed.tokens import packing
 from fastfeed.progress import progress
-from fastfeed.source.flat import Tokens, offsets_of
+from fastfeed.source.flat import Stretches, Tokens, offsets_of
 
 MAX_SEQ_LEN = 1 << 24  # columns are int32, and a launch grid holds 65,535 runs of 1024
 
@@ -31,9 +31,8 @@ class Layout:
         self._pack = pack
         self.seq_len = seq_len
         self._is_stream = source.is_stream
-        if self._is_stream and pack:
-            raise ValueError("pack=True needs documents, and this is one stream; pass the eos_id that ends each one")
-        if self._is_stream and self._size <= self.seq_len:
+        self._numbering = source.numbering
+        if self._is_stream and self._size <= self.seq_len and not source.stretches:
             raise ValueError(
                 f"the stream has {self._size} tokens, and one sample of seq_len={self.seq_len} needs one more than "
                 "that; lower seq_len"
@@ -41,10 +40,27 @@ class Layout:
         evenly_spaced = self._is_stream or (source.width == self.seq_len and not pack)
         self._offsets = None if evenly_spaced else source.boundaries()
         self.leftover = (self._size - 1) % self.seq_len if self._is_stream else 0  # tokens that no sample reaches
+        self._stretches = source.stretches
+        if source.stretches:
+            self.leftover = self._size - _check_stretches(source.stretches, seq_len) * seq_len
+
+    def numbers(self, starts: np.ndarray) -> np.ndarray:
+        """The document, row or sample of a stream that each of these pieces is from, as the user counts them."""
+        if self._stretches:
+            stretch = self._stretches.offsets.searchsorted(starts, "right") - 1
+            starts = starts + self._stretches.starts[stretch] - self._stretches.offsets[stretch]
+        own = starts // self.seq_len if self._offsets is None else self._offsets.searchsorted(starts, "right") - 1
+        return self._numbering.numbers[own] if self._numbering else own
 
     def cut(self, seed: int) -> Samples:
         """The samples, with their tables on the host."""
         seq_len = self.seq_len
+        if self._stretches:
+            firsts, counts = _within(self._stretches, seq_len)
+            shifts = np.repeat(self._stretches.offsets[:-1] - self._stretches.starts, counts)
+            starts = ranges(firsts, counts) * seq_len + shifts
+            spans = np.full(len(starts), seq_len + 1, np.int32)
+            return Samples(len(starts), seq_len, starts=torch.from_numpy(starts), spans=torch.from_numpy(spans))
         if self._is_stream:
             return Samples((self._size - 1) // seq_len, seq_len, span=seq_len + 1)
         if self._offsets is None:
@@ -57,6 +73,36 @@ class Layout:
             return Samples(count, seq_len, starts=torch.from_numpy(starts), spans=torch.from_numpy(spans))
         with progress("planning the packs (the first time, this compiles for several seconds)"):
             return packs(packing.plan(starts, spans, seq_len, seed), seq_len)
+
+
+def _within(stretches: Stretches, seq_len: int) -> tuple[np.ndarray, np.ndarray]:
+    """The whole stream's samples that lie inside each stretch, targets and all: the first, and their count."""
+    firsts = -(-stretches.starts // seq_len)
+    ends = (stretches.starts + np.diff(stretches.offsets) - 1) // seq_len
+    return firsts, np.maximum(ends - firsts, 0)
+
+
+def _check_stretches(stretches: Stretches, seq_len: int) -> int:
+    count = int(_within(stretches, seq_len)[1].sum())
+    if not count:
+        raise ValueError(
+            f"this side of the split has blocks of up to {np.diff(stretches.offsets).max():,} tokens, and none holds a "
+            f"whole sample of seq_len={seq_len}; lower seq_len, or give this side more with held_out"
+        )
+    return count
+
+
+def stacked(parts: list[Samples], bases: np.ndarray, pack: bool) -> Samples:
+    """The samples of corpora that lie end to end, from `bases` on. Among packs, a stream's sample is a pack of one."""
+    seq_len = parts[0].seq_len
+    pieces = [pieces_of(part, np.arange(part.count)) for part in parts]
+    starts = np.concatenate([each.starts + base for each, base in zip(pieces, bases, strict=False)])
+    spans = np.concatenate([each.spans for each in pieces])
+    if not pack:
+        return Samples(len(starts), seq_len, starts=torch.from_numpy(starts), spans=torch.from_numpy(spans))
+    firsts = offsets_of(np.concatenate([each.counts for each in pieces]))
+    columns = [np.zeros(part.count, np.int32) if part.columns is None else part.columns.numpy() for part in parts]
+    return packs(packing.Plan(starts, spans, firsts, np.concatenate(columns)), seq_len)
 
 
 def packs(plan: packing.Plan, seq_len: int) -> Samples:

@@ -80,11 +80,19 @@ def _fill(
     chosen = samples.ravel()
     skip = int(-np.intp(out.ctypes.data) % LINE // 8)
     size = len(chosen) * seq_len  # of one output
+    row_starts = chosen * seq_len
+    row_spans = np.full(len(chosen), span)
+    if firsts is None:  # look them all up first, so that the cache misses overlap
+        for row in range(len(chosen)):
+            if starts is not None:
+                row_starts[row] = starts[chosen[row]]
+            if spans is not None:
+                row_spans[row] = spans[chosen[row]]
     for row in range(len(chosen)):
-        if starts is None:
+        if firsts is None:
             for coming in range(row + AHEAD if row else 0, min(row + AHEAD + 1, len(chosen))):
-                address = np.intp(tokens.ctypes.data) + chosen[coming] * seq_len * tokens.itemsize
-                for line in range(0, min(span * tokens.itemsize, PREFETCH_BYTES) + LINE, LINE):  # it starts mid-line
+                address = np.intp(tokens.ctypes.data) + row_starts[coming] * tokens.itemsize
+                for line in range(0, min(row_spans[coming] * tokens.itemsize, PREFETCH_BYTES) + LINE, LINE):
                     prefetch(address + line)
         sample = chosen[row]
         first_piece = sample

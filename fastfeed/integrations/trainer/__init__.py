@@ -76,6 +76,8 @@ class Trainer(transformers.Trainer):
         feed = feed.with_sampling(sampling._replace(batch_size=rows))
         if self._saved_order:
             resume.check_step_size(feed, self.args, self._saved_order, self._warn)
+            if "mixture" in self._saved_order:
+                feed = feed.with_past_weights(self._saved_order["mixture"])
         self.add_callback(resume.FollowTraining(feed))
         return feed
 

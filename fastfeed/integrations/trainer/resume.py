@@ -22,10 +22,16 @@ Record = dict[str, Any]
 class FollowTraining(TrainerCallback):
     def __init__(self, feed: FastFeed) -> None:
         self._feed = feed
+        self._is_mixture = "weights" in feed.state_dict()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """The record goes into the state's own file, so that no checkpoint is ever without it."""
         state.stateful_callbacks[RECORD] = _record(self._feed, args)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """A mixture's order depends on its earlier weights too, and those are in its state."""
+        if self._is_mixture:
+            state.stateful_callbacks[RECORD]["mixture"] = self._feed.state_dict()
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """On resuming, some versions of Trainer tell the epoch only to a loader that has no `set_epoch`."""

@@ -16,8 +16,8 @@ from fastfeed.source.chat import encoding, exports, layouts, records
 from fastfeed.source.chat.conversation import Account, Conversation
 from fastfeed.source.chat.encoding import Document
 from fastfeed.source.chat.template import Template
-from fastfeed.source.description import Description
-from fastfeed.source.flat import Tokens, offsets_of
+from fastfeed.source.description import Description, nesting
+from fastfeed.source.flat import Numbering, Tokens, offsets_of
 from fastfeed.source.options import ReadOptions
 from fastfeed.source.tokenizing import identity
 
@@ -27,6 +27,7 @@ EXPORT_ROW = 512  # tokens: some dozens of short turns
 EXPORT_FIT = 0.995  # of an export's exchanges fit the row that the commands choose, so that one essay does not set it
 
 
+@nesting
 def chats(data: Any, tokenizer: Any, *, me: str | None = None, gap_hours: float = GAP_HOURS) -> Description:
     """Conversations as documents in the tokenizer's chat template, of which only the answers are learnt.
 
@@ -57,7 +58,8 @@ class Chats(Description):
         template = Template(self.tokenizer, options.today)
         account = options.reading.chats = Account()
         given, are_exports = self._conversations(options)
-        answered = [conversation for conversation in given if conversation.learnt()]
+        options.reading.used_options |= {"seq_len", "overflow"}
+        answered = {number: conversation for number, conversation in enumerate(given) if conversation.learnt()}
         account.unanswered = len(given) - len(answered)
         if not answered:
             raise ValueError(
@@ -65,12 +67,14 @@ class Chats(Description):
                 "a turn of the assistant, or of `me`, that has text and comes after another turn"
             )
         with progress("tokenizing the conversations", len(answered)) as advance:
-            wholes = _encoded(template, answered, options.overflow is None, advance)
+            wholes = _encoded(template, list(answered.values()), options.overflow is None, advance)
         seq_len = options.seq_len or _row_length(wholes, options, are_exports)
         tokens = _joined(_fitted(template, answered, wholes, seq_len, options), options)
         _tell(account, template, seq_len)
         _name_unused_fields(options.reading.unused_fields)
-        return replace(tokens, seq_len=seq_len)
+        documents = np.diff([*account.first_documents, len(tokens.boundaries()) - 1])
+        numbering = Numbering(np.repeat(list(account.conversations), documents), np.array(list(answered)))
+        return replace(tokens, seq_len=seq_len, numbering=numbering)
 
     def _conversations(self, options: ReadOptions) -> tuple[list[Conversation], bool]:
         """And whether they all come from exports."""
@@ -127,7 +131,7 @@ def _row_length(wholes: list[list[Document]], options: ReadOptions, are_exports:
 
 def _fitted(
     template: Template,
-    conversations: list[Conversation],
+    conversations: dict[int, Conversation],
     wholes: list[list[Document]],
     seq_len: int,
     options: ReadOptions,
@@ -136,7 +140,7 @@ def _fitted(
     account = options.reading.chats
     assert account is not None
     count = 0
-    for conversation, whole in zip(conversations, wholes, strict=True):
+    for (number, conversation), whole in zip(conversations.items(), wholes, strict=True):
         parts: list[Document] = []
         for block in whole:
             fits = len(block.ids) <= seq_len or options.overflow is not None
@@ -144,7 +148,7 @@ def _fitted(
         parts = [part for part in parts if part.loss_mask.any()]
         if parts:
             account.cut += len(whole) > 1 or parts[0] is not whole[0]
-            account.conversations.append(conversation)
+            account.conversations[number] = conversation
             account.first_documents.append(count)
         count += len(parts)
         yield from parts

@@ -33,7 +33,7 @@ def _speaks(message: Message) -> bool:
 class Account:
     """For the commands, which report it and hold out whole conversations."""
 
-    conversations: list[Conversation] = field(default_factory=list)  # that gave a document
+    conversations: dict[int, Conversation] = field(default_factory=dict)  # that gave a document, by their numbers
     first_documents: list[int] = field(default_factory=list)  # of each of those
     unanswered: int = 0  # conversations with no answer to learn
     cut: int = 0  # conversations that were cut between turns

@@ -118,3 +118,21 @@ def test_a_skip_that_would_not_do_what_was_meant_is_named():
         feed.set_epoch(2)
     with pytest.raises(ValueError, match="steps=-1"):
         feed.skip(-1)
+
+
+def test_origins_counts_blank_records_across_shards(tokenizer, tmp_path):
+    shards = [["a", "", "bb", " "], ["ccc"], ["", "dddd"]]
+    for at, texts in enumerate(shards):
+        (tmp_path / f"{at}.jsonl").write_text("".join(f'{{"text": "{text}"}}\n' for text in texts))
+    texts = list(itertools.chain(*shards))
+    for data in (tmp_path, {"text": texts}):
+        feed = FastFeed(data, 4, tokenizer=tokenizer, shuffle=False, device="cpu")
+        assert [texts[origin.index] for [origin] in feed.origins(0)] == ["a", "bb", "ccc", "dddd"]
+
+
+def test_a_skip_that_a_loaded_state_undoes_is_named():
+    feed = FastFeed(numbered(23), 4, device="cpu")
+    state = feed.state_dict()
+    feed.skip(2)
+    with pytest.warns(UserWarning, match="undoes the skip"):
+        feed.load_state_dict(state)

@@ -312,3 +312,11 @@ def test_grouping_by_length_keeps_an_epochs_shares_and_changes_weights_only_betw
     )
     second.load_state_dict(first.state_dict())
     assert collections.Counter(numbers(second)) == {1: 50, 2: 150}
+
+
+def test_labels_that_stand_for_other_classes_are_refused():
+    datasets = pytest.importorskip("datasets")
+    table = datasets.Dataset.from_dict({"x": [0.5, 1.5], "label": [0, 1]})
+    sources = [table.cast_column("label", datasets.ClassLabel(names=names)) for names in (["no", "yes"], ["yes", "no"])]
+    with pytest.raises(ValueError, match="differs in its classes"):
+        FastFeed(mix(sources, [1, 1]), 2)

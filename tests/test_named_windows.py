@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastfeed import FastFeed, in_16_bits, windows
+from fastfeed import FastFeed, in_16_bits, mix, windows
 from tests.oracles import no_warnings
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*too short for a window")
@@ -122,3 +122,34 @@ def test_max_gap_bridges_weekends_and_rows_that_gaps_strand_are_counted():
 def test_bad_keys_and_times_are_refused_by_name(options, message):
     with pytest.raises(ValueError, match=message):
         windows({"x": [1, 2, 3, 4]}, 2, 1, **options)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_rounding_makes_no_gap(dtype):
+    table = {"time": np.arange(500, dtype=dtype) * dtype(0.1), "x": range(500)}
+    assert len(spans(windows(table, 2, 1, time="time", max_gap=0.1))) == 498
+
+
+def test_summer_time_makes_no_gap_between_days():
+    days = [datetime.datetime(2024, 10, day, tzinfo=zoneinfo.ZoneInfo("Europe/Rome")) for day in (26, 27, 28, 30)]
+    data = windows({"day": days, "x": range(4)}, 1, 1, time="day", max_gap=datetime.timedelta(days=1))
+    assert spans(data) == [[0, 1], [1, 2]]
+
+
+def test_times_in_an_index_are_named_if_they_would_matter():
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame({"x": np.arange(6.0)}, pandas.date_range("2024-01-01", periods=6))
+    with no_warnings():
+        windows(frame, 1, 1)
+    for uneven in (frame.iloc[::-1], frame.drop(frame.index[2])):
+        with pytest.warns(UserWarning, match="time=df.index"):
+            windows(uneven, 1, 1)
+
+
+def test_tables_served_as_one_array_must_agree_on_their_columns():
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame({"a": np.arange(6.0), "b": np.arange(6.0)})
+    with pytest.warns(UserWarning, match="matched by position"):
+        windows([frame, frame[["b", "a"]]], 1, 1)
+    with pytest.raises(ValueError, match="give them in one order"):
+        FastFeed(mix([windows(frame, 1, 1), windows(frame[["b", "a"]], 1, 1)], [1, 1]), 2)

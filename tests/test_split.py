@@ -229,3 +229,13 @@ def test_a_bad_id_is_named_by_its_place_in_the_whole():
     rows[17, 2] = 999
     with pytest.raises(ValueError, match="token 999 at row 17, column 2"):
         [FastFeed(side, 1, vocab_size=50) for side in split(rows, 0.5)]
+
+
+def test_a_share_of_documents_that_is_another_share_of_tokens_is_named():
+    with pytest.warns(UserWarning, match=r"takes 1 of 3 documents, which hold \d+"):
+        FastFeed(split([[1] * 900, [2] * 800, [3] * 700], 0.05)[1], 1, device="cpu")
+
+
+def test_a_split_that_was_not_unpacked_is_refused():
+    with pytest.raises(TypeError, match="unpack a split"):
+        FastFeed(split(numbered(20)), 2)

@@ -69,6 +69,7 @@ def _run(given: dict[str, Any], device: torch.device, folder: RunFolder, ranks: 
     folder.begin(settings, tokenizer, ranks.on_first(checksum))
     with report.Display(shown=ranks.rank == 0) as display:
         display.say(f"{_headline(settings, model, device)}\n{feed}")
+        display.say(f"validating on {len(parts[1].ids):,} held-out tokens")
         if given["resume"] and not folder.has_checkpoint:
             display.say(f"{folder.path} holds no checkpoint yet, so the run starts from the beginning")
         outcome = loop.train(model, feed, validation_feed, settings, folder, display, ranks)

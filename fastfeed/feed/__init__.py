@@ -210,6 +210,10 @@ class FastFeed:
             )
         if pipeline is not self._pipeline:
             self._use(pipeline)
+        cursor = self._cursor
+        has_skipped = cursor.skipped_from is not None and not cursor.started
+        if has_skipped and (cursor.epoch, cursor.position) != (saved.epoch, saved.position):
+            notice("load_state_dict undoes the skip() before it; load the state first, and then skip")
         self._seed = saved.seed
         self._cursor = Cursor(saved.epoch, saved.position)
         self._restored = saved.epoch, saved.position

@@ -16,7 +16,7 @@ from fastfeed.source import arrays, columns, documents, files, language, paths, 
 from fastfeed.source.chat.builder import chats
 from fastfeed.source.chat.records import Kind, kind_of
 from fastfeed.source.columns import Column, Columns
-from fastfeed.source.description import Description
+from fastfeed.source.description import Composite, Description
 from fastfeed.source.flat import Tokens
 from fastfeed.source.options import ReadOptions
 from fastfeed.source.passages import name_unused_fields, passages_of, text_columns
@@ -71,6 +71,11 @@ def load(data: Any, options: ReadOptions) -> Tokens | Table | Columns:
     """`data` as arrays, before it is told whether a table is language-model data."""
     if isinstance(data, Description):
         return data.read(options)
+    if isinstance(data, list | tuple) and data and isinstance(data[0], Description | Composite):
+        raise TypeError(
+            f"tokens is a {type(data).__name__} of sources; unpack a split, as in `train, held_out = split(data)`, "
+            "and join sources with mix(sources, weights)"
+        )
     if _is(data, "datasets.arrow_dataset", "Column"):  # lazy, and slow to index
         data = list(data)
     if not is_paths_or_text(data):

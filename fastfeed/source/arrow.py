@@ -47,6 +47,9 @@ def from_dataset(dataset: Any) -> Columns:
     shown = None if dataset.format["output_all_columns"] else dataset.format["columns"]
     maps = tuple(Stamp(file["filename"]) for file in dataset.cache_files if os.path.exists(file["filename"]))
     table = _as_selected(dataset, shown, bool(dataset.cache_files), maps)
+    for name, column in table.items():
+        if isinstance(column, Column) and (classes := getattr(dataset.features.get(name), "names", None)):
+            table[name] = replace(column, classes=tuple(classes))
     if dataset.format["type"] == "torch":  # that format rounds floats to 32 bits, unless it names a dtype
         stated = dataset.format["format_kwargs"].get("dtype")
         for name, column in table.items():

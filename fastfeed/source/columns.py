@@ -25,6 +25,7 @@ class Column:
     offsets: np.ndarray | None = None
     on_disk: bool = False
     maps: tuple[Stamp, ...] = ()  # of the files that it reads through memory maps
+    classes: tuple[str, ...] | None = None  # what its numbers stand for, where a Dataset says so
 
     @property
     def width(self) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 
 from fastfeed.notices import notice
 from fastfeed.source import flat, padding
-from fastfeed.source.flat import CONTEXT, Sliceable, Tokens, chunks, joined, joined_offsets
+from fastfeed.source.flat import CONTEXT, Numbering, Sliceable, Tokens, chunks, joined, joined_offsets
 from fastfeed.source.options import ReadOptions
 from fastfeed.source.revisions import Revision
 
@@ -122,4 +122,7 @@ def join(shards: Sequence[Tokens]) -> Tokens:
     if all(shard.offsets is None and shard.width == shards[0].width for shard in shards):
         return replace(whole, width=shards[0].width)
     offsets = joined_offsets([shard.boundaries() for shard in shards])
-    return replace(whole, offsets=offsets, seq_len=max(shard.row_length() for shard in shards))
+    numbering = None
+    if any(shard.numbering for shard in shards):
+        numbering = Numbering.joined([each.numbering or Numbering.plain(len(each.boundaries()) - 1) for each in shards])
+    return replace(whole, offsets=offsets, seq_len=max(shard.row_length() for shard in shards), numbering=numbering)

@@ -207,11 +207,19 @@ class Numbering(NamedTuple):
 
     numbers: np.ndarray
     units: np.ndarray  # ascending: the numbers that a split chooses among, even those that no row length left room for
+    given: int = 0  # how many records there were, blank ones included. The next shard's numbers go on from there
 
     @staticmethod
     def plain(count: int) -> "Numbering":
         numbers = np.arange(count)
-        return Numbering(numbers, numbers)
+        return Numbering(numbers, numbers, count)
+
+    @staticmethod
+    def joined(shards: Sequence["Numbering"]) -> "Numbering":
+        firsts = offsets_of([shard.given or shard.units[-1] + 1 for shard in shards])
+        pairs = list(zip(shards, firsts, strict=False))
+        numbers = np.concatenate([shard.numbers + first for shard, first in pairs])
+        return Numbering(numbers, np.concatenate([shard.units + first for shard, first in pairs]), int(firsts[-1]))
 
 
 class Stretches(NamedTuple):
@@ -272,8 +280,8 @@ class Tokens:
     def cut_at(self, offsets: np.ndarray) -> "Tokens":
         """The same tokens as smaller documents, each with the number of the one that it starts in."""
         edges = self.boundaries()
-        numbers, units = self.numbering or Numbering.plain(len(edges) - 1)
-        numbering = Numbering(numbers[edges.searchsorted(offsets[:-1], "right") - 1], units)
+        own = self.numbering or Numbering.plain(len(edges) - 1)
+        numbering = own._replace(numbers=own.numbers[edges.searchsorted(offsets[:-1], "right") - 1])
         seq_len = self.row_length()
         return replace(self, width=None, offsets=offsets, seq_len=seq_len, numbering=numbering, locate=self.place)
 

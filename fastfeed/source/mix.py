@@ -83,9 +83,9 @@ class Mixture(Generic[Data]):
 
 @dataclass(frozen=True, eq=False)
 class Mix(Composite):
-    sources: dict[Name, Any]
+    sources: dict[Name, Any] = field(repr=False)
     weights: tuple[float, ...] | None
-    _shared: dict[Name, SharedRead[Tokens | Table]] = field(default_factory=dict)
+    _shared: dict[Name, SharedRead[Tokens | Table]] = field(default_factory=dict, repr=False)
 
     def through(self, call: Call) -> "Mix":
         built = {}

@@ -14,6 +14,7 @@ from fastfeed.source.flat import Numbering, Stretches, Tokens, offsets_of, place
 from fastfeed.source.table import Table, Windows
 
 BLOCK_SCALE = 1024  # tokens: a stream's held-out side is n blocks of about n times this, so both grow with it
+LOPSIDED = 5  # times the odds that were asked for: a held-out share of the tokens this far off is reported
 
 Data = TypeVar("Data", bound=Tokens | Table, covariant=True)
 
@@ -42,8 +43,21 @@ def of_tokens(tokens: Tokens, held_out: float, seed: int) -> Partition[Tokens]:
     if tokens.is_stream or (len(edges) == 2 and tokens.loss_mask is None):
         return by_blocks(tokens, held_out, seed)
     is_held, sides, units = _choose(tokens.numbering or Numbering.plain(len(edges) - 1), held_out, seed)
+    if isinstance(held_out, float):
+        _warn_if_lopsided(np.diff(edges), is_held, held_out)
     train = _pieces(tokens, edges, ~is_held, sides[0])
     return Partition(train, _pieces(tokens, edges, is_held, sides[1]), units)
+
+
+def _warn_if_lopsided(lengths: np.ndarray, is_held: np.ndarray, share: float) -> None:
+    held = lengths[is_held].sum() / lengths.sum()
+    found = held * (1 - share)
+    asked = share * (1 - held)
+    if not asked / LOPSIDED <= found <= asked * LOPSIDED:
+        notice(
+            f"held_out={share} takes {is_held.sum():,} of {len(lengths):,} documents, which hold {held:.1%} of the "
+            "tokens; if they are long files, split(mix(files, weights)) holds out blocks of each, or pass a count"
+        )
 
 
 def _count(held_out: float, total: int, what: str) -> int:
@@ -64,7 +78,7 @@ def _hashes(numbers: np.ndarray, seed: int) -> np.ndarray:
 
 def _choose(numbering: Numbering, held_out: float, seed: int) -> tuple[np.ndarray, list[Numbering], str]:
     """Which documents or rows are held out: those whose numbers have the lowest hashes. And each side's numbering."""
-    numbers, units = numbering
+    numbers, units, _ = numbering
     keys = numbers
     choices = units
     what = "documents or rows"

@@ -21,6 +21,7 @@ class Passage(NamedTuple):
     text: str
     ends: bool = True  # its document
     prompt: int | None = None  # how many characters, from the first, are read but not learnt
+    record: int = 0  # its number among the records, blank ones included
 
 
 def text_columns(names: Iterable[Any], column: str | None) -> list[Any]:
@@ -38,7 +39,8 @@ def passages_of(records: Iterable[tuple[str, Any]], options: ReadOptions) -> Ite
     """One document for each (place, record) that is not blank. The fields that are not read are counted."""
     column = options.column
     lone = None  # the field of records that have only one, whatever its name
-    for place, record in records:
+    for at, (place, record) in enumerate(records):
+        options.reading.records = at + 1
         texts = [record]
         if isinstance(record, Mapping):
             if lone is None:
@@ -59,12 +61,12 @@ def passages_of(records: Iterable[tuple[str, Any]], options: ReadOptions) -> Ite
             continue
         *prompts, answer = texts
         if not prompts:
-            yield Passage(answer)
+            yield Passage(answer, record=at)
         elif options.as_released:
-            yield Passage(prompts[0], ends=False, prompt=len(prompts[0]))
-            yield Passage(answer)
+            yield Passage(prompts[0], ends=False, prompt=len(prompts[0]), record=at)
+            yield Passage(answer, record=at)
         else:
-            yield Passage(prompts[0] + answer, prompt=len(prompts[0]))
+            yield Passage(prompts[0] + answer, prompt=len(prompts[0]), record=at)
 
 
 def name_unused_fields(options: ReadOptions) -> None:
@@ -93,9 +95,9 @@ def in_pieces(passages: Iterable[Passage]) -> Iterator[Passage]:
             size = cut_point(text[start : start + PIECE]) or cut_point(text[start : start + LONGEST_WORD])
             if not 0 < size < len(text) - start:
                 break
-            yield Passage(text[start : start + size], False, _rest_of(passage.prompt, start))
+            yield Passage(text[start : start + size], False, _rest_of(passage.prompt, start), passage.record)
             start += size
-        yield Passage(text[start:], passage.ends, _rest_of(passage.prompt, start)) if start else passage
+        yield passage._replace(text=text[start:], prompt=_rest_of(passage.prompt, start)) if start else passage
 
 
 def _rest_of(prompt: int | None, start: int) -> int | None:

@@ -24,6 +24,7 @@ MAYBE_HELD_OUT = re.compile(r"(?<![a-z])(eval|evaluation|held_?out|holdout)(?![a
 LITTER = re.compile(rf"\.DS_Store|\.git\w*|__pycache__|dataset_dict\.json|{re.escape(PARTIAL)}.*")  # never data
 SIDE_FILES = (".index", ".loss", ".metadata")  # datatrove's, which are read with the shard that they are named for
 LOOKED_AT = 64  # strings, to tell paths from text
+LONGEST_NAME = 255  # bytes, of a file or a folder
 NAMED = 30  # files in one warning
 
 AS_TEXT = "If it is text, pass it as a column: {'text': [...]}"
@@ -55,6 +56,8 @@ def shards(paths: Sequence[str | os.PathLike[str]], options: ReadOptions) -> lis
     for path in paths:
         if path == "":
             raise ValueError("the path is empty; pass a file or a folder, or text with a tokenizer")
+        if isinstance(path, str) and max(len(os.fsencode(name)) for name in path.split(os.sep)) > LONGEST_NAME:
+            raise FileNotFoundError(f"{path[:40]!r}... is too long for a path; if it is text, pass tokenizer=")
         try:
             expanded = _expand(Path(path).expanduser(), skipped, ())
         except FileNotFoundError as error:

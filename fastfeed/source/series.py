@@ -18,20 +18,28 @@ from fastfeed.source.table import Table, Windows
 def from_series(series: Any, past: int, future: int, stride: int, groups: Any, time: Any, max_gap: Any) -> Table:
     if isinstance(series, str | os.PathLike):
         raise TypeError("windows() takes arrays or a table, and no path; read it first, as with pandas.read_csv")
+    if hasattr(series, "ngroups"):
+        raise TypeError("windows() takes no groupby; pass the DataFrame, and its keys as groups=")
     if max_gap is not None and time is None:
         raise ValueError("max_gap needs to know when each row is; pass time= too")
     if isinstance(series, Sequence) and len(series) > 0 and np.ndim(series[0]) > 0:
         if groups is not None or time is not None:
             raise ValueError("`groups` and `time` are for one array or table of many series; a list of series has none")
+        layouts = list(dict.fromkeys(tuple(names) for names in map(_names, series) if names))
+        if len(layouts) > 1:
+            notice(f"the series' columns are matched by position, and differ: {layouts[:2]}; give them in one order")
+        for each in series:
+            _check_index(each, {})
         column = _column("series", series)
         offsets = offsets_of([len(each) for each in series])
         column = replace(column.as_ragged(), rows=int(offsets[-1]), offsets=None)
-        return _checked(Table({0: column}, positional=True), Windows(past, future, stride, offsets))
+        return _checked(Table({0: column}, positional=True), Windows(past, future, stride, offsets, None, *layouts[:1]))
 
     names = _names(series)
     group_names = _group_names(groups, series, names)
     has_names = isinstance(series, Mapping) or hasattr(series, "with_format") or group_names or time is not None
-    if names is not None and has_names:  # a DataFrame that names nothing is one array, as in the first release
+    is_named = names is not None and bool(has_names)  # a DataFrame that names nothing is one array
+    if names is not None and is_named:
         values = _values(series, names)
     else:
         values = {0: series if isinstance(series, Array) else np.asarray(series)}
@@ -42,13 +50,14 @@ def from_series(series: Any, past: int, future: int, stride: int, groups: Any, t
     if isinstance(time, str):
         time = _take(values, time, "time")
 
+    if time is None:
+        _check_index(series, keys)
     line = timeline.arrange(rows, keys, time, max_gap)
     if line.order is not None:
         values = {name: _reordered(column, line.order) for name, column in values.items()}
-    table = (
-        Table(_served(values)) if names is not None and has_names else Table({0: _column("series", values[0])}, True)
-    )
-    table = _checked(table, Windows(past, future, stride, line.offsets, line.times))
+    table = Table(_served(values)) if is_named else Table({0: _column("series", values[0])}, positional=True)
+    features = tuple(names) if names and not is_named else None
+    table = _checked(table, Windows(past, future, stride, line.offsets, line.times, features))
     lengths = np.diff(line.offsets)
     if line.gaps and (lost := int(lengths[lengths < past + future].sum())):
         notice(
@@ -56,6 +65,22 @@ def from_series(series: Any, past: int, future: int, stride: int, groups: Any, t
             "fill the gaps, or pass max_gap if steps that far apart count as neighbours"
         )
     return table
+
+
+def _check_index(series: Any, keys: dict[str, Any]) -> None:
+    """pandas keeps times in the index, which counts only if it is passed as `time`."""
+    index: Any = getattr(series, "index", None)
+    if getattr(getattr(index, "dtype", None), "kind", None) != "M":
+        return
+    try:
+        line = timeline.arrange(len(index), keys, index, None)
+        is_regular = not line.gaps and np.array_equal(line.order, timeline.arrange(len(index), keys, None, None).order)  # type: ignore[arg-type]
+    except ValueError:
+        is_regular = False
+    if not is_regular:
+        notice(
+            "the index's times have gaps or repeats, or are out of order, and windows ignore them; pass time=df.index"
+        )
 
 
 def _names(series: Any) -> list[Any] | None:
@@ -78,7 +103,7 @@ def _group_names(groups: Any, table: Any, names: list[Any] | None) -> list[str]:
 def _values(table: Any, names: list[Any]) -> dict[Any, Any]:
     if hasattr(table, "with_format"):  # a Dataset, whose own format would turn every number into a Python one
         table = table.with_format("arrow")[:]
-    return {name: table[name] for name in names}
+    return {name: table[name] for name in names if name != "__index_level_0__"}  # pandas' row numbers
 
 
 def _rows(values: dict[Any, Any]) -> int:

@@ -39,12 +39,12 @@ def split(data: Any, held_out: float = 0.05, *, seed: int = 0) -> tuple[Any, Any
 
 @dataclass(frozen=True, eq=False)
 class Split:
-    data: Any
+    data: Any = field(repr=False)
     held_out: float
     seed: int
     units: list[str] = field(default_factory=list)  # what the first reading chose among
-    _shared: SharedRead[tuple[Tokens | Table, Tokens | Table]] = field(default_factory=SharedRead)
-    _built: list[tuple[Call, "Split"]] = field(default_factory=list)
+    _shared: SharedRead[tuple[Tokens | Table, Tokens | Table]] = field(default_factory=SharedRead, repr=False)
+    _built: list[tuple[Call, "Split"]] = field(default_factory=list, repr=False)
 
     def read(self, options: ReadOptions) -> tuple[Tokens | Table, Tokens | Table]:
         return self._shared.get(options, self._partition)

@@ -44,10 +44,11 @@ def tables(sources: dict[Name, Table]) -> Table:
                 raise ValueError(f"{what}: {found[first]} in source {first!r}, and {value} in source {name!r}; {cure}")
 
     same("the columns differ", lambda table: sorted(map(str, table.columns)), "give every source the same")
+    same("the columns differ", lambda table: table.windows and table.windows.features, "give them in one order")
     same("the builders differ", _builders, "put the builder around the whole mix")
     first, *_ = parts = list(sources.values())
     for name in first.columns:
-        for trait, of in (("type", _kind), ("shape", _dense_shape)):
+        for trait, of in (("type", _kind), ("shape", _dense_shape), ("its classes", _classes)):
             same(f"column {name!r} differs in {trait}", functools.partial(of, name), "convert one")
     stacked: dict[Any, Any] = columns.join([dict(table.columns) for table in parts])
     on_disk = any(column.on_disk for table in parts for column in table.columns.values())
@@ -79,6 +80,10 @@ def _kind(name: Any, table: Table) -> Any:
     """Integers of different widths are served as int64."""
     dtype = table.columns[name].dtype
     return dtype if dtype.is_floating_point or dtype.is_complex or str(dtype) == "torch.bool" else "integers"
+
+
+def _classes(name: Any, table: Table) -> tuple[str, ...] | None:
+    return table.columns[name].classes
 
 
 def _dense_shape(name: Any, table: Table) -> list[int] | None:

@@ -31,6 +31,7 @@ class Windows:
     stride: int
     offsets: np.ndarray  # int64 [series + 1], in time steps
     times: np.ndarray | None = None  # of each step, where there is a time column
+    features: tuple[Any, ...] | None = None  # the columns of a table that is served as one array
 
     @property
     def counts(self) -> np.ndarray:

@@ -9,6 +9,7 @@ import numpy as np
 from fastfeed.source.arrays import to_numpy
 
 GAP = 1.5  # of the smallest step: above what months and summer time differ by, and below one missing step
+HOUR = np.timedelta64(1, "h")
 
 
 class Timeline(NamedTuple):
@@ -32,7 +33,7 @@ def arrange(rows: int, keys: dict[str, Any], time: Any, max_gap: Any) -> Timelin
     is_gap = np.zeros_like(goes_on)
     if times is not None:
         times = times[order]
-        is_gap = _gaps(np.diff(times), goes_on, order, max_gap)
+        is_gap = _gaps(times, goes_on, order, max_gap)
     offsets = np.concatenate([[0], np.flatnonzero(~goes_on | is_gap) + 1, [rows]])
     return Timeline(order if (np.diff(order) < 0).any() else None, offsets, times, int(is_gap.sum()))
 
@@ -40,9 +41,8 @@ def arrange(rows: int, keys: dict[str, Any], time: Any, max_gap: Any) -> Timelin
 def _filled(name: str, given: Any, rows: int) -> np.ndarray:
     values = to_numpy(given)
     if values.shape != (rows,):
-        raise ValueError(
-            f"{name} has shape {values.shape}; it needs one {'time' if name == 'time' else 'name'} for each of the {rows} rows"
-        )
+        what = "time" if name == "time" else "name"
+        raise ValueError(f"{name} has shape {values.shape}; it needs one {what} for each of the {rows} rows")
     return values
 
 
@@ -55,7 +55,7 @@ def _ranks(values: np.ndarray) -> np.ndarray:
 
 
 def _as_times(given: Any, rows: int) -> np.ndarray:
-    """int64, float64 or datetime64."""
+    """int64, floats or datetime64."""
     times = _filled("time", given, rows)
     if times.dtype.kind in "OUS":
         try:
@@ -70,7 +70,7 @@ def _as_times(given: Any, rows: int) -> np.ndarray:
         raise ValueError(f"time is missing in {missing.size:,} row(s), first row {missing[0]}; drop or mend them")
     if times.dtype.kind in "Mm":
         return times.astype("datetime64[D]") if times.dtype in ("datetime64[M]", "datetime64[Y]") else times
-    return times.astype(np.float64 if times.dtype.kind == "f" else np.int64)
+    return times if times.dtype.kind == "f" else times.astype(np.int64)
 
 
 def _as_datetime(value: Any) -> Any:
@@ -84,15 +84,25 @@ def _as_datetime(value: Any) -> Any:
     return value.astimezone(datetime.UTC).replace(tzinfo=None) if has_zone else value  # type: ignore[attr-defined]
 
 
-def _gaps(steps: np.ndarray, goes_on: np.ndarray, order: np.ndarray, max_gap: Any) -> np.ndarray:
+def _gaps(times: np.ndarray, goes_on: np.ndarray, order: np.ndarray, max_gap: Any) -> np.ndarray:
+    steps = np.diff(times)
     if (repeats := np.flatnonzero(goes_on & (steps.astype(np.float64) == 0))).size:
         raise ValueError(
             f"rows {order[repeats[0]]} and {order[repeats[0] + 1]} are of one series and one time "
             f"({repeats.size:,} such pairs); name every column that tells series apart in groups=, or drop one row"
         )
     if max_gap is not None:
-        return goes_on & (steps > _as_step(max_gap, steps.dtype))
+        return goes_on & (steps > _as_step(max_gap, steps.dtype) + _slack(times, steps[goes_on]))
     return goes_on & (steps / steps[goes_on].min() >= GAP) if goes_on.any() else goes_on
+
+
+def _slack(times: np.ndarray, steps: np.ndarray) -> Any:
+    """How much longer than `max_gap` a regular step can be: by rounding, or for whole days by summer time's hour."""
+    if times.dtype.kind == "f":
+        return 2 * np.spacing(np.abs(times).max())
+    if times.dtype.kind == "M" and len(steps) and steps.min() >= 23 * HOUR:
+        return HOUR
+    return np.zeros((), steps.dtype)
 
 
 def _as_step(max_gap: Any, dtype: np.dtype) -> Any:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastfeed.notices import notice
-from fastfeed.source.flat import CONTEXT, Tokens
+from fastfeed.source.flat import CONTEXT, Numbering, Tokens
 from fastfeed.source.options import ReadOptions
 from fastfeed.source.passages import Passage, in_pieces
 from fastfeed.source.revisions import Revision
@@ -62,6 +62,14 @@ def tokenize(passages: Iterable[Passage], options: ReadOptions) -> Tokens:
     tokens: list[int] = []
     flags = bytearray()
     has_prompts = False
+    options.reading.records = 1  # plain text, until `passages_of` says otherwise
+    with_text = array("q")  # the numbers of the records that are not blank
+    numbers = array("q")  # those of the documents' records
+
+    def noted(passage: Passage) -> Passage:
+        if passage.ends:
+            with_text.append(passage.record)
+        return passage
 
     def flush() -> None:
         ids.extend(tokens)
@@ -69,23 +77,27 @@ def tokenize(passages: Iterable[Passage], options: ReadOptions) -> Tokens:
         tokens.clear()
         flags.clear()
 
-    for passage, body, prompt_tokens in frame(_encode(passages, options), options):
+    for passage, body, prompt_tokens in frame(_encode(map(noted, passages), options), options):
         tokens += body
         flags += bytes(prompt_tokens) + b"\1" * (len(body) - prompt_tokens)
         has_prompts = has_prompts or prompt_tokens > 0
         if passage.ends:
             offsets.append(ids.count - first + len(tokens))
+            numbers.append(passage.record)
         if len(tokens) >= BATCH_CHARACTERS:
             flush()
     flush()
     if len(offsets) == 1:
         raise ValueError("no text is left to serve; raise seq_len, or leave out overflow='drop'")
+    records = options.reading.records
+    is_one_for_one = len(numbers) == records and numbers == with_text
     documents = Tokens(
         ids.since(first),
         offsets=np.array(offsets),
         loss_mask=loss_mask.since(first) if has_prompts else None,
         on_disk=True,
         tokenizer=identity(tokenizer),
+        numbering=None if is_one_for_one else Numbering(np.array(numbers), np.array(with_text), records),
     )
     return limited(documents, tokenizer.model_max_length)
 
@@ -158,7 +170,7 @@ def _as_encoder_rows(encoded: Iterable[_Encoded], options: ReadOptions) -> Itera
         if is_long and options.overflow in ("truncate", "drop"):
             starts = starts[: options.overflow == "truncate" and not was_long]
         for start in starts:
-            yield _Encoded(Passage(""), before + waiting[start : start + room] + after, 0)
+            yield _Encoded(Passage("", record=passage.record), before + waiting[start : start + room] + after, 0)
         del waiting[:ready]
         begins = passage.ends
         is_long = is_long and not passage.ends

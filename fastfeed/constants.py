@@ -1,4 +1,4 @@
-"""Numbers that every backend shares. Saved feed states depend on all but the last two, so they can never change."""
+"""Numbers that every backend shares. Saved feed states depend on those before SLOT_ALIGN, which can never change."""
 
 IGNORE_INDEX = -100  # the label of a token that is not learnt, as in torch and transformers
 
@@ -20,3 +20,5 @@ RANDOM_SHARE = 1
 SLOT_ALIGN = 16  # values: each batch of a column starts on a 16-byte boundary, so that stores can be 128 bits wide
 
 NEGLIGIBLE = -1e4  # a logit this far below the largest has a probability of 0. It stands for -inf, since 0 * inf is NaN
+
+DROPOUT_BITS = 24  # as in a uniform float32

@@ -11,7 +11,7 @@ import transformers
 
 from fastfeed import FastFeed, fuse
 from tests import toys
-from tests.oracles import error
+from tests.oracles import error, swapped_layers_on_the_cpu
 from tests.processes import ROOT
 
 TOLERANCE = 1e-5
@@ -24,6 +24,7 @@ class Entry(NamedTuple):
     note: str = ""
     error: float = 0.0
     packing: str = ""  # for a causal model: "apart", "refused" or "WRONG"
+    has_kernels: bool = False  # in any of its layers
 
 
 def step(model, arguments):
@@ -65,13 +66,17 @@ def examine(name, **overrides):
     with warnings.catch_warnings(record=True) as caught, torch.profiler.profile() as profile:
         warnings.simplefilter("always")
         actual = [step(copy.deepcopy(model), calls[1]), step(model, calls[0])][::-1]
-    worst = max(error(*pair) for results in zip(actual, expected, strict=True) for pair in zip(*results, strict=True))
+        with swapped_layers_on_the_cpu():
+            actual += [step(copy.deepcopy(model), arguments) for arguments in calls]
+    worst = max(
+        error(*pair) for results in zip(actual, 2 * expected, strict=True) for pair in zip(*results, strict=True)
+    )
     said_so = any("gained nothing" in str(warning.message) for warning in caught)
     is_fused = not said_so and any(event.name.startswith("fastfeed::linear") for event in profile.events())
     note = next(line for line in repr(model).splitlines() if "fastfeed loss" in line).split(": ", 1)[1]
     head = "WRONG" if not (worst <= TOLERANCE and (is_fused or said_so)) else "fused" if is_fused else "stock"
     is_causal = name in toys.KINDS["causal"].values() and not stock.config.is_encoder_decoder
-    return Entry(head, note, worst, _packing(stock) if is_causal else "")
+    return Entry(head, note, worst, _packing(stock) if is_causal else "", "kernels for" in repr(model))
 
 
 @torch.no_grad()
@@ -91,19 +96,21 @@ def page(entries):
         "",
         "Every class in the three auto mappings, built at toy size with random weights, and held against its stock "
         f"self on a CPU in fp32, with transformers {transformers.__version__}. Loss and gradients must agree to "
-        f"{TOLERANCE:.0e}, with and without padding; the largest error was {largest:.1e}. A packed loss must equal "
+        f"{TOLERANCE:.0e}, with and without padding, and with the swapped layers running their kernels' references "
+        f"as well as not; the largest error was {largest:.1e}. A packed loss must equal "
         "that of the documents one by one, or be refused. `python -m tests.census` writes this page, and CI runs the "
         "classes in `tests/test_census.py`.",
         "",
-        "| Mapping | Classes | Built | Fused head | Exact, with a warning | Refused | Wrong |",
-        "| --- | --- | --- | --- | --- | --- | --- |",
+        "| Mapping | Classes | Built | Fused head | Exact, with a warning | Refused | Wrong | Layers swapped |",
+        "| --- | --- | --- | --- | --- | --- | --- | --- |",
     ]
     for kind, mapping in toys.KINDS.items():
         heads = [entries[name].head for name in set(mapping.values())]
         built = len(heads) - heads.count("not built")
         wrong = sum("WRONG" in entries[name].head + entries[name].packing for name in set(mapping.values()))
+        swapped = sum(entries[name].has_kernels for name in set(mapping.values()))
         fused = f"{heads.count('fused')} ({heads.count('fused') / built:.0%})"
-        counts = [len(heads), built, fused, *map(heads.count, ("stock", "refused")), wrong]
+        counts = [len(heads), built, fused, *map(heads.count, ("stock", "refused")), wrong, swapped]
         lines.append(f"| {kind} | {' | '.join(map(str, counts))} |")
 
     groups = {

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import warnings
 from fractions import Fraction
+from unittest import mock
 
 import torch
 
@@ -158,3 +159,12 @@ def no_waits(device=None):
         yield
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@contextlib.contextmanager
+def swapped_layers_on_the_cpu():
+    """They run as they do on a card, with each kernel's reference in its place."""
+    from fastfeed.models.ops import running
+
+    with mock.patch.multiple(running, suits=lambda device: True, is_trusted=lambda kernel, device: True):
+        yield

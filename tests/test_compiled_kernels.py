@@ -8,10 +8,23 @@ import torch
 
 pytest.importorskip("triton")
 
-from fastfeed.backends.operands import BatchFormat, Blend, Block, Corpus, Field, LossOptions, Masker, Samples
+from fastfeed.backends.operands import (
+    Activation,
+    BatchFormat,
+    Blend,
+    Block,
+    Branch,
+    Corpus,
+    Field,
+    LossOptions,
+    Masker,
+    Norm,
+    Samples,
+)
 from fastfeed.feed.tokens.gather import PACKED, PAIR, UNPACKED
-from fastfeed.kernels import columns, gather, mixing, order
+from fastfeed.kernels import columns, gate, gather, mixing, norm, order, rotary
 from fastfeed.loss import linear, logits
+from fastfeed.models.ops.norm import WIDEST, WIDEST_WITH_BIASES
 from tests.gpusim.driver import TARGETS, access_widths, compiling_for, spilled_bytes
 from tests.processes import ROOT
 
@@ -124,6 +137,49 @@ def plain_logits(count=8192, ignore=-100):
         )
 
 
+def one_norm(count, width, dtype, has_biases=False, has_branch=True):
+    stream, short, vector = (
+        meta(count, width, dtype=dtype),
+        meta(count, width, dtype=torch.bfloat16),
+        meta(width, dtype=dtype),
+    )
+    bias = vector if has_biases else None
+    branch = Branch(short.dtype, bias, 0.1 * has_biases, meta(1) if has_biases else None) if has_branch else None
+    form = Norm(vector, bias, 1e-5, has_biases, 0.0, short.dtype)
+    norm.forward(stream, short if has_branch else None, branch, form)
+    norm.backward(stream, stream, short, branch, form, (True, has_biases, has_biases))
+    if has_biases:
+        norm.forward(stream, short, branch, None)
+        norm.backward(None, stream, None, branch, None, (False, False, True))
+
+
+def norms(count=8192):
+    one_norm(count, 768, torch.float32, has_biases=True)
+    one_norm(count, 576, torch.float32)
+    one_norm(count, 128, torch.bfloat16, has_branch=False)
+
+
+def widest_norms(count=8192):
+    one_norm(count, WIDEST_WITH_BIASES, torch.float32, has_biases=True)
+    one_norm(count, WIDEST, torch.float32)
+
+
+def activations(count=8192):
+    x = meta(count, 3072, dtype=torch.bfloat16)
+    for case in ((Activation.SILU, x, None, x), (Activation.GELU, x, meta(3072, dtype=torch.float32), None)):
+        gate.forward(*case)
+        gate.backward(*case, x, case[2] is not None)
+
+
+def rotations(count=8192):
+    for heads, width, dtype in ((9, 64, torch.bfloat16), (32, 128, torch.float32)):
+        query, key = (meta(2, count, each, width, dtype=dtype).transpose(1, 2) for each in (heads, heads // 3))
+        angles = meta(1, count, width, dtype=torch.float32)
+        for transposed in (False, True):
+            rotary.run(query, key, angles, angles, (torch.bfloat16,) * 2, transposed)
+
+
+LAYERS = [norms, widest_norms, activations, rotations]
 GATHERS = [rows, stream_pairs, documents, packs, mixture, dense_columns, masked_columns]
 ORDERS = ["order_rows", "interleave_rows"]
 LOSSES = [head, head_fp16_with_options, head_fp32, plain_logits]
@@ -139,11 +195,15 @@ def kernels_of(*calls, target=90):
 
 @pytest.mark.parametrize("target", [t if t == 90 else pytest.param(t, marks=pytest.mark.slow) for t in TARGETS])
 def test_every_kernel_compiles(target):
-    kernels = kernels_of(*GATHERS, *LOSSES, target=target)
+    kernels = kernels_of(*GATHERS, *LOSSES, *LAYERS, target=target)
     assert all(kernel.asm["hsaco" if isinstance(target, str) else "cubin"] for kernel in kernels)
     modules = [importlib.import_module(f"fastfeed.kernels.{path.stem}") for path in (ROOT / "kernels").glob("*.py")]
     launched = {name for m in modules for name, value in vars(m).items() if getattr(value, "do_not_specialize", None)}
     assert {kernel.name for kernel in kernels} == launched
+    spills = {
+        (call.__name__, each.name): spilled_bytes(each) for call in LAYERS for each in kernels_of(call, target=target)
+    }
+    assert not any(spills.values()), spills
 
 
 @pytest.mark.parametrize("call", GATHERS + LOSSES)
@@ -156,6 +216,15 @@ def test_the_loss_loops_move_128_bits_at_a_time(call):
     for kernel in kernels_of(call):
         widths = access_widths(kernel, "ld", in_loops=True) + access_widths(kernel, "st", in_loops=True)
         assert set(widths) == {128}
+
+
+@pytest.mark.parametrize("call", LAYERS)
+def test_the_layers_move_their_rows_128_bits_at_a_time_and_no_row_count_compiles_again(call):
+    for kernel in kernels_of(call):
+        in_loops = call is not rotations
+        assert set(access_widths(kernel, "ld", in_loops) + access_widths(kernel, "st", in_loops)) == {128}, kernel.name
+    counts = (2, 16, 8191, 50_000)
+    assert len(kernels_of(*(lambda count=count: call(count) for count in counts))) == len(kernels_of(call))
 
 
 @pytest.mark.parametrize("call", GATHERS)

@@ -82,7 +82,7 @@ def test_the_loss_reaches_offsets_past_2_to_the_31(width):
     logits, targets = untouched(42_740 * width, torch.bfloat16).view(-1, width), torch.full((42_740,), 50256)
     last = torch.randn(2, 50257).bfloat16()
     logits[-2:, :50257], losses = last, torch.zeros(42_740)
-    with compiling_for(90, lambda launch: ptx.execute(launch, last_programs=2)):
+    with compiling_for(90, lambda launch: ptx.execute(launch, programs=range(42_738, 42_740))):
         rows.run(Rows(logits, 50257, targets, losses, LossOptions(), gradient=logits), Backend.TRITON)
     assert error(losses[-2:], F.cross_entropy(last.double(), targets[:2], reduction="none")) < 2e-5
     assert error(logits[-2:, :50257], last.double().softmax(1) - F.one_hot(targets[:2])) < 4e-3

@@ -6,6 +6,7 @@ to agree, the reference takes over, with one warning.
 """
 
 import contextlib
+import functools
 import pkgutil
 import threading
 from collections.abc import Callable, Iterator
@@ -117,8 +118,10 @@ class Kernel(FastPath):
     """A Triton kernel, named as "module:function" so that Triton is imported only where it is used."""
 
     def __init__(self, name: str, launcher: str, reference: Function, trial: Trial) -> None:
+        resolve = functools.cache(pkgutil.resolve_name)
+
         def launch(*arguments: Any) -> Any:
-            return pkgutil.resolve_name(launcher)(*arguments)
+            return resolve(launcher)(*arguments)
 
         super().__init__(f"{name} kernel", launch, reference, trial, toolchain.suits)
 
@@ -163,6 +166,19 @@ def checking(device: torch.device) -> Iterator[None]:
                 undo.callback(torch.cuda.set_sync_debug_mode, mode)
                 torch.cuda.set_sync_debug_mode(0)
             torch.cuda.current_stream(device).synchronize()  # so that an error in earlier work is raised as that
+        yield
+
+
+@contextlib.contextmanager
+def differentiating(device: torch.device) -> Iterator[None]:
+    """Around a check that takes gradients, whatever modes the caller is in. Their random numbers stay as they were."""
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast(device.type, enabled=False),
+        torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach(), lambda tensor: tensor),
+        torch.random.fork_rng([device] if device.type == "cuda" else []),
+    ):
         yield
 
 

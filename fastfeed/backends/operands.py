@@ -2,13 +2,14 @@
 
 import functools
 from dataclasses import dataclass, field, replace
+from enum import Enum
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from fastfeed.backends.jit import as_array
-from fastfeed.constants import IGNORE_INDEX, MIN_BITS
+from fastfeed.constants import DROPOUT_BITS, IGNORE_INDEX, MIN_BITS
 
 
 class Block(NamedTuple):
@@ -225,3 +226,45 @@ class Rows:
     gain: float = 1.0
     hits: torch.Tensor | None = None  # out: like `losses`; 1 where the first largest logit is the target's
     entropies: torch.Tensor | None = None  # out: like `losses`; needed for `weights.entropies`
+
+
+class Norm(NamedTuple):
+    """`y * (offset + weight) + bias`, where y is a row divided by its root mean square."""
+
+    weight: torch.Tensor  # [D]
+    bias: torch.Tensor | None
+    eps: float
+    centres: bool  # whether the row's mean is taken off first, as in LayerNorm
+    offset: float  # 1 for Gemma, which stores its weight less one
+    dtype: torch.dtype  # of the result
+
+
+class Branch(NamedTuple):
+    """What is done to a layer's output before it joins the residual stream: `dropout(output + bias)`."""
+
+    dtype: torch.dtype  # of that output
+    bias: torch.Tensor | None = None  # [D]
+    dropout: float = 0.0
+    seed: torch.Tensor | None = None  # int64 [1], on the device, so that a CUDA graph draws a new one in each replay
+
+    @property
+    def threshold(self) -> int:
+        """A value is dropped if its DROPOUT_BITS random bits are below this."""
+        return round(self.dropout * 2**DROPOUT_BITS)
+
+
+class NormGradients(NamedTuple):
+    """None for what was not there, or not asked for."""
+
+    stream: torch.Tensor
+    output: torch.Tensor | None  # of the branch
+    weight: torch.Tensor | None
+    bias: torch.Tensor | None
+    branch_bias: torch.Tensor | None
+
+
+class Activation(Enum):
+    """Both are `x * sigmoid(f(x))`."""
+
+    SILU = "silu"
+    GELU = "gelu"  # with tanh

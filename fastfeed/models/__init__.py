@@ -4,7 +4,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from fastfeed.models.attention import varlen  # noqa: F401 (so that `fastfeed doctor` finds its fast path)
+# So that `fastfeed doctor` finds their fast paths.
+from fastfeed.models.attention import varlen  # noqa: F401
+from fastfeed.models.ops import gate, norm, rotary  # noqa: F401
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 

@@ -11,6 +11,7 @@ from transformers.loss.loss_utils import LOSS_MAPPING
 from fastfeed.models.fusion import untraced
 from fastfeed.models.hooks import before_backbone
 from fastfeed.models.logits import Trace
+from fastfeed.models.modules import hooks_of
 from fastfeed.models.traits import Traits
 
 FSDP = "torch.distributed.fsdp"
@@ -129,8 +130,7 @@ def _is_plain(weight: torch.Tensor) -> bool:
 
 
 def _hooks(module: torch.nn.Module) -> list[Any]:
-    kinds = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
-    return [hook for kind in kinds for hook in kind.values() if hook is not before_backbone]
+    return [hook for hook in hooks_of(module) if hook is not before_backbone]
 
 
 @contextlib.contextmanager

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from fastfeed.models import fusion, layers
+from fastfeed.models import fusion
 from fastfeed.models.fusion import calling
+from fastfeed.models.modules import remove_pre_hook
 from fastfeed.models.packing import calls, guard, verdict
 
 
@@ -22,8 +23,8 @@ def add(model: Any) -> None:
 
 def remove(model: torch.nn.Module) -> None:
     for module in model.modules():
-        layers.remove_pre_hook(module, before_embedding)
-        layers.remove_pre_hook(module, before_backbone)
+        remove_pre_hook(module, before_embedding)
+        remove_pre_hook(module, before_backbone)
 
 
 @contextlib.contextmanager

@@ -15,7 +15,11 @@ from transformers.loss.loss_utils import LOSS_MAPPING
 from fastfeed.models import counts, fusion, head, hooks, is_fused, layers
 from fastfeed.models.attention import masks
 from fastfeed.models.forward import forward as fused_forward
+from fastfeed.models.modules import is_written_in
 from fastfeed.models.traits import Traits
+from fastfeed.notices import notice
+
+LIGERS_FORWARD = "_ligers_forward"
 
 
 def convert(model: Any) -> None:
@@ -25,6 +29,7 @@ def convert(model: Any) -> None:
             f"fuse() takes a transformers model with a language-model head, and a {name} is not one. "
             "For another model, call linear_cross_entropy on its last hidden state; for a wrapper, fuse what it wraps"
         )
+    _set_ligers_loss_aside(model)
     own_forward = vars(model).get(_forward_slot(model))
     if own_forward is not None and not _is_class_forward(model, own_forward):
         raise ValueError(
@@ -38,11 +43,27 @@ def convert(model: Any) -> None:
 def revert(model: Any) -> None:
     if "_stock_class" not in vars(type(model)):
         raise ValueError(f"this model became a {type(model).__name__} after fuse(); call unfuse() before sharding it")
+    if derived := layers.derived_class(model):
+        raise ValueError(f"a layer became a {derived.__name__} after fuse(); call unfuse() before sharding it")
     _change_class(model, model._stock_class)
     layers.restore(model)
     masks.restore_padding_warning(model)
     hooks.remove(model)
     del model._fusion
+    if LIGERS_FORWARD in vars(model):
+        vars(model)[_forward_slot(model)] = vars(model).pop(LIGERS_FORWARD).__get__(model)
+
+
+def _set_ligers_loss_aside(model: Any) -> None:
+    """Liger binds a forward of its own to a model that it patches. That too is the stock one with a fused loss."""
+    slot = _forward_slot(model)
+    function = getattr(vars(model).get(slot), "__func__", None)
+    if is_written_in(("liger_kernel.",), function):
+        notice("fastfeed's fused loss takes the place of Liger's, until unfuse(); the layers that Liger patched stay")
+        vars(model)[LIGERS_FORWARD] = function
+        del vars(model)[slot]
+        if slot != "forward":
+            vars(model)[slot] = type(model).forward.__get__(model)
 
 
 def _attach(model: Any) -> None:

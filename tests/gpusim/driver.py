@@ -77,6 +77,8 @@ def _disassemble(kernel, tool, flag):
 
 
 def spilled_bytes(kernel):
+    if "amdgcn" in kernel.asm:
+        return int(re.search(r"\.private_segment_fixed_size:\s*(\d+)", kernel.asm["amdgcn"])[1])
     usage = _disassemble(kernel, triton.knobs.nvidia.cuobjdump, "-res-usage")
     return int(re.search(r"STACK:(\d+)", usage)[1]) + int(re.search(r"LOCAL:(\d+)", usage)[1])
 

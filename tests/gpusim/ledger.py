@@ -138,10 +138,20 @@ class Ledger(Card):
             self.counts.unmasked_tiles += tiles * (not is_masked and not is_backward)
 
     def run_kernel(self, launch):
-        """One program's PTX runs, and stands for all. The feed's kernels run whole: later work depends on their ids."""
+        """Along the grid's first axis, the first program's PTX stands for all but the last, which may have less to do.
+
+        The feed's kernels run whole: later work depends on their ids.
+        """
         on_floats = any(tensor.is_floating_point() for tensor in tensors_in([value for _, value in launch.arguments]))
-        moved = ptx.execute(launch, last_programs=1) if on_floats else ptx.execute(launch)
+        length = launch.grid[0]
+
+        def moved(programs=None):
+            return sum(loaded + stored for _, loaded, stored in ptx.execute(launch, programs=programs))
+
         self.counts.launches += 1
-        self.counts.bytes += sum(loaded + stored for _, loaded, stored in moved) * (
-            math.prod(launch.grid) if on_floats else 1
-        )
+        if not on_floats:
+            self.counts.bytes += moved()
+            return
+        for first in range(0, math.prod(launch.grid), length):
+            last = first + length - 1
+            self.counts.bytes += (length - 1) * moved(range(first, first + 1)) + moved(range(last, last + 1))

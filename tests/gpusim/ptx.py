@@ -48,12 +48,15 @@ def _span(tensor):
     return [low, low + (tensor.itemsize * (last + 1) if tensor.numel() else 0), 0, 0]
 
 
-def execute(launch, reverse=False, last_programs=None):
-    """Returns (tensor, bytes loaded, bytes stored) for each tensor. `reverse` turns programs and warps around."""
+def execute(launch, reverse=False, programs=None):
+    """Returns (tensor, bytes loaded, bytes stored) for each tensor. `reverse` turns programs and warps around.
+
+    `programs` is a range of them to run, counted along the grid's first axis first.
+    """
     tensors = [value for _, value in launch.arguments if isinstance(value, torch.Tensor)]
     values = [_parameter(*argument) for argument in launch.arguments] + [0, 0]  # and Triton's two scratch pointers
     spans = (ctypes.c_uint64 * (4 * len(tensors)))(*(number for tensor in tensors for number in _span(tensor)))
-    programs = math.prod(launch.grid)
+    programs = programs or range(math.prod(launch.grid))
     status = _build(launch.kernel.asm["ptx"], launch.kernel.metadata.shared).run(
         (ctypes.c_uint64 * len(values))(*values),
         spans,
@@ -61,8 +64,8 @@ def execute(launch, reverse=False, last_programs=None):
         (ctypes.c_int * 3)(*launch.grid),
         launch.threads // 32,
         int(reverse),
-        ctypes.c_int64(programs - (last_programs or programs)),
-        ctypes.c_int64(programs),
+        ctypes.c_int64(programs.start),
+        ctypes.c_int64(programs.stop),
     )
     if status:
         raise Fault(f"{FAULTS[status]} in {launch.kernel.name}")

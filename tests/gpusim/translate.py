@@ -7,6 +7,7 @@ INTEGER, INTEGER_TYPE = r"([bsu])(8|16|32|64)", r"[su](?:8|16|32|64)"
 OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "and": "&", "or": "|", "xor": "^"}
 COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 FUNCTIONS = {"max": "fmaxf", "min": "fminf", "fma": "fmaf", "ex2": "exp2f", "lg2": "log2f", "abs": "fabsf", "neg": "-"}
+FUNCTIONS |= {"rsqrt": "1 / sqrtf"}
 RULES = []
 
 
@@ -216,12 +217,21 @@ def _compare_floats(c, o, name, or_unordered):
 # Arithmetic. The approximate instructions are computed exactly.
 
 
-@rule(r"(add|sub|mul|div|max|min|fma|ex2|lg2|abs|neg)(?:\.rn|\.full|\.approx)?(\.ftz)?\.f32")
+@rule(r"(add|sub|mul|div|max|min|fma|ex2|lg2|abs|neg|rsqrt)(?:\.rn|\.full|\.approx)?(\.ftz)?\.f32")
 def _float(c, o, name, ftz):
     flush = "flush" if ftz else ""
     values = [f"{flush}({c.real(operand)})" for operand in o[1:]]
     result = f" {OPERATORS[name]} ".join(values) if name in OPERATORS else f"{FUNCTIONS[name]}({', '.join(values)})"
     return c.assign(o[0], f"to_f32({flush}({result}))")
+
+
+@rule(r"(add|sub|mul)(?:\.rn)?\.(b?f16)(x2)?")
+def _short_float(c, o, name, kind, pair):
+    def half(shift):
+        a, b = (f"from_{kind}((u16)({c.value(operand)} >> {shift}))" for operand in o[1:])
+        return f"to_{kind}({a} {OPERATORS[name]} {b}) << {shift}"
+
+    return c.assign(o[0], " | ".join(map(half, (0, 16) if pair else (0,))))
 
 
 @rule(rf"(add|sub|div|rem|and|or|xor)\.{INTEGER}")

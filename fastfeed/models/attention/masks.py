@@ -17,7 +17,7 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, AttentionMa
 
 from fastfeed.models.attention.document_mask import DocumentMask, Plan
 from fastfeed.models.attention.varlen import document_numbers
-from fastfeed.models.layers import remove_pre_hook
+from fastfeed.models.modules import remove_pre_hook
 
 PADDING_WARNING = "warn_if_padding_and_no_attention_mask"
 

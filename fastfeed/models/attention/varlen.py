@@ -4,8 +4,6 @@ It calls the op under `torch.nn.attention.varlen`, because that function has no 
 number of documents changes with each batch, so it travels in a CPU tensor: a compiled graph then never depends on it.
 """
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +12,7 @@ import torch.nn.functional as F
 
 from fastfeed import hints
 from fastfeed.backends.devices import CPU, is_capturing
-from fastfeed.backends.fast_paths import FastPath, Function
+from fastfeed.backends.fast_paths import FastPath, Function, differentiating
 
 TILE = 128  # queries and keys in a tile of scores
 OLDEST_CARD = (8, 0)
@@ -226,7 +224,7 @@ def _trial(attention: Function, device: torch.device) -> list[torch.Tensor]:
     values = torch.from_numpy(np.random.default_rng(0).standard_normal((4, 2, 2, 160, 32)))
     *operands, upstream = values.to(torch.float16).to(device)
     results = []
-    with _apart(device):
+    with differentiating(device):
         operands = [tensor.detach().requires_grad_() for tensor in operands]
         for window in (None, 7):
             out = attention(operands, positions, 0.0, window)
@@ -238,19 +236,6 @@ def _trial(attention: Function, device: torch.device) -> list[torch.Tensor]:
         (gradient,) = torch.autograd.grad(out, operands[2], out.detach())
         results.append((gradient.float() * operands[2]).sum() / out.float().square().sum())
     return [result.detach().bfloat16() for result in results]  # flash attention rounds its probabilities to 16 bits
-
-
-@contextlib.contextmanager
-def _apart(device: torch.device) -> Iterator[None]:
-    """Differentiate, whatever modes the caller is in, and leave their random numbers as they were."""
-    with (
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autocast(device.type, enabled=False),
-        torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach(), lambda tensor: tensor),
-        torch.random.fork_rng([device] if device.type == "cuda" else []),
-    ):
-        yield
 
 
 VARLEN = FastPath("variable-length attention", _with_flash, _with_mask, _trial, suits)

@@ -1,4 +1,4 @@
-"""Swap layers for ones that compute the same function in fewer ops, and swap them back."""
+"""GPT-2's activation as torch's own op, on every device."""
 
 import torch
 
@@ -23,15 +23,3 @@ def restore(model: torch.nn.Module) -> None:
         for name, child in module.named_children():
             if isinstance(child, OneOpGELU):
                 setattr(module, name, child.stock().train(child.training))
-
-
-def describe(model: torch.nn.Module) -> str:
-    swapped = sum(isinstance(module, OneOpGELU) for module in model.modules())
-    return f"{swapped} gelu_new made one op each, and the rest left alone" if swapped else "left alone"
-
-
-def remove_pre_hook(module: torch.nn.Module, hook: object) -> None:
-    """By identity and not by handle, since a copy or a pickle of a model has its hooks but no handles."""
-    for key in [key for key, each in module._forward_pre_hooks.items() if each is hook]:
-        del module._forward_pre_hooks[key]
-        module._forward_pre_hooks_with_kwargs.pop(key, None)

@@ -1,0 +1,115 @@
+"""Swap a model's layers for ones that compute the same function in fewer passes over memory, and swap them back.
+
+A swapped layer is the same object, with a subclass of its own class. On a CUDA card, a norm then runs our kernel, and a
+block, an attention layer or an MLP runs a rewritten forward. Anywhere else they run their stock code.
+"""
+
+import collections
+import functools
+import inspect
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+
+from fastfeed.models.layers import gelu, recognition, rewriting, steps
+from fastfeed.models.layers.patterns import Part
+from fastfeed.models.modules import stock_forward
+from fastfeed.models.ops import norm, running
+
+LONE_NORM = "RMS norms"
+
+
+def swap(model: torch.nn.Module) -> None:
+    """All of a class are swapped or none, since FSDP and others choose the layers to wrap by one class."""
+    gelu.swap(model)
+    candidates = [module for module in model.modules() if _may_swap(module)]
+    kinds = {type(module) for module in candidates if _parts(module)}
+    for module in candidates:
+        if type(module) in kinds:
+            module.__class__ = _swapped_class(type(module))  # type: ignore[arg-type]
+
+
+def restore(model: torch.nn.Module) -> None:
+    for module in model.modules():
+        if "_unswapped" in vars(type(module)):
+            module.__class__ = module._unswapped  # type: ignore[assignment]
+    gelu.restore(model)
+
+
+def derived_class(model: torch.nn.Module) -> type | None:
+    """One that something has made from a swapped layer's, as FSDP does. It cannot be swapped back."""
+    kinds = map(type, model.modules())
+    return next((kind for kind in kinds if hasattr(kind, "_unswapped") and "_unswapped" not in vars(kind)), None)
+
+
+def describe(model: torch.nn.Module) -> str:
+    swapped = [module for module in model.modules() if hasattr(module, "_unswapped") and "forward" not in vars(module)]
+    counts = collections.Counter(itertools.chain.from_iterable(map(_parts, swapped)))
+    changes = []
+    if one_op := sum(isinstance(module, gelu.OneOpGELU) for module in model.modules()):
+        changes.append(f"{one_op} gelu_new made one op each")
+    if counts:
+        changes.append("on a CUDA card, kernels for " + ", ".join(f"{count} {part}" for part, count in counts.items()))
+    return "; ".join([*changes, "the rest left alone"]) if changes else "left alone"
+
+
+def _may_swap(module: torch.nn.Module) -> bool:
+    kind = type(module)
+    is_a_layer = kind.__module__.startswith("transformers.") and not issubclass(kind, transformers.PreTrainedModel)
+    return is_a_layer and not hasattr(kind, "_unswapped") and "forward" not in vars(module)
+
+
+def _is_lone_norm(module: torch.nn.Module) -> bool:
+    """LayerNorm is one op already, and gains only beside its cast and its residual."""
+    kind = recognition.norm_kind(module)
+    return kind is not None and kind.widens is not None
+
+
+def _parts(module: torch.nn.Module) -> list[str]:
+    """What a kernel would take over in it."""
+    if _is_lone_norm(module):
+        return [LONE_NORM]
+    forward = stock_forward(module)
+    read = rewriting.of(forward) if module._modules else None
+    is_known: dict[Part, Callable[[str], Any]] = {
+        Part.NORM: lambda name: recognition.norm_kind(getattr(module, name, None)),
+        Part.ACTIVATION: lambda name: recognition.activation_kind(getattr(module, name, None)),
+        Part.ROTATION: lambda name: recognition.is_rotation(inspect.unwrap(forward).__globals__.get(name), 8),
+        Part.TAIL: lambda name: False,  # the block around it asks for that
+    }
+    return [part.value for part, name in (read.sites if read else ()) if is_known[part](name)]
+
+
+def _has_kernels(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Generation and validation stay stock. Gradient checkpointing's first pass has no gradient, but it trains."""
+    if not running.is_eager() or not (module.training or torch.is_grad_enabled()):
+        return False
+    first = args[0] if args else next(iter(kwargs.values()), None)
+    return isinstance(first, torch.Tensor) and running.suits(first.device)
+
+
+@functools.cache
+def _swapped_class(stock: Any) -> type:
+    @functools.wraps(stock.forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if _has_kernels(self, args, kwargs):
+            if self._modules and (read := rewriting.of(stock.forward)):
+                return read.forward(self, *args, **kwargs)
+            if len(args) == 1 and not kwargs and (form := steps.norm_of(self, args[0])):
+                return norm.add_norm(args[0], form)[1]
+        return stock.forward(self, *args, **kwargs)
+
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+        return new_swapped, (stock,), self.__getstate__()  # by name, pickle would find the stock class
+
+    vars(forward)["unswapped"] = stock
+    members = {"forward": forward, "__reduce_ex__": reduce, "_unswapped": stock, "__module__": stock.__module__}
+    return type(stock.__name__, (stock,), members)
+
+
+def new_swapped(stock: type) -> Any:
+    """Pickles of fused models name this function."""
+    return object.__new__(_swapped_class(stock))

@@ -1,0 +1,297 @@
+"""Find the lines of a layer's forward that a kernel can take over, and turn them into calls of steps.py.
+
+    residual = h                       residual, h = _steps.enter(self.norm, h, self.mlp, None)
+    h = self.norm(h)
+    h = self.mlp(h)                    h = _steps.unfinished(self.mlp, h)
+    h = residual + h                   h = _steps.settled(_steps.Sum(residual, h))
+
+    self.act(gate) * up                _steps.gated(layer=self.act, x=gate, up=up)
+    self.act(self.fc(x))               _steps.activated(self.fc, self.act, x)
+    apply_rotary_pos_emb(q, k, c, s)   _steps.rotated(apply_rotary_pos_emb, q, k, c, s)
+
+Each step looks at the layers that it is given when it runs, and does just what the old lines did if it does not know
+them. So all that is decided here is whether any other line could see a value that a step holds back.
+"""
+
+import ast
+import itertools
+from collections.abc import Iterator, Sequence
+from enum import Enum
+from typing import Any, NamedTuple
+
+STEPS = "_steps"  # two keyword arguments that a rewritten forward gains
+DEFERS = "_defers"
+ROTATION = "apply_rotary_pos_emb"
+SHAPE_ONLY = ("shape", "size", "device")
+
+Lines = list[ast.stmt]
+
+
+class Part(Enum):
+    NORM = "residual branches"
+    ACTIVATION = "activations"
+    ROTATION = "rotary embeddings"
+    TAIL = "last projections and dropouts"
+
+
+class Site(NamedTuple):
+    part: Part
+    name: str  # of the child, or of the global function
+
+
+def rewrite(forward: ast.FunctionDef) -> list[Site]:
+    """In place. Returns what it found."""
+    sites: list[Site] = []
+    forward.body = _with_tail(forward.body, sites)
+    forward.body = _with_residuals(forward.body, sites)
+    forward.body = _with_activations(forward.body, sites)
+    _Expressions(sites).visit(forward)
+    return sites
+
+
+def projections(forward: ast.FunctionDef, name: str) -> tuple[str, ...] | None:
+    """The children that are given the argument `name`, if nothing else reads its values."""
+    children = []
+    for line in forward.body:
+        reads = _reads(name, line)
+        for node in ast.walk(line):
+            if (child := _child_on(name, node)) is not None:
+                children.append(child)
+                reads -= 1
+            elif isinstance(node, ast.Attribute) and _is_name(node.value, name) and node.attr in SHAPE_ONLY:
+                reads -= 1
+        if reads:
+            return None
+        if _binds(name, line):
+            break
+    return tuple(children)
+
+
+# Reading
+
+
+def _is_name(node: ast.AST, name: str) -> bool:
+    return isinstance(node, ast.Name) and node.id == name
+
+
+def _reads(name: str, *trees: ast.AST) -> int:
+    """`name += ...` reads it too."""
+    nodes = [node for tree in trees for node in ast.walk(tree)]
+    in_place = sum(isinstance(node, ast.AugAssign) and _is_name(node.target, name) for node in nodes)
+    return in_place + sum(_is_name(node, name) and not isinstance(node.ctx, ast.Store) for node in nodes)  # type: ignore[attr-defined]
+
+
+def _binds(name: str, line: ast.stmt) -> bool:
+    match line:
+        case ast.Assign([ast.Tuple(targets)]) | ast.Assign(targets):
+            return any(_is_name(target, name) for target in targets)
+    return False
+
+
+def _is_dead(name: str, rest: Sequence[ast.stmt]) -> bool:
+    """Whether these lines never read the value that `name` has before them."""
+    for line in rest:
+        if _reads(name, line):
+            return False
+        if _binds(name, line):
+            break
+    return True
+
+
+def _child(node: ast.AST) -> str | None:
+    """`name`, in `self.name(...)`."""
+    match node:
+        case ast.Call(ast.Attribute(ast.Name("self"), name)):
+            return name
+    return None
+
+
+def _child_on(variable: str, node: ast.AST) -> str | None:
+    """`name`, in `self.name(variable)`."""
+    match node:
+        case ast.Call(args=[ast.Name(given)], keywords=[]) if given == variable:
+            return _child(node)
+    return None
+
+
+def _update(line: ast.stmt) -> tuple[str, str] | None:
+    """`(x, name)`, in `x = self.name(x)`."""
+    match line:
+        case ast.Assign([ast.Name(variable)], value) if child := _child_on(variable, value):
+            return variable, child
+    return None
+
+
+def _two_updates(lines: Sequence[ast.stmt]) -> tuple[str, str, str] | None:
+    """`(x, first, second)`, in `x = self.first(x); x = self.second(x)`."""
+    match [_update(line) for line in lines[:2]]:
+        case [(variable, first), (again, second)] if again == variable:
+            return variable, first, second
+    return None
+
+
+def _entry(lines: Sequence[ast.stmt]) -> tuple[str, str, str] | None:
+    """`(residual, h, norm)`, in `residual = h; h = self.norm(h)`."""
+    match lines:
+        case [ast.Assign([ast.Name(residual)], ast.Name(stream)), second, *_] if residual != stream:
+            if (update := _update(second)) and update[0] == stream:
+                return residual, *update
+    return None
+
+
+def _is_only_an_operand(name: str, lines: Lines) -> bool:
+    """So nothing changes it in place, which autograd refuses for a view that an op of ours returns."""
+    operations = [node for line in lines for node in ast.walk(line) if isinstance(node, ast.BinOp)]
+    return _reads(name, *lines) == sum(_is_name(node.left, name) + _is_name(node.right, name) for node in operations)
+
+
+def _sole_reader(name: str, lines: Sequence[ast.stmt]) -> tuple[str, str | None] | None:
+    """The child that the first line gives `name` to, if no one else gets it. And the keyword, unless it comes first."""
+    match lines:
+        case [ast.Assign(value=ast.Call() as call) as line, *rest] if (child := _child(call)) and _reads(
+            name, line
+        ) == 1:
+            keywords: list[str | None] = [None] if call.args and _is_name(call.args[0], name) else []
+            keywords += [each.arg for each in call.keywords if each.arg and _is_name(each.value, name)]
+            if keywords and (_binds(name, line) or _is_dead(name, rest)):
+                return child, keywords[0]
+    return None
+
+
+def _exit(lines: Sequence[ast.stmt], residual: str) -> tuple[str, str] | None:
+    """`(output, h)`, in `output, ... = self.child(...); h = residual + output`, if that is all that reads output."""
+    match lines:
+        case [
+            ast.Assign([ast.Name(output) | ast.Tuple([ast.Name(output), *_])], call),
+            ast.Assign([ast.Name(stream)], ast.BinOp(ast.Name(left), ast.Add(), ast.Name(right))),
+            *rest,
+        ] if _child(call) and output != residual and {left, right} == {output, residual}:
+            if stream == output or _is_dead(output, rest):
+                return output, stream
+    return None
+
+
+def _is_optional(line: ast.stmt, name: str) -> bool:
+    """An `if` whose test runs no code and does not read `name`, as around GPT-2's cross-attention."""
+    match line:
+        case ast.If(ast.Compare(ast.Name(tested), [ast.IsNot()], [ast.Constant(None)]), orelse=[]):
+            return tested != name
+    return False
+
+
+# Writing
+
+
+def _line(text: str, like: ast.stmt) -> ast.stmt:
+    """A traceback then shows the stock line."""
+    line = ast.parse(text).body[0]
+    for node in ast.walk(line):
+        ast.copy_location(node, like)
+    return line
+
+
+def _step(name: str, *args: ast.expr, **keywords: ast.expr) -> ast.Call:
+    function = ast.Attribute(ast.Name(STEPS, ast.Load()), name, ast.Load())
+    return ast.Call(function, list(args), [ast.keyword(*each) for each in keywords.items()])
+
+
+def _with_tail(lines: Lines, sites: list[Site]) -> Lines:
+    """`x = self.projection(x); x = self.dropout(x); return x, ...`."""
+    match _two_updates(lines[-3:-1]), lines[-1]:
+        case (x, projection, dropout), ast.Return(ast.Name(first) | ast.Tuple([ast.Name(first), *_])) if first == x:
+            if _reads(x, lines[-1]) == 1 and "drop" in dropout:
+                sites.append(Site(Part.TAIL, dropout))
+                text = f"{x} = {STEPS}.tail(self.{projection}, self.{dropout}, {x}, {DEFERS})"
+                return [*lines[:-3], _line(text, lines[-3]), lines[-1]]
+    return lines
+
+
+def _with_residuals(lines: Lines, sites: list[Site]) -> Lines:
+    def is_entry(rest: Lines) -> bool:
+        return bool((entry := _entry(rest)) and _is_only_an_operand(entry[0], lines))
+
+    def rewritten() -> Iterator[ast.stmt]:
+        residual = None
+        rest = lines
+        while rest:
+            if (entry := _entry(rest)) and is_entry(rest):
+                residual, stream, norm = entry
+                reader = _sole_reader(stream, rest[2:])
+                to_whom = f", self.{reader[0]}, {reader[1]!r}" if reader else ""
+                sites.append(Site(Part.NORM, norm))
+                yield _line(f"{residual}, {stream} = {STEPS}.enter(self.{norm}, {stream}{to_whom})", rest[1])
+                rest = rest[2:]
+            elif residual and (found := _exit(rest, residual)):
+                yield from leaving(rest, residual, *found)
+                rest = rest[2:]
+            else:
+                yield rest[0]
+                rest = rest[1:]
+
+    def leaving(rest: Lines, residual: str, output: str, stream: str) -> Iterator[ast.stmt]:
+        """The sum is held back if the next norm can take it."""
+        call: Any = rest[0]
+        unfinished = _step("unfinished", call.value.func, *call.value.args)
+        unfinished.keywords = call.value.keywords
+        yield ast.copy_location(ast.Assign(call.targets, unfinished), call)
+        yield _line(f"{stream} = {STEPS}.Sum({residual}, {output})", rest[1])
+        settle = f"{stream} = {STEPS}.settled({stream})"
+        optional: list[Any] = list(itertools.takewhile(lambda line: _is_optional(line, stream), rest[2:]))
+        following = rest[2 + len(optional) :]
+        if (entry := _entry(following)) and is_entry(following) and entry[1] == stream:
+            for branch in optional:
+                branch.body.insert(0, _line(settle, rest[1]))
+        else:
+            yield _line(settle, rest[1])
+
+    return list(rewritten())
+
+
+def _with_activations(lines: Lines, sites: list[Site]) -> Lines:
+    """`x = self.projection(x); x = self.act(x)`."""
+    for at in range(len(lines)):
+        match _two_updates(lines[at:]):
+            case x, projection, activation if "act" in activation:
+                sites.append(Site(Part.ACTIVATION, activation))
+                line = _line(f"{x} = {STEPS}.activated(self.{projection}, self.{activation}, {x})", lines[at])
+                return [*lines[:at], line, *_with_activations(lines[at + 2 :], sites)]
+    return lines
+
+
+def _is_activation(node: ast.AST) -> bool:
+    """By its name, which only chooses where to look."""
+    return _is_plain_call(node, 1) and "act" in (_child(node) or "")
+
+
+def _is_plain_call(node: ast.AST, count: int) -> bool:
+    is_call = isinstance(node, ast.Call) and len(node.args) == count and not node.keywords
+    return is_call and not any(isinstance(each, ast.Starred) for each in node.args)  # type: ignore[attr-defined]
+
+
+class _Expressions(ast.NodeTransformer):
+    def __init__(self, sites: list[Site]) -> None:
+        self._sites = sites
+
+    def visit_BinOp(self, node: Any) -> ast.AST:
+        """Keywords keep the operands in the order in which they were computed."""
+        if isinstance(node.op, ast.Mult) and _is_activation(node.left):
+            act = node.left
+            step = _step("gated", layer=act.func, x=act.args[0], up=node.right)
+        elif isinstance(node.op, ast.Mult) and _is_activation(node.right):
+            act = node.right
+            step = _step("gated", up=node.left, layer=act.func, x=act.args[0])
+        else:
+            return self.generic_visit(node)
+        return self._found(Site(Part.ACTIVATION, act.func.attr), step, node)
+
+    def visit_Call(self, node: Any) -> ast.AST:
+        if _is_name(node.func, ROTATION) and _is_plain_call(node, 4):
+            return self._found(Site(Part.ROTATION, ROTATION), _step("rotated", node.func, *node.args), node)
+        if _is_activation(node) and _is_plain_call(inner := node.args[0], 1) and _child(inner):
+            step = _step("activated", inner.func, node.func, inner.args[0])
+            return self._found(Site(Part.ACTIVATION, node.func.attr), step, node)
+        return self.generic_visit(node)
+
+    def _found(self, site: Site, step: ast.Call, node: ast.AST) -> ast.AST:
+        self._sites.append(site)
+        return self.generic_visit(ast.copy_location(step, node))

@@ -1,0 +1,148 @@
+"""Tell which function a small layer computes, by running it: its name cannot say, as Gemma's norm is not Llama's.
+
+Only a library's own code is tried. It counts as one of our ops if its values and gradients are that op's, on inputs
+from far below any epsilon to far beyond any clipping.
+"""
+
+import contextlib
+import functools
+import inspect
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from fastfeed.backends.devices import CPU
+from fastfeed.backends.fast_paths import differentiating
+from fastfeed.backends.operands import Activation, Norm
+from fastfeed.models.modules import LIBRARIES, is_written_in, stock_forward
+from fastfeed.models.ops import gate, norm, rotary
+from fastfeed.models.ops.running import autocast_dtype, sample
+
+Found = TypeVar("Found")
+
+TOLERANCE = 1e-5  # fp32's rounding stays below it. The two GELUs differ by 50 times this
+SCALES = (1e-6, 1e-3, 1.0, 1e4)
+EPS_NAMES = ("variance_epsilon", "eps")
+PLAIN_VALUES = (bool, int, float, str, tuple, torch.dtype, type(None))
+
+
+class NormKind(NamedTuple):
+    eps: float
+    centres: bool
+    offset: float
+    widens: tuple[bool, bool] | None  # to fp32, a 16-bit input; beside a 16-bit weight, an fp32 one. None in LayerNorm
+
+    def of(self, module: Any, x: torch.Tensor) -> Norm | None:
+        """With the dtype that the module gives for `x`, if that is known."""
+        weight = module.weight
+        dtype = x.dtype
+        if self.widens is None and autocast_dtype(x.device):
+            dtype = torch.float32
+        elif x.dtype != weight.dtype:
+            if self.widens is None or torch.float32 not in (x.dtype, weight.dtype):
+                return None
+            short = weight.dtype if x.dtype == torch.float32 else x.dtype
+            dtype = torch.float32 if self.widens[x.dtype == torch.float32] else short
+        bias = module.bias if self.widens is None else None
+        return Norm(weight, bias, self.eps, self.centres, self.offset, dtype)
+
+
+def _is_same(theirs: Callable[..., Any], ours: Callable[..., Any], *inputs: torch.Tensor) -> bool:
+    """Both return a tensor, or several."""
+
+    def results(function: Callable[..., Any]) -> list[torch.Tensor]:
+        leaves = [each.clone().requires_grad_() for each in inputs]
+        outputs = function(*leaves)
+        outputs = [outputs] if isinstance(outputs, torch.Tensor) else list(outputs)
+        upstream = [sample(CPU, 9, *each.shape) for each in outputs]
+        return [*outputs, *torch.autograd.grad(outputs, leaves, upstream)]
+
+    with differentiating(CPU), contextlib.suppress(Exception):  # it may take other arguments, or work in place
+        return all(
+            actual.shape == expected.shape and (actual - expected).norm() <= TOLERANCE * expected.norm()
+            for actual, expected in zip(results(theirs), results(ours), strict=True)
+        )
+    return False
+
+
+def _remembered(probe: Callable[[Any], Found | None]) -> Callable[[Any], Found | None]:
+    """A probe runs once for all modules with one forward and the same settings, and again if either changes."""
+    known: dict[Any, tuple[Found | None, list[Any]]] = {}
+
+    @functools.wraps(probe)
+    def recall(module: Any) -> Found | None:
+        if not isinstance(module, torch.nn.Module) or module._modules or module._buffers:
+            return None
+        forward = stock_forward(module)
+        settings = [value for name, value in vars(module).items() if name[0] != "_" and name != "weight"]
+        weight = getattr(module, "weight", None)
+        identities = tuple(value if isinstance(value, PLAIN_VALUES) else id(value) for value in settings)
+        key = forward, identities, getattr(weight, "shape", None)
+        if key not in known:
+            known[key] = (
+                probe(module) if is_written_in(LIBRARIES, forward) else None,
+                settings,
+            )  # kept, so no id is used again
+        return known[key][0]
+
+    return recall
+
+
+@_remembered
+def norm_kind(module: Any) -> NormKind | None:
+    weight = getattr(module, "weight", None)
+    if not isinstance(weight, torch.Tensor) or weight.ndim != 1:
+        return None
+    forward = stock_forward(module)
+    if forward is torch.nn.LayerNorm.forward:
+        return NormKind(module.eps, True, 0.0, None)
+    eps = next((vars(module)[name] for name in EPS_NAMES if name in vars(module)), None)
+    has_one_input = len(inspect.signature(forward).parameters) == 2
+    if not isinstance(eps, float) or not has_one_input or set(module._parameters) - {"weight"}:
+        return None
+
+    def theirs(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        twin = object.__new__(type(module))
+        vars(twin).update(vars(module), _parameters={}, weight=weight)
+        return forward(twin, x)
+
+    def ours(centres: bool, offset: float, x: torch.Tensor, weight: torch.Tensor) -> Any:
+        return norm.forward_with_torch(x, None, None, Norm(weight, None, eps, centres, offset, x.dtype))[1]
+
+    x = sample(CPU, 0, 2, 3, len(weight)) + 0.5
+    weight = sample(CPU, 1, len(weight))
+    for form in itertools.product((False, True), (0.0, 1.0)):
+        if all(_is_same(theirs, functools.partial(ours, *form), x * scale, weight) for scale in SCALES):
+            with differentiating(CPU), contextlib.suppress(RuntimeError):  # torch's own ops take no mixed dtypes
+                dtypes = theirs(x.bfloat16(), weight).dtype, theirs(x, weight.bfloat16()).dtype
+                return NormKind(eps, *form, (dtypes[0] == torch.float32, dtypes[1] == torch.float32))
+    return None
+
+
+@_remembered
+def activation_kind(module: Any) -> Activation | None:
+    if module._parameters:
+        return None
+    theirs = functools.partial(stock_forward(module), module)
+    x = 2 * sample(CPU, 0, 2, 256)
+    for activation in Activation:
+        if all(_is_same(theirs, functools.partial(gate.activate, activation), x * scale) for scale in SCALES):
+            return activation
+    return None
+
+
+@functools.cache
+def is_rotation(function: Any, width: int) -> bool:
+    """Whether `function(query, key, cos, sin)` is our rotary op, for heads of this width."""
+    code = type(function).forward if isinstance(function, torch.nn.Module) else function
+    if not is_written_in(LIBRARIES, code):
+        return False
+    cos, sin = sample(CPU, 0, 2, 2, 5, width)
+
+    def ours(query: torch.Tensor, key: torch.Tensor) -> Any:
+        return rotary.with_torch(query, key, cos, sin, (query.dtype, key.dtype), False)
+
+    heads = sample(CPU, 1, 2, 3, 5, width), sample(CPU, 2, 2, 1, 5, width)
+    return _is_same(lambda query, key: function(query, key, cos, sin), ours, *heads)

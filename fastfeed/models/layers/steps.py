@@ -1,0 +1,159 @@
+"""What a rewritten forward calls. Each step runs a kernel if it knows its layers, and else calls them as before.
+
+It looks again in every call, since hooks, adapters and Liger's patches may come at any time after `fuse`.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from transformers.pytorch_utils import Conv1D
+
+from fastfeed.backends.operands import Norm
+from fastfeed.models.layers import recognition, rewriting
+from fastfeed.models.layers.patterns import DEFERS, Part
+from fastfeed.models.modules import LIBRARIES, is_bare, is_written_in, stock_forward
+from fastfeed.models.ops import gate, norm, rotary, running
+
+
+class Unfinished(NamedTuple):
+    """A layer's output, short of its last bias and dropout. Only the residual add that follows gets to see one."""
+
+    values: Any
+    bias: torch.Tensor | None = None
+    dropout: float = 0.0
+
+    def finished(self) -> Any:
+        values = self.values if self.bias is None else self.values + self.bias.to(self.values.dtype)
+        return F.dropout(values, self.dropout) if self.dropout else values
+
+
+class Sum:
+    """`stream + output`, held back until it is known whether a norm follows."""
+
+    def __init__(self, stream: Any, output: Any) -> None:
+        self.stream = stream
+        self.output = output if isinstance(output, Unfinished) else Unfinished(output)
+
+    def fits(self) -> bool:
+        """Whether the kernel takes it."""
+        values, bias, _ = self.output
+        if not running.takes(norm.FORWARD, self.stream, values, bias) or values.shape != self.stream.shape:
+            return False
+        return values.shape[-1] <= (norm.WIDEST if bias is None else norm.WIDEST_WITH_BIASES)
+
+
+def settled(stream: Any) -> Any:
+    if not isinstance(stream, Sum):
+        return stream
+    if (stream.output.bias is not None or stream.output.dropout) and stream.fits():
+        return norm.add_norm(stream.stream, None, *stream.output)[0]
+    return stream.stream + stream.output.finished()
+
+
+def enter(layer: Any, stream: Any, reader: Any = None, keyword: str | None = None) -> tuple[Any, Any]:
+    """`(stream, layer(stream))`. Only `reader` gets the second, as its first argument or as `keyword`."""
+    output: tuple[Any, ...] = ()
+    if isinstance(stream, Sum) and stream.fits() and stream.stream.dtype in (torch.float32, stream.output.values.dtype):
+        stream, output = stream.stream, stream.output
+    stream = settled(stream)
+    form = norm_of(layer, stream) if running.is_eager() and is_bare(layer) else None
+    if form is None:
+        stream = settled(Sum(stream, output)) if output else stream
+        return stream, layer(stream)
+    if (dtype := running.autocast_dtype(stream.device)) and _only_projects(reader, keyword):
+        form = form._replace(dtype=dtype)  # which each projection would cast it to
+    return norm.add_norm(stream, form, *output)
+
+
+def norm_of(layer: Any, x: Any) -> Norm | None:
+    """What `layer` does to `x`, if the kernel can do that."""
+    kind = recognition.norm_kind(layer)
+    form = kind.of(layer, x) if kind and isinstance(x, torch.Tensor) else None
+    if form is None or not running.takes(norm.FORWARD, x, form.weight, form.bias):
+        return None
+    widest = norm.WIDEST_WITH_BIASES if form.centres else norm.WIDEST
+    return form if x.shape[-1] == len(form.weight) <= widest else None
+
+
+def _rewriting_of(layer: Any) -> rewriting.Rewriting | None:
+    return rewriting.of(stock_forward(layer)) if running.is_eager() and is_bare(layer) else None
+
+
+def _only_projects(layer: Any, keyword: str | None) -> bool:
+    read = _rewriting_of(layer)
+    if read is None or not read.projections or keyword not in (None, read.first_argument):
+        return False
+    return all(_is_linear(getattr(layer, name)) for name in read.projections if hasattr(layer, name))
+
+
+def _is_linear(layer: Any) -> bool:
+    kind = type(layer)
+    is_stock = kind in (torch.nn.Linear, Conv1D) and is_written_in(LIBRARIES, kind.forward) and is_bare(layer)
+    return is_stock and type(layer.weight) in running.PLAIN
+
+
+def _projected(layer: Any, x: Any) -> Unfinished:
+    """`layer(x)`, less a bias whose gradient the next kernel can sum on its way."""
+    if not (running.is_eager() and _is_linear(layer)) or layer.bias is None:
+        return Unfinished(layer(x))
+    return Unfinished(x @ layer.weight if isinstance(layer, Conv1D) else F.linear(x, layer.weight), layer.bias)
+
+
+def unfinished(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`layer(...)`, whose first result goes to a residual add and nowhere else."""
+    read = _rewriting_of(layer)
+    if read and any(site.part is Part.TAIL for site in read.sites):
+        return read.forward(layer, *args, **kwargs, **{DEFERS: True})
+    return layer(*args, **kwargs)
+
+
+def tail(projection: Any, dropout: Any, x: Any, defers: bool) -> Any:
+    """`dropout(projection(x))`."""
+    is_stock = (
+        type(dropout) is torch.nn.Dropout and is_written_in(LIBRARIES, type(dropout).forward) and is_bare(dropout)
+    )
+    if not (defers and is_stock and dropout.p < 1):
+        return dropout(projection(x))
+    return _projected(projection, x)._replace(dropout=dropout.p if dropout.training else 0.0)
+
+
+def _activation_of(layer: Any) -> Any:
+    return recognition.activation_kind(layer) if running.is_eager() and is_bare(layer) else None
+
+
+def gated(layer: Any, x: Any, up: Any) -> Any:
+    """`layer(x) * up`."""
+    activation = _activation_of(layer)
+    if activation and running.takes(gate.FORWARD, x, up) and (x.shape, x.dtype) == (up.shape, up.dtype):
+        return gate.gate(activation, x, None, up)
+    return layer(x) * up
+
+
+def activated(projection: Any, layer: Any, x: Any) -> Any:
+    """`layer(projection(x))`."""
+    if not (activation := _activation_of(layer)):
+        return layer(projection(x))
+    output = _projected(projection, x)
+    if output.bias is not None and running.takes(gate.FORWARD, output.values, output.bias):
+        return gate.gate(activation, output.values, output.bias, None)
+    return layer(output.finished())
+
+
+def rotated(function: Any, query: Any, key: Any, cos: Any, sin: Any) -> Any:
+    """`function(query, key, cos, sin)`. Under autocast the result has autocast's dtype, which attention casts to."""
+    if running.takes(rotary.ROTARY, query, key, cos, sin) and _are_heads_and_angles(query, key, cos, sin):
+        dtype = running.autocast_dtype(query.device)
+        has_one_dtype = query.dtype == key.dtype == cos.dtype == sin.dtype
+        is_watched = isinstance(function, torch.nn.Module) and not is_bare(function)
+        if (dtype or has_one_dtype) and not is_watched and recognition.is_rotation(function, query.shape[-1]):
+            return rotary.rotate(query, key, cos, sin, dtype or query.dtype)
+    return function(query, key, cos, sin)
+
+
+def _are_heads_and_angles(query: Any, key: Any, cos: Any, sin: Any) -> bool:
+    if query.ndim != 4 or key.ndim != 4 or cos.requires_grad or sin.requires_grad:
+        return False
+    rows, _, length, width = query.shape
+    has_angles = cos.shape == sin.shape and cos.shape in ((rows, length, width), (1, length, width))
+    return has_angles and key.shape == (rows, key.shape[1], length, width) and width % 2 == 0 and width <= rotary.WIDEST

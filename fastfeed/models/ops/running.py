@@ -1,0 +1,52 @@
+"""When a layer's kernel may run, and how its gradient does."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from fastfeed.backends import Backend, is_switched_to_torch, toolchain
+from fastfeed.backends.fast_paths import Kernel
+
+PLAIN = (torch.Tensor, torch.nn.Parameter)
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)  # the kernels compute in fp32
+
+
+def is_eager() -> bool:
+    """A compiler fuses these chains by itself, and no tracer or torch.func transform can follow a kernel."""
+    return not (torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active())
+
+
+def suits(device: torch.device) -> bool:
+    return toolchain.suits(device) and not is_switched_to_torch()
+
+
+def is_trusted(kernel: Kernel, device: torch.device) -> bool:
+    return kernel.is_trusted(Backend.AUTO, device)
+
+
+def takes(kernel: Kernel, first: Any, *others: Any) -> bool:
+    """Whether `kernel` may run on these, among which None stands for what is absent."""
+    tensors = [first, *(each for each in others if each is not None)]
+    if not is_eager() or not all(type(each) in PLAIN and each.dtype in FLOATS and each.numel() for each in tensors):
+        return False
+    device = first.device
+    return all(each.device == device and each.ndim for each in tensors) and is_trusted(kernel, device)
+
+
+def differentiate(kernel: Kernel, device: torch.device, *arguments: Any) -> Any:
+    """Runs a backward kernel. Under `create_graph=True` its reference does, which can be differentiated again."""
+    return kernel.run(Backend.TORCH if torch.is_grad_enabled() else Backend.AUTO, device, *arguments)
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+
+
+def wide(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def sample(device: torch.device, seed: int, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """Normal values for a trial or a probe, which leave torch's random numbers as they were."""
+    return torch.from_numpy(np.random.default_rng(seed).standard_normal(shape)).to(dtype).to(device)

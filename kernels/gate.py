@@ -1,0 +1,167 @@
+"""`activation(x + bias) * up`, in one pass each way. fastfeed/models/ops/gate.py has the reference.
+
+`bias` and `up` are optional. The rows of `x` and `up` may lie apart, as the halves of one projection do. They move 128
+bits at a time if they start on 16-byte boundaries, and their strides are multiples of 16.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+from fastfeed.backends.devices import launch_on
+from fastfeed.backends.operands import Activation
+from fastfeed.kernels.tiling import PROGRAMS, Tiling, tiling
+
+# GELU's (1 + tanh(u)) / 2 is sigmoid(2 * u), and 2 * u is LINEAR * x + CUBIC * x**3.
+LINEAR = tl.constexpr(2 * math.sqrt(2 / math.pi))
+CUBIC = tl.constexpr(2 * math.sqrt(2 / math.pi) * 0.044715)
+STRIP = 256  # columns: few widths leave much of their last strip empty
+
+
+@triton.jit
+def _load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.load(pointers, mask=mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _opening(x: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
+    """The activation is x times this."""
+    if GELU:
+        x *= LINEAR + CUBIC * x * x
+    return 1 / (1 + tl.exp(-x))
+
+
+@triton.jit(do_not_specialize=["count", "tiles"])
+def gate_forward(
+    x: tl.tensor,
+    bias: tl.tensor,
+    up: tl.tensor,
+    out: tl.tensor,
+    x_stride: tl.tensor,
+    up_stride: tl.tensor,
+    count: tl.int64,
+    tiles: tl.int32,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    GELU: tl.constexpr,
+) -> None:
+    """In one strip of columns of its rows, a program reads `x` and `up`, and writes `out`."""
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    if bias is not None:
+        shift = _load(bias + column, column < WIDTH)
+    for tile in range(tiles):
+        row = (tl.program_id(0).to(tl.int64) * tiles + tile) * ROWS + tl.arange(0, ROWS)[:, None]
+        mask = (row < count) & (column < WIDTH)
+        z = _load(x + row * x_stride + column, mask)
+        if bias is not None:
+            z += shift
+        z *= _opening(z, GELU)
+        if up is not None:
+            z *= _load(up + row * up_stride + column, mask)
+        tl.store(out + row * WIDTH + column, z, mask=mask)
+
+
+@triton.jit(do_not_specialize=["count", "tiles"])
+def gate_backward(
+    x: tl.tensor,
+    bias: tl.tensor,
+    up: tl.tensor,
+    d_out: tl.tensor,
+    d_x: tl.tensor,
+    d_up: tl.tensor,
+    bias_sums: tl.tensor,
+    x_stride: tl.tensor,
+    up_stride: tl.tensor,
+    count: tl.int64,
+    tiles: tl.int32,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    GELU: tl.constexpr,
+) -> None:
+    """It reads those and `d_out`, and writes `d_x`, `d_up`, and the bias's gradient summed over its own rows."""
+    strip = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    column = strip[None, :]
+    if bias is not None:
+        shift = _load(bias + column, column < WIDTH)
+    d_bias = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for tile in range(tiles):
+        row = (tl.program_id(0).to(tl.int64) * tiles + tile) * ROWS + tl.arange(0, ROWS)[:, None]
+        at = row * WIDTH + column
+        mask = (row < count) & (column < WIDTH)
+        z = _load(x + row * x_stride + column, mask)
+        if bias is not None:
+            z += shift
+        opening = _opening(z, GELU)
+        upstream = _load(d_out + at, mask)
+        if up is not None:
+            tl.store(d_up + at, upstream * (z * opening), mask=mask)
+            upstream *= _load(up + row * up_stride + column, mask)
+        bend = opening * (1 - opening) * z
+        if GELU:
+            bend *= LINEAR + 3 * CUBIC * z * z
+        d_z = upstream * (opening + bend)
+        tl.store(d_x + at, d_z, mask=mask)
+        d_bias += d_z
+    if bias_sums is not None:
+        tl.store(bias_sums + tl.program_id(0).to(tl.int64) * WIDTH + strip, tl.sum(d_bias, 0), mask=strip < WIDTH)
+
+
+def _tiling(x: torch.Tensor) -> Tiling:
+    """Nothing is summed along a row here, so four times the usual number of programs cost little."""
+    count, width = x.shape
+    return tiling(count, min(width, STRIP), triton.cdiv(4 * PROGRAMS, triton.cdiv(width, STRIP)))
+
+
+def _launch(
+    kernel: triton.JITFunction,
+    activation: Activation,
+    x: torch.Tensor,
+    bias: torch.Tensor | None,
+    up: torch.Tensor | None,
+    *tensors: torch.Tensor | None,
+) -> None:
+    count, width = x.shape
+    shape = _tiling(x)
+    with launch_on(x.device):
+        kernel[shape.programs, triton.cdiv(width, shape.columns)](
+            x,
+            bias,
+            up,
+            *tensors,
+            x.stride(0),
+            None if up is None else up.stride(0),
+            count,
+            shape.tiles,
+            WIDTH=width,
+            ROWS=shape.rows,
+            COLUMNS=shape.columns,
+            GELU=activation is Activation.GELU,
+            num_warps=shape.warps,
+        )
+
+
+def forward(
+    activation: Activation, x: torch.Tensor, bias: torch.Tensor | None, up: torch.Tensor | None
+) -> torch.Tensor:
+    out = x.new_empty(x.shape)
+    _launch(gate_forward, activation, x, bias, up, out)
+    return out
+
+
+def backward(
+    activation: Activation,
+    x: torch.Tensor,
+    bias: torch.Tensor | None,
+    up: torch.Tensor | None,
+    d_out: torch.Tensor,
+    wants_bias: bool,
+) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
+    d_x = x.new_empty(x.shape)
+    d_up = None if up is None else up.new_empty(x.shape)
+    sums = x.new_empty((_tiling(x).programs, x.shape[1]), dtype=torch.float32) if wants_bias else None
+    _launch(gate_backward, activation, x, bias, up, d_out, d_x, d_up, sums)
+    return d_x, None if sums is None else sums.sum(0), d_up

@@ -1,0 +1,240 @@
+"""A branch's bias and dropout, its residual add, the next norm and that norm's cast, in one pass each way.
+
+fastfeed/models/ops/norm.py has the reference. Each part is optional. All tensors are contiguous, and move 128 bits at a
+time if their width is a multiple of 8.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from fastfeed import constants
+from fastfeed.backends.devices import launch_on
+from fastfeed.backends.operands import Branch, Norm, NormGradients
+from fastfeed.kernels.order import avalanche
+from fastfeed.kernels.tiling import PROGRAMS, tiling
+
+UNUSED_BITS = tl.constexpr(32 - constants.DROPOUT_BITS)
+
+
+@triton.jit
+def _dropped(x: tl.tensor, seed: tl.tensor, row: tl.tensor, column: tl.tensor, threshold: tl.tensor, gain: tl.tensor):  # type: ignore[no-untyped-def]
+    """The mask is a function of the seed and the place, so backward makes it again and none is stored."""
+    first = avalanche(avalanche(row.to(tl.uint32)) ^ seed.to(tl.uint32))
+    second = avalanche(avalanche(row.to(tl.uint32) ^ (seed >> 32).to(tl.uint32)) + 1)
+    bits = avalanche(avalanche(column.to(tl.uint32) + first) ^ second)
+    return x * tl.where((bits >> UNUSED_BITS).to(tl.int32) >= threshold, gain, 0.0)
+
+
+@triton.jit
+def _load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.load(pointers, mask=mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _mean(x: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return tl.sum(x, 1)[:, None] / WIDTH
+
+
+@triton.jit
+def _standardised(x: tl.tensor, mask: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr, CENTRES: tl.constexpr):  # type: ignore[no-untyped-def]
+    """And the factor that made it so. Both are 0 in rows past the end, even if eps is."""
+    if CENTRES:
+        x = tl.where(mask, x - _mean(x, WIDTH), 0.0)
+    factor = tl.where(mask, tl.rsqrt(_mean(x * x, WIDTH) + eps), 0.0)
+    return x * factor, factor
+
+
+@triton.jit(do_not_specialize=["count", "tiles", "threshold"])
+def add_norm_forward(
+    stream: tl.tensor,
+    output: tl.tensor,
+    branch_bias: tl.tensor,
+    seed: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    total: tl.tensor,
+    normed: tl.tensor,
+    count: tl.int64,
+    tiles: tl.int32,
+    threshold: tl.int32,
+    gain: tl.float32,
+    eps: tl.float32,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    CENTRES: tl.constexpr,
+    OFFSET: tl.constexpr,
+) -> None:
+    """For each of its rows, a program reads `stream` and `output`, and writes their sum `total` and its norm."""
+    column = tl.arange(0, COLUMNS)[None, :]
+    in_row = column < WIDTH
+    if branch_bias is not None:
+        branch_shift = _load(branch_bias + column, in_row)
+    if seed is not None:
+        key = tl.load(seed)
+    if weight is not None:
+        scale = _load(weight + column, in_row) + OFFSET
+    if bias is not None:
+        shift = _load(bias + column, in_row)
+    for tile in range(tiles):
+        row = (tl.program_id(0).to(tl.int64) * tiles + tile) * ROWS + tl.arange(0, ROWS)[:, None]
+        at = row * WIDTH + column
+        mask = (row < count) & in_row
+        x = _load(stream + at, mask)
+        if output is not None:
+            branch = _load(output + at, mask)
+            if branch_bias is not None:
+                branch += branch_shift
+            if seed is not None:
+                branch = _dropped(branch, key, row, column, threshold, gain)
+            rounded = (x + branch).to(total.dtype.element_ty)
+            tl.store(total + at, rounded, mask=mask)
+            x = rounded.to(tl.float32)  # which is what backward will see
+        if weight is not None:
+            y = _standardised(x, mask, eps, WIDTH, CENTRES)[0] * scale
+            if bias is not None:
+                y += shift
+            tl.store(normed + at, y, mask=mask)
+
+
+@triton.jit
+def _store_sums(sums: tl.tensor, tile: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+    if sums is not None:
+        column = tl.arange(0, COLUMNS)
+        tl.store(sums + tl.program_id(0) * WIDTH + column, tl.sum(tile, 0), mask=column < WIDTH)
+
+
+@triton.jit(do_not_specialize=["count", "tiles", "threshold"])
+def add_norm_backward(
+    total: tl.tensor,
+    d_total: tl.tensor,
+    d_normed: tl.tensor,
+    seed: tl.tensor,
+    weight: tl.tensor,
+    d_stream: tl.tensor,
+    d_output: tl.tensor,
+    weight_sums: tl.tensor,
+    bias_sums: tl.tensor,
+    branch_bias_sums: tl.tensor,
+    count: tl.int64,
+    tiles: tl.int32,
+    threshold: tl.int32,
+    gain: tl.float32,
+    eps: tl.float32,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    CENTRES: tl.constexpr,
+    OFFSET: tl.constexpr,
+) -> None:
+    """For each of its rows, a program reads `total` and both gradients, and writes those of the stream and the branch.
+
+    It sums the parameters' gradients over its own rows, and torch adds the programs' sums: atomics would add in
+    another order in each run.
+    """
+    column = tl.arange(0, COLUMNS)[None, :]
+    in_row = column < WIDTH
+    if seed is not None:
+        key = tl.load(seed)
+    if d_normed is not None:
+        scale = _load(weight + column, in_row) + OFFSET
+    d_weight = tl.zeros((ROWS, COLUMNS), tl.float32)
+    d_bias = tl.zeros((ROWS, COLUMNS), tl.float32)
+    d_branch_bias = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for tile in range(tiles):
+        row = (tl.program_id(0).to(tl.int64) * tiles + tile) * ROWS + tl.arange(0, ROWS)[:, None]
+        at = row * WIDTH + column
+        mask = (row < count) & in_row
+        if d_normed is None:
+            d_x = _load(d_total + at, mask)
+        else:
+            y, factor = _standardised(_load(total + at, mask), mask, eps, WIDTH, CENTRES)
+            upstream = _load(d_normed + at, mask)
+            d_weight += upstream * y
+            d_bias += upstream
+            d_y = upstream * scale
+            d_x = d_y - y * _mean(d_y * y, WIDTH)
+            if CENTRES:
+                d_x -= _mean(d_y, WIDTH)
+            d_x *= factor
+            if d_total is not None:
+                d_x += _load(d_total + at, mask)
+            tl.store(d_stream + at, d_x, mask=mask)
+        if seed is not None:
+            d_x = _dropped(d_x, key, row, column, threshold, gain)
+        if d_output is not None:
+            tl.store(d_output + at, d_x, mask=mask)
+        d_branch_bias += d_x
+    _store_sums(weight_sums, d_weight, WIDTH, COLUMNS)
+    _store_sums(bias_sums, d_bias, WIDTH, COLUMNS)
+    _store_sums(branch_bias_sums, d_branch_bias, WIDTH, COLUMNS)
+
+
+def _launch(
+    kernel: triton.JITFunction,
+    like: torch.Tensor,
+    programs: int,
+    branch: Branch | None,
+    norm: Norm | None,
+    *tensors: torch.Tensor | None,
+) -> None:
+    width = like.shape[-1]
+    count = like.numel() // width
+    shape = tiling(count, width, programs)
+    with launch_on(like.device):
+        kernel[(shape.programs,)](
+            *tensors,
+            count,
+            shape.tiles,
+            branch.threshold if branch else 0,
+            1 / (1 - branch.dropout) if branch else 1.0,
+            norm.eps if norm else 0.0,
+            WIDTH=width,
+            ROWS=shape.rows,
+            COLUMNS=shape.columns,
+            CENTRES=bool(norm and norm.centres),
+            OFFSET=norm.offset if norm else 0.0,
+            num_warps=shape.warps,
+        )
+
+
+def forward(
+    stream: torch.Tensor, output: torch.Tensor | None, branch: Branch | None, norm: Norm | None
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    total = None if output is None else torch.empty_like(stream, dtype=torch.result_type(stream, output))
+    normed = torch.empty_like(stream, dtype=norm.dtype) if norm else None
+    of_branch = (branch.bias, branch.seed) if branch else (None, None)
+    of_norm = (norm.weight, norm.bias) if norm else (None, None)
+    _launch(add_norm_forward, stream, 2 * PROGRAMS, branch, norm, stream, output, *of_branch, *of_norm, total, normed)
+    return stream if total is None else total, normed
+
+
+def backward(
+    total: torch.Tensor | None,
+    d_total: torch.Tensor | None,
+    d_normed: torch.Tensor | None,
+    branch: Branch | None,
+    norm: Norm | None,
+    wanted: tuple[bool, bool, bool],
+) -> NormGradients:
+    d_stream = d_total if total is None else torch.empty_like(total)
+    assert d_stream is not None
+    seed = branch.seed if branch else None
+    d_output = None
+    if branch and (seed is not None or branch.dtype != d_stream.dtype):
+        d_output = torch.empty_like(d_stream, dtype=branch.dtype)
+
+    width = d_stream.shape[-1]
+    programs = tiling(d_stream.numel() // width, width).programs
+    sums = d_stream.new_empty((sum(wanted), programs, width), dtype=torch.float32)
+    inputs = total, d_total, d_normed, seed, norm.weight if norm else None
+    _launch(add_norm_backward, d_stream, PROGRAMS, branch, norm, *inputs, d_stream, d_output, *_spread(sums, wanted))
+    if branch and d_output is None:
+        d_output = d_stream
+    return NormGradients(d_stream, d_output, *_spread(sums.sum(1), wanted))
+
+
+def _spread(planes: torch.Tensor, wanted: tuple[bool, ...]) -> list[torch.Tensor | None]:
+    remaining = iter(planes.unbind())
+    return [next(remaining) if is_wanted else None for is_wanted in wanted]

@@ -26,7 +26,7 @@ LIMIT = 460  # seconds; with start-up and the report, under 8 minutes
 Stage = tuple[str, float, list[str]]
 BENCHMARKS: list[Stage] = [
     ("loss", 4, ["bench/test_loss.py"]),
-    ("step", 1.5, ["bench/test_step.py", "-k", "not compiled"]),
+    ("step", 3, ["bench/test_step.py", "-k", "not compiled"]),
     ("feed", 1.5, ["bench/test_feed.py"]),
     ("mixing", 0.5, ["bench/test_mixing.py"]),
     ("sweep", 1, ["bench/test_sweep.py"]),

@@ -1,6 +1,8 @@
 """Count the cost of the CUDA path with no GPU: `python -m bench.ledger` prints the tables in docs/ledger.md."""
 
+import contextlib
 import itertools
+import warnings
 
 import torch
 from transformers import (
@@ -12,14 +14,16 @@ from transformers import (
     LlamaForCausalLM,
 )
 
-from bench import peers, report
+from bench import models, peers, report
 from fastfeed import FastFeed, fuse, masked, mix
 from tests.gpusim.ledger import Counts, Ledger
 from tests.oracles import bert_tokenizer
 
 BATCH, SEQ_LEN, DEPTH = 16, 512, 768
 TRACEABLE = [name for name in peers.LOSSES if not name.startswith(("compile", "Cut", "quack"))]
+LIGERS = ("Liger", "Liger, then fused")  # the second has its layers and our loss
 FEED_STEPS = 256
+LAUNCH_SECONDS = (10e-6, 20e-6)  # what an op usually costs the host in eager PyTorch
 HEADS = [(576, 49_152), (4096, 32_000), (4096, 128_256), (1152, 262_144)]  # SmolLM2, Llama 2 and 3, Gemma 3
 GRID_ROWS = [256, 2048, 8192, 16_384]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -55,18 +59,55 @@ def loss(
     return counts
 
 
-def step(fused: bool) -> Counts:
-    """GPT-2 small, forward and backward under bf16 autocast."""
+def step(variant: str, name: str = models.GPT2, with_optimizer: bool = False) -> Counts:
+    """Forward and backward under bf16 autocast. The variants are "stock", "fused" and LIGERS."""
     with torch.device("meta"):
-        model = GPT2LMHeadModel(GPT2Config())
-    with Ledger() as card:
+        model = models.build(name, use_cache="Liger" not in variant)
+    with Ledger() as card, peers.ligers_patches(model) if "Liger" in variant else contextlib.nullcontext():
         model.to_empty(device="cuda").tie_weights()
-        ids = torch.randint(0, 50257, (BATCH, SEQ_LEN), device="cuda")
+        if "fused" in variant:
+            with warnings.catch_warnings(action="ignore"):  # that Liger's loss is set aside
+                fuse(model)
+        optimizer = _adamw(model) if with_optimizer else None
+        ids = torch.randint(0, model.config.vocab_size, (BATCH, SEQ_LEN), device="cuda")
         with card.counting() as counts:
             with torch.autocast("cuda", torch.bfloat16):
-                result = (fuse(model) if fused else model)(ids, labels=ids).loss
+                result = model(input_ids=ids, labels=ids).loss
             result.backward()
+            if optimizer:
+                optimizer.step()
     return counts
+
+
+def _adamw(model: torch.nn.Module) -> torch.optim.Optimizer:
+    """With its state made already, as in every step but the first."""
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    for parameter in model.parameters():
+        parameter.grad = torch.empty_like(parameter)
+    optimizer.step()
+    optimizer.zero_grad()
+    return optimizer
+
+
+def step_tables() -> str:
+    passes = []
+    whole = []
+    for name in models.SHAPES:
+        has_liger = name != models.GPT2 and peers.is_installed("Liger")
+        variants = ["stock", *(LIGERS if has_liger else ()), "fused"]
+        counted = {variant: step(variant, name) for variant in variants}
+        stock = counted["stock"]
+        for variant, c in counted.items():
+            launches = f"{c.launches:,} ({c.launches / stock.launches:.2f})"
+            moved = f"{c.bytes / 1e9:.1f} ({c.bytes / stock.bytes:.3f})"
+            passes.append([f"{name}, {variant}", launches, moved, f"{c.peak / 1e9:.1f}", str(c.waits)])
+            c = step(variant, name, with_optimizer=True)
+            host = " to ".join(f"{c.launches * seconds * 1e3:.0f}" for seconds in LAUNCH_SECONDS)
+            figures = f"{c.launches:,}", f"{c.bytes / 1e9:.1f}", f"{c.flops / 1e12:.2f}", f"{c.h100_seconds * 1e3:.1f}"
+            whole.append([f"{name}, {variant}", *figures, host])
+    predicted = ["**predicted** H100 ms", "**predicted** host ms"]
+    first = report.table(["forward and backward", "launches", "GB moved", "peak GB", "host waits"], passes)
+    return first + "\n" + report.table(["with fused AdamW", "launches", "GB moved", "TFLOP", *predicted], whole)
 
 
 def sparse_head_share(case: str) -> tuple[float, int]:
@@ -173,7 +214,7 @@ if __name__ == "__main__":
     for rows, vocab in ((8192, 50257), (81_920, 50257)):
         names = [name for name in TRACEABLE if peers.is_installed(name)]
         print(table(f"loss, {rows:,} x {DEPTH} x {vocab:,}", {name: loss(name, rows, vocab) for name in names}))
-    print(table("GPT-2 small, forward and backward", {"fused": step(True), "stock": step(False)}))
+    print(step_tables())
     print(attention_table())
     shares = {case: sparse_head_share(case) for case in SPARSE_CASES}
     print(

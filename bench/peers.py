@@ -1,7 +1,11 @@
 """Each loss as `(hidden, weight, targets) -> loss`, at its best settings. Making one imports its library."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -78,3 +82,13 @@ def is_installed(name: str) -> bool:
     except ImportError:
         return False
     return True
+
+
+@contextlib.contextmanager
+def ligers_patches(model: Any) -> Iterator[Any]:
+    """All that Liger has for a Llama or a Qwen3. Some are to transformers' module, and those end with the block."""
+    import liger_kernel.transformers
+
+    with mock.patch.dict(vars(sys.modules[type(model).__module__])):
+        getattr(liger_kernel.transformers, f"apply_liger_kernel_to_{model.config.model_type}")(model=model)
+        yield model

@@ -8,6 +8,7 @@ OURS = "fastfeed"
 
 @dataclass(frozen=True)
 class Target:
+    title: str
     group: str
     peer: str | None  # part of the peers' names; None for a limit, in seconds or bytes
     goal: float  # peer / fastfeed at least, or that limit
@@ -25,40 +26,82 @@ class Target:
         return (min(peers) / ours[0], min(peers) / ours[0] >= self.goal) if ours and peers else None
 
 
+GPT2_STEP = "whole step of GPT-2 small"
+LLAMA_STEP = "whole step of a Llama, SmolLM2-135M"
+MEMORY = "peak_bytes"
+TENTH = "fastfeed, a tenth of the documents"
 SIZES = ("", ", ten times the size")
 LOADED = ("a shuffled Dataset", "a column of ragged lists", "one padded row", "one long record")
 
 TARGETS = [
-    Target("feed", "DataLoader", 12),
-    Target("feed", "indexing", 2),
-    Target("first batch of an epoch", "fastfeed, a tenth of the rows", 0.5),
-    Target("mixing", "one source", 1 / 1.5),
-    Target("mixing", "interleave_datasets", 10),
-    Target("batch_at", "a tenth of the rows", 1 / 1.2),
-    Target("loss", "eager", 1.15),
-    Target("loss", "eager", 3, metric="peak_bytes"),
-    Target("loss", "torch's own", 1),
-    Target("loss, half the targets ignored", "eager", 1.8),
-    Target("loss, Llama's vocabulary", "torch's own, large chunks", 1),
-    Target("loss, Llama's vocabulary", "torch's own, large chunks", 1 / 1.2, metric="peak_bytes"),
-    Target("planning packs", None, 2, ours="fastfeed, a tenth of the documents"),
-    Target("planning packs", "fastfeed, a tenth of the documents", 1 / 12),
-    Target("training on messages", "padded to 512", 12),
-    Target("training on messages", "padded to the longest", 2),
-    Target("ragged rows", "DataLoader", 10),
-    Target("masking", "DataLoader", 10),
-    Target("sliding windows", "DataLoader", 10),
-    Target("large dense rows", "DataLoader", 1),
-    *(Target(f"loading small text files{size}", "in one file", 1 / 3) for size in SIZES),
-    *(Target(f"loading a shuffled Dataset{size}", "in its own order", 1 / 3) for size in SIZES),
-    *(Target(f"loading {source}{size}", None, 256e6, metric="peak_bytes") for source in LOADED for size in SIZES),
-    Target("loading a chat export", None, 20),
-    *(Target("loading a chat export", "a tenth", 1 / 12, metric=metric) for metric in ("seconds", "peak_bytes")),
-    Target("loss", None, 3.5e-3, "cuda"),
-    Target("loss", "eager", 2, "cuda"),
-    Target("loss", "Liger", 2, "cuda"),
-    Target("loss", "compile", 1, "cuda"),
-    Target("whole step", "stock, eager", 2, "cuda"),
-    Target("whole step", "stock, compiled", 1.1, "cuda", ours="fastfeed, compiled"),
-    Target("feed, host time", None, 5e-6, "cuda"),
+    Target("The feed, against the best DataLoader", "feed", "DataLoader", 12),
+    Target("The feed, against indexing two tensors", "feed", "indexing", 2),
+    Target(
+        "The feed from a file in the page cache, against a DataLoader over RAM",
+        "feed",
+        "DataLoader",
+        2,
+        ours="fastfeed, from a file in the page cache",
+    ),
+    Target("An epoch's first batch, with ten times the rows", "first batch of an epoch", "a tenth of the rows", 1 / 2),
+    Target("A mixture of 8 sources, against one source", "mixing", "one source", 1 / 1.5),
+    Target("A mixture of 8 sources, against interleave_datasets", "mixing", "interleave_datasets", 10),
+    Target("batch_at, with ten times the rows", "batch_at", "a tenth of the rows", 1 / 1.2),
+    Target("The loss, against eager", "loss", "eager", 1.15),
+    Target("The loss, against eager", "loss", "eager", 3, metric=MEMORY),
+    Target("The loss, against torch's own", "loss", "torch's own", 1),
+    Target("The loss with half its targets ignored, against eager", "loss, half the targets ignored", "eager", 1.8),
+    *(
+        Target("The loss at Llama's vocabulary, against torch's own", "loss, Llama's vocabulary", "large chunks", *goal)
+        for goal in ((1,), (1 / 1.2, "cpu", MEMORY))
+    ),
+    Target("A whole step of GPT-2 small, against stock", GPT2_STEP, "stock, eager", 1.47),
+    Target("Planning the packs of a million documents", "planning packs", None, 2, ours=TENTH),
+    Target("Planning the packs of ten times as many", "planning packs", TENTH, 1 / 12),
+    Target("Packed messages, against padding to 512", "training on messages", "padded to 512", 12),
+    Target("Packed messages, against padding to the longest", "training on messages", "padded to the longest", 2),
+    Target("Packed messages, against grouping by length", "training on messages", "grouped by length", 0.95),
+    Target(
+        "Packed messages in rows of 1,024, against grouping by length",
+        "training on messages",
+        "grouped by length",
+        0.95,
+        ours="fastfeed, rows of 1,024",
+    ),
+    Target("SmolLM2 on packed chats, against stock padded to the longest", "training on chats", "stock", 2),
+    Target("Ragged rows, against a DataLoader", "ragged rows", "DataLoader", 10),
+    Target("Masking, against a DataLoader", "masking", "DataLoader", 10),
+    Target("Sliding windows, against a DataLoader", "sliding windows", "DataLoader", 10),
+    Target("Large dense rows, against a DataLoader", "large dense rows", "DataLoader", 1),
+    *(
+        Target(
+            f"Loading small text files{size}, against one file", f"loading small text files{size}", "one file", 1 / 3
+        )
+        for size in SIZES
+    ),
+    *(
+        Target(
+            f"Loading a shuffled Dataset{size}, against unshuffled", f"loading {LOADED[0]}{size}", "own order", 1 / 3
+        )
+        for size in SIZES
+    ),
+    *(
+        Target(f"Memory for loading {source}{size}", f"loading {source}{size}", None, 256e6, metric=MEMORY)
+        for source in LOADED
+        for size in SIZES
+    ),
+    Target("Parsing a million messages", "loading a chat export", None, 20),
+    *(
+        Target("Parsing ten times the messages", "loading a chat export", "a tenth", 1 / 12, metric=metric)
+        for metric in ("seconds", MEMORY)
+    ),
+    Target("The loss at GPT-2's shape", "loss", None, 3.5e-3, "cuda"),
+    Target("The loss, against eager", "loss", "eager", 2, "cuda"),
+    Target("The loss, against Liger", "loss", "Liger", 2, "cuda"),
+    Target("The loss, against torch.compile", "loss", "compile", 1, "cuda"),
+    Target("A whole step of GPT-2 small, against stock", GPT2_STEP, "stock, eager", 2.2, "cuda"),
+    Target("The same, both compiled", GPT2_STEP, "stock, compiled", 1.1, "cuda", ours="fastfeed, compiled"),
+    Target("A whole step of SmolLM2, against stock", LLAMA_STEP, "stock, eager", 2.2, "cuda"),
+    Target("A whole step of SmolLM2, against Liger", LLAMA_STEP, "Liger", 1.1, "cuda"),
+    Target("The host's time for a batch", "feed, host time", None, 5e-6, "cuda"),
 ]

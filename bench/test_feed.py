@@ -71,7 +71,7 @@ def test_memory_map(measure, rows, tmp_path):
 def test_from_disk(measure, rows, tmp_path):
     np.save(tmp_path / "rows.npy", rows.numpy().astype(np.uint16))
     feed = FastFeed(tmp_path / "rows.npy", BATCH, residency="host")
-    measure("feed", "fastfeed, read from disk", lambda: drain(feed), rounds=3, **EPOCH)
+    measure("feed", "fastfeed, from a file in the page cache", lambda: drain(feed), rounds=15, **EPOCH)
 
 
 @pytest.mark.skipif(not (ON_GPU or REHEARSAL), reason="only a card works while the host goes on")

@@ -1,17 +1,22 @@
-"""Message-length documents: the time to plan their packs, and to train on them in each layout."""
+"""Short messages and long chats: the time to plan their packs, and to train on them in each layout."""
+
+import os
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from transformers import AutoTokenizer
 
-from bench import training
-from bench.machine import ON_GPU, sized
-from fastfeed import FastFeed, fuse
+from bench import models, training
+from bench.machine import EVERYTHING, ON_GPU, REHEARSAL, sized
+from fastfeed import FastFeed, chats, fuse
 from fastfeed.feed.tokens.samples import Layout
 from fastfeed.source.flat import Tokens, offsets_of
 
 ROWS = 16 if ON_GPU else 2  # of 512 tokens; on a CPU that is as many cells as 16 messages padded to their longest
-STEPS = sized(20 if ON_GPU else 2, 1)
+STEPS = sized(20 if ON_GPU else 1, 1)
+CHATS_A_STEP = 4  # the stock model holds 13 GB for a typical batch of these on a CPU. More would pad more
 PLANNED = sized(10**7, 10**4)
 
 
@@ -37,26 +42,65 @@ def to_the_longest(documents, size):
 
 LAYOUTS = {
     "fastfeed": lambda documents: FastFeed(documents, 2 * ROWS, seq_len=256, pack=True, drop_last=True),
-    "fastfeed, rows of 512": lambda documents: FastFeed(documents, ROWS, seq_len=512, pack=True, drop_last=True),
+    "fastfeed, rows of 1,024": lambda documents: FastFeed(
+        documents, ROWS // 2, seq_len=1024, pack=True, drop_last=True
+    ),
     "padded to 512": lambda documents: FastFeed(documents, ROWS, seq_len=512),
     "padded to the longest of 16": lambda documents: to_the_longest(documents, 16),
     "grouped by length, as many tokens a step": lambda documents: to_the_longest(sorted(documents, key=len), 21 * ROWS),
 }
 
 
-@pytest.fixture(scope="module")
-def step():
-    return training.stepper(fuse(training.gpt2()))
-
-
-@pytest.mark.parametrize("name", LAYOUTS)
-def test_training(measure, step, name):
-    documents = [np.random.randint(0, training.VOCAB, length) for length in message_lengths(sized(8000, 400))]
-    epoch = list(LAYOUTS[name](documents))
+def typical_steps(step, feed):
+    """Steps on the batches whose size is nearest the epoch's mean, their targets at the epoch's fill, and that fill."""
+    epoch = list(feed)
     cells = [batch["labels"].numel() for batch in epoch]
-    fill = int(torch.stack([(batch["shift_labels"] != -100).sum() for batch in epoch]).sum()) / sum(cells)
-    typical = sorted(epoch, key=lambda batch: abs(batch["labels"].numel() - np.mean(cells)))
-    batches = typical[:STEPS]
-    useful = fill * sum(batch["labels"].numel() for batch in batches)
-    options = {"count": useful, "unit": "target", "fill": fill, "rounds": 2, "shape": "fused GPT-2 small"}
-    measure("training on messages", name, lambda: list(map(step, batches)), **options)
+    fill = int(torch.stack([(batch["labels"][:, 1:] != -100).sum() for batch in epoch]).sum()) / sum(cells)
+    batches = sorted(epoch, key=lambda batch: abs(batch["labels"].numel() - np.mean(cells)))[:STEPS]
+    return lambda: list(map(step, batches)), fill * sum(batch["labels"].numel() for batch in batches), fill
+
+
+def compare(measure_in_turn, group, layouts, **options):
+    steps, counts, fills = (dict(zip(layouts, column, strict=True)) for column in zip(*layouts.values(), strict=True))
+    extras = {name: {"fill": fill} for name, fill in fills.items()}
+    measure_in_turn(group, steps, counts=counts, extras=extras, unit="target", **options)
+
+
+def test_training(measure_in_turn):
+    step = training.stepper(fuse(training.model()))
+    documents = [np.random.randint(0, training.VOCAB, length) for length in message_lengths(sized(8000, 400))]
+    layouts = {name: typical_steps(step, layout(documents)) for name, layout in LAYOUTS.items()}
+    compare(measure_in_turn, "training on messages", layouts, rounds=7, shape="fused GPT-2 small")
+
+
+def conversations():
+    """Each one's `input_ids` and `labels`, and what they are."""
+    if path := os.environ.get("FASTFEED_CHATS"):
+        data = chats(path, AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"))
+        rows = [(batch["input_ids"][0], batch["labels"][0]) for batch in FastFeed(data, 1, seq_len=8192, device="cpu")]
+        ends = [int((labels != -100).nonzero().max()) + 1 for _, labels in rows]
+        return [(ids[:end], labels[:end]) for (ids, labels), end in zip(rows, ends, strict=True)], Path(path).name
+    # A log-normal fit to the first 80 records of LLaMA-Factory's kto_en demo, of whose tokens 75% are learnt.
+    lengths = np.random.default_rng(0).lognormal(sized(6.23, 3), 0.91, 80).clip(8, 4491).astype(np.int64)
+    rows = [torch.randint(0, training.VOCAB, (length,)) for length in lengths]
+    return [(ids, ids.masked_fill(torch.arange(len(ids)) < len(ids) // 4, -100)) for ids in rows], "chat-length rows"
+
+
+@pytest.mark.skipif(not (EVERYTHING or REHEARSAL), reason="slow on a CPU; set FASTFEED_BENCH=all")
+@pytest.mark.filterwarnings("ignore:these fields")
+def test_chats(measure_in_turn):
+    rows, name = conversations()
+
+    def feed(chosen, size, **options):
+        return FastFeed(dict(zip(("input_ids", "labels"), zip(*chosen, strict=True), strict=True)), size, **options)
+
+    shuffled = np.concatenate([np.random.default_rng(epoch).permutation(len(rows)) for epoch in range(10)])
+    groups = [[rows[at] for at in group] for group in np.array_split(shuffled, len(shuffled) // CHATS_A_STEP)]
+    padded = [next(iter(feed(group, len(group)))) for group in groups]
+    stock = training.model(models.SMOLLM2)
+    stock.config.use_cache = False
+    layouts = {
+        "fastfeed": typical_steps(training.stepper(fuse(training.model(models.SMOLLM2))), feed(rows, 1, pack=True)),
+        f"stock, padded to the longest of {CHATS_A_STEP}": typical_steps(training.stepper(stock), padded),
+    }
+    compare(measure_in_turn, "training on chats", layouts, rounds=3, shape=f"SmolLM2-135M on {name}")

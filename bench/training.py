@@ -1,20 +1,20 @@
-"""GPT-2 small with random weights, and one optimizer step on it."""
+"""A model on the device under test, and one optimizer step on it."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from transformers import GPT2Config, GPT2LMHeadModel
 
+from bench import models
 from bench.machine import DEVICE, PRECISION, autocast, sized
 
-VOCAB = sized(50257, 1001)
+VOCAB = sized(49_152, 1001)  # ids that every model here has
+TOY = {"vocab_size": VOCAB, "hidden_size": 72, "num_hidden_layers": 1}
 
 
-def gpt2() -> Any:
-    config = GPT2Config(vocab_size=VOCAB, bos_token_id=0, eos_token_id=0, **sized({}, {"n_embd": 24, "n_layer": 1}))
+def model(name: str = models.GPT2) -> Any:
     with DEVICE:
-        return GPT2LMHeadModel(config).train()
+        return models.build(name, **sized({}, TOY))
 
 
 def stepper(model: Any, **adamw: Any) -> Callable[[Mapping[str, Any]], None]:

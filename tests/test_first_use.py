@@ -13,7 +13,7 @@ pytest.importorskip("triton")
 from fastfeed import FastFeed, cross_entropy, fuse, masked, mix, watch
 from fastfeed.backends import fast_paths, toolchain
 from fastfeed.loss import products
-from tests import test_columns, test_loss
+from tests import test_columns, test_layer_ops, test_loss
 from tests.gpusim import driver, ptx, tensors
 from tests.gpusim.cuda import Card
 from tests.gpusim.replay import Replaying
@@ -21,7 +21,8 @@ from tests.oracles import error, no_waits, numbered, plain, tiny_gpt2
 
 pytestmark = pytest.mark.kernels
 
-KERNELS = ["order_rows", "interleave_rows", "gather_tokens", "take_rows", "mask_tokens", "cross_entropy_rows"]
+OF_DATA = ["order_rows", "interleave_rows", "gather_tokens", "take_rows", "mask_tokens", "cross_entropy_rows"]
+KERNELS = [*OF_DATA, "add_norm_forward", "add_norm_backward", "gate_forward", "gate_backward", "rotate_heads"]
 SOURCES = [
     lambda: numbered(9),
     lambda: mix([numbered(150)] * 2, [1, 2]),
@@ -47,6 +48,9 @@ def use_every_kernel(device="cuda:0"):
     for source in SOURCES:
         assert plain(FastFeed(source(), 4, device=device)) == plain(FastFeed(source(), 4, device="cpu"))
     test_loss.check(test_loss.fused, test_loss.problem(), device)
+    test_layer_ops.check_gpt2s_block(device, torch.float32, (37, 21))
+    test_layer_ops.check_gate(device, torch.float32, (70, 13))
+    test_layer_ops.check_rotation(device, torch.float32, 2, 6, 2)
 
 
 def launched(card):
@@ -68,7 +72,7 @@ class Faulty(Card):
         if self.fault == "launch":
             raise RuntimeError("Triton Error [CUDA]: too many resources requested for launch")
         written = next(tensor for tensor, _, stored in ptx.execute(launch) if stored)
-        written.view(-1)[:1].add_(1)
+        written[(slice(1),) * written.ndim].add_(1)
 
 
 @pytest.fixture
@@ -103,15 +107,15 @@ def test_a_feed_is_checked_when_it_is_built_and_a_loss_at_its_first_call():
         with no_waits():  # the check's own wait is no failure
             cross_entropy(logits, targets)
             assert torch.cuda.get_sync_debug_mode() == 2
-        assert launched(card) == set(KERNELS)
+        assert launched(card) == set(OF_DATA)
         card.waits.clear()
         list(map(list, feeds))
         cross_entropy(logits, targets)
-        assert launched(card) == set(KERNELS) and card.waits == []
+        assert launched(card) == set(OF_DATA) and card.waits == []
 
 
 @pytest.mark.parametrize(("fault", "cause"), [("launch", "too many resources"), ("agree", "gives other results")])
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("kernel", [k if k in OF_DATA else pytest.param(k, marks=pytest.mark.slow) for k in KERNELS])
 def test_torch_takes_over_from_a_faulty_kernel_alone_with_one_warning(said, kernel, fault, cause):
     with Faulty(kernel, fault) as card:
         use_every_kernel()

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fastfeed import FastFeed, fuse, hints
-from tests import toys, trainers
+from tests import census, toys, trainers
 from tests.census import DOCUMENTS, one_by_one, packed
 from tests.flash_package import with_flash
 from tests.oracles import IGNORE, error, gradients, no_waits, no_warnings, tiny_gpt2, tiny_llama
@@ -314,3 +314,19 @@ def test_packed_ids_that_were_embedded_earlier_refuse_no_other_batch():
     model, ids = fuse(tiny_gpt2()), torch.tensor(DOCUMENTS[:1])
     model.get_input_embeddings()(packed()["input_ids"])
     assert model(ids, labels=ids).loss > 0
+
+
+@pytest.mark.parametrize("name", ["GPT2LMHeadModel", "MistralForCausalLM"])  # the second has a sliding window
+def test_long_rows_on_a_cpu_attend_document_by_document(name):
+    documents = [[3 + (7 * length + 11 * at) % 90 for at in range(length)] for length in [*range(2, 24), 60, 9, 9]]
+    stock = toys.toy(name)
+    model = fuse(copy.deepcopy(stock))
+    with torch.profiler.profile(record_shapes=True) as profile:
+        actual = census.step(model, census.packed(documents=documents, seq_len=128))
+    loss = census.one_by_one(stock, documents)
+    gradient = torch.cat([each.flatten() for each in torch.autograd.grad(loss, list(stock.parameters()))])
+    assert error(actual[0], loss) < 1e-5 and error(actual[1], gradient) < 1e-5
+    lengths = {
+        event.input_shapes[0][2] for event in profile.events() if event.name == "aten::scaled_dot_product_attention"
+    }
+    assert 60 in lengths and 128 not in lengths

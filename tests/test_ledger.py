@@ -1,4 +1,4 @@
-"""Counts, at 16 x 512 on GPT-2 small in bf16. No time is measured here."""
+"""Counts, at 16 x 512 in bf16. No time is measured here."""
 
 import itertools
 
@@ -7,7 +7,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from bench import ledger
+from bench import ledger, models, peers
 from tests.gpusim.ledger import Ledger
 
 pytestmark = pytest.mark.kernels
@@ -20,6 +20,7 @@ def test_the_ledger_counts_a_known_program():
             (x @ x.T).view(-1).add_(1)[:1].sum().item()
     assert (counts.launches, counts.bytes, counts.flops) == (3, 5 * 4_000_000 + 8, 2 * 1000**3)
     assert (counts.peak, counts.waits) == (4_000_004, 1)
+    assert counts.h100_seconds == pytest.approx(20e6 / 3.35e12, rel=1e-3)  # the product too is bound by memory
 
 
 def test_the_loss_takes_three_products_little_traffic_and_no_wait():
@@ -63,9 +64,23 @@ def test_options_add_no_pass_over_the_logits_and_a_budget_lowers_the_peak():
 
 @pytest.mark.slow
 @pytest.mark.model
-def test_a_fused_step_moves_at_most_half_of_what_a_stock_one_does():
-    fused, stock = ledger.step(True), ledger.step(False)
-    assert fused.bytes <= stock.bytes / 2 and fused.waits == 0 and fused.flops == pytest.approx(stock.flops, rel=1e-3)
+@pytest.mark.parametrize(
+    ("name", "traffic", "launches"),
+    [(models.GPT2, 0.41, 0.65), (models.SMOLLM2, 0.45, 0.55), (models.QWEN3, 0.45, 0.55)],
+)
+def test_a_fused_step_takes_its_share_of_a_stock_ones_bytes_and_launches(name, traffic, launches):
+    fused, stock = ledger.step("fused", name), ledger.step("stock", name)
+    assert fused.bytes <= traffic * stock.bytes and fused.launches <= launches * stock.launches
+    assert fused.waits == 0 and fused.flops == pytest.approx(stock.flops, rel=1e-3)
+    if name != models.GPT2 and peers.is_installed("Liger"):
+        assert fused.bytes < min(ledger.step(variant, name).bytes for variant in ledger.LIGERS)
+
+
+@pytest.mark.slow
+@pytest.mark.model
+def test_the_optimizer_reads_four_values_for_each_weight_and_writes_three():
+    without, whole = (ledger.step("fused", with_optimizer=flag) for flag in (False, True))
+    assert whole.bytes - without.bytes == pytest.approx(7 * 4 * 124_439_808, rel=1e-3) and whole.waits == 0
 
 
 @pytest.mark.parametrize("name", ["fastfeed", pytest.param("fastfeed, a mixture of 8", marks=pytest.mark.slow)])

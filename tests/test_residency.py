@@ -8,9 +8,13 @@ import pyarrow
 import pytest
 import safetensors.torch
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from fastfeed import FastFeed, as_columns
 from fastfeed.feed import residency
+from fastfeed.source import flat, pieces
+from fastfeed.source.formats.stored import Stored
 from tests import writers
 from tests.oracles import no_waits, numbered, plain
 from tests.processes import python
@@ -124,8 +128,8 @@ def test_no_thread_outlives_its_pass(path):
 
 
 def test_blocks_are_read_off_the_training_thread(path, monkeypatch):
-    feed, threads, concatenate = FastFeed(path, 64, residency="host"), set(), np.concatenate
-    monkeypatch.setattr(np, "concatenate", lambda *a: threads.add(threading.current_thread()) or concatenate(*a))
+    feed, threads, read = FastFeed(path, 64, residency="host"), set(), pieces.read
+    monkeypatch.setattr(pieces, "read", lambda *a: threads.add(threading.current_thread()) or read(*a))
     assert torch.cat([batch["labels"] for batch in feed]).shape == (5000, 4)
     assert threads and threading.current_thread() not in threads
 
@@ -144,3 +148,27 @@ print(len(feed), max(private() for _ in itertools.islice(feed, 500)) - before)
 """
     steps, grown = map(int, python("-c", script, tmp_path / "big.bin").split())
     assert steps == 610_352 and grown < 200e6
+
+
+@pytest.mark.parametrize("has_pread", [True, False])
+@given(spans=st.lists(st.tuples(st.integers(0, 39), st.integers(1, 30)), min_size=1, max_size=9))
+def test_pieces_are_read_across_shards_and_across_what_a_split_left_out(tmp_path, monkeypatch, has_pread, spans):
+    values = np.arange(90, dtype=">u2")
+    values.tofile(tmp_path / "a.bin")
+    shards = [
+        Stored(tmp_path / "a.bin", ">u2", count, 2 * start) for start, count in ((0, 7), (7, 0), (7, 43), (50, 40))
+    ]
+    kept = flat.selected(flat.joined(shards), np.array([2, 30, 45]), np.array([25, 40, 90]))
+    expected = np.r_[2:25, 30:40, 45:90]
+    if not has_pread:
+        monkeypatch.delattr(os, "pread", raising=False)
+    actual = pieces.read(kept, *map(np.array, zip(*spans, strict=True)))
+    assert actual.tolist() == [value for start, count in spans for value in expected[start : start + count]]
+
+
+def test_a_read_that_fails_is_an_error_though_the_file_looks_the_same(path, monkeypatch):
+    feed = FastFeed(path, 2, residency="host", device="cpu")
+    unreadable = lambda name, *_, **__: open(os.open(name, os.O_WRONLY), "rb")  # noqa: E731, SIM115
+    monkeypatch.setattr("fastfeed.source.formats.stored.open", unreadable, raising=False)
+    with pytest.raises(OSError, match="Bad file descriptor"):
+        next(iter(feed))

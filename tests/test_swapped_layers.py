@@ -262,3 +262,17 @@ def test_a_loss_that_liger_bound_to_the_model_is_set_aside_until_unfuse():
     with pytest.warns(UserWarning, match="takes the place of Liger's"):
         fuse(model)
     assert gap(step(model), step(stock)) < 1e-5 and unfuse(model)() == "theirs"
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("first", ["Liger", "fuse"])
+def test_layers_that_liger_has_patched_keep_its_kernels_and_work(gpu, first, calls):
+    pytest.importorskip("liger_kernel")
+    from bench.peers import ligers_patches
+
+    model = tiny_llama(hidden_size=32).to(gpu)
+    expected = step(model)
+    with torch.cuda.device(gpu), ligers_patches(fuse(model) if first == "fuse" else model):
+        vars(model).pop("forward") if first == "fuse" else fuse(model)
+        assert gap(step(model), expected) < 1e-5 and not calls

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from fastfeed import hints
-from fastfeed.backends import loss_backend
+from fastfeed.backends import is_switched_to_torch, loss_backend
 from fastfeed.models import hooks
-from fastfeed.models.attention import varlen
+from fastfeed.models.attention import buckets, varlen
 from fastfeed.models.attention.document_mask import Plan
 from fastfeed.models.context import context_of, has_position_table
 from fastfeed.models.fusion import calling, record, untraced
@@ -49,6 +49,8 @@ def prepare(model: Any, traits: Traits, kwargs: dict[str, Any], has_targets: boo
         record(model, "attention", f"{implementation}, with masks left to transformers, which may wait for the device")
     elif plan.layout is None:
         record(model, "attention", f"{implementation}, with no wait for the device to choose a mask")
+    elif isinstance(plan.layout, buckets.Buckets):
+        record(model, "attention", "sdpa on each packed document, with those of about one length together")
     else:
         record(model, "attention", "variable-length flash attention where it is in 16 bits, and else a mask")
     return plan
@@ -80,7 +82,15 @@ def _plan_causal(model: Any, traits: Traits, kwargs: dict[str, Any], name: str, 
         return None
     if has_documents and positions.shape == shape and _takes_varlen(model, positions):
         return Plan(positions, varlen.layout_of(positions))
-    return Plan(positions)
+    return Plan(positions, _buckets(model, positions) if has_documents and positions.shape == shape else None)
+
+
+def _buckets(model: Any, positions: torch.Tensor) -> buckets.Buckets | None:
+    """Their shapes change with every batch, so a compiled model keeps the mask."""
+    if torch.compiler.is_compiling() or positions.device.type != "cpu" or is_switched_to_torch():
+        return None
+    found = buckets.of(varlen.lengths_in_order(positions), *positions.shape)
+    return found if found and verdict.takes_stand_in(model, positions.device) else None
 
 
 def _guard(model: Any, kwargs: dict[str, Any], name: str, obstacle: str | None, has_documents: bool) -> None:

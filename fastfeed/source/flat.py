@@ -5,10 +5,11 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from fastfeed.source.pieces import Pieces, piece_dtype
 from fastfeed.source.stamps import Stamp
 
 CONTEXT = 1024  # GPT-2's: the row length for text that has no length of its own
@@ -80,10 +81,21 @@ def check_int64(values: np.ndarray, where: str) -> None:
         raise ValueError(f"{where} holds {largest}, which does not fit in the int64 that it is served as; remove it")
 
 
+class _Shards(Joined):
+    def __init__(self, parts: Sequence[Any]) -> None:
+        super().__init__(offsets_of([len(part) for part in parts]), functools.partial(_slice_of, parts))
+        self._parts = parts
+        dtypes = set(map(piece_dtype, parts))
+        self.piece_dtype = dtypes.pop() if len(dtypes) == 1 else None
+
+    def read_pieces(self, pieces: Pieces, out: np.ndarray) -> None:
+        shards, pieces = pieces.cut_at(self._offsets)
+        for shard in np.unique(shards).tolist():
+            self._parts[shard].read_pieces(pieces.chosen(shards == shard), out)
+
+
 def joined(parts: Sequence[Sliceable]) -> Sliceable:
-    if len(parts) == 1:
-        return parts[0]
-    return Joined(offsets_of([len(part) for part in parts]), functools.partial(_slice_of, parts))
+    return parts[0] if len(parts) == 1 else _Shards(parts)
 
 
 def _slice_of(parts: Sequence[Sliceable], run: int, start: int, stop: int) -> np.ndarray:
@@ -129,9 +141,10 @@ class Selected:
     """Ascending, disjoint spans of `part`, end to end. Span i starts at `starts[i]` there and `offsets[i]` here."""
 
     def __init__(self, part: Sliceable, starts: np.ndarray, offsets: np.ndarray) -> None:
-        self._part = part
+        self._part: Any = part
         self._starts = starts
         self._offsets = offsets
+        self.piece_dtype = piece_dtype(part)
 
     def __len__(self) -> int:
         return int(self._offsets[-1])
@@ -153,6 +166,10 @@ class Selected:
         at = np.arange(start, stop) + np.repeat(shifts, np.diff(edges))
         groups = np.split(at, at.searchsorted(np.arange(at[0] + CHUNK, at[-1] + 1, CHUNK)))
         return np.concatenate([self._part[g[0] : g[-1] + 1][g - g[0]] for g in groups if len(g)])
+
+    def read_pieces(self, pieces: Pieces, out: np.ndarray) -> None:
+        spans, pieces = pieces.cut_at(self._offsets)
+        self._part.read_pieces(pieces._replace(starts=pieces.starts + self._starts[spans]), out)
 
     def of(self, part: Sliceable) -> "Selected":
         """The same spans of another part."""

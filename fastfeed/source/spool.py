@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fastfeed.source.flat import Sliceable, chunks
+from fastfeed.source.pieces import Pieces, from_file
 
 
 class Spool:
@@ -54,6 +55,7 @@ class _Stretch:
         self._spool = spool
         self._start = start
         self._count = count
+        self.piece_dtype = spool._dtype
 
     def __len__(self) -> int:
         return self._count
@@ -61,6 +63,9 @@ class _Stretch:
     def __getitem__(self, span: slice) -> np.ndarray:
         start, stop, _ = span.indices(self._count)
         return self._spool.read(self._start + start, self._start + stop)
+
+    def read_pieces(self, pieces: Pieces, out: np.ndarray) -> None:
+        from_file(self._spool._file, self._start * out.itemsize, pieces, out, self.__getitem__)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """No other process can open the file, so a pickle holds the values."""

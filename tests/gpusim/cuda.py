@@ -199,7 +199,9 @@ class Card:
     def _properties(self, device=None):
         name, (major, minor) = f"Simulated card {self.index(device)}", self.capability
         bus = {"memory_clock_rate": 2_619_000, "memory_bus_width": 5120}  # transformers chooses how experts run by it
-        return SimpleNamespace(name=name, major=major, minor=minor, total_memory=self.memory, **bus)
+        return SimpleNamespace(
+            name=name, major=major, minor=minor, total_memory=self.memory, multi_processor_count=132, **bus
+        )
 
     def stand_ins(self):
         cuda = {

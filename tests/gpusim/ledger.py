@@ -18,6 +18,8 @@ from tests.gpusim.tensors import tensors_in, written_by
 
 SMALL = 1 << 16  # values; ops on no more floats than this are computed, since code may branch on their results
 TILE = 128
+H100_BYTES_A_SECOND = 3.35e12  # NVIDIA's figures for the SXM card, the second for dense bf16
+H100_FLOPS = 989e12
 OVERWRITE = ("copy_", "zero_", "fill_", "normal_", "uniform_")
 GATHERS = ("embedding", "index", "index_select", "gather", "nll_loss_forward")  # read about what they write
 ONLY_WRITE = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "nll_loss_backward")
@@ -33,6 +35,13 @@ class Counts:
     masked_tiles: int = 0  # of attention scores in forward, 128 x 128 for one head. With a mask, none is skipped
     unmasked_tiles: int = 0
     largest_square: int = 0  # the largest n for which a launch wrote a tensor that ends in n x n
+    h100_seconds: float = 0.0  # a prediction: each launch at whichever of the card's two ceilings it meets first
+
+    def launch(self, moved, flops=0):
+        self.launches += 1
+        self.bytes += moved
+        self.flops += flops
+        self.h100_seconds += max(moved / H100_BYTES_A_SECOND, flops / H100_FLOPS)
 
     @property
     def tiles(self):
@@ -125,17 +134,17 @@ class Ledger(Card):
         written = sum(map(_size, writes))
         sides = [tensor.shape[-1] for tensor in writes if tensor.ndim > 1 and tensor.shape[-2] == tensor.shape[-1]]
         self.counts.largest_square = max([self.counts.largest_square, *sides])
-        self.counts.launches += 1
-        self.counts.bytes += written + (
-            written if name in GATHERS else 0 if name in ONLY_WRITE else sum(map(_size, reads))
-        )
-        self.counts.flops += _flops(name, reads)
+        if name == "_fused_adamw_":  # it writes the gradients only to unscale them
+            written -= sum(map(_size, args[1]))
+        read = written if name in GATHERS else 0 if name in ONLY_WRITE else sum(map(_size, reads))
+        flops = _flops(name, reads)
         if "flash_attention" in name:
             tiles, pairs, is_masked = _attention_work(func, args, kwargs)
             is_backward = "backward" in name
-            self.counts.flops += (10 if is_backward else 4) * pairs * reads[0].shape[-1]  # five products, or two
+            flops += (10 if is_backward else 4) * pairs * reads[0].shape[-1]  # five products, or two
             self.counts.masked_tiles += tiles * (is_masked and not is_backward)
             self.counts.unmasked_tiles += tiles * (not is_masked and not is_backward)
+        self.counts.launch(read + written, flops)
 
     def run_kernel(self, launch):
         """Along the grid's first axis, the first program's PTX stands for all but the last, which may have less to do.
@@ -148,10 +157,8 @@ class Ledger(Card):
         def moved(programs=None):
             return sum(loaded + stored for _, loaded, stored in ptx.execute(launch, programs=programs))
 
-        self.counts.launches += 1
-        if not on_floats:
-            self.counts.bytes += moved()
-            return
-        for first in range(0, math.prod(launch.grid), length):
+        def along(first):
             last = first + length - 1
-            self.counts.bytes += (length - 1) * moved(range(first, first + 1)) + moved(range(last, last + 1))
+            return (length - 1) * moved(range(first, first + 1)) + moved(range(last, last + 1))
+
+        self.counts.launch(sum(map(along, range(0, math.prod(launch.grid), length))) if on_floats else moved())

@@ -14,8 +14,9 @@ from fastfeed.feed.tokens.corpus import as_bits, as_signed
 from fastfeed.feed.tokens.gather import GATHER, TokenBatches
 from fastfeed.feed.tokens.hint import BlockHint
 from fastfeed.feed.tokens.samples import pieces_of
+from fastfeed.source import pieces as reading
 from fastfeed.source.flat import Tokens, offsets_of
-from fastfeed.source.ids import check_ids
+from fastfeed.source.ids import NARROW_IDS, check_ids
 from fastfeed.source.stamps import unchanged
 
 
@@ -36,27 +37,26 @@ class DiskGather(TokenBatches):
         # A block of nothing but filler still needs a corpus to look at.
         starts, samples = _subset(self._samples, chosen[is_real] if is_real.any() else np.zeros(1, np.int64))
         assert samples.spans is not None
-        spans = zip(starts.tolist(), samples.spans.tolist(), strict=True)
         with unchanged(self._source.maps):
-            corpus = self._read([slice(start, start + span) for start, span in spans])
+            corpus = self._read(starts, samples.spans.numpy())
         renumbered = np.where(is_real, is_real.cumsum().reshape(chosen.shape) - 1, FILLER)
         buffer = self._placement.run(GATHER, torch.from_numpy(renumbered), corpus, samples, self._format)
         hint = BlockHint(selection.block, lambda: renumbered, samples, corpus.loss_mask, self._format)
         return Filled(selection.block, {None: buffer}, hint=hint)
 
-    def _read(self, spans: list[slice]) -> Corpus:
+    def _read(self, starts: np.ndarray, spans: np.ndarray) -> Corpus:
         source = self._source
-        pieces = [source.ids[span] for span in spans]
-        ids = np.concatenate(pieces)
+        ids = reading.read(source.ids, starts, spans)
         try:
-            check_ids(ids, 0, source, self._vocab_size)
+            largest = check_ids(ids, 0, source, self._vocab_size)
         except ValueError:  # again piece by piece, to name the place
-            for span, piece in zip(spans, pieces, strict=True):
-                check_ids(piece, span.start, source, self._vocab_size)
-        tokens = as_signed(ids, torch.int32)
+            for start, piece in zip(starts.tolist(), np.split(ids, spans.cumsum()), strict=False):
+                check_ids(piece, start, source, self._vocab_size)
+            raise
+        tokens = as_signed(ids, torch.int16 if largest < NARROW_IDS else torch.int32)
         if source.loss_mask is None:
             return Corpus(tokens)
-        return Corpus(tokens, as_bits(np.concatenate([source.loss_mask[span] for span in spans])))
+        return Corpus(tokens, as_bits(reading.read(source.loss_mask, starts, spans)))
 
 
 def _subset(samples: Samples, chosen: np.ndarray) -> tuple[np.ndarray, Samples]:

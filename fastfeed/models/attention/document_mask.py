@@ -1,4 +1,4 @@
-"""The stand-in for a packed batch's attention mask. Given to sdpa, it runs variable-length attention instead.
+"""The stand-in for a packed batch's attention mask. Given to sdpa, it attends within each document instead.
 
 A model that does anything else with it, such as adding a position bias or sinks, gets the real mask.
 """
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fastfeed.models.attention import varlen
+from fastfeed.models.attention import buckets, varlen
 from fastfeed.models.stand_in import Function, StandIn
 
 
@@ -16,7 +16,10 @@ class Plan:
     """How one call's masks are built."""
 
     def __init__(
-        self, positions: torch.Tensor | None = None, layout: varlen.Layout | None = None, stands_in: bool = False
+        self,
+        positions: torch.Tensor | None = None,
+        layout: varlen.Layout | buckets.Buckets | None = None,
+        stands_in: bool = False,
     ) -> None:
         self.positions = positions  # that the caller gave
         self.layout = layout
@@ -74,6 +77,8 @@ class DocumentMask(StandIn):
     ) -> torch.Tensor:
         layout = self.plan.layout
         fits = query.ndim == 4 and (query.shape[0], query.shape[2]) == (self.shape[0], self.shape[2])
-        if layout is not None and fits and varlen.takes(query, key, value, layout):
+        if isinstance(layout, buckets.Buckets) and fits and key.shape[::2] == query.shape[::2]:
+            return buckets.attend((query, key, value), layout, self.window, dropout_p=dropout_p, **options)
+        if isinstance(layout, varlen.Layout) and fits and varlen.takes(query, key, value, layout):
             return varlen.attend(query, key, value, layout, dropout_p, options.get("scale"), self.window)
         return sdpa(query, key, value, attn_mask=self._dense(), dropout_p=dropout_p, is_causal=is_causal, **options)

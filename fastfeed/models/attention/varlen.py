@@ -43,10 +43,14 @@ def _starts(positions: torch.Tensor) -> torch.Tensor:
 
 
 def run_lengths(positions: torch.Tensor) -> np.ndarray:
-    """Each document's length. Without a hint, that takes a wait."""
+    """Each document's length, in no order. Without a hint, that takes a wait."""
     served = hints.served(positions)
     if served and served.key == "position_ids" and served.is_intact:
         return served.documents().runs
+    return lengths_in_order(positions)
+
+
+def lengths_in_order(positions: torch.Tensor) -> np.ndarray:
     return np.diff(np.flatnonzero(_starts(positions).cpu().numpy()), append=positions.numel())
 
 

@@ -5,10 +5,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from fastfeed.backends import Backend
 from fastfeed.backends.fast_paths import Function, Kernel
 from fastfeed.backends.operands import Activation
-from fastfeed.models.ops.running import differentiate, sample, wide
+from fastfeed.models.ops.running import run, sample, wide
 
 
 def gate(activation: Activation, x: torch.Tensor, bias: torch.Tensor | None, up: torch.Tensor | None) -> torch.Tensor:
@@ -28,12 +27,12 @@ class _Gate(torch.autograd.Function):
     ) -> torch.Tensor:
         ctx.save_for_backward(x, bias, up)
         ctx.activation = activation
-        return FORWARD.run(Backend.AUTO, x.device, activation, x, bias, up)
+        return run(FORWARD, x.device, activation, x, bias, up)
 
     @staticmethod
     def backward(ctx: Any, d_out: torch.Tensor) -> tuple[Any, ...]:
         arguments = ctx.activation, *ctx.saved_tensors, d_out.contiguous(), ctx.needs_input_grad[1]
-        return *differentiate(BACKWARD, d_out.device, *arguments), None
+        return *run(BACKWARD, d_out.device, *arguments), None
 
 
 def activate(activation: Activation, x: torch.Tensor) -> torch.Tensor:

@@ -4,12 +4,11 @@ from typing import Any
 
 import torch
 
-from fastfeed.backends import Backend
 from fastfeed.backends.fast_paths import Function, Kernel
 from fastfeed.backends.operands import Branch, Norm, NormGradients
 from fastfeed.constants import DROPOUT_BITS, LOW_32
 from fastfeed.feed.permutation import avalanche
-from fastfeed.models.ops.running import differentiate, sample, wide
+from fastfeed.models.ops.running import run, sample, wide
 
 WIDEST = 8192  # values in a row, which has to stay in registers
 WIDEST_WITH_BIASES = 4096  # their gradients take registers too
@@ -47,7 +46,7 @@ class _AddNorm(torch.autograd.Function):
         branch: Branch | None,
         norm: Norm | None,
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        total, normed = FORWARD.run(Backend.AUTO, stream.device, stream, output, branch, norm)
+        total, normed = run(FORWARD, stream.device, stream, output, branch, norm)
         ctx.save_for_backward(total if norm else None, weight, branch.seed if branch else None)
         ctx.set_materialize_grads(False)
         ctx.branch = branch
@@ -65,7 +64,7 @@ class _AddNorm(torch.autograd.Function):
         _, _, wants_weight, wants_bias, wants_branch_bias, _, _ = ctx.needs_input_grad
         wanted = wants_weight and bool(norm), wants_bias and bool(norm), wants_branch_bias
         upstream = (None if each is None else each.contiguous() for each in (d_total, d_normed))
-        gradients = differentiate(BACKWARD, given.device, total if norm else None, *upstream, branch, norm, wanted)
+        gradients = run(BACKWARD, given.device, total if norm else None, *upstream, branch, norm, wanted)
         return *gradients, None, None
 
 

@@ -4,9 +4,8 @@ from typing import Any
 
 import torch
 
-from fastfeed.backends import Backend
 from fastfeed.backends.fast_paths import Function, Kernel
-from fastfeed.models.ops.running import differentiate, sample, wide
+from fastfeed.models.ops.running import run, sample, wide
 
 WIDEST = 1024  # values in a head
 
@@ -29,12 +28,12 @@ class _Rotate(torch.autograd.Function):
     ) -> Pair:
         ctx.save_for_backward(cos, sin)
         ctx.dtypes = query.dtype, key.dtype
-        return ROTARY.run(Backend.AUTO, query.device, query, key, cos, sin, (dtype, dtype), False)
+        return run(ROTARY, query.device, query, key, cos, sin, (dtype, dtype), False)
 
     @staticmethod
     def backward(ctx: Any, d_query: torch.Tensor, d_key: torch.Tensor) -> tuple[Any, ...]:
         arguments = _dense_heads(d_query), _dense_heads(d_key), *ctx.saved_tensors, ctx.dtypes, True
-        return *differentiate(ROTARY, d_query.device, *arguments), None, None, None
+        return *run(ROTARY, d_query.device, *arguments), None, None, None
 
 
 def with_torch(
@@ -56,13 +55,13 @@ def with_torch(
     return turned(query).to(dtypes[0]), turned(key).to(dtypes[1])
 
 
-def _trial(run: Function, device: torch.device) -> list[torch.Tensor]:
+def _trial(rotation: Function, device: torch.device) -> list[torch.Tensor]:
     """Each way, on heads that take two tiles and several warps, with angles for each row and for all."""
     query = sample(device, 0, 2, 3, 17, 80, dtype=torch.bfloat16).transpose(1, 2)
     key = sample(device, 1, 2, 3, 3, 80)
     cos, sin = sample(device, 2, 2, 2, 3, 80)
     dtypes = torch.bfloat16, torch.float16
-    return [*run(query, key, cos, sin, dtypes, False), *run(query, key, cos[:1], sin[:1], dtypes, True)]
+    return [*rotation(query, key, cos, sin, dtypes, False), *rotation(query, key, cos[:1], sin[:1], dtypes, True)]
 
 
 ROTARY = Kernel("rotary embedding", "fastfeed.kernels.rotary:run", with_torch, _trial)

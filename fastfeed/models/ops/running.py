@@ -1,11 +1,11 @@
-"""When a layer's kernel may run, and how its gradient does."""
+"""When a layer's kernel may run, and which version then does."""
 
 from typing import Any
 
 import numpy as np
 import torch
 
-from fastfeed.backends import Backend, is_switched_to_torch, toolchain
+from fastfeed.backends import Backend, is_switched_to_torch, loss_backend, toolchain
 from fastfeed.backends.fast_paths import Kernel
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -34,9 +34,10 @@ def takes(kernel: Kernel, first: Any, *others: Any) -> bool:
     return all(each.device == device and each.ndim for each in tensors) and is_trusted(kernel, device)
 
 
-def differentiate(kernel: Kernel, device: torch.device, *arguments: Any) -> Any:
-    """Runs a backward kernel. Under `create_graph=True` its reference does, which can be differentiated again."""
-    return kernel.run(Backend.TORCH if torch.is_grad_enabled() else Backend.AUTO, device, *arguments)
+def run(kernel: Kernel, device: torch.device, *arguments: Any) -> Any:
+    """Inside an autograd function. Under `create_graph=True`, backward takes the reference, which has a gradient too."""
+    backend = Backend.TORCH if torch.is_grad_enabled() else loss_backend("auto", device)
+    return kernel.run(backend, device, *arguments)
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:

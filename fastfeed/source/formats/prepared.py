@@ -1,6 +1,5 @@
 """The safetensors file that `fastfeed prepare` writes. docs/files.md describes the format."""
 
-import functools
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,8 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from fastfeed import atomic
+from fastfeed.source import pieces
 from fastfeed.source.columns import Column
-from fastfeed.source.flat import Joined, Sliceable, Tokens, chunks, offsets_of
+from fastfeed.source.flat import Sliceable, Tokens, chunks, offsets_of
 from fastfeed.source.formats.stored import checked_offsets
 
 FORMAT = "fastfeed"
@@ -70,8 +70,26 @@ def read(tensors: Mapping[str, Column], metadata: Mapping[str, str]) -> Tokens:
 def _bits(packed: Sliceable, count: int) -> Sliceable:
     if len(packed) != -(-count // 8):
         raise ValueError("its loss mask has another length than its tokens; it is damaged")
-    return Joined(offsets_of([count]), functools.partial(_unpacked, packed))
+    return _Bits(packed, count)
 
 
-def _unpacked(packed: Sliceable, _: int, low: int, high: int) -> np.ndarray:
-    return np.unpackbits(packed[low // 8 : -(-high // 8)], bitorder="little")[low % 8 : low % 8 + high - low]
+class _Bits:
+    def __init__(self, packed: Sliceable, count: int) -> None:
+        self._packed = packed
+        self._count = count
+        self.piece_dtype = np.dtype(np.uint8)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        low, high, _ = span.indices(self._count)
+        return np.unpackbits(self._packed[low // 8 : -(-high // 8)], bitorder="little")[low % 8 : low % 8 + high - low]
+
+    def read_pieces(self, wanted: pieces.Pieces, out: np.ndarray) -> None:
+        firsts, skipped = np.divmod(wanted.starts, 8)
+        sizes = -(-(skipped + wanted.counts) // 8)
+        bits = np.unpackbits(pieces.read(self._packed, firsts, sizes), bitorder="little")
+        starts = 8 * offsets_of(sizes)[:-1] + skipped
+        for start, count, place in zip(starts.tolist(), wanted.counts.tolist(), wanted.places.tolist(), strict=True):
+            out[place : place + count] = bits[start : start + count]

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import numpy.typing as npt
 
+from fastfeed.source.pieces import Pieces, from_file
 from fastfeed.source.stamps import Stamp
 
 
@@ -14,7 +15,7 @@ class Stored:
 
     def __init__(self, path: Path, dtype: npt.DTypeLike, count: int, offset: int = 0) -> None:
         self.path = path.absolute()
-        self._dtype = np.dtype(dtype)
+        self._dtype = self.piece_dtype = np.dtype(dtype)
         self._count = count
         self._offset = offset
         self.stamp = Stamp(path)
@@ -40,6 +41,11 @@ class Stored:
                 raise self.stamp.error()
             self.stamp.check(os.fstat(file.fileno()))  # after the read, so that no write can slip in between
         return out
+
+    def read_pieces(self, pieces: Pieces, out: np.ndarray) -> None:
+        with open(self.path, "rb", buffering=0) as file:
+            from_file(file, self._offset, pieces, out, self.__getitem__)
+            self.stamp.check(os.fstat(file.fileno()))
 
 
 def checked_offsets(offsets: np.ndarray, end: int, what: str) -> np.ndarray:

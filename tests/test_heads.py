@@ -248,10 +248,10 @@ def test_what_has_no_head_or_a_wrapped_forward_is_refused_by_name():
 
 def test_printing_a_model_shows_what_was_fused():
     model = fuse(toys.toy("Gemma2ForCausalLM"))
-    assert "first call" in repr(model) and "layers: left alone" in repr(model)
+    assert "first call" in repr(model) and "2 rotary embeddings, 2 activations, 9 RMS norms" in repr(model)
     model(**toys.inputs(model))
     assert "loss: one op with lm_head, softcap\n" in repr(model) and "with no wait" in repr(model)
-    assert "2 gelu_new" in repr(fuse(tiny_gpt2()))
+    assert "2 gelu_new" in repr(fuse(tiny_gpt2())) and "layers: left alone" in repr(fuse(toys.toy("BertForMaskedLM")))
 
 
 def test_a_caller_with_its_own_loss_is_told_once_and_only_in_training():

@@ -63,6 +63,7 @@ def test_whole_steps_copy_nothing_to_or_from_the_host(card):
         "order_rows",
         "gather_tokens",
         "cross_entropy_rows",
+        *(f"{kernel}_{way}" for kernel in ("add_norm", "gate") for way in ("forward", "backward")),
     }
 
 

@@ -35,7 +35,7 @@ def takes(kernel: Kernel, first: Any, *others: Any) -> bool:
 
 
 def run(kernel: Kernel, device: torch.device, *arguments: Any) -> Any:
-    """Inside an autograd function. Under `create_graph=True`, backward takes the reference, which has a gradient too."""
+    """Inside an autograd function. Under `create_graph=True`, backward takes the reference, which has a gradient."""
     backend = Backend.TORCH if torch.is_grad_enabled() else loss_backend("auto", device)
     return kernel.run(backend, device, *arguments)
 

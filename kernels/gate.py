@@ -4,6 +4,7 @@
 bits at a time if they start on 16-byte boundaries, and their strides are multiples of 16.
 """
 
+import functools
 import math
 
 import torch
@@ -12,17 +13,12 @@ import triton.language as tl
 
 from fastfeed.backends.devices import launch_on
 from fastfeed.backends.operands import Activation
-from fastfeed.kernels.tiling import PROGRAMS, Tiling, tiling
+from fastfeed.kernels.tiling import PROGRAMS, Tiling, load_wide, tile_rows, tiling
 
 # GELU's (1 + tanh(u)) / 2 is sigmoid(2 * u), and 2 * u is LINEAR * x + CUBIC * x**3.
 LINEAR = tl.constexpr(2 * math.sqrt(2 / math.pi))
 CUBIC = tl.constexpr(2 * math.sqrt(2 / math.pi) * 0.044715)
 STRIP = 256  # columns: few widths leave much of their last strip empty
-
-
-@triton.jit
-def _load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return tl.load(pointers, mask=mask, other=0.0).to(tl.float32)
 
 
 @triton.jit
@@ -51,16 +47,16 @@ def gate_forward(
     """In one strip of columns of its rows, a program reads `x` and `up`, and writes `out`."""
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     if bias is not None:
-        shift = _load(bias + column, column < WIDTH)
+        shift = load_wide(bias + column, column < WIDTH)
     for tile in range(tiles):
-        row = (tl.program_id(0).to(tl.int64) * tiles + tile) * ROWS + tl.arange(0, ROWS)[:, None]
+        row = tile_rows(tile, tiles, ROWS)
         mask = (row < count) & (column < WIDTH)
-        z = _load(x + row * x_stride + column, mask)
+        z = load_wide(x + row * x_stride + column, mask)
         if bias is not None:
             z += shift
         z *= _opening(z, GELU)
         if up is not None:
-            z *= _load(up + row * up_stride + column, mask)
+            z *= load_wide(up + row * up_stride + column, mask)
         tl.store(out + row * WIDTH + column, z, mask=mask)
 
 
@@ -86,20 +82,20 @@ def gate_backward(
     strip = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     column = strip[None, :]
     if bias is not None:
-        shift = _load(bias + column, column < WIDTH)
+        shift = load_wide(bias + column, column < WIDTH)
     d_bias = tl.zeros((ROWS, COLUMNS), tl.float32)
     for tile in range(tiles):
-        row = (tl.program_id(0).to(tl.int64) * tiles + tile) * ROWS + tl.arange(0, ROWS)[:, None]
+        row = tile_rows(tile, tiles, ROWS)
         at = row * WIDTH + column
         mask = (row < count) & (column < WIDTH)
-        z = _load(x + row * x_stride + column, mask)
+        z = load_wide(x + row * x_stride + column, mask)
         if bias is not None:
             z += shift
         opening = _opening(z, GELU)
-        upstream = _load(d_out + at, mask)
+        upstream = load_wide(d_out + at, mask)
         if up is not None:
             tl.store(d_up + at, upstream * (z * opening), mask=mask)
-            upstream *= _load(up + row * up_stride + column, mask)
+            upstream *= load_wide(up + row * up_stride + column, mask)
         bend = opening * (1 - opening) * z
         if GELU:
             bend *= LINEAR + 3 * CUBIC * z * z
@@ -110,9 +106,9 @@ def gate_backward(
         tl.store(bias_sums + tl.program_id(0).to(tl.int64) * WIDTH + strip, tl.sum(d_bias, 0), mask=strip < WIDTH)
 
 
-def _tiling(x: torch.Tensor) -> Tiling:
+@functools.lru_cache(256)
+def _tiling(count: int, width: int) -> Tiling:
     """Nothing is summed along a row here, so four times the usual number of programs cost little."""
-    count, width = x.shape
     return tiling(count, min(width, STRIP), triton.cdiv(4 * PROGRAMS, triton.cdiv(width, STRIP)))
 
 
@@ -125,9 +121,9 @@ def _launch(
     *tensors: torch.Tensor | None,
 ) -> None:
     count, width = x.shape
-    shape = _tiling(x)
+    shape = _tiling(count, width)
     with launch_on(x.device):
-        kernel[shape.programs, triton.cdiv(width, shape.columns)](
+        kernel[shape.programs, -(-width // shape.columns)](
             x,
             bias,
             up,
@@ -162,6 +158,6 @@ def backward(
 ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
     d_x = x.new_empty(x.shape)
     d_up = None if up is None else up.new_empty(x.shape)
-    sums = x.new_empty((_tiling(x).programs, x.shape[1]), dtype=torch.float32) if wants_bias else None
+    sums = x.new_empty((_tiling(*x.shape).programs, x.shape[1]), dtype=torch.float32) if wants_bias else None
     _launch(gate_backward, activation, x, bias, up, d_out, d_x, d_up, sums)
     return d_x, None if sums is None else sums.sum(0), d_up

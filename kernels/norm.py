@@ -12,13 +12,15 @@ from fastfeed import constants
 from fastfeed.backends.devices import launch_on
 from fastfeed.backends.operands import Branch, Norm, NormGradients
 from fastfeed.kernels.order import avalanche
-from fastfeed.kernels.tiling import PROGRAMS, tiling
+from fastfeed.kernels.tiling import PROGRAMS, load_wide, tile_rows, tiling
 
 UNUSED_BITS = tl.constexpr(32 - constants.DROPOUT_BITS)
 
 
 @triton.jit
-def _dropped(x: tl.tensor, seed: tl.tensor, row: tl.tensor, column: tl.tensor, threshold: tl.tensor, gain: tl.tensor):  # type: ignore[no-untyped-def]
+def _dropped(
+    x: tl.tensor, seed: tl.tensor, row: tl.tensor, column: tl.tensor, threshold: tl.tensor, gain: tl.tensor
+) -> tl.tensor:
     """The mask is a function of the seed and the place, so backward makes it again and none is stored."""
     first = avalanche(avalanche(row.to(tl.uint32)) ^ seed.to(tl.uint32))
     second = avalanche(avalanche(row.to(tl.uint32) ^ (seed >> 32).to(tl.uint32)) + 1)
@@ -27,17 +29,14 @@ def _dropped(x: tl.tensor, seed: tl.tensor, row: tl.tensor, column: tl.tensor, t
 
 
 @triton.jit
-def _load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return tl.load(pointers, mask=mask, other=0.0).to(tl.float32)
-
-
-@triton.jit
 def _mean(x: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     return tl.sum(x, 1)[:, None] / WIDTH
 
 
 @triton.jit
-def _standardised(x: tl.tensor, mask: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr, CENTRES: tl.constexpr):  # type: ignore[no-untyped-def]
+def _standardised(
+    x: tl.tensor, mask: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr, CENTRES: tl.constexpr
+) -> tl.tuple:
     """And the factor that made it so. Both are 0 in rows past the end, even if eps is."""
     if CENTRES:
         x = tl.where(mask, x - _mean(x, WIDTH), 0.0)
@@ -70,20 +69,20 @@ def add_norm_forward(
     column = tl.arange(0, COLUMNS)[None, :]
     in_row = column < WIDTH
     if branch_bias is not None:
-        branch_shift = _load(branch_bias + column, in_row)
+        branch_shift = load_wide(branch_bias + column, in_row)
     if seed is not None:
         key = tl.load(seed)
     if weight is not None:
-        scale = _load(weight + column, in_row) + OFFSET
+        scale = load_wide(weight + column, in_row) + OFFSET
     if bias is not None:
-        shift = _load(bias + column, in_row)
+        shift = load_wide(bias + column, in_row)
     for tile in range(tiles):
-        row = (tl.program_id(0).to(tl.int64) * tiles + tile) * ROWS + tl.arange(0, ROWS)[:, None]
+        row = tile_rows(tile, tiles, ROWS)
         at = row * WIDTH + column
         mask = (row < count) & in_row
-        x = _load(stream + at, mask)
+        x = load_wide(stream + at, mask)
         if output is not None:
-            branch = _load(output + at, mask)
+            branch = load_wide(output + at, mask)
             if branch_bias is not None:
                 branch += branch_shift
             if seed is not None:
@@ -138,19 +137,19 @@ def add_norm_backward(
     if seed is not None:
         key = tl.load(seed)
     if d_normed is not None:
-        scale = _load(weight + column, in_row) + OFFSET
+        scale = load_wide(weight + column, in_row) + OFFSET
     d_weight = tl.zeros((ROWS, COLUMNS), tl.float32)
     d_bias = tl.zeros((ROWS, COLUMNS), tl.float32)
     d_branch_bias = tl.zeros((ROWS, COLUMNS), tl.float32)
     for tile in range(tiles):
-        row = (tl.program_id(0).to(tl.int64) * tiles + tile) * ROWS + tl.arange(0, ROWS)[:, None]
+        row = tile_rows(tile, tiles, ROWS)
         at = row * WIDTH + column
         mask = (row < count) & in_row
         if d_normed is None:
-            d_x = _load(d_total + at, mask)
+            d_x = load_wide(d_total + at, mask)
         else:
-            y, factor = _standardised(_load(total + at, mask), mask, eps, WIDTH, CENTRES)
-            upstream = _load(d_normed + at, mask)
+            y, factor = _standardised(load_wide(total + at, mask), mask, eps, WIDTH, CENTRES)
+            upstream = load_wide(d_normed + at, mask)
             d_weight += upstream * y
             d_bias += upstream
             d_y = upstream * scale
@@ -159,7 +158,7 @@ def add_norm_backward(
                 d_x -= _mean(d_y, WIDTH)
             d_x *= factor
             if d_total is not None:
-                d_x += _load(d_total + at, mask)
+                d_x += load_wide(d_total + at, mask)
             tl.store(d_stream + at, d_x, mask=mask)
         if seed is not None:
             d_x = _dropped(d_x, key, row, column, threshold, gain)

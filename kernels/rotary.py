@@ -1,5 +1,7 @@
 """Rotary position embedding of queries and keys in one launch. fastfeed/models/ops/rotary.py has the reference."""
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
@@ -78,6 +80,12 @@ def rotate_heads(
     _rotate(key, key_out, key_head_stride, angles, KEY_HEADS, HALF, ROWS, COLUMNS)
 
 
+@functools.cache
+def _tile(heads: int, width: int) -> tuple[int, int]:
+    columns = triton.next_power_of_2(width // 2)
+    return min(triton.next_power_of_2(heads), max(LEAST_TILE // columns, 1)), columns
+
+
 def run(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -96,8 +104,7 @@ def run(
         )
         for each, dtype in zip((query, key), dtypes, strict=True)
     )
-    columns = triton.next_power_of_2(width // 2)
-    heads_a_tile = min(triton.next_power_of_2(heads), max(LEAST_TILE // columns, 1))
+    heads_a_tile, columns = _tile(heads, width)
     with launch_on(query.device):
         rotate_heads[(rows * length,)](
             query,

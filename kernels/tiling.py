@@ -1,8 +1,10 @@
 """How the layers' kernels share rows out among programs."""
 
+import functools
 from typing import NamedTuple
 
 import triton
+import triton.language as tl
 
 WARP_VALUES = 256  # 8 a thread, which is one 128-bit access at 16 bits
 LEAST_TILE = 4 * WARP_VALUES
@@ -22,9 +24,21 @@ class Tiling(NamedTuple):
     warps: int
 
 
+@functools.lru_cache(256)  # Triton's cdiv and next_power_of_2 take microseconds each
 def tiling(count: int, width: int, programs: int = PROGRAMS) -> Tiling:
     columns = triton.next_power_of_2(width)
     rows = max(LEAST_TILE // columns, 1)
     tiles = triton.cdiv(count, rows * programs)
     warps = min(rows * columns // WARP_VALUES, MOST_WARPS)
     return Tiling(rows, columns, tiles, triton.cdiv(count, rows * tiles), warps)
+
+
+@triton.jit
+def tile_rows(tile: tl.tensor, tiles: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """int64 [ROWS, 1]: the rows in one of this program's tiles."""
+    return (tl.program_id(0).to(tl.int64) * tiles + tile) * ROWS + tl.arange(0, ROWS)[:, None]
+
+
+@triton.jit
+def load_wide(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.load(pointers, mask=mask, other=0.0).to(tl.float32)

@@ -67,7 +67,7 @@ def examine(name, **overrides):
         warnings.simplefilter("always")
         actual = [step(copy.deepcopy(model), calls[1]), step(model, calls[0])][::-1]
         with swapped_layers_on_the_cpu():
-            actual += [step(copy.deepcopy(model), arguments) for arguments in calls]
+            actual += [step(fuse(copy.deepcopy(stock)), arguments) for arguments in calls]
     worst = max(
         error(*pair) for results in zip(actual, 2 * expected, strict=True) for pair in zip(*results, strict=True)
     )

@@ -44,10 +44,14 @@ def said():
         yield lambda: [str(warning.message) for warning in caught if "torch" in str(warning.message)]
 
 
-def use_every_kernel(device="cuda:0"):
+def use_the_feed_and_the_loss(device="cuda:0"):
     for source in SOURCES:
         assert plain(FastFeed(source(), 4, device=device)) == plain(FastFeed(source(), 4, device="cpu"))
     test_loss.check(test_loss.fused, test_loss.problem(), device)
+
+
+def use_every_kernel(device="cuda:0"):
+    use_the_feed_and_the_loss(device)
     test_layer_ops.check_gpt2s_block(device, torch.float32, (37, 21))
     test_layer_ops.check_gate(device, torch.float32, (70, 13))
     test_layer_ops.check_rotation(device, torch.float32, 2, 6, 2)
@@ -262,7 +266,7 @@ def test_the_switch_sends_everything_to_torch(monkeypatch, command, tiny_model, 
         monkeypatch.setattr(f"fastfeed.feed.{module}", None)
     (tmp_path / "a.txt").write_text("Some text. " * 20)
     with Card() as card:
-        use_every_kernel()
+        use_the_feed_and_the_loss()
         assert len(list(FastFeed(numbered(5), 2, residency="host"))) == 3
         options = "--model", tiny_model, "--seq-len", 8, "--batch-size", 2, "--steps", 1, "--out", tmp_path / "run"
         assert command("train", tmp_path / "a.txt", *options)[0] == 0

@@ -10,12 +10,13 @@ import functools
 import pkgutil
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from fastfeed.backends import SWITCH, Backend, toolchain
 from fastfeed.backends.devices import CPU, is_capturing
+from fastfeed.backends.toolchain import Obstacle
 from fastfeed.notices import notice
 
 Function = Callable[..., Any]
@@ -23,11 +24,6 @@ Trial = Callable[[Function, torch.device], list[torch.Tensor]]  # runs one versi
 
 # A few units in the last place: a card approximates exp, and adds in another order.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
-
-
-class Failure(NamedTuple):
-    cause: str
-    cure: str
 
 
 ALL: list["FastPath"] = []
@@ -48,7 +44,7 @@ class FastPath:
         self.reference = reference
         self.trial = trial
         self.suits = suits
-        self.verdicts: dict[torch.device, Failure | None] = {}
+        self.verdicts: dict[torch.device, Obstacle | None] = {}
         ALL.append(self)
 
     def run(self, backend: Backend, device: torch.device, *arguments: Any) -> Any:
@@ -70,7 +66,7 @@ class FastPath:
         if backend is not Backend.AUTO or not self.suits(device):
             return False
         if device not in self.verdicts and is_capturing(device):
-            failure: Failure | None = Failure(
+            failure: Obstacle | None = Obstacle(
                 "cannot be checked during a graph capture", "run one step before the capture, as torch advises"
             )
         else:
@@ -79,14 +75,14 @@ class FastPath:
             self._tell(device, failure)
         return failure is None
 
-    def check(self, device: torch.device) -> Failure | None:
+    def check(self, device: torch.device) -> Obstacle | None:
         """What is wrong with the fast path on `device`, if anything. It is tried once a process."""
         if device not in self.verdicts:
             with _lock, checking(device):
                 self.verdicts[device] = self._try(device)
         return self.verdicts[device]
 
-    def _try(self, device: torch.device) -> Failure | None:
+    def _try(self, device: torch.device) -> Obstacle | None:
         expected = self.trial(self.reference, CPU)
         try:
             actual = [tensor.cpu() for tensor in self.trial(self.fast, device)]
@@ -96,15 +92,15 @@ class FastPath:
             return self._explain(error)
         if all(_agrees(*pair) for pair in zip(actual, expected, strict=True)):
             return None
-        return Failure("gives other results than its reference", self._general_cure())
+        return Obstacle("gives other results than its reference", self._general_cure())
 
-    def _explain(self, error: Exception) -> Failure:
-        return Failure(f"failed to run ({toolchain.describe(error)})", self._general_cure())
+    def _explain(self, error: Exception) -> Obstacle:
+        return Obstacle(f"failed to run ({toolchain.describe(error)})", self._general_cure())
 
     def _general_cure(self) -> str:
         return "try another release of torch"
 
-    def _tell(self, device: torch.device, failure: Failure) -> None:
+    def _tell(self, device: torch.device, failure: Obstacle) -> None:
         if failure.cure not in _told:
             _told.add(failure.cure)
             notice(
@@ -130,13 +126,13 @@ class Kernel(FastPath):
             return self.fast(*arguments)
         return super().run(backend, device, *arguments)
 
-    def _try(self, device: torch.device) -> Failure | None:
+    def _try(self, device: torch.device) -> Obstacle | None:
         if obstacle := toolchain.obstacle(device):
-            return Failure(f"cannot be built ({obstacle.cause})", obstacle.cure)
+            return Obstacle(f"cannot be built ({obstacle.cause})", obstacle.cure)
         return super()._try(device)
 
-    def _explain(self, error: Exception) -> Failure:
-        return Failure(f"failed to build or launch ({toolchain.describe(error)})", toolchain.cure_for(error))
+    def _explain(self, error: Exception) -> Obstacle:
+        return Obstacle(f"failed to build or launch ({toolchain.describe(error)})", toolchain.cure_for(error))
 
     def _general_cure(self) -> str:
         return toolchain.matching_triton()

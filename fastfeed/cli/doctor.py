@@ -13,7 +13,7 @@ import torch
 import fastfeed
 from fastfeed import backends
 from fastfeed.backends import devices, fast_paths, toolchain
-from fastfeed.backends.fast_paths import Failure, FastPath, Kernel
+from fastfeed.backends.fast_paths import FastPath, Kernel
 from fastfeed.cli import selftest
 from fastfeed.feed.tokens.gather import GATHER
 from fastfeed.loss.rows import CROSS_ENTROPY
@@ -123,7 +123,7 @@ def findings(device: torch.device) -> list[Finding]:
     return found
 
 
-def _check_fast_paths(device: torch.device) -> dict[FastPath, Failure | None]:
+def _check_fast_paths(device: torch.device) -> dict[FastPath, toolchain.Obstacle | None]:
     """The checks that the library runs before first use, for each fast path that it would try here."""
     if backends.is_switched_to_torch():
         return {}
@@ -132,8 +132,8 @@ def _check_fast_paths(device: torch.device) -> dict[FastPath, Failure | None]:
     return {path: path.check(device) for path in tried}
 
 
-def _about_failures(verdicts: dict[FastPath, Failure | None], results: dict[str, str]) -> list[Finding]:
-    failed: dict[Failure, list[str]] = {}
+def _about_failures(verdicts: dict[FastPath, toolchain.Obstacle | None], results: dict[str, str]) -> list[Finding]:
+    failed: dict[toolchain.Obstacle, list[str]] = {}
     for path, failure in verdicts.items():
         if failure:
             failed.setdefault(failure, []).append(path.name)
@@ -148,7 +148,7 @@ def _about_failures(verdicts: dict[FastPath, Failure | None], results: dict[str,
     return found
 
 
-def _backends_in_use(device: torch.device, verdicts: dict[FastPath, Failure | None]) -> tuple[str, str]:
+def _backends_in_use(device: torch.device, verdicts: dict[FastPath, toolchain.Obstacle | None]) -> tuple[str, str]:
     """The feed's and the loss's."""
     passed = {path for path, failure in verdicts.items() if failure is None}
     loss = "triton" if CROSS_ENTROPY in passed else "torch"

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from fastfeed.source.pieces import Pieces, piece_dtype
+from fastfeed.source.pieces import Reads, piece_dtype
 from fastfeed.source.stamps import Stamp
 
 CONTEXT = 1024  # GPT-2's: the row length for text that has no length of its own
@@ -88,7 +88,7 @@ class _Shards(Joined):
         dtypes = set(map(piece_dtype, parts))
         self.piece_dtype = dtypes.pop() if len(dtypes) == 1 else None
 
-    def read_pieces(self, pieces: Pieces, out: np.ndarray) -> None:
+    def read_pieces(self, pieces: Reads, out: np.ndarray) -> None:
         shards, pieces = pieces.cut_at(self._offsets)
         for shard in np.unique(shards).tolist():
             self._parts[shard].read_pieces(pieces.chosen(shards == shard), out)
@@ -167,7 +167,7 @@ class Selected:
         groups = np.split(at, at.searchsorted(np.arange(at[0] + CHUNK, at[-1] + 1, CHUNK)))
         return np.concatenate([self._part[g[0] : g[-1] + 1][g - g[0]] for g in groups if len(g)])
 
-    def read_pieces(self, pieces: Pieces, out: np.ndarray) -> None:
+    def read_pieces(self, pieces: Reads, out: np.ndarray) -> None:
         spans, pieces = pieces.cut_at(self._offsets)
         self._part.read_pieces(pieces._replace(starts=pieces.starts + self._starts[spans]), out)
 

@@ -12,14 +12,14 @@ from fastfeed.backends.jit import compiled
 _pread = types.ExternalFunction("pread", types.intp(types.int32, types.intp, types.intp, types.int64))
 
 
-class Pieces(NamedTuple):
+class Reads(NamedTuple):
     """Piece i is `counts[i]` values from `starts[i]` on, and goes to `places[i]` in the result."""
 
     starts: np.ndarray
     counts: np.ndarray
     places: np.ndarray
 
-    def cut_at(self, offsets: np.ndarray) -> tuple[np.ndarray, "Pieces"]:
+    def cut_at(self, offsets: np.ndarray) -> tuple[np.ndarray, "Reads"]:
         """Cut so that none crosses one of `offsets`: the run that each then lies in, and its start within that."""
         stops = self.starts + self.counts
         firsts = offsets.searchsorted(self.starts, "right") - 1
@@ -28,11 +28,11 @@ class Pieces(NamedTuple):
         runs = firsts[piece] + np.arange(len(piece)) - (parts.cumsum() - parts)[piece]
         starts = np.maximum(self.starts[piece], offsets[runs])
         counts = np.minimum(stops[piece], offsets[runs + 1]) - starts
-        cut = Pieces(starts - offsets[runs], counts, self.places[piece] + starts - self.starts[piece])
+        cut = Reads(starts - offsets[runs], counts, self.places[piece] + starts - self.starts[piece])
         return runs[counts > 0], cut.chosen(counts > 0)  # a run may be empty
 
-    def chosen(self, which: np.ndarray) -> "Pieces":
-        return Pieces(self.starts[which], self.counts[which], self.places[which])
+    def chosen(self, which: np.ndarray) -> "Reads":
+        return Reads(self.starts[which], self.counts[which], self.places[which])
 
 
 def piece_dtype(part: Any) -> np.dtype | None:
@@ -49,11 +49,11 @@ def read(part: Any, starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     counts = counts.astype(np.int64)
     ends = counts.cumsum()
     out = np.empty(ends[-1], dtype)
-    part.read_pieces(Pieces(starts, counts, ends - counts), out)
+    part.read_pieces(Reads(starts, counts, ends - counts), out)
     return out
 
 
-def from_file(file: Any, offset: int, pieces: Pieces, out: np.ndarray, one: Callable[[slice], np.ndarray]) -> None:
+def from_file(file: Any, offset: int, pieces: Reads, out: np.ndarray, one: Callable[[slice], np.ndarray]) -> None:
     """The values begin at byte `offset`. Once a piece does not arrive whole, `one` reads the rest, or raises."""
     whole = _read_whole(file.fileno(), offset, *pieces, out.ctypes.data, out.itemsize) if hasattr(os, "pread") else 0
     for start, count, place in zip(*(column[whole:].tolist() for column in pieces), strict=True):

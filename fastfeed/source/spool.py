@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fastfeed.source.flat import Sliceable, chunks
-from fastfeed.source.pieces import Pieces, from_file
+from fastfeed.source.pieces import Reads, from_file
 
 
 class Spool:
@@ -64,7 +64,7 @@ class _Stretch:
         start, stop, _ = span.indices(self._count)
         return self._spool.read(self._start + start, self._start + stop)
 
-    def read_pieces(self, pieces: Pieces, out: np.ndarray) -> None:
+    def read_pieces(self, pieces: Reads, out: np.ndarray) -> None:
         from_file(self._spool._file, self._start * out.itemsize, pieces, out, self.__getitem__)
 
     def __reduce__(self) -> tuple[Any, ...]:

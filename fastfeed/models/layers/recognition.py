@@ -25,7 +25,8 @@ Found = TypeVar("Found")
 TOLERANCE = 1e-5  # fp32's rounding stays below it. The two GELUs differ by 50 times this
 SCALES = (1e-6, 1e-3, 1.0, 1e4)
 EPS_NAMES = ("variance_epsilon", "eps")
-PLAIN_VALUES = (bool, int, float, str, tuple, torch.dtype, type(None))
+PARAMETERS = ("weight", "bias")  # which FSDP and DataParallel make plain attributes, anew in each step
+PLAIN_VALUES = (bool, int, float, str, torch.dtype, type(None))
 
 
 class NormKind(NamedTuple):
@@ -76,7 +77,7 @@ def _remembered(probe: Callable[[Any], Found | None]) -> Callable[[Any], Found |
         if not isinstance(module, torch.nn.Module) or module._modules or module._buffers:
             return None
         forward = stock_forward(module)
-        settings = [value for name, value in vars(module).items() if name[0] != "_" and name != "weight"]
+        settings = [value for name, value in vars(module).items() if name[0] != "_" and name not in PARAMETERS]
         weight = getattr(module, "weight", None)
         identities = tuple(value if isinstance(value, PLAIN_VALUES) else id(value) for value in settings)
         key = forward, identities, getattr(weight, "shape", None)

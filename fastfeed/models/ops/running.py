@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastfeed.backends import Backend, is_switched_to_torch, loss_backend, toolchain
+from fastfeed.backends import Backend, is_switched_to_torch, toolchain
 from fastfeed.backends.fast_paths import Kernel
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -36,8 +36,7 @@ def takes(kernel: Kernel, first: Any, *others: Any) -> bool:
 
 def run(kernel: Kernel, device: torch.device, *arguments: Any) -> Any:
     """Inside an autograd function. Under `create_graph=True`, backward takes the reference, which has a gradient."""
-    backend = Backend.TORCH if torch.is_grad_enabled() else loss_backend("auto", device)
-    return kernel.run(backend, device, *arguments)
+    return kernel.run(Backend.TORCH if torch.is_grad_enabled() else Backend.AUTO, device, *arguments)
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:

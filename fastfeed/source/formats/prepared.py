@@ -86,7 +86,7 @@ class _Bits:
         low, high, _ = span.indices(self._count)
         return np.unpackbits(self._packed[low // 8 : -(-high // 8)], bitorder="little")[low % 8 : low % 8 + high - low]
 
-    def read_pieces(self, wanted: pieces.Pieces, out: np.ndarray) -> None:
+    def read_pieces(self, wanted: pieces.Reads, out: np.ndarray) -> None:
         firsts, skipped = np.divmod(wanted.starts, 8)
         sizes = -(-(skipped + wanted.counts) // 8)
         bits = np.unpackbits(pieces.read(self._packed, firsts, sizes), bitorder="little")

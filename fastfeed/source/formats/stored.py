@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import numpy.typing as npt
 
-from fastfeed.source.pieces import Pieces, from_file
+from fastfeed.source.pieces import Reads, from_file
 from fastfeed.source.stamps import Stamp
 
 
@@ -42,7 +42,7 @@ class Stored:
             self.stamp.check(os.fstat(file.fileno()))  # after the read, so that no write can slip in between
         return out
 
-    def read_pieces(self, pieces: Pieces, out: np.ndarray) -> None:
+    def read_pieces(self, pieces: Reads, out: np.ndarray) -> None:
         with open(self.path, "rb", buffering=0) as file:
             from_file(file, self._offset, pieces, out, self.__getitem__)
             self.stamp.check(os.fstat(file.fileno()))

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 import pickle
 from pydoc_data.topics import topics
@@ -129,6 +130,37 @@ def test_dropout_replays_under_gradient_checkpointing(gpu, reentrant):
     assert gap(step(model), plain) < 1e-6 and len(runs) == 2
 
 
+def hooks_come_and_go(model):
+    """The first loss has no hook, the second has one that is gone by backward, and then transformers adds its own."""
+    inputs = toys.inputs(model)
+    torch.manual_seed(0)
+    loss = model(**inputs).loss
+    with model.transformer.h[0].mlp.register_forward_hook(lambda *_: None):
+        loss = loss + model(**inputs).loss
+    with torch.no_grad():
+        model(**inputs, output_hidden_states=True)
+    loss.backward()
+    return torch.cat([each.grad.flatten() for each in model.parameters()])
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_repeats_each_forward_as_it_was_whatever_hooks_came_since(references, reentrant):
+    model, plain = (fuse(copy.deepcopy(each)) for each in [tiny_gpt2(resid_pdrop=0.3)] * 2)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert error(hooks_come_and_go(model), hooks_come_and_go(plain)) < 1e-6
+
+
+def test_with_offloaded_checkpoints_that_is_an_error_only_if_hooks_changed(references):
+    model = fuse(tiny_gpt2(resid_pdrop=0.3))
+    plain = step(model)
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    kept = []  # so that no copy takes an earlier input's address
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x.clone(), lambda x: x):
+        assert gap(step(model), plain) < 1e-6
+        with pytest.raises(RuntimeError, match="add the hooks before both"):
+            hooks_come_and_go(model)
+
+
 def test_dropout_keeps_each_modules_own_rate(references):
     model = fuse(tiny_gpt2(resid_pdrop=0.5, n_layer=1, n_embd=64))
     block = model.transformer.h[0]
@@ -176,6 +208,11 @@ def clipped(self, x):
     return self.weight * x.clamp(-1, 1)
 
 
+def doubled(kind, patch):
+    before = kind.forward
+    patch.setattr(kind, "forward", functools.wraps(before)(lambda self, x: before(self, x) * 2))
+
+
 CHANGES = {
     "a norm's class": lambda model, patch: patch.setattr(modeling_llama.LlamaRMSNorm, "forward", clipped),
     "a norm": lambda model, patch: setattr(
@@ -183,6 +220,8 @@ CHANGES = {
     ),
     "its eps": lambda model, patch: setattr(model.model.layers[0].input_layernorm, "variance_epsilon", 1.0),
     "the rotation": lambda model, patch: patch.setattr(modeling_llama, "apply_rotary_pos_emb", lambda q, k, *_: (q, k)),
+    "its helper": lambda model, patch: patch.setattr(modeling_llama, "rotate_half", lambda x: x.flip(-1)),
+    "a norm's class as it is now": lambda model, patch: doubled(type(model.model.layers[0].input_layernorm), patch),
     "an activation": lambda model, patch: setattr(model.model.layers[0].mlp, "act_fn", torch.nn.GELU()),
     "an MLP's class": lambda model, patch: patch.setattr(modeling_llama.LlamaMLP, "forward", lambda self, x: x.sin()),
     "an MLP": lambda model, patch: setattr(model.model.layers[0], "mlp", torch.nn.Tanh()),
@@ -193,9 +232,37 @@ CHANGES = {
 def test_what_is_changed_after_fuse_takes_effect(references, monkeypatch, change):
     model, stock = pair(tiny_llama())
     before = step(model)
+    results = []
     for each in (model, stock):
-        CHANGES[change](each, monkeypatch)
-    assert gap(step(model), step(stock)) < 1e-5 and error(step(model)[0], before[0]) > 1e-4
+        with monkeypatch.context() as patch:
+            CHANGES[change](each, patch)
+            results.append(step(each))
+    assert gap(*results) < 1e-5 and error(results[0][0], before[0]) > 1e-4
+
+
+def test_a_norms_own_helper_is_followed_when_it_is_patched(references):
+    model, stock = pair(toy("Gemma2ForCausalLM"))
+    step(model)
+    for each in (model, stock):
+        each.model.layers[0].input_layernorm._norm = torch.tanh
+    assert gap(step(model), step(stock)) < 1e-5
+
+
+def test_gelu_new_keeps_its_hooks_and_follows_a_patch(monkeypatch):
+    stock = tiny_gpt2()
+    stock.transformer.h[0].mlp.act.register_forward_hook(lambda _, __, output: output * 0)
+    model = fuse(copy.deepcopy(stock))
+    assert gap(step(model), step(stock)) < 1e-5
+    monkeypatch.setattr(type(stock.transformer.h[1].mlp.act), "forward", lambda self, x: x.sin())
+    assert gap(step(model), step(stock)) < 1e-5 and gap(step(unfuse(model)), step(stock)) == 0
+
+
+def test_a_layer_that_was_parametrized_since_is_unfused_too(references, calls):
+    model = fuse(tiny_llama())
+    model.model.layers[0].mlp.register_buffer("extra", torch.ones(1))
+    torch.nn.utils.parametrize.register_parametrization(model.model.layers[0].mlp, "extra", torch.nn.Tanh())
+    step(unfuse(model))
+    assert not calls
 
 
 def test_only_a_layer_that_computes_our_function_is_recognised():

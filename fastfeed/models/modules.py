@@ -36,8 +36,11 @@ def is_bare(module: Any) -> bool:
 
 def stock_forward(module: torch.nn.Module) -> Callable[..., Any]:
     """That of the module's class, or of the class that it had before it was swapped."""
-    forward = type(module).forward
-    return forward.unswapped.forward if hasattr(forward, "unswapped") else forward
+    forward: Any = type(module).forward
+    inner = forward
+    while hasattr(inner, "unswapped") and is_written_in(TRANSFORMERS, inner):  # it wraps each new subclass's forward
+        inner = inner.__wrapped__
+    return inner.unswapped.forward if hasattr(inner, "unswapped") and is_written_in(("fastfeed.",), inner) else forward
 
 
 def is_written_in(libraries: tuple[str, ...], function: Any) -> bool:

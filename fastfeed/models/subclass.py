@@ -43,8 +43,6 @@ def convert(model: Any) -> None:
 def revert(model: Any) -> None:
     if "_stock_class" not in vars(type(model)):
         raise ValueError(f"this model became a {type(model).__name__} after fuse(); call unfuse() before sharding it")
-    if derived := layers.derived_class(model):
-        raise ValueError(f"a layer became a {derived.__name__} after fuse(); call unfuse() before sharding it")
     _change_class(model, model._stock_class)
     layers.restore(model)
     masks.restore_padding_warning(model)

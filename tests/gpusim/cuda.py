@@ -20,6 +20,9 @@ from tests.gpusim.tensors import Tensors
 
 CARDS = 2
 
+with torch.device("meta"):  # its first use lists torch's factories for good, and must not find the stand-ins
+    torch.empty(0)
+
 
 class Stream(Timeline):
     def __init__(self, card, index):

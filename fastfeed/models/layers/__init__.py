@@ -1,7 +1,8 @@
 """Swap a model's layers for ones that compute the same function in fewer passes over memory, and swap them back.
 
 A swapped layer is the same object, with a subclass of its own class. On a CUDA card, a norm then runs our kernel, and a
-block, an attention layer or an MLP runs a rewritten forward. Anywhere else they run their stock code.
+block, an attention layer or an MLP runs a rewritten forward. Anywhere else they run their stock code. Only `gelu_new`
+changes on every device.
 """
 
 import collections
@@ -14,42 +15,42 @@ from typing import Any
 import torch
 import transformers
 
-from fastfeed.models.layers import gelu, recognition, rewriting, steps
+from fastfeed.backends.operands import Activation
+from fastfeed.models.layers import gelu, recognition, replay, rewriting, steps
 from fastfeed.models.layers.patterns import Part
 from fastfeed.models.modules import stock_forward
-from fastfeed.models.ops import norm, running
+from fastfeed.models.ops import gate, norm, running
 
 LONE_NORM = "RMS norms"
+GELU_CHAIN = "NewGELUActivation"  # torch's tanh GELU, written as eight ops
+STAYS_STOCK = "_stays_stock"
 
 
 def swap(model: torch.nn.Module) -> None:
     """All of a class are swapped or none, since FSDP and others choose the layers to wrap by one class."""
-    gelu.swap(model)
     candidates = [module for module in model.modules() if _may_swap(module)]
-    kinds = {type(module) for module in candidates if _parts(module)}
+    kinds = {type(module) for module in candidates if _is_gelu_chain(module) or _parts(module)}
     for module in candidates:
         if type(module) in kinds:
             module.__class__ = _swapped_class(type(module))  # type: ignore[arg-type]
+    for module in model.modules():
+        vars(module).pop(STAYS_STOCK, None)
 
 
 def restore(model: torch.nn.Module) -> None:
     for module in model.modules():
         if "_unswapped" in vars(type(module)):
             module.__class__ = module._unswapped  # type: ignore[assignment]
+        elif hasattr(module, "_unswapped"):  # FSDP or a parametrization has since made a subclass, which has to stay
+            vars(module)[STAYS_STOCK] = True
     gelu.restore(model)
-
-
-def derived_class(model: torch.nn.Module) -> type | None:
-    """One that something has made from a swapped layer's, as FSDP does. It cannot be swapped back."""
-    kinds = map(type, model.modules())
-    return next((kind for kind in kinds if hasattr(kind, "_unswapped") and "_unswapped" not in vars(kind)), None)
 
 
 def describe(model: torch.nn.Module) -> str:
     swapped = [module for module in model.modules() if hasattr(module, "_unswapped") and "forward" not in vars(module)]
     counts = collections.Counter(itertools.chain.from_iterable(map(_parts, swapped)))
     changes = []
-    if one_op := sum(isinstance(module, gelu.OneOpGELU) for module in model.modules()):
+    if one_op := sum(map(_is_gelu_chain, swapped)):
         changes.append(f"{one_op} gelu_new made one op each")
     if counts:
         changes.append("on a CUDA card, kernels for " + ", ".join(f"{count} {part}" for part, count in counts.items()))
@@ -60,6 +61,10 @@ def _may_swap(module: torch.nn.Module) -> bool:
     kind = type(module)
     is_a_layer = kind.__module__.startswith("transformers.") and not issubclass(kind, transformers.PreTrainedModel)
     return is_a_layer and not hasattr(kind, "_unswapped") and "forward" not in vars(module)
+
+
+def _is_gelu_chain(module: torch.nn.Module) -> bool:
+    return type(module).__name__ == GELU_CHAIN and recognition.activation_kind(module) is Activation.GELU
 
 
 def _is_lone_norm(module: torch.nn.Module) -> bool:
@@ -83,24 +88,33 @@ def _parts(module: torch.nn.Module) -> list[str]:
     return [part.value for part, name in (read.sites if read else ()) if is_known[part](name)]
 
 
-def _has_kernels(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Generation and validation stay stock. Gradient checkpointing's first pass has no gradient, but it trains."""
-    if not running.is_eager() or not (module.training or torch.is_grad_enabled()):
-        return False
-    first = args[0] if args else next(iter(kwargs.values()), None)
-    return isinstance(first, torch.Tensor) and running.suits(first.device)
+def _kernel_input(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor | None:
+    """The call's first argument, if the call may run kernels.
+
+    Generation and validation stay stock. Gradient checkpointing's first forward has no gradient, but it trains.
+    """
+    if not running.is_eager() or not (module.training or torch.is_grad_enabled()) or STAYS_STOCK in vars(module):
+        return None
+    first: Any = args[0] if args else next(iter(kwargs.values()), None)
+    return first if type(first) in running.PLAIN and running.suits(first.device) else None
 
 
 @functools.cache
 def _swapped_class(stock: Any) -> type:
-    @functools.wraps(stock.forward)
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if _has_kernels(self, args, kwargs):
+    def with_kernels(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if (first := _kernel_input(self, args, kwargs)) is not None:
             if self._modules and (read := rewriting.of(stock.forward)):
-                return read.forward(self, *args, **kwargs)
-            if len(args) == 1 and not kwargs and (form := steps.norm_of(self, args[0])):
-                return norm.add_norm(args[0], form)[1]
+                with replay.call_of(self, first):
+                    return read.forward(self, *args, **kwargs)
+            if len(args) == 1 and not kwargs and (form := steps.norm_of(self, first)):
+                return norm.add_norm(first, form)[1]
         return stock.forward(self, *args, **kwargs)
+
+    def one_op(self: Any, input: torch.Tensor) -> torch.Tensor:
+        return gate.activate(Activation.GELU, input) if stock.forward is recognised else stock.forward(self, input)
+
+    recognised = stock.forward
+    forward = functools.wraps(stock.forward)(one_op if stock.__name__ == GELU_CHAIN else with_kernels)
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         return new_swapped, (stock,), self.__getstate__()  # by name, pickle would find the stock class

@@ -68,6 +68,24 @@ def _is_same(theirs: Callable[..., Any], ours: Callable[..., Any], *inputs: torc
     return False
 
 
+@functools.cache
+def _names_used(function: Any) -> tuple[tuple[dict[str, Any], str], ...]:
+    """The global functions that it calls, or that a function which it wraps does."""
+    scope = function.__globals__
+    own = [(scope, name) for name in function.__code__.co_names if inspect.isfunction(scope.get(name))]
+    wrapped = [each for each in inspect.getclosurevars(function).nonlocals.values() if inspect.isfunction(each)]
+    return (*own, *(name for each in wrapped if each is not function for name in _names_used(each)))
+
+
+def _helpers(function: Any, module: Any = None) -> tuple[Any, ...]:
+    """Those as they are now, and the module's methods that it calls, since someone may patch either."""
+    names = function.__code__.co_names if module is not None else ()
+    methods = [
+        vars(module).get(name, found) for name in names if inspect.isfunction(found := getattr(type(module), name, 0))
+    ]
+    return *(scope.get(name) for scope, name in _names_used(function)), *methods
+
+
 def _remembered(probe: Callable[[Any], Found | None]) -> Callable[[Any], Found | None]:
     """A probe runs once for all modules with one forward and the same settings, and again if either changes."""
     known: dict[Any, tuple[Found | None, list[Any]]] = {}
@@ -77,15 +95,14 @@ def _remembered(probe: Callable[[Any], Found | None]) -> Callable[[Any], Found |
         if not isinstance(module, torch.nn.Module) or module._modules or module._buffers:
             return None
         forward = stock_forward(module)
+        if not is_written_in(LIBRARIES, forward):
+            return None
         settings = [value for name, value in vars(module).items() if name[0] != "_" and name not in PARAMETERS]
         weight = getattr(module, "weight", None)
         identities = tuple(value if isinstance(value, PLAIN_VALUES) else id(value) for value in settings)
-        key = forward, identities, getattr(weight, "shape", None)
+        key = forward, identities, getattr(weight, "shape", None), _helpers(forward, module)
         if key not in known:
-            known[key] = (
-                probe(module) if is_written_in(LIBRARIES, forward) else None,
-                settings,
-            )  # kept, so no id is used again
+            known[key] = probe(module), settings  # which are kept, so that no id is used again
         return known[key][0]
 
     return recall
@@ -134,12 +151,14 @@ def activation_kind(module: Any) -> Activation | None:
     return None
 
 
-@functools.cache
 def is_rotation(function: Any, width: int) -> bool:
     """Whether `function(query, key, cos, sin)` is our rotary op, for heads of this width."""
     code = type(function).forward if isinstance(function, torch.nn.Module) else function
-    if not is_written_in(LIBRARIES, code):
-        return False
+    return is_written_in(LIBRARIES, code) and _rotates(function, width, _helpers(code))
+
+
+@functools.cache
+def _rotates(function: Any, width: int, helpers: tuple[Any, ...]) -> bool:
     cos, sin = sample(CPU, 0, 2, 2, 5, width)
 
     def ours(query: torch.Tensor, key: torch.Tensor) -> Any:

@@ -12,7 +12,8 @@ from transformers.pytorch_utils import Conv1D
 from fastfeed.backends.operands import Norm
 from fastfeed.models.layers import recognition, rewriting
 from fastfeed.models.layers.patterns import DEFERS, Part
-from fastfeed.models.modules import LIBRARIES, is_bare, is_written_in, stock_forward
+from fastfeed.models.layers.replay import is_bare
+from fastfeed.models.modules import LIBRARIES, is_written_in, stock_forward
 from fastfeed.models.ops import gate, norm, rotary, running
 
 

@@ -1,0 +1,79 @@
+"""Make gradient checkpointing's second forward take the paths that the first one took.
+
+A step leaves a layer's call out only if no hook would see it. But hooks may come or go before backward, and another
+path saves other tensors and draws other dropout masks. So each call's answers are kept, under its input's address:
+a checkpoint holds on to that input.
+"""
+
+import collections
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from fastfeed.models import modules
+
+Answers = dict[int, bool]  # whether each layer was bare, by its id
+
+KEPT_CALLS = 256  # of one layer: far more than wait for one backward
+
+
+class _History:
+    def __init__(self) -> None:
+        self.calls: collections.deque[tuple[int, Answers]] = collections.deque(maxlen=KEPT_CALLS)
+        self.latest = 0  # how many of them came since the backward before
+        self.was_replayed = False
+
+    def add(self, address: int, answers: Answers) -> None:
+        self.latest = 1 if self.was_replayed else self.latest + 1
+        self.was_replayed = False
+        self.calls.append((address, answers))
+
+    def find(self, address: int) -> Answers:
+        self.was_replayed = True
+        for known, answers in reversed(self.calls):
+            if known == address:
+                return answers
+        candidates = [answers for _, answers in self.calls][-self.latest :]  # the input was offloaded, or recomputed
+        if any(answers != candidates[-1] for answers in candidates):
+            raise RuntimeError(
+                "a fused layer's hooks changed between two forwards, and gradient checkpointing does not show which of "
+                "them it is repeating; add the hooks before both, or call backward() after each"
+            )
+        return candidates[-1] if candidates else {}
+
+
+class _Thread(threading.local):
+    answers: Answers | None = None
+
+
+_thread = _Thread()
+_histories: weakref.WeakKeyDictionary[torch.nn.Module, _History] = weakref.WeakKeyDictionary()
+
+
+@contextlib.contextmanager
+def call_of(layer: torch.nn.Module, first_input: torch.Tensor) -> Iterator[None]:
+    """A layer inside another shares that one's answers."""
+    outer = _thread.answers
+    history = _histories.get(layer) or _histories.setdefault(layer, _History())
+    if torch._C._current_graph_task_id() == -1:  # not inside a backward
+        answers = {} if outer is None else outer
+        history.add(first_input.data_ptr(), answers)
+    else:
+        answers = history.find(first_input.data_ptr()) if outer is None else outer
+    _thread.answers = answers
+    try:
+        yield
+    finally:
+        _thread.answers = outer
+
+
+def is_bare(layer: Any) -> bool:
+    """`modules.is_bare`, as of this call's first forward."""
+    answers = {} if _thread.answers is None else _thread.answers
+    if id(layer) not in answers:
+        answers[id(layer)] = modules.is_bare(layer)
+    return answers[id(layer)]

@@ -51,7 +51,7 @@ def test_no_other_line_sees_a_value_that_is_held_back(tmp_path, case, autocast):
     made_up = module_from(tmp_path / "m.py", layer_source("Block", BODIES[case]) + mlp)
     block = made_up.Block()
     block.norm, block.mlp = LlamaRMSNorm(8), made_up.MLP()
-    block.mlp.proj, block.mlp.dropout = torch.nn.Linear(8, 8), torch.nn.Dropout(0.0)
+    block.mlp.proj, block.mlp.dropout = torch.nn.Linear(8, 8).requires_grad_(False), torch.nn.Dropout(0.0)
     x = torch.randn(2, 3, 8, requires_grad=True)
 
     def results():

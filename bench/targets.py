@@ -68,7 +68,7 @@ TARGETS = [
         0.95,
         ours="fastfeed, rows of 1,024",
     ),
-    Target("SmolLM2 on packed chats, against stock padded to the longest", "training on chats", "stock", 2),
+    Target("SmolLM2 on packed chats, against stock padded to the longest", "training on chats", "padded", 2),
     Target("Ragged rows, against a DataLoader", "ragged rows", "DataLoader", 10),
     Target("Masking, against a DataLoader", "masking", "DataLoader", 10),
     Target("Sliding windows, against a DataLoader", "sliding windows", "DataLoader", 10),

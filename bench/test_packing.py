@@ -16,7 +16,7 @@ from fastfeed.source.flat import Tokens, offsets_of
 
 ROWS = 16 if ON_GPU else 2  # of 512 tokens; on a CPU that is as many cells as 16 messages padded to their longest
 STEPS = sized(20 if ON_GPU else 1, 1)
-CHATS_A_STEP = 4  # the stock model holds 13 GB for a typical batch of these on a CPU. More would pad more
+CHATS_A_STEP = 3  # padded, about as many cells as one packed row. A larger batch pads more, and takes 19 GB on a CPU
 PLANNED = sized(10**7, 10**4)
 
 
@@ -94,13 +94,17 @@ def test_chats(measure_in_turn):
     def feed(chosen, size, **options):
         return FastFeed(dict(zip(("input_ids", "labels"), zip(*chosen, strict=True), strict=True)), size, **options)
 
-    shuffled = np.concatenate([np.random.default_rng(epoch).permutation(len(rows)) for epoch in range(10)])
-    groups = [[rows[at] for at in group] for group in np.array_split(shuffled, len(shuffled) // CHATS_A_STEP)]
-    padded = [next(iter(feed(group, len(group)))) for group in groups]
+    def padded(size):
+        epochs = [np.random.default_rng(epoch).permutation(len(rows)) for epoch in range(4 * size)]
+        groups = np.concatenate(epochs).reshape(-1, size)
+        return [next(iter(feed([rows[at] for at in group], size))) for group in groups]
+
     stock = training.model(models.SMOLLM2)
     stock.config.use_cache = False
+    stock_step = training.stepper(stock)
     layouts = {
         "fastfeed": typical_steps(training.stepper(fuse(training.model(models.SMOLLM2))), feed(rows, 1, pack=True)),
-        f"stock, padded to the longest of {CHATS_A_STEP}": typical_steps(training.stepper(stock), padded),
+        f"stock, padded to the longest of {CHATS_A_STEP}": typical_steps(stock_step, padded(CHATS_A_STEP)),
+        "stock, one conversation a step": typical_steps(stock_step, padded(1)),
     }
     compare(measure_in_turn, "training on chats", layouts, rounds=3, shape=f"SmolLM2-135M on {name}")

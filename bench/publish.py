@@ -26,7 +26,7 @@ def chart(run: dict[str, Any], path: Path) -> None:
         if {row["name"].startswith(OURS) for row in rows} == {True, False}
     }
     lines = max(-(-len(panels) // 2), 1)
-    figure = Figure(figsize=(13, 0.6 + 2.1 * lines), layout="constrained")
+    figure = Figure(figsize=(15, 0.6 + 2.1 * lines), layout="constrained")
     figure.suptitle(f"Time, lower is better (log scale). Measured on {run['machine']['name']}")
     for index, (group, rows) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(lines, 2, index)

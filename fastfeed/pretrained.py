@@ -18,6 +18,11 @@ def load(auto_class: Any, name: str, **options: Any) -> Any:
         raise OSError(f"cannot load {name!r}; check the name or folder, and the network ({reason})") from error
 
 
+def model(auto_class: Any, name: str, **options: Any) -> Any:
+    """Without the hub's kernels. On a card, transformers would fetch them at `train()`, to run before ours."""
+    return load(auto_class, name, use_kernels=False, **options)
+
+
 def tokenizer(name: str) -> Any:
     loaded = load(transformers.AutoTokenizer, name)
     if len(loaded) <= len(loaded.all_special_ids):  # a folder with no tokenizer files gives an empty one

@@ -248,6 +248,19 @@ def test_a_norms_own_helper_is_followed_when_it_is_patched(references):
     assert gap(step(model), step(stock)) < 1e-5
 
 
+def test_a_rotation_that_use_kernels_has_replaced_takes_effect(references):
+    model, stock = pair(tiny_llama())
+    if not hasattr(model.model.layers[0].self_attn, "_kernel_funcs"):
+        pytest.skip("this transformers keeps no function for each layer")
+    before = step(model)
+    for each in (model, stock):
+        (function,) = each.model.layers[0].self_attn._kernel_funcs.values()
+        function.forward = (lambda self, q, k, cos, sin: (9 * q, -9 * k)).__get__(function)
+    after = step(model)
+    assert gap(after, step(stock)) < 1e-5 and gap(after, before) > 1e-3
+    assert "1 rotary embeddings" in repr(model)
+
+
 def test_gelu_new_keeps_its_hooks_and_follows_a_patch(monkeypatch):
     stock = tiny_gpt2()
     stock.transformer.h[0].mlp.act.register_forward_hook(lambda _, __, output: output * 0)

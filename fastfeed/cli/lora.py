@@ -48,7 +48,7 @@ def merged(name: str, dtype: torch.dtype | str) -> Any:
     """The base model with a run's adapters added into its weights."""
     import peft
 
-    return pretrained.load(peft.AutoPeftModelForCausalLM, name, dtype=dtype).merge_and_unload().requires_grad_()
+    return pretrained.model(peft.AutoPeftModelForCausalLM, name, dtype=dtype).merge_and_unload().requires_grad_()
 
 
 class Adapters:

@@ -23,7 +23,7 @@ def open_model(name: str, dtype: torch.dtype) -> Any:
     return (
         lora.merged(name, dtype)
         if lora.holds_adapters(name)
-        else pretrained.load(AutoModelForCausalLM, name, dtype=dtype)
+        else pretrained.model(AutoModelForCausalLM, name, dtype=dtype)
     )
 
 

@@ -95,7 +95,7 @@ def _exported_weights(folder: RunFolder) -> dict[str, Any]:
     try:
         if folder.settings.lora:
             return lora.read_adapters(folder.path)
-        return dict(pretrained.load(AutoModelForCausalLM, str(folder.path)).state_dict())
+        return dict(pretrained.model(AutoModelForCausalLM, str(folder.path)).state_dict())
     except OSError as error:
         name = lora.ADAPTER_WEIGHTS if folder.settings.lora else MODEL
         raise OSError(

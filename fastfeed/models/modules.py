@@ -22,12 +22,18 @@ def remove_pre_hook(module: torch.nn.Module, hook: object) -> None:
         module._forward_pre_hooks_with_kwargs.pop(key, None)
 
 
+def has_hub_function(module: torch.nn.Module) -> bool:
+    """Whether transformers' `use_kernels` has replaced a function that it calls, which is kept beside the module."""
+    return any("forward" in vars(function) for function in vars(module).get("_kernel_funcs", {}).values())
+
+
 def is_bare(module: Any) -> bool:
     """Whether a call runs the class's forward and nothing else, so that no one can tell if it is left out."""
     return (
         isinstance(module, torch.nn.Module)
         and type(module).__call__ is torch.nn.Module.__call__
         and "forward" not in vars(module)  # as Liger and device maps set it
+        and not has_hub_function(module)
         and module._compiled_call_impl is None
         and not hooks_of(module)
         and not torch_module._has_any_global_hook()

@@ -18,7 +18,7 @@ import transformers
 from fastfeed.backends.operands import Activation
 from fastfeed.models.layers import gelu, recognition, replay, rewriting, steps
 from fastfeed.models.layers.patterns import Part
-from fastfeed.models.modules import stock_forward
+from fastfeed.models.modules import has_hub_function, stock_forward
 from fastfeed.models.ops import gate, norm, running
 
 LONE_NORM = "RMS norms"
@@ -47,7 +47,7 @@ def restore(model: torch.nn.Module) -> None:
 
 
 def describe(model: torch.nn.Module) -> str:
-    swapped = [module for module in model.modules() if hasattr(module, "_unswapped") and "forward" not in vars(module)]
+    swapped = [module for module in model.modules() if hasattr(module, "_unswapped") and not _is_patched(module)]
     counts = collections.Counter(itertools.chain.from_iterable(map(_parts, swapped)))
     changes = []
     if one_op := sum(map(_is_gelu_chain, swapped)):
@@ -61,6 +61,10 @@ def _may_swap(module: torch.nn.Module) -> bool:
     kind = type(module)
     is_a_layer = kind.__module__.startswith("transformers.") and not issubclass(kind, transformers.PreTrainedModel)
     return is_a_layer and not hasattr(kind, "_unswapped") and "forward" not in vars(module)
+
+
+def _is_patched(module: torch.nn.Module) -> bool:
+    return "forward" in vars(module) or has_hub_function(module)
 
 
 def _is_gelu_chain(module: torch.nn.Module) -> bool:
@@ -93,7 +97,9 @@ def _kernel_input(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[s
 
     Generation and validation stay stock. Gradient checkpointing's first forward has no gradient, but it trains.
     """
-    if not running.is_eager() or not (module.training or torch.is_grad_enabled()) or STAYS_STOCK in vars(module):
+    if not running.is_eager() or not (module.training or torch.is_grad_enabled()):
+        return None
+    if STAYS_STOCK in vars(module) or has_hub_function(module):
         return None
     first: Any = args[0] if args else next(iter(kwargs.values()), None)
     return first if type(first) in running.PLAIN and running.suits(first.device) else None

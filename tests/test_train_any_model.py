@@ -10,6 +10,7 @@ from tests import census, toys
 pytestmark = [pytest.mark.model, pytest.mark.slow]
 
 DOCUMENTS = [[3 + (n + k) % 7 for k in range(3 + n % 6)] for n in range(60)]
+TRAINING, HELD_OUT = DOCUMENTS[:-3], DOCUMENTS[-3:]
 
 
 @pytest.fixture
@@ -17,9 +18,11 @@ def train(command, tokenizer, tmp_path):
     def run(model):
         model.save_pretrained(tmp_path / "model")
         tokenizer.save_pretrained(tmp_path / "model")
-        torch.save(DOCUMENTS, tmp_path / "data.pt")
+        torch.save(TRAINING, tmp_path / "data.pt")
+        torch.save(HELD_OUT, tmp_path / "held_out.pt")
+        data = (tmp_path / "data.pt", "--validation", tmp_path / "held_out.pt")
         options = ("--seq-len", 16, "--steps", 8, "--lr", 0.01, "--device", "cpu", "--out", tmp_path / "run")
-        return command("train", tmp_path / "data.pt", "--model", tmp_path / "model", *options)
+        return command("train", *data, "--model", tmp_path / "model", *options)
 
     return run
 
@@ -39,7 +42,7 @@ def test_any_causal_model_learns_from_the_loss_of_its_documents(train, name, is_
     status, out, err = train(model)
     losses = [float(loss) for loss in re.findall(r"/8: validation loss (\S+)", out)]
     assert status == 0 and losses[-1] < losses[0] and "sample:" in out
-    assert losses[0] == pytest.approx(census.one_by_one(model, DOCUMENTS[-3:]).item(), abs=1e-3)
+    assert losses[0] == pytest.approx(census.one_by_one(model, HELD_OUT).item(), abs=1e-3)
     assert ("unfused" not in out, "packed rows" in out, "--no-pack" not in err) == (is_fused, is_packed, is_packed)
 
 

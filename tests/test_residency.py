@@ -61,12 +61,13 @@ def test_auto_keeps_what_would_crowd_out_the_model_on_the_host_and_says_so_once(
     assert ["crowd out" in str(warning.message) for warning in recwarn].count(True) == 1
 
 
-def test_a_bad_id_is_refused_with_its_place_before_it_is_served(tmp_path):
+@pytest.mark.parametrize("position", [640, 700, 703, 704])  # the ends of a row, and its inside
+def test_a_bad_id_is_refused_with_its_place_before_it_is_served(tmp_path, position):
     ids = np.ones(100_000, np.uint16)
-    ids[700] = 60_000  # between two probes
+    ids[position] = 60_000  # between two probes
     np.save(tmp_path / "a.npy", ids)
     feed = FastFeed(tmp_path / "a.npy", 4, seq_len=64, vocab_size=50257, residency="host")
-    with pytest.raises(ValueError, match="token 60000 at position 700"):
+    with pytest.raises(ValueError, match=f"token 60000 at position {position} "):
         for batch in feed:
             assert batch["input_ids"].max() == 1
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fastfeed.source.flat import Tokens
+from fastfeed.source.flat import Tokens, offsets_of
 
 NARROW_IDS = 1 << 16  # ids below this take 2 bytes
 WIDE_IDS = 1 << 32
@@ -10,6 +10,11 @@ WIDE_IDS = 1 << 32
 
 def check_ids(ids: np.ndarray, start: int, source: Tokens, vocab_size: int | None) -> int:
     """Refuse what cannot be a token, in a slice that begins at flat index `start`. Returns the largest id."""
+    return check_pieces(ids, np.array([start]), np.array([len(ids)]), source, vocab_size)
+
+
+def check_pieces(ids: np.ndarray, starts: np.ndarray, spans: np.ndarray, source: Tokens, vocab_size: int | None) -> int:
+    """The same for several slices that lie end to end in `ids`."""
     limit = min(vocab_size or WIDE_IDS, WIDE_IDS)
     whole = ids.dtype.kind != "f" or bool((ids == np.floor(ids)).all())
     if whole and ids.min() >= 0 and (largest := ids.max().item()) < limit:
@@ -23,4 +28,7 @@ def check_ids(ids: np.ndarray, start: int, source: Tokens, vocab_size: int | Non
         problem = f"is outside the vocabulary (size {vocab_size}); was this text tokenized for another model?"
     else:
         problem = "does not fit in 32 bits; are these token ids?"
-    raise ValueError(f"token {value} at {source.place(start + at)} {problem}")
+    offsets = offsets_of(spans)
+    piece = np.searchsorted(offsets, at, side="right") - 1
+    flat_index = int(starts[piece] + at - offsets[piece])
+    raise ValueError(f"token {value} at {source.place(flat_index)} {problem}")

@@ -16,7 +16,7 @@ from fastfeed.feed.tokens.hint import BlockHint
 from fastfeed.feed.tokens.samples import pieces_of
 from fastfeed.source import pieces as reading
 from fastfeed.source.flat import Tokens, offsets_of
-from fastfeed.source.ids import NARROW_IDS, check_ids
+from fastfeed.source.ids import NARROW_IDS, check_pieces
 from fastfeed.source.stamps import unchanged
 
 
@@ -47,12 +47,7 @@ class DiskGather(TokenBatches):
     def _read(self, starts: np.ndarray, spans: np.ndarray) -> Corpus:
         source = self._source
         ids = reading.read(source.ids, starts, spans)
-        try:
-            largest = check_ids(ids, 0, source, self._vocab_size)
-        except ValueError:  # again piece by piece, to name the place
-            for start, piece in zip(starts.tolist(), np.split(ids, spans.cumsum()), strict=False):
-                check_ids(piece, start, source, self._vocab_size)
-            raise
+        largest = check_pieces(ids, starts, spans, source, self._vocab_size)
         tokens = as_signed(ids, torch.int16 if largest < NARROW_IDS else torch.int32)
         if source.loss_mask is None:
             return Corpus(tokens)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fastfeed.source.flat import Tokens, offsets_of
+from fastfeed.source.flat import Tokens, offsets_of, place_in
 
 NARROW_IDS = 1 << 16  # ids below this take 2 bytes
 WIDE_IDS = 1 << 32
@@ -28,7 +28,4 @@ def check_pieces(ids: np.ndarray, starts: np.ndarray, spans: np.ndarray, source:
         problem = f"is outside the vocabulary (size {vocab_size}); was this text tokenized for another model?"
     else:
         problem = "does not fit in 32 bits; are these token ids?"
-    offsets = offsets_of(spans)
-    piece = np.searchsorted(offsets, at, side="right") - 1
-    flat_index = int(starts[piece] + at - offsets[piece])
-    raise ValueError(f"token {value} at {source.place(flat_index)} {problem}")
+    raise ValueError(f"token {value} at {place_in(source, starts, offsets_of(spans), at)} {problem}")

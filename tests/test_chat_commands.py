@@ -154,6 +154,22 @@ def test_show_marks_what_is_learnt_and_needs_no_weights(command, folder):
     assert "[[It was \\x1b[31m" in out and "1 documents are cut into several rows" in out
 
 
+def test_plain_is_named_where_the_data_is_still_read_as_conversations(train, command):
+    assert "--plain has no effect" in train("data.json", "--plain", "--steps", 1)[2]
+    assert "--plain has no effect" in command("show", "data.json", "--model", "llama", "--plain")[2]
+    assert command("prepare", "data.json", "--model", "llama")[::2] == (0, "")
+
+
+@pytest.mark.parametrize("name", ["data.json", "book.txt", "stream.pt", "rows.pt"])
+def test_pad_id_strips_rows_or_is_named(command, folder, name):
+    (folder / "book.txt").write_text("It was a night. " * 50)
+    torch.save(torch.arange(10, 200), "stream.pt")
+    torch.save(torch.tensor([[4, 5, 6, 3, 3]] * 4), "rows.pt")
+    status, out, err = command("prepare", name, "--model", "llama", "--pad-id", 3)
+    is_rows = name == "rows.pt"
+    assert (status, "wrote 12 tokens" in out, f"--pad-id has no effect on {name}" in err) == (0, is_rows, not is_rows)
+
+
 def test_the_history_stays_within_the_context_and_keeps_its_system_prompt(folder, talk):
     tokenizer = chat_tokenizer()
     replier = replies.Replier(tiny_gpt2(n_positions=100, vocab_size=259), tokenizer, 30)

@@ -55,7 +55,16 @@ def read(settings: Settings, tokenizer: Any, names: list[str], seq_len: int | No
             "--me is for WhatsApp and Telegram exports, and the data is not read as one; if it is one, its dates "
             "are in an unknown form, so set the phone's language to English and export it again"
         )
-    return Data(source.language_only(source.read(data, options)), options.reading.chats)
+    tokens = source.language_only(source.read(data, options))
+    if settings.pad_id is not None and not options.reading.looked_for_padding:
+        notice(f"--pad-id has no effect on {', '.join(names) or 'text'}: it is for rows of ids with no attention_mask")
+    return Data(tokens, options.reading.chats)
+
+
+def name_unused_plain(settings: Settings, data: Data) -> None:
+    """Not a part of `read`, since `prepare` sets `plain` unasked."""
+    if settings.plain and data.chats:
+        notice("--plain has no effect, since these records can only be read as conversations; leave it out")
 
 
 def _is_read_as_chats(kind: Kind | None, settings: Settings, tokenizer: Any) -> bool:

@@ -46,6 +46,7 @@ def _run(given: dict[str, Any], device: torch.device, folder: RunFolder, ranks: 
     context = context_by_name(settings.model)
     stated = given | saved
     training = data.read(settings, tokenizer, settings.data, settings.seq_len if "seq_len" in stated else None, context)
+    data.name_unused_plain(settings, training)
     settings = _fit_to_data(settings, stated, training, device, context)
     if set(settings.validation) & set(settings.data):
         notice(

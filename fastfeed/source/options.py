@@ -24,6 +24,7 @@ class Reading:
     unused_fields: collections.Counter[Any] = field(default_factory=collections.Counter)  # records, by field
     records: int = 0  # read so far from the shard that is being tokenized
     used_token_dtype: bool = False
+    looked_for_padding: bool = False
     used_options: set[str] = field(default_factory=set)  # those of ROW_OPTIONS that the result may depend on
     ids: Spool = field(default_factory=lambda: Spool("<u4"))
     loss_mask: Spool = field(default_factory=lambda: Spool("u1"))

@@ -40,6 +40,7 @@ def strip(tokens: Tokens, options: ReadOptions) -> Tokens:
     """Rows without their padding. Documents of one length count as rows; others are taken to have none."""
     if tokens.is_stream or tokens.tokenizer or not len(tokens.ids):
         return tokens
+    options.reading.looked_for_padding = True
     if tokens.width and options.pad_id is not None:
         return _strip(tokens, options.pad_id, options.pad_id == options.eos_id)
     if options.as_released:

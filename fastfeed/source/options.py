@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fastfeed.constants import IGNORE_INDEX
-from fastfeed.source.revisions import CURRENT_RULES, FIRST_RULES, Revision
+from fastfeed.source.revisions import CURRENT_RULES, FIRST_RULES, SECOND_RULES, Revision
 from fastfeed.source.text.chat.conversation import ChatStats
 from fastfeed.source.values.spool import Spool
 
@@ -51,6 +51,11 @@ class ReadOptions:
     def as_released(self) -> bool:
         """Whether to read as release c21d359 did, for a run that it began."""
         return self.rules == FIRST_RULES
+
+    @property
+    def has_released_chats(self) -> bool:
+        """Whether to read chats as release 67afed9 did, for a run or a feed state that it began."""
+        return self.rules <= SECOND_RULES
 
     @property
     def end_of_text(self) -> int | None:

@@ -6,7 +6,8 @@ A released run resumes under the rules that it began with. A released feed state
 from enum import Enum
 
 FIRST_RULES = 1  # those of release c21d359
-CURRENT_RULES = 2
+SECOND_RULES = 2  # those of release 67afed9, which differ from today's for chats only
+CURRENT_RULES = 3
 
 
 class Revision(Enum):

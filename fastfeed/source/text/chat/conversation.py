@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from fastfeed.source.text.chat.account import Account
+
 Message = dict[str, Any]  # `role` and `content`, and for some `tool_calls`, `name` and the like
 
 
@@ -38,3 +40,4 @@ class ChatStats:
     cut: int = 0  # conversations that were cut between turns
     lost_answers: int = 0  # that fit no row, even with only the turn before them
     longest_lost: int = 0  # tokens
+    account: Account = field(default_factory=Account)

@@ -13,7 +13,9 @@ from typing import BinaryIO
 
 from fastfeed.source.files.formats import encodings
 from fastfeed.source.files.formats.encodings import HEAD
+from fastfeed.source.options import ReadOptions
 from fastfeed.source.text.chat import telegram, whatsapp
+from fastfeed.source.text.chat.account import Account
 from fastfeed.source.text.chat.conversation import Conversation, Message
 from fastfeed.source.text.chat.whatsapp import ExportedMessage
 
@@ -74,7 +76,7 @@ def _members(archive: zipfile.ZipFile) -> list[zipfile.ZipInfo]:
     return [member for member in found if Path(member.filename).name == "_chat.txt"] or found  # the rest are attached
 
 
-def read(path: Path) -> list[Chat]:
+def read(path: Path, options: ReadOptions, account: Account) -> list[Chat]:
     if not _head(path).startswith(ZIP_MAGIC):
         with path.open("rb") as file:
             return _parsed(path, file)
@@ -104,7 +106,9 @@ def _as_typed(name: str) -> str:
     return " ".join(unicodedata.normalize("NFC", DIRECTION_MARKS.sub("", name)).split())
 
 
-def conversations(chats: list[Chat], me: str | None, gap_hours: float) -> Iterator[Conversation]:
+def conversations(
+    chats: list[Chat], me: str | None, gap_hours: float, options: ReadOptions, account: Account
+) -> Iterator[Conversation]:
     spoken = collections.Counter(each.speaker for _, messages in chats for each in messages if each.text.strip())
     names = {speaker: _as_typed(speaker) for speaker in spoken}
     if me is None or _as_typed(me) not in names.values():

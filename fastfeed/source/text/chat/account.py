@@ -41,7 +41,7 @@ class Account:
             notice(self._line(reason))
         if len(unexpected) > WARNED:
             notice(
-                f"parts of the chats are left out for {len(unexpected) - WARNED:,} more reasons; see `fastfeed show`"
+                f"the chats are changed for {len(unexpected) - WARNED:,} more reasons; see `fastfeed show`"
             )
 
     def _line(self, reason: Reason) -> str:

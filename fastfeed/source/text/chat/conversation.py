@@ -40,4 +40,5 @@ class ChatStats:
     cut: int = 0  # conversations that were cut between turns
     lost_answers: int = 0  # that fit no row, even with only the turn before them
     longest_lost: int = 0  # tokens
+    has_reasoning: bool = False  # whether most conversations end in an answer that reasons first
     account: Account = field(default_factory=Account)

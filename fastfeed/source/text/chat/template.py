@@ -91,6 +91,13 @@ class Template:
         control = self.tokens.added.search(after)
         return after[: control.end()] if control else after
 
+    @property
+    def stop_ids(self) -> list[int]:
+        return self.tokenizer.convert_tokens_to_ids(self.tokens.added.findall(self.end_of_turn))
+
+    def source_as_trained(self, reasoning: bool | None) -> str:
+        return self.tokenizer.get_chat_template()
+
     @functools.cached_property
     def _takes(self) -> dict[str, bool]:
         result = {"role": "tool", "content": MARKER, "name": "f", "tool_call_id": call_id(0)}

@@ -149,6 +149,17 @@ def chat(
     converse(run, device, system, max_tokens, temperature)
 
 
+@app.command()
+def export(
+    run: Annotated[Path, Argument(help="A run's folder.")],
+    out: Annotated[Path, Argument(help="The folder to write.")],
+) -> None:
+    """Write a run as a plain model, for transformers, Ollama or llama.cpp."""
+    from fastfeed.cli.export import export as write_model
+
+    write_model(run, out)
+
+
 @app.command("doctor")
 def diagnose(as_json: Annotated[bool, Option("--json", help="For a program to read.")] = False) -> None:
     """Say which device and backend will be used, why, and how to do better."""

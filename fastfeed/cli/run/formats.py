@@ -12,7 +12,7 @@ import torch
 from fastfeed.cli.train.settings import History, Settings
 from fastfeed.source.revisions import CURRENT_RULES, FIRST_RULES
 
-SETTINGS_VERSION = 4
+SETTINGS_VERSION = 5
 CHECKPOINT_VERSION = 2
 # The settings that each version added, as a run that began before it has them
 ADDED_SETTINGS: dict[int, dict[str, Any]] = {
@@ -27,6 +27,7 @@ ADDED_SETTINGS: dict[int, dict[str, Any]] = {
         "trained_tokens": [],
         "first_precision": None,
     },
+    5: {"system": None, "fields": [], "overflow": None, "reasoning": None},
 }
 PARTS = ("model", "optimizer", "scaler", "feed")
 LEAST = {

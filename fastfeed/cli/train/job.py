@@ -69,6 +69,8 @@ def prepare(given: dict[str, Any], device: torch.device, folder: RunFolder, rank
     training = data.read(settings, tokenizer, settings.data, settings.seq_len if "seq_len" in stated else None, context)
     data.warn_of_unused_plain(settings, training)
     settings = _fit_to_data(settings, stated, training, machine.device, context)
+    if training.chats and not saved:
+        settings = replace(settings, reasoning=training.chats.has_reasoning)
     if set(settings.validation) & set(settings.data):
         notice(
             "--validation names training data, so its loss cannot show overfitting; leave it out, or name other data"

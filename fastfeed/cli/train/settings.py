@@ -42,6 +42,10 @@ class Settings:
     fp16_base: bool = True  # whether a frozen model is in fp16 on a GPU without bf16; older runs hold it in fp32
     trained_tokens: list[str] = field(default_factory=list)  # whose rows are trained beside the adapters
     first_precision: str | None = None  # in which the loss before training was taken, where that is known
+    system: str | None = None  # the system prompt of every conversation
+    fields: list[str] = field(default_factory=list)  # each as ROLE=NAME
+    overflow: str | None = None
+    reasoning: bool | None = None  # whether the answers reason first; None without chats, and for older runs
 
     @property
     def fixed_steps(self) -> int | None:

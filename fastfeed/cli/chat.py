@@ -15,9 +15,11 @@ from fastfeed.cli.run.folder import SETTINGS
 from fastfeed.cli.terminal import printable, write
 from fastfeed.cli.train import lora
 from fastfeed.cli.train.model import open_model
+from fastfeed.cli.train.settings import Settings
 from fastfeed.models.context import context_of
 from fastfeed.notices import notice
-from fastfeed.source.text.chat.conversation import Conversation, Message
+from fastfeed.source.text.chat.answers import WrongMask
+from fastfeed.source.text.chat.conversation import REASONING, Conversation, Message
 from fastfeed.source.text.chat.template import Template
 
 SAMPLE_TOKENS = 64
@@ -31,8 +33,15 @@ class PromptTooLong(ValueError):
 
 class Replier:
     def __init__(
-        self, model: PreTrainedModel, tokenizer: Any, max_tokens: int, temperature: float = TEMPERATURE
+        self,
+        model: PreTrainedModel,
+        tokenizer: Any,
+        max_tokens: int,
+        reasoning: bool | None,
+        temperature: float = TEMPERATURE,
     ) -> None:
+        """`reasoning` is whether the answers that the model learnt reason first, if that is known."""
+        self._reasoning = reasoning
         self._model = model.eval()
         self._tokenizer = tokenizer
         self._template = Template(tokenizer)
@@ -40,9 +49,8 @@ class Replier:
         self._max_tokens = min(max_tokens, self._context // 2)
         sampling = {"do_sample": True, "temperature": temperature, "top_p": TOP_P}
         self._options: dict[str, Any] = sampling if temperature else {"do_sample": False}
-        ends = self._template.tokens.added.findall(self._template.end_of_turn)
         usual = model.generation_config.eos_token_id
-        stops = [*tokenizer.convert_tokens_to_ids(ends), tokenizer.eos_token_id]
+        stops = [*self._template.stop_ids, tokenizer.eos_token_id]
         stops += usual if isinstance(usual, list) else [usual]
         self._stops = [stop for stop in stops if stop is not None]
 
@@ -52,8 +60,7 @@ class Replier:
         context = self._context
         first = int(messages[0]["role"] == "system")
         while True:
-            text = self._template.render(self._template.adapted(conversation), add_generation_prompt=True)
-            ids = self._template.tokens.encode([text])[0].ids.tolist()
+            ids = self._template.prompt(conversation, self._reasoning)
             later = [at for at in range(first + 1, len(messages)) if messages[at]["role"] == "user"]
             if len(ids) + self._max_tokens <= context or (not later and len(ids) < context):
                 return ids
@@ -98,9 +105,13 @@ def sample(model: PreTrainedModel, tokenizer: Any, held_out: Conversation) -> st
     """A held-out message, the model's answer, and the real one."""
     at = held_out.learnt()[0]
     asked, answered = (_shortened(message["content"]) for message in held_out.messages[at - 1 : at + 1])
+    answer = held_out.messages[at]
+    reasons = "</think>" in answer["content"] or any(map(answer.get, REASONING))
     try:
-        reply = Replier(model, tokenizer, SAMPLE_TOKENS).reply(held_out._replace(messages=held_out.messages[:at]))
-    except PromptTooLong as error:
+        reply = Replier(model, tokenizer, SAMPLE_TOKENS, reasons).reply(
+            held_out._replace(messages=held_out.messages[:at])
+        )
+    except (PromptTooLong, WrongMask) as error:
         reply = f"({error})"
     return f"message: {asked}\nmodel: {reply}\nreal answer: {answered}"
 
@@ -116,7 +127,11 @@ def chat(name: str, device_name: str | None, system: str | None, max_tokens: int
     tokenizer = pretrained.tokenizer(name)
     if not tokenizer.chat_template:
         notice(f"{name} has no chat template, so it was not trained on conversations, and may not answer like one")
-    replier = Replier(_as_trained(name, device), tokenizer, max_tokens, temperature)
+    settings = _settings_of(name)
+    model = _as_trained(name, settings, device)
+    replier = Replier(model, tokenizer, max_tokens, settings.reasoning if settings else None, temperature)
+    if system is None and settings:
+        system = settings.system
     history: list[Message] = [] if system is None else [{"role": "system", "content": system}]
     for line in _lines():
         messages = [*history, {"role": "user", "content": line}]
@@ -129,17 +144,22 @@ def chat(name: str, device_name: str | None, system: str | None, max_tokens: int
         history = [*messages, {"role": "assistant", "content": reply}]
 
 
-def _as_trained(name: str, device: torch.device) -> PreTrainedModel:
+def _settings_of(name: str) -> Settings | None:
+    """If it names a run."""
+    path = Path(name) / SETTINGS
+    try:
+        return formats.read_settings(path) if path.is_file() else None
+    except formats.DamagedError as error:
+        notice(f"{path} is damaged ({error}), so the model is used as if trained without --system and --4bit")
+        return None
+
+
+def _as_trained(name: str, settings: Settings | None, device: torch.device) -> PreTrainedModel:
     """Adapters get their base as they had it. A whole model is never put in fp16, which it may overflow."""
     dtype = precision_for(device)
     if not lora.holds_adapters(name):
         return open_model(name, torch.float32 if dtype == torch.float16 else dtype, device)
-    path = Path(name) / SETTINGS
-    try:
-        settings = formats.read_settings(path)
-    except (FileNotFoundError, formats.DamagedError) as error:
-        if path.exists():
-            notice(f"{path} is damaged ({error}), so the base model is loaded as if trained without --4bit")
+    if settings is None:
         return open_model(name, dtype, device)
     return open_model(name, settings.weights_dtype(dtype), device, settings.four_bit)
 

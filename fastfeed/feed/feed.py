@@ -6,13 +6,12 @@ from typing import Any, NoReturn, Self
 
 import torch
 
-from fastfeed import arguments, backends, source
+from fastfeed import arguments, backends
 from fastfeed.arguments import integer, one_of, optional_integer
 from fastfeed.backends.devices import choose_device
 from fastfeed.backends.operands import Block
 from fastfeed.constants import FILLER, IGNORE_INDEX, UNSHUFFLED
-from fastfeed.feed import frameworks, ranks
-from fastfeed.feed.columns import ColumnPipeline
+from fastfeed.feed import frameworks, loading, ranks
 from fastfeed.feed.cursor import Cursor
 from fastfeed.feed.interface import Contents, NextPass, Sampling
 from fastfeed.feed.options import Options
@@ -25,9 +24,8 @@ from fastfeed.feed.state import State
 from fastfeed.feed.tokens import TokenPipeline
 from fastfeed.feed.tokens.samples import MAX_SEQ_LEN
 from fastfeed.notices import notice
-from fastfeed.source.compose.mix import Mix
-from fastfeed.source.options import Reading, ReadOptions
-from fastfeed.source.values.flat import Tokens
+from fastfeed.source.options import ReadOptions
+from fastfeed.source.revisions import SECOND_RULES
 
 
 class FastFeed:
@@ -42,6 +40,7 @@ class FastFeed:
     """
 
     batch_sampler = None  # Lightning reads it from any loader that has a `sampler`
+    _chats: loading.ChatSource | None = None
 
     def __init__(
         self,
@@ -103,13 +102,11 @@ class FastFeed:
             ignore_index=read_options.ignore_index,
             pad_candidates=read_options.pad_candidates,
         )
-        reading = Reading()
-        read = Mix.read if isinstance(tokens, Mix) else source.read
+        pipeline, reading = loading.load(tokens, read_options, self._options, self._seed)
         with torch.inference_mode(False):
-            data: Any = read(tokens, read_options, reading)
-            first = next(iter(data.sources.values())) if isinstance(tokens, Mix) else data
-            kind = TokenPipeline if isinstance(first, Tokens) else ColumnPipeline
-            self._use(kind(data, self._options, self._seed))
+            self._use(pipeline)
+        if reading.chat_checksums:
+            self._chats = loading.ChatSource(read_options.rules, reading.chat_checksums, (tokens, read_options))
         self._revisions = reading.revisions
         self._tail = Tail.DROPPED if drop_last else self._pipeline.tail
         len(self)  # refuses data that makes no step
@@ -192,15 +189,18 @@ class FastFeed:
         cursor = self._cursor
         mixing = self._pipeline.mixing
         weights = mixing.phases if mixing else ()
+        data = self._pipeline.fingerprint
         return State(
-            self._seed, self._shuffle, cursor.epoch, cursor.position, self._pipeline.fingerprint, weights
+            self._seed, self._shuffle, cursor.epoch, cursor.position, data, weights, self.chat_rules()
         ).to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from `state`, with its seed. Batch size and weights may differ; the data not."""
         saved = State.from_dict(state)
-        saved.check_fits(self._pipeline.fingerprint, self._shuffle, self._revisions)
-        pipeline = self._pipeline if saved.seed == self._seed else self._pipeline.reseeded(saved.seed)
+        reread = self._chats and self._chats.under(saved.chat_rules, self._options, self._seed)
+        pipeline, chats = reread if reread and reread[0].fingerprint == saved.data else (self._pipeline, self._chats)
+        saved.check_fits(pipeline.fingerprint, self._shuffle, self._revisions)
+        pipeline = pipeline if saved.seed == self._seed else pipeline.reseeded(saved.seed)
         integer("the state's position", saved.position, 0, pipeline.count)
         if pipeline.mixing:
             if (
@@ -214,6 +214,7 @@ class FastFeed:
             )
         if pipeline is not self._pipeline:
             self._use(pipeline)
+        self._follow(chats)
         cursor = self._cursor
         has_skipped = cursor.skipped_from is not None and not cursor.started
         if has_skipped and (cursor.epoch, cursor.position) != (saved.epoch, saved.position):
@@ -283,6 +284,19 @@ class FastFeed:
             other._use(self._pipeline.reseeded(sampling.seed))
         return other
 
+    def chat_rules(self) -> int:
+        """By which its chats were read. For any other data, today's rules are the last release's."""
+        return self._chats.rules if self._chats else SECOND_RULES
+
+    def with_chat_rules(self, rules: int) -> Self:
+        """This feed if those rules change nothing. Otherwise another, at its start, whose chats are read by them."""
+        if not (reread := self._chats and self._chats.under(rules, self._options, self._seed)):
+            return self
+        other = self._restarted()
+        other._use(reread[0])
+        other._follow(reread[1])
+        return other
+
     def with_past_weights(self, state: Mapping[str, Any]) -> Self:
         """A feed at its start, whose mixture is the saved one up to `state`, and has this one's weights after that."""
         other = self._restarted()
@@ -315,6 +329,11 @@ class FastFeed:
         pipeline.placement.check(SHUFFLE)
         self._pipeline = pipeline
         self._prefetch = prefetcher(pipeline, self.device)
+
+    def _follow(self, chats: loading.ChatSource | None) -> None:
+        if chats and chats.rules < self.chat_rules():
+            notice(loading.AS_IT_BEGAN)
+        self._chats = chats
 
     def _agree(self, schedule: Schedule, start: Cursor) -> None:
         facts = {

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from fastfeed.feed.mixing import Phase
-from fastfeed.source.revisions import Revision
+from fastfeed.source.revisions import CURRENT_RULES, SECOND_RULES, Revision
 from fastfeed.source.tables.table import Table
 from fastfeed.source.values.flat import Sliceable, Tokens, probes
 
-VERSION = 2  # that of a mixture, which has `weights`. Any other state is still written as version 1
+VERSION = 3  # A state is written in the first version that can hold it: 2 has `weights`, and 3 has `chat_rules`
 
 
 class OtherData(ValueError):
@@ -32,25 +32,31 @@ class State:
     position: int  # samples of this epoch that all ranks together have handed out
     data: dict[str, Any]
     weights: tuple[Phase, ...] = ()
+    chat_rules: int = SECOND_RULES
 
     def to_dict(self) -> dict[str, Any]:
-        common = {name: value for name, value in asdict(self).items() if name != "weights"}
-        if not self.weights:
-            return {"version": 1, **common}
-        return {"version": VERSION, **common, "weights": [[start, list(weights)] for start, weights in self.weights]}
+        saved = {"version": 1, **asdict(self)}
+        del saved["weights"], saved["chat_rules"]
+        if self.weights:
+            saved |= {"version": 2, "weights": [[start, list(weights)] for start, weights in self.weights]}
+        if self.chat_rules != SECOND_RULES:
+            saved |= {"version": 3, "chat_rules": self.chat_rules}
+        return saved
 
     @staticmethod
     def from_dict(saved: Mapping[str, Any]) -> "State":
         if not isinstance(saved, Mapping):
             raise TypeError(f"the state is a {type(saved).__name__}; pass the dict that state_dict() returned")
-        if saved.get("version", VERSION) not in (1, VERSION):
+        if saved.get("version", VERSION) not in range(1, VERSION + 1):
             raise ValueError(f"the state has version {saved['version']!r}, and this is {VERSION}; upgrade fastfeed")
         kinds = {"version": int, "seed": int, "shuffle": bool, "epoch": int, "position": int, "data": dict}
         for name, kind in kinds.items():
             if type(saved.get(name)) is not kind or (name in ("epoch", "position") and saved[name] < 0):
                 raise ValueError(f"the state's {name!r} is {saved.get(name)!r}; pass what state_dict() returned")
         weights = _phases(saved.get("weights"), saved["data"].get("sources")) if "sources" in saved["data"] else ()
-        return State(saved["seed"], saved["shuffle"], saved["epoch"], saved["position"], saved["data"], weights)
+        if (rules := saved.get("chat_rules", SECOND_RULES)) not in range(SECOND_RULES, CURRENT_RULES + 1):
+            raise ValueError(f"the state reads its chats by rules {rules!r}, which are not known; upgrade fastfeed")
+        return State(saved["seed"], saved["shuffle"], saved["epoch"], saved["position"], saved["data"], weights, rules)
 
     def check_fits(self, data: dict[str, Any], shuffle: bool, revisions: Collection[Revision]) -> None:
         saved = {**self.data, "shuffle": self.shuffle}

@@ -26,6 +26,7 @@ class Reading:
     ids: Spool = field(default_factory=lambda: Spool("<u4"))
     loss_mask: Spool = field(default_factory=lambda: Spool("u1"))
     chats: ChatStats | None = None  # if it was read as conversations
+    chat_checksums: list[int] = field(default_factory=list)  # of the tokens and masks of each source of chats
     advance: Callable[[int], None] = lambda characters: None  # moves the progress bar
 
 

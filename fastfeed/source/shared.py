@@ -17,6 +17,7 @@ class _Result(Generic[Found]):
     options: tuple[Any, ...]  # those that mattered
     used_options: set[str]
     revisions: set[Revision]
+    chat_checksums: list[int]
 
 
 class SharedRead(Generic[Found]):
@@ -30,11 +31,13 @@ class SharedRead(Generic[Found]):
         if (result := next(matching, None)) is None:
             own = Reading()
             found = read(options, own)
-            result = _Result(found, _relevant(options, own.used_options), own.used_options, own.revisions)
+            relevant = _relevant(options, own.used_options)
+            result = _Result(found, relevant, own.used_options, own.revisions, own.chat_checksums)
             self._results.append(result)
             reading.unused_fields += own.unused_fields
         reading.used_options |= result.used_options
         reading.revisions |= result.revisions
+        reading.chat_checksums += result.chat_checksums
         return result.found
 
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from fastfeed import FastFeed, by_length, chats, source
 from fastfeed.source.options import ReadOptions
-from fastfeed.source.text.chat import encoding
+from fastfeed.source.text.chat import cutting
 from tests.support.chat_samples import TEMPLATES, chat_tokenizer, documents, turns
 from tests.support.oracles import IGNORE, no_warnings, spacing_tokenizer
 
@@ -207,7 +207,7 @@ def test_what_cannot_fit_is_counted_and_the_cure_works():
 
 def test_an_earlier_turn_of_the_user_gives_way_and_a_huge_conversation_is_read_in_blocks(monkeypatch):
     assert read([[*turns("X" * 50), *turns("Q", "A")]], seq_len=40) == [(rendered(turns("Q", "A")), ["A<|end|>"])]
-    monkeypatch.setattr(encoding, "MOST_MESSAGES", 4)
+    monkeypatch.setattr(cutting, "MOST_MESSAGES", 4)
     assert [len(learnt) for _, learnt in read([turns(*"QA" * 5, system="S")])] == [2, 2, 1]
 
 

@@ -11,9 +11,10 @@ from transformers.trainer_utils import get_last_checkpoint
 from fastfeed.feed import FastFeed
 from fastfeed.feed.interface import Sampling
 from fastfeed.integrations.trainer.settings import Warn
+from fastfeed.source.revisions import SECOND_RULES
 
 RECORD = "fastfeed"  # its key among the callbacks' states
-VERSION = 1  # of the record
+VERSION = 2  # of the record. One without `chat_rules` is still written as version 1
 ORDER = ("seed", "shuffle", "drop_last")
 
 Record = dict[str, Any]
@@ -45,7 +46,7 @@ def saved_record(checkpoint: Any, feed: FastFeed, args: TrainingArguments) -> Re
         return None
     callbacks = json.loads(path.read_text("utf-8")).get("stateful_callbacks") or {}
     record: Record = callbacks.get(RECORD, _record(feed, args))
-    if record.get("version") != VERSION:
+    if record.get("version") not in (1, VERSION):
         raise ValueError(f"{path} has fastfeed's record in version {record.get('version')}; upgrade fastfeed")
     return record
 
@@ -59,6 +60,10 @@ def in_saved_order(wanted: Sampling, saved: Record, warn: Warn) -> Sampling:
     return wanted._replace(**{name: saved[name] for name in ORDER})
 
 
+def as_it_was_read(feed: FastFeed, saved: Record) -> FastFeed:
+    return feed.with_chat_rules(saved.get("chat_rules", SECOND_RULES))
+
+
 def check_step_size(feed: FastFeed, args: TrainingArguments, saved: Record, warn: Warn) -> None:
     rows = _record(feed, args)["rows_a_step"]
     if rows != saved["rows_a_step"]:
@@ -70,7 +75,7 @@ def check_step_size(feed: FastFeed, args: TrainingArguments, saved: Record, warn
 
 def _record(feed: FastFeed, args: TrainingArguments) -> Record:
     order = {name: getattr(feed.sampling(), name) for name in ORDER}
-    return order | {
-        "version": VERSION,
-        "rows_a_step": feed.next_pass().samples_a_step * args.gradient_accumulation_steps,
-    }
+    record = order | {"version": 1, "rows_a_step": feed.next_pass().samples_a_step * args.gradient_accumulation_steps}
+    if feed.chat_rules() != SECOND_RULES:
+        record |= {"version": VERSION, "chat_rules": feed.chat_rules()}
+    return record

@@ -1,100 +1,110 @@
-"""Find the answers in a rendered chat, with no generation marks in the template.
+"""Find what is learnt of a rendered chat, and check it against what must hold on any template.
 
-Templates trim answers, and rewrite earlier turns, so a chat's text does not begin with that of a shorter one. Instead
-the same chat is rendered again with a marker in place of an answer, which shows what surrounds it.
+1. Nothing of a user's, system or tool turn is learnt: a span lies between the marks of the turns around it.
+2. Every answer is learnt, through to a stop.
+3. A span begins where the template's prompt for an answer ends.
 """
 
-import os
+import itertools
+from typing import NamedTuple
 
-from fastfeed.source.text.chat.conversation import Conversation, Message
-from fastfeed.source.text.chat.template import MARKER, Template
-
-Span = tuple[int, int]
-
-LONGEST_OPENING = 32  # characters
-MARKED: Message = {"role": "assistant", "content": MARKER}
+from fastfeed.source.text.chat.conversation import Conversation
+from fastfeed.source.text.chat.framing import Framing
+from fastfeed.source.text.chat.marking import TOOLS, Marked, Part
 
 
-def learnt_spans(template: Template, conversation: Conversation, text: str) -> list[Span]:
-    """The characters of each learnt answer in `text`, with its end of turn."""
-    spans = _all_at_once(template, conversation, text) or {}
-    found = [spans.get(at) or _alone(template, conversation, at, text) for at in conversation.learnt()]
-    calls = ["tool_calls" in conversation.messages[at] for at in conversation.learnt()]
-    return [(start, _turn_end(template, text, end, call)) for (start, end), call in zip(found, calls, strict=True)]
+class WrongMask(ValueError):
+    """Says which rule fails, in words that follow "since"."""
 
 
-def _with(conversation: Conversation, changes: dict[int, Message]) -> Conversation:
-    messages = [changes.get(at, message) for at, message in enumerate(conversation.messages)]
-    return conversation._replace(messages=messages)
+class Span(NamedTuple):
+    """Characters that are learnt."""
+
+    turn: int
+    start: int
+    stop: int
 
 
-def _all_at_once(template: Template, conversation: Conversation, text: str) -> dict[int, Span] | None:
-    """For answers that stand in the text as they were given, or trimmed. None if any does not."""
-    plain = [at for at in conversation.answers() if conversation.messages[at].keys() <= {"role", "content", "weight"}]
-    first, *surroundings = template.render(_with(conversation, dict.fromkeys(plain, MARKED))).split(MARKER)
-    if len(surroundings) != len(plain) or not text.startswith(first):
-        return None
-    spans = {}
-    start = len(first)
-    for at, after in zip(plain, surroundings, strict=True):
-        given = conversation.messages[at]["content"]
-        forms = given, given.strip(), given.lstrip(), given.rstrip()
-        shown = next((form for form in forms if text.startswith(form + after, start)), None)
-        if shown is None:
-            return None
-        spans[at] = start, start + len(shown)
-        start += len(shown) + len(after)
-    return spans
+class _Run(NamedTuple):
+    """Marks of one turn, with none of another between them. A turn has several if its calls' results part it."""
+
+    turn: int
+    start: int
+    stop: int
+    is_call: bool
 
 
-def _alone(template: Template, conversation: Conversation, at: int, text: str) -> Span:
-    """The stretch of the text that changes when only this answer does."""
-    message = conversation.messages[at]
-    marked = MARKED
-    if "tool_calls" in message:  # later turns may depend on the calls, so they stay, and only their arguments change
-        calls = [
-            call | {"function": call["function"] | {"arguments": {MARKER: MARKER}}} for call in message["tool_calls"]
-        ]
-        marked = message | {"tool_calls": calls}
-    other = template.render(_with(conversation, {at: marked}))
-    end = len(text) - _shared(text[::-1], other[::-1])
-    start = _shared(text, other)
-    if "tool_calls" in message:
-        start = min(start, _start_of_calls(template, conversation, at, text))
-    return _start_of(message["content"].lstrip(), text, start), max(start, end)
+def learnt_spans(conversation: Conversation, text: str, marked: Marked, framing: Framing) -> tuple[list[Span], str]:
+    """And the stop that must be added to the text, if the template leaves the last turn open."""
+    learnt = set(conversation.learnt())
+    _check_all_is_shown(conversation, learnt, marked)
+    runs = _runs(conversation, marked)
+    spans: list[Span] = []
+    added = ""
+    is_open = False  # whether the span before goes on into this one
+    for before, run, after in zip([None, *runs], runs, [*runs[1:], None], strict=False):
+        if run.turn not in learnt:
+            continue
+        reached = spans[-1].stop if spans else 0
+        follows_answer = bool(spans) and (is_open or not text[reached : run.start].strip())
+        start = reached if follows_answer else max(_start(conversation, text, before, run, framing), reached)
+        stop = _stop(text, run, after.start if after else len(text), framing)
+        is_open = stop is None and after is not None and after.turn in learnt
+        if is_open:  # the template makes one turn of two answers
+            stop = run.stop
+        elif stop is None and after is None and (added := framing.added_stop(run.is_call)):
+            stop = len(text) + len(added)
+        elif stop is None and not (run.is_call or framing.of_answer.earlier):  # no turn has one, which is counted
+            stop = run.stop
+        elif stop is None:
+            raise WrongMask("the chat template ends one of their answers with no stop token")
+        spans.append(Span(run.turn, start, stop))
+    return spans, added
 
 
-def _start_of(answer: str, text: str, parting: int) -> int:
-    """The template's own text may begin as the answer does, as an empty <think> block and a full one do."""
-    for size in range(min(len(answer) - 1, parting, LONGEST_OPENING), 0, -1):
-        if text.startswith(answer[: size + 1], parting - size):
-            return parting - size
-    return parting
+def _check_all_is_shown(conversation: Conversation, learnt: set[int], marked: Marked) -> None:
+    """Text beside a call and reasoning may go, and are counted. An answer or a call may not."""
+    shown = {mark.piece for mark in marked.marks}
+    answered = set()
+    for number, (turn, part) in enumerate(marked.pieces):
+        if number in shown:
+            answered.add(turn)
+        elif turn in learnt and part is Part.CALL:
+            raise WrongMask("the chat template leaves out one of their tool calls")
+    if learnt - answered:
+        raise WrongMask("the chat template leaves out one of their answers")
 
 
-def _start_of_calls(template: Template, conversation: Conversation, at: int, text: str) -> int:
-    """Where the text parts from one with a plain answer. A template may refuse the results that then have no call."""
-    plain = _with(conversation, {at: MARKED})
-    try:
-        return _shared(text, template.render(plain))
-    except ValueError:
-        return _shared(text, template.render(plain._replace(messages=plain.messages[: at + 1])))
+def _runs(conversation: Conversation, marked: Marked) -> list[_Run]:
+    """A call's name may be repeated above its result, so only its first two marks are the answer's."""
+    times = [0] * len(marked.pieces)
+    kept = []
+    for mark in marked.marks:
+        piece = marked.pieces[mark.piece]
+        times[mark.piece] += 1
+        if times[mark.piece] <= 2 or piece.part is not Part.CALL:
+            kept.append((piece.turn, mark.position, piece.part in (Part.CALL, Part.ARGUMENT)))
+    groups = (list(group) for _, group in itertools.groupby(kept, lambda each: each[0]))
+    return [_Run(group[0][0], group[0][1], group[-1][1], group[-1][2]) for group in groups]
 
 
-def _shared(text: str, other: str) -> int:
-    return len(os.path.commonprefix([text, other]))  # noqa: RUF071 (these are no paths)
+def _start(conversation: Conversation, text: str, before: _Run | None, run: _Run, framing: Framing) -> int:
+    """After the longest lead that stands between the turn before and the answer's own text."""
+    is_resumed = before is not None and before.turn > run.turn
+    leads = framing.leads(conversation.messages[before.turn if before and is_resumed else run.turn - 1]["role"])
+    gap_start = before.stop if before else 0
+    gap = text[gap_start : run.start]
+    # The gap also holds the turn before, if that is empty or is not shown.
+    find = gap.find if before and (is_resumed or before.turn in (run.turn - 1, TOOLS)) else gap.rfind
+    for choice in leads:
+        if ends := [at + len(lead) for lead in choice if (at := find(lead)) >= 0]:
+            return gap_start + max(ends)
+    raise WrongMask("the chat template begins one of their answers otherwise than it asks for one")
 
 
-def _turn_end(template: Template, text: str, end: int, is_call: bool) -> int:
-    """Some templates end a last turn, an earlier one and a tool call each with another token."""
-    usual = template.end_of_turn
-    if is_call:  # closing brackets and tags come first
-        special = template.tokens.special.search(text, end)
-        ends = [special.end()] if special else []
-        ends += [text.find(usual, end) + len(usual)] if usual.strip() and usual in text[end:] else []
-        return min(ends, default=end)
-    if usual and text.startswith(usual, end):
-        return end + len(usual)
-    gap = len(text[end : end + 4]) - len(text[end : end + 4].lstrip())
-    control = template.tokens.added.match(text, end + gap)
-    return control.end() if control else end
+def _stop(text: str, run: _Run, limit: int, framing: Framing) -> int | None:
+    """After the first stop that follows the answer's own text, unless another turn begins before it."""
+    if (opening := framing.opening_token) and (at := text.find(opening, run.stop, limit)) >= 0:
+        limit = at + len(opening)
+    stops = {*framing.of_answer, *(framing.of_call if run.is_call else ())} - {""}
+    return min((at + len(stop) for stop in stops if (at := text.find(stop, run.stop, limit)) >= 0), default=None)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from fastfeed.source.text.chat.account import Account
 
 Message = dict[str, Any]  # `role` and `content`, and for some `tool_calls`, `name` and the like
+REASONING = ("reasoning_content", "thinking", "reasoning")  # fields of an answer
 
 
 class Conversation(NamedTuple):

@@ -9,8 +9,9 @@ import pytest
 
 from fastfeed import chats, source
 from fastfeed.source.options import ReadOptions
+from fastfeed.source.text.chat.conversation import Conversation
 from fastfeed.source.text.chat.template import Template
-from tests.support.real_templates import CONVERSATIONS, FILES, record, tokenizer_for
+from tests.support.real_templates import A1, CONVERSATIONS, FILES, Q1, record, thought, tokenizer_for
 
 pytestmark = [pytest.mark.model, pytest.mark.skipif(not FILES, reason="needs trl")]
 
@@ -19,10 +20,15 @@ SWITCHES = ({}, {"enable_thinking": False, "thinking": False}, {"enable_thinking
 
 
 def stock(tokenizer, messages, tools, **options):
-    try:
-        return tokenizer.apply_chat_template(messages, tools=tools, **{"tokenize": False} | options)
-    except Exception:
-        return None
+    """None if transformers refuses. The templates of some vision models show text only if it comes in parts."""
+    as_parts = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
+    for spelt in (messages, as_parts):
+        try:
+            if "CTX" in tokenizer.apply_chat_template(spelt, tools=tools, tokenize=False):
+                return tokenizer.apply_chat_template(spelt, tools=tools, **{"tokenize": False} | options)
+        except Exception:
+            continue
+    return None
 
 
 def read(tokenizer, records):
@@ -47,7 +53,8 @@ def faults(tokenizer, stops, messages, tools, ids, mask):
         yield "an answer is not learnt"
     if any(ids[stop - 1] not in stops for _, stop in stretches(mask)):
         yield "an answer ends in no stop"
-    if messages[-1]["role"] == "assistant" and messages[-2]["role"] != "assistant":
+    is_one_turn = len(messages[-1].get("tool_calls", ())) < 2 or "<|call|>" not in text  # gpt-oss has no parallel calls
+    if messages[-1]["role"] == "assistant" and messages[-2]["role"] != "assistant" and is_one_turn:
         asked = (stock(tokenizer, messages[:-1], tools, add_generation_prompt=True, **switch) for switch in SWITCHES)
         prompts = [prompt for prompt in asked if prompt and text.startswith(prompt)]
         has_prompt = prompts and prompts[0] != stock(tokenizer, messages[:-1], tools)
@@ -55,15 +62,17 @@ def faults(tokenizer, stops, messages, tools, ids, mask):
             yield "the last answer does not begin after a prompt"
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in FILES]
-)
+def each_of(names):
+    return [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in names]
+
+
+@pytest.mark.parametrize("name", each_of(FILES))
 def test_only_and_all_answers_are_learnt_from_a_prompt_to_a_stop(name):
     tokenizer = tokenizer_for(FILES[name].read_text("utf-8"))
     records = {kind: record(kind) for kind in CONVERSATIONS if stock(tokenizer, **record(kind)) is not None}
     documents, said = read(tokenizer, list(records.values()))
     assert len(documents) == len(records), said
-    assert not [line for line in said if "generation marks" in line or "learns no stop" in line]
+    assert not [line for line in said if "learns no stop" in line]
     # gpt-oss ends an earlier answer with the token that also ends a thought, and so cannot stop generation.
     stops = Template(tokenizer).stop_ids + tokenizer.convert_tokens_to_ids(["<|end|>"] * name.startswith("gptoss"))
     found = {
@@ -73,14 +82,7 @@ def test_only_and_all_answers_are_learnt_from_a_prompt_to_a_stop(name):
     assert {kind: each for kind, each in found.items() if each} == {}
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow)
-        for name, path in FILES.items()
-        if "endgeneration" in path.read_text("utf-8")
-    ],
-)
+@pytest.mark.parametrize("name", each_of(name for name in FILES if "endgeneration" in FILES[name].read_text("utf-8")))
 def test_generation_marks_agree_on_each_answers_text_and_stop(name):
     tokenizer = tokenizer_for(FILES[name].read_text("utf-8"))
     compared = 0
@@ -88,7 +90,7 @@ def test_generation_marks_agree_on_each_answers_text_and_stop(name):
         marked = stock(tokenizer, **record(kind), tokenize=True, return_assistant_tokens_mask=True)
         if marked is None:
             continue
-        [(ids, mask)], _ = read(tokenizer, [record(kind)])
+        [(ids, mask)], said = read(tokenizer, [record(kind)])
         size = len(marked["input_ids"])
         if ids[:size].tolist() != marked["input_ids"] or not any(marked["assistant_masks"]):
             continue  # it was adapted to the template
@@ -96,8 +98,26 @@ def test_generation_marks_agree_on_each_answers_text_and_stop(name):
         ids, mask = ids[:size], mask[:size]
         only_ours, only_theirs = (tokenizer.decode(ids[part]) for part in (mask & ~theirs, theirs & ~mask))
         headers = r"<[^<>]*>|assistant|model|\s"  # where these belong, the templates disagree among themselves
-        assert re.sub(headers, "", only_ours + only_theirs) == ""
-        assert all(mask[stop - 1] or tokenizer.decode(ids[stop - 1]).isspace() for _, stop in stretches(theirs))
+        difference = re.sub(headers, "", only_ours + only_theirs)
+        assert difference == ("hmwell" if any("generation marks" in line for line in said) else "")  # the reasoning
+        assert all(theirs[stop - 1] for _, stop in stretches(mask))
         compared += 1
-    if not compared:
-        pytest.skip("transformers gives no marks for plain text under this template")
+    assert compared
+
+
+@pytest.mark.parametrize("reasons", [False, True], ids=["plain", "reasoning"])
+@pytest.mark.parametrize("name", each_of(name for name in FILES if not name.endswith("_training")))
+def test_the_chat_command_and_an_exported_template_ask_as_training_did(name, reasons):
+    tokenizer = tokenizer_for(FILES[name].read_text("utf-8"))
+    template = Template(tokenizer)
+    [(ids, mask)], _ = read(tokenizer, [[Q1, A1 | (thought("hm") if reasons else {})]])
+    reasons = "hm" in tokenizer.decode(ids[mask])
+    start = int(mask.argmax())
+    prompt = template.prompt(Conversation([Q1], "a question"), reasons)
+    assert prompt == ids[: len(prompt)].tolist() and len(prompt) >= start
+    assert "hm" in tokenizer.decode(ids[len(prompt) :]) if reasons else tokenizer.decode(ids[len(prompt)]) == "A"
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        exported = template.source_as_trained(reasons)
+    asked = stock(tokenizer, [Q1], None, add_generation_prompt=True, chat_template=exported)
+    assert not caught and asked.rstrip() == tokenizer.decode(ids[:start]).rstrip()

@@ -47,8 +47,10 @@ def adapted(conversation: Conversation, can: Abilities, account: Account) -> Con
 def _with_beginning(messages: list[Message], can: Abilities, changes: list[Reason]) -> list[Message]:
     has_system = len(messages) > 1 and messages[0]["role"] == "system"
     if has_system and not can.system:
-        changes.append(NO_SYSTEM)
         system, first, *rest = messages
+        if not system["content"]:
+            return _with_beginning([first, *rest], can, changes)
+        changes.append(NO_SYSTEM)
         if first["role"] == "assistant":
             return [system | {"role": "user"}, first, *rest]
         return [first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest]

@@ -61,30 +61,36 @@ class Framing:
         return [stop for stop in dict.fromkeys(stops) if self._control.fullmatch(stop)]
 
     def _find_leads(self, role: str) -> Leads:
-        def after_turn(text_of: Callable[[list[Message]], str]) -> str | None:
-            """What two conversations that differ in every word have in common at their ends."""
-            texts = [text_of(self._ending_with(role, number))[::-1] for number in (1, 2)]
-            return _shared_start(texts)[::-1] if all(texts) else None
-
-        def prompt(**variables: Any) -> str | None:
-            return after_turn(lambda before: tried(self._renderer, *before, **variables))
-
         def before(*turns: Message) -> str | None:
-            return after_turn(lambda before: _up_to_sought(tried(self._renderer, *before, *turns)))
+            return self._parted(role, lambda start: _up_to_sought(tried(self._renderer, *start, *turns)))[1]
 
         answer = said("assistant", SOUGHT)
         last, earlier = before(answer), before(answer, ASKED, ANSWERED)
         call = before(calling("a", name=SOUGHT, first_id=9)) if self._can.calls else None
-        seen = [lead for lead in (last, earlier, call) if lead is not None]
+        thoughts = [before(reasoning(field, SOUGHT, "b")) for field in self._can.reasoning[:1]]
+        seen = [lead for lead in (last, earlier, call, *thoughts) if lead is not None]
         usual = {self._shared_units(seen)} if seen else set()
-        header = {self._from_token(lead, -1) for lead in usual if self._control.search(lead)}
+        header = {lead[lead.rindex(tokens[-1]) :] for lead in usual if (tokens := self._control.findall(lead))}
         if last is not None and earlier not in (None, last):  # such as an empty thought, which it adds by itself
             usual.add(last)
-        prompts = {prompt(add_generation_prompt=True, **switch) for switch in SWITCHES}
-        if prompts == {prompt()}:  # it has no generation prompt
-            prompts = set()
-        # A switch may also change the end of the turn before, as GLM's /nothink does.
-        return Leads({self._from_token(lead, 0) for lead in prompts if lead is not None}, usual, header)
+        return Leads(self._prompts(role), usual, header)
+
+    def _prompts(self, role: str) -> set[str]:
+        """A switch counts only if it leaves all before the lead alone. Some change the system prompt too."""
+
+        def asked(**variables: Any) -> tuple[str, str | None]:
+            return self._parted(role, lambda start: tried(self._renderer, *start, **variables))
+
+        prompts = [asked(add_generation_prompt=True, **switch) for switch in SWITCHES]
+        if set(prompts) == {asked()}:  # it has no generation prompt
+            return set()
+        return {lead for start, lead in prompts if start == prompts[0][0] and lead is not None}
+
+    def _parted(self, role: str, text_of: Callable[[list[Message]], str]) -> tuple[str, str | None]:
+        """A text, up to and after the words of its last turn. The end is what two different chats have in common."""
+        texts = [text_of(self._ending_with(role, number)) for number in (1, 2)]
+        end = _shared_start([text[::-1] for text in texts])[::-1]
+        return texts[0].removesuffix(end), end if all(texts) else None
 
     def _ending_with(self, role: str, number: int) -> list[Message]:
         word = "xyz"[number]
@@ -92,10 +98,6 @@ class Framing:
             call = calling(word, name=word, first_id=number) if self._can.calls else said("assistant", word)
             return [said("user", word), call, result(word, word, number)]
         return [said("user", word), said(role, word)] if role == "assistant" else [said(role, word)]
-
-    def _from_token(self, lead: str, which: int) -> str:
-        tokens = list(self._control.finditer(lead))
-        return lead[tokens[which].start() :] if tokens else lead
 
     def _stop_of_answer(self) -> Stop:
         answer = said("assistant", SOUGHT)

@@ -1,7 +1,9 @@
 """A tokenizer's chat template: the text and the learnt spans of a conversation, and the prompt for an answer."""
 
 import datetime
+import json
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from fastfeed.notices import notice
@@ -16,6 +18,12 @@ from fastfeed.source.text.chat.marking import Marked, Part, marked
 from fastfeed.source.text.chat.rendering import Renderer, give_plain_template
 
 DEFAULT = "{{%- set {name} = {name} if {name} is defined else {flag} %}}\n"
+WITHOUT_SURPLUS = (
+    "{{%- set whole_chat %}}\n{source}{{% endset %}}"
+    "{{%- set surplus = {surplus} %}}"
+    "{{%- set is_cut = add_generation_prompt and whole_chat.endswith(surplus) %}}"
+    "{{{{- whole_chat[: -(surplus | length)] if is_cut else whole_chat }}}}"
+)
 
 
 class Layout(NamedTuple):
@@ -77,20 +85,18 @@ class Template:
         return ids[: spans[:, 1].searchsorted(start, "right")].tolist()
 
     def source_as_trained(self, reasoning: bool | None) -> str:
-        """The template, with thinking on or off by default as it was in training."""
+        """The template, changed so that by default it asks for an answer as training did: with thinking or without."""
         source = self.tokenizer.get_chat_template()
         if reasoning is None:
             return source
-        asked = Conversation([trials.said("user", "?")], "a question")
+        asked = Conversation([trials.ASKED], "a question")
         layout = self._answered(asked, reasoning)
-        lead = layout.text[: layout.spans[-1].start].rpartition("?")[2].strip()
-        for switch in SWITCHES:
-            if self.renderer.render(asked, add_generation_prompt=True, **switch).strip().endswith(lead):
-                used = switch.keys() & set(re.findall(r"(?<![.\w'\"])\w+", source))
-                return (
-                    "".join(DEFAULT.format(name=name, flag=str(switch[name]).lower()) for name in sorted(used)) + source
-                )
-        notice(f"the chat template asks for an answer otherwise than in training, where one followed {lead!r}")
+        trained = layout.text[: layout.spans[-1].start]
+        surplus = self.renderer.render(asked, add_generation_prompt=True).removeprefix(trained)
+        for candidate in _variants(source, surplus):
+            if self.renderer.render(asked, candidate, add_generation_prompt=True).rstrip() == trained.rstrip():
+                return candidate
+        notice(f"the chat template asks for an answer otherwise than in training, where one followed {trained[-60:]!r}")
         return source
 
     def _answered(self, conversation: Conversation, reasoning: bool) -> Layout:
@@ -101,3 +107,11 @@ class Template:
         messages = conversation.messages
         whole = conversation._replace(messages=[*messages, answer], first_learnt=len(messages))
         return self.layout(self.adapted(whole, Account()))
+
+
+def _variants(source: str, surplus: str) -> Iterator[str]:
+    """A template with each switch as its default, and last without the `surplus` that ends its generation prompt."""
+    for switch in SWITCHES:
+        used = [name for name in switch if re.search(rf"(?<![.\w'\"]){name}\b", source)]
+        yield "".join(DEFAULT.format(name=name, flag=json.dumps(switch[name])) for name in used) + source
+    yield WITHOUT_SURPLUS.format(source=source.removesuffix("\n"), surplus=json.dumps(surplus, ensure_ascii=False))

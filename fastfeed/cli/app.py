@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 from fastfeed import atomic
 from fastfeed.cli.terminal import one_line
-from fastfeed.cli.train.settings import Settings
+from fastfeed.cli.train.settings import OVERFLOWS, Settings
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -22,6 +22,20 @@ TokenDtype = Annotated[str | None, Option(help="The width of a headerless token 
 TextColumn = Annotated[str | None, Option(help="The field or column that holds the text.  [default: text]")]
 Me = Annotated[str | None, Option(help="In a chat export, the speaker whose answers are learnt.")]
 Plain = Annotated[bool | None, Option("--plain", help="Read chat exports and prompts as plain text.")]
+System = Annotated[str | None, Option(metavar="TEXT", help="The system prompt of every conversation.")]
+Fields = Annotated[
+    list[str] | None,
+    Option(
+        "--field", metavar="ROLE=NAME", help="A column's role in a conversation, as in question=problem; repeat it."
+    ),
+]
+Overflow = Annotated[
+    str | None,
+    Option(
+        metavar="|".join(OVERFLOWS),
+        help="For a document longer than a row.  [default: split; for chats, cut between turns]",
+    ),
+]
 Device = Annotated[str | None, Option(help="Such as cuda:1 or cpu.  [default: the best present]")]
 
 
@@ -66,6 +80,9 @@ def train(
     token_dtype: TokenDtype = None,
     column: TextColumn = None,
     me: Me = None,
+    system: System = None,
+    fields: Fields = None,
+    overflow: Overflow = None,
     plain: Plain = None,
     validation: Annotated[list[Path] | None, Option(help="Held-out data.  [default: 5% of the data]")] = None,
     lora: Annotated[
@@ -101,15 +118,19 @@ def prepare(
     token_dtype: TokenDtype = None,
     column: TextColumn = None,
     me: Me = None,
+    system: System = None,
+    fields: Fields = None,
+    overflow: Overflow = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace --out.")] = False,
 ) -> None:
     """Tokenize once, into a file that opens at once."""
     from fastfeed.cli.train.data import prepare_file
 
     settings = _for_reading(data, model, pad_id=pad_id, token_dtype=token_dtype, column=column, me=me)
+    settings = replace(settings, system=system, fields=fields or [], overflow=overflow)
     out = out or data[0].absolute().with_suffix(".safetensors")
     with atomic.reserving(out):
-        prepare_file(replace(settings, plain=me is None), out, overwrite)
+        prepare_file(replace(settings, plain=me is None and system is None and not fields), out, overwrite)
 
 
 @app.command()
@@ -117,6 +138,9 @@ def show(
     data: Annotated[list[Path], Argument(help="Anything that `fastfeed train` takes.")],
     model: Annotated[str, Option(help="Whose tokenizer and chat template to use.")] = Settings.model,
     me: Me = None,
+    system: System = None,
+    fields: Fields = None,
+    overflow: Overflow = None,
     seq_len: Annotated[int | None, Option(min=2, help="Tokens a row.  [default: as `fastfeed train` would]")] = None,
     rows: Annotated[int, Option(min=0, help="How many to print.")] = 3,
     pack: Annotated[bool, Option("--pack/--no-pack", help="Several documents a row.")] = True,
@@ -129,6 +153,7 @@ def show(
     from fastfeed.cli.show import show
 
     settings = _for_reading(data, model, pad_id=pad_id, token_dtype=token_dtype, column=column, me=me, pack=pack)
+    settings = replace(settings, system=system, fields=fields or [], overflow=overflow)
     show(replace(settings, plain=bool(plain)), seq_len, rows)
 
 

@@ -12,7 +12,6 @@ from fastfeed.cli.terminal import printable, write
 from fastfeed.cli.train import data
 from fastfeed.cli.train.model import context_by_name
 from fastfeed.cli.train.settings import Settings
-from fastfeed.source.documents import overflow
 from fastfeed.source.values.flat import Tokens, chunks
 
 BINS = 8
@@ -30,9 +29,10 @@ def show(settings: Settings, seq_len: int | None, rows: int) -> None:
         context = int(tokenizer.model_max_length)
     found = data.read(settings, tokenizer, settings.data, seq_len, context)
     data.warn_of_unused_plain(settings, found)
-    tokens = found.tokens
     seq_len = seq_len or data.row_length(found, choose_device(None), context)
-    overflow.warn_of_parted_answers(tokens, seq_len, "Pass --seq-len {}, if the model's context allows it")
+    found = data.with_overflow(found, settings.overflow, seq_len)
+    tokens = found.tokens
+    data.warn_of_parted_answers(tokens, settings, seq_len)
     edges = tokens.boundaries()
 
     lines = ["What stands in [[double brackets]] is learnt."]
@@ -98,6 +98,8 @@ def _totals(found: data.Data, settings: Settings, seq_len: int) -> list[str]:
             f"{len(chats.conversations):,} conversations, of which {chats.cut:,} are cut between turns to fit a row.",
             f"Left out: {chats.unanswered:,} conversations with no answer, "
             f"and {chats.lost_answers:,} answers that fit no row.",
+            *map(printable, chats.account.lines()),
         ]
     cut = int((np.diff(tokens.boundaries()) > seq_len + 1).sum())
-    return [*lines, f"{cut:,} documents are cut into several rows, and nothing is left out."]
+    rest = "nothing else" if settings.overflow in ("truncate", "drop") else "nothing"
+    return [*lines, f"{cut:,} documents are cut into several rows, and {rest} is left out."]

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar, cast
 
 from fastfeed.source.options import Reading, ReadOptions
@@ -30,11 +30,16 @@ class Call(NamedTuple):
         return self.builder(data, **self.arguments)
 
     def is_same(self, other: "Call") -> bool:
-        """Arrays and tokenizers count as the same only if they are one object."""
         return self.builder is other.builder and all(
-            value is other.arguments[name] or (isinstance(value, str | int | float) and value == other.arguments[name])
-            for name, value in self.arguments.items()
+            _is_same(value, other.arguments[name]) for name, value in self.arguments.items()
         )
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    """Arrays and tokenizers count as the same only if they are one object."""
+    if isinstance(one, Mapping) and isinstance(other, Mapping):
+        return one.keys() == other.keys() and all(_is_same(one[key], other[key]) for key in one)
+    return one is other or (isinstance(one, str | int | float) and one == other)
 
 
 class Composite(ABC):

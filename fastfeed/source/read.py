@@ -21,7 +21,8 @@ from fastfeed.source.tables import columns, table
 from fastfeed.source.tables.columns import Column, Columns
 from fastfeed.source.tables.table import Table
 from fastfeed.source.text.chat.builder import chats
-from fastfeed.source.text.chat.records import Kind, is_plain_text, kind_of
+from fastfeed.source.text.chat.kinds import is_plain_text, kind_of
+from fastfeed.source.text.chat.records import Kind
 from fastfeed.source.text.passages import passages_of, text_columns
 from fastfeed.source.text.tokenizing import check_tokenizer, limited, tokenize
 from fastfeed.source.values.flat import Tokens

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from fastfeed import FastFeed, arguments, chats, pretrained, source
 from fastfeed.cli.terminal import printable
 from fastfeed.cli.train.model import keeps_documents_apart, vocab_size_of
-from fastfeed.cli.train.settings import Settings
+from fastfeed.cli.train.settings import OVERFLOWS, Settings
 from fastfeed.feed.tokens.samples import MAX_SEQ_LEN
 from fastfeed.notices import notice
 from fastfeed.source.documents import overflow
@@ -22,7 +22,8 @@ from fastfeed.source.files.formats import prepared
 from fastfeed.source.options import Reading, ReadOptions
 from fastfeed.source.read import language_only
 from fastfeed.source.text.chat.conversation import ChatStats
-from fastfeed.source.text.chat.records import Kind, kind_of
+from fastfeed.source.text.chat.kinds import kind_of
+from fastfeed.source.text.chat.records import Kind
 from fastfeed.source.values.flat import Tokens, chunks
 from fastfeed.source.values.ids import check_ids
 
@@ -39,6 +40,8 @@ class Data(NamedTuple):
 
 def read(settings: Settings, tokenizer: Any, names: list[str], seq_len: int | None, context: int | None) -> Data:
     """Without a `seq_len`, conversations choose one of their own, up to `context`."""
+    if settings.overflow not in (None, *OVERFLOWS):
+        raise ValueError(f"--overflow {settings.overflow} is unknown; pass one of {', '.join(OVERFLOWS)}")
     options = ReadOptions(
         pad_id=settings.pad_id,
         eos_id=tokenizer.eos_token_id,
@@ -53,10 +56,16 @@ def read(settings: Settings, tokenizer: Any, names: list[str], seq_len: int | No
     )
     data: Any = [Path(name) for name in names] or _manual()
     kind = kind_of(data, options) if names and not settings.column else None
-    if _is_read_as_chats(kind, settings, tokenizer):
-        data = chats(data, tokenizer, me=settings.me if kind is Kind.EXPORT or names == settings.data else None)
-        options = replace(options, seq_len=seq_len)
-    elif settings.me is not None and names == settings.data:
+    is_training = names == settings.data  # an option need not have an effect on --validation
+    if settings.fields and (settings.column or settings.plain or not names):
+        clash = "--column" if settings.column else "--plain" if names else "the default data"
+        raise ValueError(f"--field is for conversations, and {clash} is for plain text; give only one of them")
+    if settings.fields or _is_read_as_chats(kind, settings, tokenizer):
+        me = settings.me if kind is Kind.EXPORT or is_training else None
+        fields = settings.columns_by_role if kind is not Kind.EXPORT or is_training else None
+        data = chats(data, tokenizer, me=me, system=settings.system, fields=fields)
+        options = replace(options, seq_len=seq_len, overflow=settings.overflow)
+    elif settings.me is not None and is_training:
         raise ValueError(
             "--me is for WhatsApp and Telegram exports, and the data is not read as one; if it is one, its dates "
             "are in an unknown form, so set the phone's language to English and export it again"
@@ -65,6 +74,10 @@ def read(settings: Settings, tokenizer: Any, names: list[str], seq_len: int | No
     tokens = language_only(source.read(data, options, reading))
     if settings.pad_id is not None and "pad_id" not in reading.used_options:
         notice(f"--pad-id has no effect on {', '.join(names) or 'text'}: it is for rows of ids with no attention_mask")
+    if settings.system is not None and not reading.chats:
+        notice(
+            f"--system has no effect on {', '.join(names) or 'the default data'}, which is not read as conversations"
+        )
     return Data(tokens, reading.chats)
 
 
@@ -75,10 +88,40 @@ def warn_of_unused_plain(settings: Settings, data: Data) -> None:
 
 
 def _is_read_as_chats(kind: Kind | None, settings: Settings, tokenizer: Any) -> bool:
-    """Prompts are for a base model to complete, unless the model has a chat template of its own."""
+    """Prompts are for a base model to complete, unless the model has a chat template, or is given a system prompt."""
     if kind is Kind.CHATS or settings.plain:
         return kind is Kind.CHATS
-    return kind is Kind.EXPORT or (kind is Kind.PROMPTS and bool(tokenizer.chat_template))
+    if settings.system is not None:
+        return kind is not None
+    return kind in (Kind.EXPORT, Kind.TURNS) or (kind is Kind.PROMPTS and bool(tokenizer.chat_template))
+
+
+def with_overflow(data: Data, rule: str | None, seq_len: int) -> Data:
+    """What --overflow leaves of the documents. Those that are still longer than a row are split by the feed."""
+    if rule is None:
+        return data
+    tokens = data.tokens
+    if tokens.is_stream and rule != "split":
+        raise ValueError(f"--overflow {rule} is for documents, and the data is one stream of tokens; leave it out")
+    lengths = np.diff(tokens.boundaries())
+    long = int((lengths > seq_len).sum())
+    count = f"{long:,} of {len(lengths):,} documents are longer than a row's {seq_len:,} tokens"
+    if long and (rule == "error" or (rule == "drop" and long == len(lengths))):
+        raise ValueError(f"{count}; pass --seq-len {lengths.max()}, or another --overflow")
+    if not long and rule != "error":
+        notice(f"--overflow {rule} has no effect, since no document is longer than a row's {seq_len:,} tokens")
+    if not long or rule == "split":
+        return data
+    kept = overflow.apply(tokens, seq_len, rule)
+    notice(f"{count}, so --overflow {rule} leaves out {len(tokens.ids) - len(kept.ids):,} tokens")
+    edges = kept.boundaries()  # a dropped document is still there, with no token
+    numbering = kept.numbering and kept.numbering._replace(numbers=kept.numbering.numbers[np.diff(edges) > 0])
+    return data._replace(tokens=replace(kept, offsets=np.unique(edges), numbering=numbering))
+
+
+def warn_of_parted_answers(tokens: Tokens, settings: Settings, seq_len: int) -> None:
+    if settings.overflow is None:
+        overflow.warn_of_parted_answers(tokens, seq_len, "Pass --seq-len {}, if the model's context allows it")
 
 
 def row_length(data: Data, device: torch.device, context: int | None) -> int:
@@ -114,7 +157,7 @@ def feeds(
     if pack and not keeps_documents_apart(model):
         notice(f"{settings.model} would mix packed documents, so each gets a row of its own; --no-pack says so too")
         pack = False
-    overflow.warn_of_parted_answers(whole, settings.seq_len, "Pass --seq-len {}, if the model's context allows it")
+    warn_of_parted_answers(whole, settings, settings.seq_len)
     options: dict[str, Any] = {
         "seq_len": settings.seq_len,
         "device": model.device,
@@ -140,7 +183,12 @@ def prepare_file(settings: Settings, out: Path, overwrite: bool) -> None:
         raise ValueError(f"--out {out} is one of the inputs; name another file")
     pretrained.hush()
     tokenizer = pretrained.tokenizer(settings.model)
-    tokens = read(settings, tokenizer, settings.data, None, int(tokenizer.model_max_length)).tokens
+    found = read(settings, tokenizer, settings.data, None, int(tokenizer.model_max_length))
+    if settings.overflow and not found.chats:
+        notice(
+            "--overflow has no effect, since only conversations are fitted to rows here; pass it to `fastfeed train`"
+        )
+    tokens = (with_overflow(found, settings.overflow, found.tokens.row_length()) if found.chats else found).tokens
     largest = max(check_ids(ids, start, tokens, len(tokenizer)) for start, ids in chunks(tokens.ids))
     out.parent.mkdir(parents=True, exist_ok=True)
     prepared.write(out, tokens, largest)

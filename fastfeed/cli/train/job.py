@@ -2,6 +2,7 @@
 
 import datetime
 import math
+import reprlib
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from fastfeed.cli.train.distributed import Ranks
 from fastfeed.cli.train.model import config_by_name
 from fastfeed.cli.train.settings import Settings
 from fastfeed.models.context import context_in
-from fastfeed.notices import notice
+from fastfeed.notices import notice, tentatively
 from fastfeed.source.values.flat import Tokens
 
 HELD_OUT_TOKENS = {"cuda": 1 << 18}  # at most: a validation should take seconds
@@ -69,6 +70,7 @@ def prepare(given: dict[str, Any], device: torch.device, folder: RunFolder, rank
     training = data.read(settings, tokenizer, settings.data, settings.seq_len if "seq_len" in stated else None, context)
     data.warn_of_unused_plain(settings, training)
     settings = _fit_to_data(settings, stated, training, machine.device, context)
+    training = data.with_overflow(training, settings.overflow, settings.seq_len)
     if training.chats and not saved:
         settings = replace(settings, reasoning=training.chats.has_reasoning)
     if set(settings.validation) & set(settings.data):
@@ -77,6 +79,8 @@ def prepare(given: dict[str, Any], device: torch.device, folder: RunFolder, rank
         )
     if settings.validation:
         validation = data.read(settings, tokenizer, settings.validation, settings.seq_len, context)
+        with tentatively(prefix="in --validation, "):
+            validation = data.with_overflow(validation, settings.overflow, settings.seq_len)
         parts = training.tokens, validation.tokens
     else:
         validation = training
@@ -126,6 +130,12 @@ def _resolve_settings(
         raise ValueError(f"the run began {began}, and its checkpoint depends on that; leave --lora out")
     if saved and chosen.get("four_bit") and not saved["four_bit"]:
         raise ValueError("the run began without --4bit, and its checkpoint depends on that; leave --4bit out")
+    if "fields" in chosen:
+        chosen["fields"] = sorted(set(chosen["fields"]))
+    for name, option in (("system", "--system"), ("fields", "--field"), ("overflow", "--overflow")):
+        if saved and chosen.get(name, saved[name]) != saved[name]:
+            began = f"without {option}" if saved[name] in (None, []) else f"with {option} {reprlib.repr(saved[name])}"
+            raise ValueError(f"the run began {began}, and its data depends on that; leave {option} out")
     if "epochs" in chosen:
         chosen.setdefault("steps", None)
     batch_size, seq_len = data.default_batch_shape(device)

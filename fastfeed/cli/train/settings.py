@@ -7,6 +7,7 @@ import torch
 from fastfeed.source.revisions import CURRENT_RULES
 
 DEMO_STEPS = 20  # with no data given: under three minutes on two CPU cores
+OVERFLOWS = ("split", "truncate", "drop", "error")
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,18 @@ class Settings:
     fields: list[str] = field(default_factory=list)  # each as ROLE=NAME
     overflow: str | None = None
     reasoning: bool | None = None  # whether the answers reason first; None without chats, and for older runs
+
+    @property
+    def columns_by_role(self) -> dict[str, str]:
+        """`fields`, as `chats` takes it."""
+        columns: dict[str, str] = {}
+        for given in self.fields:
+            role, equals, name = given.partition("=")
+            if not equals:
+                raise ValueError(f"--field {given} is not ROLE=NAME; pass one such as --field question={given}")
+            if columns.setdefault(role.strip(), name) != name:
+                raise ValueError(f"--field names two columns for {role!r}; pass one")
+        return columns
 
     @property
     def fixed_steps(self) -> int | None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from fastfeed.source.options import Reading, ReadOptions
+from fastfeed.source.text.chat import mapping
 
 Record = tuple[str, Any]  # with its place, such as "line 3"
 
@@ -25,9 +26,13 @@ class Passage(NamedTuple):
     record: int = 0  # its number among the records, blank ones included
 
 
-def by_plain_name(names: Iterable[Any]) -> dict[str, Any]:
+def plain_name(name: Any) -> str:
     """Case and outer spaces do not count."""
-    return {str(name).strip("\ufeff \xa0\t").lower(): name for name in names}
+    return str(name).strip("\ufeff \xa0\t").lower()
+
+
+def by_plain_name(names: Iterable[Any]) -> dict[str, Any]:
+    return {plain_name(name): name for name in names}
 
 
 def text_columns(names: Iterable[Any], column: str | None) -> list[Any]:
@@ -54,7 +59,8 @@ def passages_of(records: Iterable[Record], options: ReadOptions, reading: Readin
             if not names:
                 raise ValueError(
                     f"{place} has no {column or 'text'!r}, nor 'prompt' and 'completion' (only {list(record)}); "
-                    "rename the fields to those, or name the text's field with --column in `fastfeed prepare`"
+                    "rename the fields to those, or name the text's field with --column in `fastfeed prepare`. "
+                    f"For conversations, say which field is which, as in {mapping.example(mapping.guess(record))}"
                 )
             texts = [record[name] for name in names]
             for name, value in record.items():

@@ -4,19 +4,20 @@ import contextlib
 import csv
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TextIO
 
 from fastfeed.notices import notice
 from fastfeed.source.options import Reading, ReadOptions
 from fastfeed.source.revisions import Revision
-from fastfeed.source.text.chat.layouts import is_layout
+from fastfeed.source.text.chat import mapping
 from fastfeed.source.text.passages import Record, text_columns
 
 DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|"}  # where two fit as well, the first is taken
 OFTEN_UNQUOTED = "\t|"  # these are so rare in text that many writers quote nothing
 HEADER_SEARCH = 50  # rows in which a header may stand below titles
-LONGEST_FIELD = 1 << 26  # characters in a cell, or in a line of JSON
+LONGEST_FIELD = 1 << 26  # characters in a cell
+LONGEST_NAME = 64  # characters of a column's name that an error repeats
 QUOTED_CELL = re.compile(r'"[^"]*(?:""[^"]*)*"')
 
 
@@ -26,8 +27,11 @@ class Header(NamedTuple):
     names: list[str]
 
 
-def records(file: TextIO, suffix: str, options: ReadOptions, reading: Reading, of_chats: bool) -> Iterator[Record]:
-    header = _find_header(file, DELIMITERS[".csv" if options.as_released else suffix], options.column, of_chats)
+def records(
+    file: TextIO, suffix: str, options: ReadOptions, reading: Reading, header: Header | None = None
+) -> Iterator[Record]:
+    if (header := header or find_header(file, suffix, options)) is None:
+        raise ValueError(_no_header(file, _delimiters(suffix, options), options.column or "text"))
     spaced = len(header.names) > 1 and all(name.startswith(" ") for name in header.names[1:])
     names = [name.strip() for name in header.names]
     lowered = [name.lower() for name in names]
@@ -61,6 +65,11 @@ def _rows(
     try:
         yield from ((reader.line_num, row) for row in reader if any(cell.strip("\x1a \t\xa0") for cell in row))
     except csv.Error as error:
+        if "field limit" in str(error):
+            raise ValueError(
+                f"line {reader.line_num} has a cell past the limit of {LONGEST_FIELD:,} characters; "
+                "shorten it, or close its quotes"
+            ) from None
         raise ValueError(f"line {reader.line_num} is not valid CSV ({error}); check its quotes") from None
 
 
@@ -105,21 +114,37 @@ def _has_cells_of_several_lines(file: TextIO, header: Header) -> bool:
     return bool(lines)
 
 
-def _find_header(file: TextIO, delimiters: str, column: str | None, of_chats: bool) -> Header:
-    """The widest row that names a text column, or for `chats` a conversation's, and fits the rows below."""
+def _delimiters(suffix: str, options: ReadOptions) -> str:
+    return DELIMITERS[".csv" if options.as_released else suffix]
+
+
+def find_header(
+    file: TextIO, suffix: str, options: ReadOptions, is_layout: Callable[[list[str]], bool] = lambda names: False
+) -> Header | None:
+    """The widest row that names a text column, or a conversation's, and fits the rows below."""
     candidates = []
-    for delimiter in delimiters:
+    for delimiter in _delimiters(suffix, options):
         rows = _first_rows(file, delimiter)
         for at, (line, names) in enumerate(rows):
             width = sum(map(bool, names))
             below_titles = all(sum(map(bool, row)) < width for _, row in rows[:at])
-            is_named = text_columns(names, column) or (of_chats and is_layout(names))
+            is_named = text_columns(names, options.column) or is_layout(names)
             if is_named and (below_titles or len(names) == 1):
                 fitting = sum(_fits(row, names) for _, row in rows[at + 1 :])
                 candidates.append(((width, -line, fitting), Header(delimiter, line, names)))
-    if not candidates:
-        raise ValueError(_no_header(file, delimiters, column or "text"))
-    return max(candidates, key=lambda candidate: candidate[0])[1]
+    return max(candidates, key=lambda candidate: candidate[0])[1] if candidates else None
+
+
+def likeliest_header(file: TextIO, suffix: str) -> Header | None:
+    """Where no name is known: the first full row of the table that most lines belong to."""
+    candidates = []
+    for delimiter in DELIMITERS[suffix]:
+        rows = _first_rows(file, delimiter)
+        for at, (line, names) in enumerate(rows):
+            if len(names) > 1 and all(name.strip() for name in names[1:]):
+                fitting = sum(len(row) == len(names) for _, row in rows[at:])
+                candidates.append(((fitting, -line), Header(delimiter, line, names)))
+    return max(candidates, key=lambda candidate: candidate[0])[1] if candidates else None
 
 
 def _first_rows(file: TextIO, delimiter: str, quoted: bool = True) -> list[tuple[int, list[str]]]:
@@ -139,8 +164,10 @@ def _no_header(file: TextIO, delimiters: str, column: str) -> str:
     rows = tables[delimiter] or [[""]]
     sizes = [sum(map(len, cells)) for cells in zip(*rows, strict=False)]
     names = [column if at == sizes.index(max(sizes)) else f"column{at + 1}" for at in range(len(sizes))]
+    roles = mapping.guess(dict(zip(rows[0], rows[-1], strict=False)))
+    is_pair = len(rows[0]) > 1 and max(map(len, rows[0])) <= LONGEST_NAME
     return (
         f"no header names a column {column!r} (it begins with {rows[0]!r:.99}). If that is data, put the line "
         f"{delimiter.join(names)!r} above it. If it is the header, rename the column, or name it with --column in "
         "`fastfeed prepare`"
-    )
+    ) + (f". For conversations, say which column is which, as in {mapping.example(roles)}" if is_pair else "")

@@ -1,12 +1,11 @@
 """Plain text and JSON, read a little at a time."""
 
 import itertools
-import json
 import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from fastfeed.source.files.formats import delimited
+from fastfeed.source.files.formats import delimited, json_shapes
 from fastfeed.source.options import Reading, ReadOptions
 from fastfeed.source.text import passages
 from fastfeed.source.text.passages import Passage, Record, passages_of
@@ -14,7 +13,6 @@ from fastfeed.source.text.tokenizing import limited, tokenize
 
 JSON = (".json", ".jsonl", ".ndjson")
 LOOKS_LIKE_JSON = re.compile(r'\s*\{\s*"[^"\n]*"\s*:.*(\}[ \t]*(\n|$)|.{4096})')
-LIST_OF_TURNS = re.compile(r'\s*\[\{ ?"(role|from)": ?"(system|user|human)"[^\n]*(\]\s*(\n\[|$)|.{4096})')  # one a line
 LOOKED_AT = 1 << 16  # characters
 
 
@@ -31,12 +29,6 @@ def read(file: TextIO, suffix: str, options: ReadOptions, reading: Reading) -> A
     return tokenize(passages_of(records, options, reading), options, reading)
 
 
-def read_records(most: int, file: TextIO, suffix: str, options: ReadOptions, reading: Reading) -> list[Record] | None:
-    """The first records as they are, for `chats`. Plain text has none."""
-    records = _records(file, suffix, options, reading, of_chats=True)
-    return None if records is None else list(itertools.islice(records, most))
-
-
 def check_start(file: TextIO, suffix: str, options: ReadOptions, reading: Reading) -> None:
     """Raises if the first record holds neither text nor ids."""
     first = next(_records(file, suffix, options, reading) or iter(()), None)
@@ -44,18 +36,20 @@ def check_start(file: TextIO, suffix: str, options: ReadOptions, reading: Readin
         next(passages_of([first], options, reading))
 
 
-def _records(
-    file: TextIO, suffix: str, options: ReadOptions, reading: Reading, of_chats: bool = False
-) -> Iterator[Record] | None:
-    """JSON is told by content. CSV is told by its name, since prose has commas too."""
-    if suffix in delimited.DELIMITERS:
-        return delimited.records(file, suffix, options, reading, of_chats)
+def looks_like_json(file: TextIO) -> bool:
+    """Whether it begins as JSON Lines do. Other JSON under another name may be text that is to be learnt."""
     start = file.read(LOOKED_AT)
     file.seek(0)
-    if suffix not in JSON and not LOOKS_LIKE_JSON.match(start):
+    return bool(LOOKS_LIKE_JSON.match(start))
+
+
+def _records(file: TextIO, suffix: str, options: ReadOptions, reading: Reading) -> Iterator[Record] | None:
+    """CSV is told by its name, since prose has commas too."""
+    if suffix in delimited.DELIMITERS:
+        return delimited.records(file, suffix, options, reading)
+    if suffix not in JSON and not looks_like_json(file):
         return None
-    is_array = start.lstrip().startswith("[") and not (of_chats and LIST_OF_TURNS.match(start))
-    return _json_records(file, is_array)
+    return json_shapes.records(file, reading, [options.column] if options.column else [], of_chats=False)
 
 
 def _holds_numbers(record: Any, options: ReadOptions) -> bool:
@@ -76,19 +70,3 @@ def _plain(file: TextIO) -> Iterator[Passage]:
             yield Passage(rest[:cut], ends=False)
             rest = rest[cut:]
     yield Passage(rest)
-
-
-def _json_records(file: TextIO, is_array: bool) -> Iterator[Record]:
-    line = 1
-    try:
-        if is_array:
-            yield from ((f"item {at}", record) for at, record in enumerate(json.load(file)))
-        for line, text in enumerate(iter(lambda: file.readline(delimited.LONGEST_FIELD), ""), 1):
-            if text := text.strip("\ufeff\x1a \t\n"):
-                yield f"line {line}", json.loads(text)
-    except json.JSONDecodeError as error:
-        raise ValueError(
-            f"line {line + error.lineno - 1} is not valid JSON ({error.msg}); put one whole object on each line"
-        ) from None
-    except RecursionError:
-        raise ValueError(f"line {line} is nested too deeply to be a record; put one flat object on each line") from None

@@ -1,6 +1,7 @@
 """`chats`, and the way to it from a feed that is given conversations directly."""
 
-import collections
+import functools
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,13 @@ from fastfeed import arguments
 from fastfeed.notices import notice
 from fastfeed.source.description import Description, nesting
 from fastfeed.source.options import Reading, ReadOptions
-from fastfeed.source.text.chat import exports, layouts, records
+from fastfeed.source.text.chat import exports, layouts, mapping, records
+from fastfeed.source.text.chat.account import Account
 from fastfeed.source.text.chat.conversation import ChatStats, Conversation
+from fastfeed.source.text.chat.records import Listing
+from fastfeed.source.text.chat.released import records as released
 from fastfeed.source.text.chat.rows import to_tokens
+from fastfeed.source.text.chat.system import with_system
 from fastfeed.source.text.tokenizing import identity
 from fastfeed.source.values.flat import Tokens
 
@@ -19,12 +24,23 @@ GAP_HOURS = 4.0
 
 
 @nesting
-def chats(data: Any, tokenizer: Any, *, me: str | None = None, gap_hours: float = GAP_HOURS) -> Description:
+def chats(
+    data: Any,
+    tokenizer: Any,
+    *,
+    me: str | None = None,
+    gap_hours: float = GAP_HOURS,
+    system: str | None = None,
+    fields: Mapping[str, str] | None = None,
+) -> Description:
     """Conversations as documents in the tokenizer's chat template, of which only the answers are learnt.
 
     `data` is records, a table, or paths to those or to WhatsApp and Telegram exports. In an export, `me` is the
     speaker whose answers are learnt, and `gap_hours` of silence end a conversation. A conversation that is longer than
     the feed's rows is cut between turns. A tokenizer that has no chat template is given a plain one.
+
+    `system` is the system prompt of every conversation, in place of its own and of the template's. `fields` says which
+    column has which role, as in `{"question": "problem", "answer": "solution"}`.
     """
     if (tokenizer := arguments.tokenizer(tokenizer)) is None:
         raise TypeError("tokenizer is None; pass a transformers tokenizer, or its name")
@@ -32,7 +48,12 @@ def chats(data: Any, tokenizer: Any, *, me: str | None = None, gap_hours: float 
         raise TypeError(f"me is a {type(me).__name__}; pass a speaker's name, as the export has it")
     if not (isinstance(gap_hours, int | float) and gap_hours > 0):
         raise ValueError(f"gap_hours={gap_hours!r} is no length of time; pass a number above 0")
-    return Chats(records.as_paths(data) or list(records.in_memory(data)), tokenizer, me, gap_hours)
+    if system is not None and not isinstance(system, str):
+        raise TypeError(f"system is a {type(system).__name__}; pass the text of the system prompt")
+    fields = None if fields is None else mapping.checked(fields)
+    if paths := records.as_paths(data):
+        return Chats(paths, tokenizer, me, gap_hours, system, fields)
+    return Chats(list(records.in_memory(data)), tokenizer, me, gap_hours, system, fields, records.is_arrow(data))
 
 
 @dataclass(frozen=True)
@@ -41,50 +62,55 @@ class Chats(Description):
     tokenizer: Any
     me: str | None
     gap_hours: float
+    # Released pickles lack these.
+    system: str | None = None
+    fields: dict[str, str] | None = None
+    is_arrow: bool = False
 
     def read(self, options: ReadOptions, reading: Reading) -> Tokens:
         if options.tokenizer is not None and identity(options.tokenizer)["hash"] != identity(self.tokenizer)["hash"]:
             notice("chats() reads with its own tokenizer, so the feed's other one has no effect; leave it out")
         options = replace(options, tokenizer=self.tokenizer)
         stats = reading.chats = ChatStats()
-        unused: collections.Counter[Any] = collections.Counter()  # records, by field
-        given, are_exports = self._conversations(options, reading, unused)
+        given, are_exports = self._conversations(options, reading, stats.account)
+        if self.system is not None:
+            given = [with_system(conversation, self.system, stats.account) for conversation in given]
         tokens = to_tokens(given, are_exports, options, reading, stats)
         stats.account.warn()
-        _warn(unused)
         return tokens
 
     def _conversations(
-        self, options: ReadOptions, reading: Reading, unused: collections.Counter[Any]
+        self, options: ReadOptions, reading: Reading, account: Account
     ) -> tuple[list[Conversation], bool]:
         """And whether they all come from exports."""
-        assert reading.chats is not None
-        are_paths = bool(self.data) and isinstance(self.data[0], Path)
-        found = [] if are_paths else [layouts.conversation_of(record, place, unused) for place, record in self.data]
+        fields = self.fields or {}
+        if options.has_released_chats and not fields:
+            listings, exported = self._load(released.in_text, options, reading, account)
+            found = [released.conversation_of(record, place) for each in listings for place, record in each.records]
+        else:
+            listings, exported = self._load(functools.partial(records.in_text, fields), options, reading, account)
+            found = layouts.conversations_of(listings, fields, account)
+        if not exported and (self.me is not None or self.gap_hours != GAP_HOURS):
+            notice("`me` and `gap_hours` have no effect, since the data holds no WhatsApp or Telegram export")
+        if not exported:
+            return found, False
+        if fields and not found:
+            notice("`fields` and --field have no effect, since a chat export has no columns; leave them out")
+        return [*found, *exports.conversations(exported, self.me, self.gap_hours, options, account)], not found
+
+    def _load(
+        self, finder: records.Finder, options: ReadOptions, reading: Reading, account: Account
+    ) -> tuple[list[Listing], list[exports.Chat]]:
+        if not (self.data and isinstance(self.data[0], Path)):
+            return [Listing(self.data, self.is_arrow)], []
+        listings = []
         exported: list[exports.Chat] = []
-        for path in records.files_of(self.data, options, reading) if are_paths else []:
+        for path in records.files_of(self.data, options, reading):
             try:
                 if exports.is_export(path):
-                    exported += exports.read(path, options, reading.chats.account)
-                    continue
-                listed = list(records.in_file(path, options, reading))
+                    exported += exports.read(path, options, account)
+                else:
+                    listings.append(records.in_file(path, options, reading, finder))
             except ValueError as error:
                 raise ValueError(f"{path}: {error}") from error
-            found += [layouts.conversation_of(record, place, unused) for place, record in listed]
-        if exported:
-            return [
-                *found,
-                *exports.conversations(exported, self.me, self.gap_hours, options, reading.chats.account),
-            ], not found
-        if self.me is not None or self.gap_hours != GAP_HOURS:
-            notice("`me` and `gap_hours` have no effect, since the data holds no WhatsApp or Telegram export")
-        return found, False
-
-
-def _warn(unused: collections.Counter[Any]) -> None:
-    if unused:
-        fields = ", ".join(f"{name!r} ({count:,} records)" for name, count in unused.most_common(20))
-        notice(
-            f"these fields of the conversations are not read: {fields}. Every answer is learnt, whatever its label or "
-            "rating, so remove the bad ones first, and put what else the model should read into the messages"
-        )
+        return listings, exported

@@ -1,175 +1,115 @@
 """Fine-tuning records: `messages`, ShareGPT, Alpaca, Dolly, question and answer, prompt and completion."""
 
-import collections
-import json
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
+from fastfeed.source.text.chat import calls, cells, exchanges, mapping, marks, parts, preferences, turns
+from fastfeed.source.text.chat.account import Account, Reason
 from fastfeed.source.text.chat.conversation import Conversation, Message
-from fastfeed.source.text.passages import by_plain_name
+from fastfeed.source.text.chat.fields import Fields, Origin, Unread
+from fastfeed.source.text.chat.records import Listing
+from fastfeed.source.text.chat.roles import ESSENTIAL, Roles, is_layout
+from fastfeed.source.text.passages import by_plain_name, plain_name
 
-TURN_LISTS = ("messages", "conversations", "conversation")
-QUESTIONS = ("instruction", "question", "prompt")
-ANSWERS = ("output", "response", "answer", "completion")
-CONTEXTS = ("input", "context")  # Alpaca's and Dolly's
-SYSTEMS = ("system", "system_prompt")
-ROLES = {
-    "system": ("system", "developer"),
-    "user": ("user", "human"),
-    "assistant": ("assistant", "gpt", "chatgpt", "bard", "bot", "model", "function_call"),
-    "tool": ("tool", "observation", "function", "function_response", "ipython"),
-}
-ROLE_OF = {name: role for role, names in ROLES.items() for name in names}
-TURNS_AS_JSON = re.compile(r'\[\s*\{\s*"(role|from|content)"\s*:')
-OF_A_TURN = ("role", "from", "content", "value", "tool_calls", "function_call")
+NAMED = 30  # columns in an error
+
+SECOND_SYSTEM = Reason("record", "have a `system` field beside a system turn, and only the turn is read", "remove one")
 
 
-def is_layout(names: Iterable[Any]) -> bool:
-    known = by_plain_name(names).keys()
-    return bool(known & set(TURN_LISTS) or (known & set(QUESTIONS) and known & set(ANSWERS)))
+def conversations_of(listings: list[Listing], fields: Mapping[str, str], account: Account) -> list[Conversation]:
+    _check_columns(listings, fields)
+    unread = Unread()
+    found = [
+        _conversation(record, fields, Origin(place, account, unread, listing.is_arrow))
+        for listing in listings
+        for place, record in listing.records
+    ]
+    unread.enter_in(account)
+    return found
 
 
-class _Fields:
-    """A record's fields, whatever their case. Those that are never taken are left over."""
-
-    def __init__(self, record: Mapping[Any, Any]) -> None:
-        keys = by_plain_name(record)
-        self.left = {name: record[key] for name, key in keys.items() if not _is_missing(record[key])}
-
-    def take(self, *names: str) -> Any:
-        return next((self.left.pop(name) for name in names if name in self.left), None)
-
-
-def _is_missing(value: Any) -> bool:
-    """Tables fill an absent field with None, NaN or nothing."""
-    return value is None or (isinstance(value, float) and value != value) or (isinstance(value, str) and not value)
+def _check_columns(listings: list[Listing], fields: Mapping[str, str]) -> None:
+    """Some records may lack a context or a system prompt. If all of them do, its name is mistyped."""
+    records = [record for listing in listings for _, record in listing.records] if fields else []
+    columns = dict.fromkeys(key for record in records if isinstance(record, Mapping) for key in record)
+    known = by_plain_name(columns)
+    for role, name in fields.items():
+        if records and plain_name(name) not in known:
+            raise ValueError(
+                f"the data has no field {name!r} for the {role} (only {list(columns)[:NAMED]}); name one of those"
+            )
 
 
-def conversation_of(record: Any, place: str, unused: collections.Counter[Any]) -> Conversation:
-    """Counts the fields that it does not read in `unused`."""
-    record = {"messages": record} if isinstance(record, list) else record
-    if not isinstance(record, Mapping) or not is_layout(record):
-        found = f"only {list(record)}" if isinstance(record, Mapping) else f"it is {record!r:.40}"
-        raise ValueError(
-            f"{place} is no conversation ({found}); give it `messages`, `conversations`, `instruction` and `output`, "
-            "`question` and `answer`, or `prompt` and `completion`"
-        )
-    fields = _Fields(record)
-    first_learnt = 0
-    if (turns := fields.take(*TURN_LISTS)) is not None:
-        messages = _messages(turns, place)
+def _conversation(given: Any, fields: Mapping[str, str], origin: Origin) -> Conversation:
+    given = _as_mapping(given, origin)
+    _check(given, fields, origin)
+    record = Roles(given, fields, origin)
+    has_answer_apart = record.is_named("answer") or record.is_named("question")
+    if (record.is_named("messages") or record.has("messages")) and not has_answer_apart:
+        messages, first_learnt = turns.messages_of(record.of("messages") if record.has("messages") else [], origin), 0
     else:
-        messages = _history(fields.take("history"), place) + _question(fields, place)
-        answer = fields.take(*ANSWERS)
-        first_learnt = len(messages) if _are_turns(answer) else 0  # answers inside a prompt are its context
-        messages += _messages(answer, place) if _are_turns(answer) else [_turn("assistant", answer, place)]
-    if messages[:1] and messages[0]["role"] != "system" and (system := fields.take(*SYSTEMS)) is not None:
-        messages.insert(0, _turn("system", system, place))
-        first_learnt += first_learnt > 0
-    tools = _parsed(_without_nulls(fields.take("tools", "functions")), f"{place}'s tools")
-    unused.update(fields.left.keys())
-    return Conversation(messages, place, _tools(tools), first_learnt)
+        messages, first_learnt = exchanges.messages_of(record, origin)
+    if messages and (system := record.of("system")) is not None:
+        if messages[0]["role"] == "system":
+            origin.count(SECOND_SYSTEM)
+        else:
+            messages.insert(0, _system(system, origin))
+            first_learnt += first_learnt > 0
+    if messages and (reasoning := record.of("reasoning")) is not None:
+        _add_reasoning(messages[-1], parts.text_of(reasoning, origin), origin)
+    if marks.is_labelled_bad(record, origin):
+        first_learnt = len(messages)
+    tools = calls.tools_in(record.of("tools"), origin)
+    record.count_the_rest()
+    return Conversation(messages, origin.place, tools, first_learnt)
 
 
-def _question(fields: _Fields, place: str) -> list[Message]:
-    question = fields.take(*QUESTIONS)
-    if _are_turns(question):
-        return _messages(question, place)
-    parts = [_text(part, place) for part in (question, fields.take(*CONTEXTS)) if part is not None]
-    text = "\n\n".join(part for part in parts if part.strip())
-    return [_turn("user", text, place)] if text else []
+def _as_mapping(given: Any, origin: Origin) -> Mapping[Any, Any]:
+    if cells.is_list(given):
+        return {"messages": given}
+    if not isinstance(given, Mapping):
+        raise ValueError(
+            f"{origin.place} is no conversation (it is {cells.shown(given)}); give a list of turns, or an object "
+            "with `messages`, or with `question` and `answer`"
+        )
+    request = given.get("input")
+    if isinstance(request, Mapping) and "messages" in request and request.keys().isdisjoint(given):  # OpenAI's pairs
+        return {key: value for key, value in given.items() if key != "input"} | dict(request)
+    return given
 
 
-def _history(history: Any, place: str) -> list[Message]:
-    """Alpaca's earlier exchanges, as pairs."""
-    pairs = _parsed(history, f"{place}'s history") or []
-    if not all(_is_list(pair) and len(pair) == 2 for pair in pairs):
-        raise ValueError(f"{place}'s history is not a list of [question, answer] pairs; make it one, or remove it")
-    return [_turn(role, text, place) for pair in pairs for role, text in zip(("user", "assistant"), pair, strict=True)]
+def _check(given: Mapping[Any, Any], fields: Mapping[str, str], origin: Origin) -> None:
+    if not fields.keys() & {"answer", "messages"} and (pair := preferences.pair_in(given)):
+        raise ValueError(
+            f"{origin.place} is preference data, with a rejected answer in {pair.rejected!r}, and fastfeed learns "
+            f"only from good answers. To use both, train with DPO. To learn the chosen ones alone, "
+            f"{preferences.cure(given, pair, fields)}"
+        )
+    if is_layout(given, fields):
+        return
+    for role in ESSENTIAL:
+        if role in fields and plain_name(fields[role]) not in by_plain_name(given):
+            raise ValueError(
+                f"{origin.place} has no field {fields[role]!r} for the {role} (only {list(given)}); mend or remove it"
+            )
+    raise ValueError(
+        f"{origin.place} is no conversation (only {list(given)}); say which field is which, as in "
+        f"{mapping.example(mapping.guess(given) | dict(fields))}"
+    )
 
 
-def _messages(turns: Any, place: str) -> list[Message]:
-    turns = _parsed(turns, f"{place}'s messages")
-    if not _is_list(turns) or not all(isinstance(turn, Mapping) for turn in turns):
-        raise ValueError(f"{place}'s messages are {turns!r:.40}; give a list of {{'role': ..., 'content': ...}}")
-    return [_message(turn, place) for turn in turns]
+def _system(system: Any, origin: Origin) -> Message:
+    if isinstance(system, Mapping) and "parts" in system:  # Gemini's, whose role means nothing
+        fields = Fields(system, "part", origin)
+        system = fields.take("parts")
+        fields.take("role")
+        fields.count_the_rest()
+    return {"role": "system", "content": parts.text_of(system, origin)}
 
 
-def _message(turn: Mapping[str, Any], place: str) -> Message:
-    speaker = str(turn.get("role") or turn.get("from")).strip().lower()
-    if speaker not in ROLE_OF:
-        raise ValueError(f"{place} has a turn from {speaker!r}; rename it to one of {', '.join(ROLES)}")
-    content = turn["value"] if turn.get("content") is None and "value" in turn else turn.get("content")
-    calls = next((turn[name] for name in ("tool_calls", "function_call") if not _is_missing(turn.get(name))), None)
-    if speaker == "function_call":
-        content, calls = None, content
-    elif "content" not in turn and "value" not in turn and calls is None:
-        raise ValueError(f"{place} has a turn with no `content` (only {list(turn)}); put its text there")
-    message = _turn(ROLE_OF[speaker], content, place)
-    message |= {name: value for name, value in turn.items() if name not in OF_A_TURN and value is not None}
-    calls = _parsed(calls, f"{place}'s tool call")
-    if calls is not None and len(calls):
-        message["tool_calls"] = [_call(call, place) for call in (calls if _is_list(calls) else [calls])]
-    return message
-
-
-def _call(call: Any, place: str) -> dict[str, Any]:
-    """Templates want the arguments as an object, and OpenAI's layout has them as JSON."""
-    function = call.get("function", call) if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping) or "name" not in function:
-        raise ValueError(f"{place} has the tool call {call!r:.60}; give it a `name` and `arguments`")
-    arguments = _parsed(_without_nulls(function.get("arguments")) or {}, f"{place}'s tool arguments")
-    identifier = {"id": call["id"]} if call.get("id") else {}
-    return {"type": "function", "function": {"name": function["name"], "arguments": arguments}} | identifier
-
-
-def _tools(tools: Any) -> list[Any] | None:
-    if tools is None or not len(tools):
-        return None
-    listed = tools if _is_list(tools) else [tools]
-    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in listed]
-
-
-def _without_nulls(value: Any) -> Any:
-    """In an Arrow table every object has the fields of all the others, as nulls."""
-    if isinstance(value, Mapping):
-        return {name: _without_nulls(each) for name, each in value.items() if each is not None}
-    return [_without_nulls(each) for each in value] if _is_list(value) else value
-
-
-def _turn(role: str, content: Any, place: str) -> Message:
-    return {"role": role, "content": _text(content, place)}
-
-
-def _text(content: Any, place: str) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    if isinstance(content, int | float) and not isinstance(content, bool):  # an answer such as 42
-        return str(content)
-    if not _is_list(content):
-        raise ValueError(f"{place} holds {content!r:.40} where text should be; give a string, or a list of text parts")
-    parts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
-    if not all(isinstance(part, str) for part in parts):
-        raise ValueError(f"{place} has a part that is not text, such as an image; remove those parts or records")
-    return "".join(map(str, parts))
-
-
-def _are_turns(value: Any) -> bool:
-    return _is_list(value) or (isinstance(value, str) and bool(TURNS_AS_JSON.match(value)))
-
-
-def _is_list(value: Any) -> bool:
-    return isinstance(value, list | tuple | np.ndarray)
-
-
-def _parsed(value: Any, what: str) -> Any:
-    """A cell of a CSV file, and many a field of ShareGPT, holds JSON as a string."""
-    if not isinstance(value, str):
-        return value
-    try:
-        return json.loads(value)
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise ValueError(f"{what} should be JSON, and is {value!r:.40} ({error}); mend or remove it") from None
+def _add_reasoning(last: Message, reasoning: str, origin: Origin) -> None:
+    if last["role"] == "assistant" and "reasoning_content" not in last:
+        last["reasoning_content"] = reasoning
+    else:
+        text = "do not end in an answer that lacks reasoning, so their field for it is not read"
+        origin.count(Reason("record", text))

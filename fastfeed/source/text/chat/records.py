@@ -1,25 +1,27 @@
-"""Records from whatever holds them, and a first look at data to tell whether it is chats."""
+"""Records from whatever holds them."""
 
-import contextlib
 import functools
 import itertools
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TextIO
 
-from fastfeed.notices import notice, tentatively
+import numpy as np
+
+from fastfeed.notices import notice
 from fastfeed.source.files import detect, paths
-from fastfeed.source.files.formats import text
+from fastfeed.source.files.formats import delimited, json_shapes, json_values, text
 from fastfeed.source.options import Reading, ReadOptions
 from fastfeed.source.tables.columns import Column
-from fastfeed.source.text.chat import exports, layouts
-from fastfeed.source.text.passages import Record, text_columns
+from fastfeed.source.text.chat import exports, roles
+from fastfeed.source.text.passages import Record, plain_name
 
 TABLES = (".parquet", ".arrow")
-LOOKED_AT = 8  # files of a folder, before all are searched for exports
+
+Finder = Callable[[TextIO, str, ReadOptions, Reading], Iterator[Record] | None]  # of a text file's records, by suffix
 
 
 class Kind(Enum):
@@ -27,6 +29,12 @@ class Kind(Enum):
     CHATS = "conversations"  # that cannot be read as plain text
     PROMPTS = "prompts and completions"
     TEXT_AND_CHATS = "conversations beside their text"
+    TURNS = "the turns of conversations"  # that can be read as plain text too
+
+
+class Listing(NamedTuple):
+    records: list[Record]
+    is_arrow: bool
 
 
 def as_paths(data: Any) -> list[Path] | None:
@@ -61,12 +69,45 @@ def _values(column: Any) -> Any:
     return column.values[:].tolist() if is_scalar else itertools.repeat([], column.rows)
 
 
-def in_file(path: Path, options: ReadOptions, reading: Reading, most: int = sys.maxsize) -> Iterator[Record]:
-    found = detect.load(path, options, reading, functools.partial(text.read_records, most))
+def is_arrow(data: Any) -> bool:
+    """Whether the objects in these records may have nulls for the fields of others. `datasets`' Json has none."""
+    if hasattr(data, "iloc"):  # pandas keeps Arrow's lists as arrays
+        return any(isinstance(cell, np.ndarray) for name in data for cell in data[name])
+    return hasattr(data, "to_batches") or (hasattr(data, "features") and "Json(" not in repr(data.features))
+
+
+def in_file(path: Path, options: ReadOptions, reading: Reading, finder: Finder, most: int = sys.maxsize) -> Listing:
+    def first_records(file: TextIO, suffix: str, options: ReadOptions, reading: Reading) -> list[Record] | None:
+        records = finder(file, suffix, options, reading)
+        return None if records is None else list(itertools.islice(records, most))
+
+    found = detect.load(path, options, reading, first_records)
     if not isinstance(found, list | dict):
         raise ValueError("it holds no conversations: no records, and no WhatsApp or Telegram export")
-    records = in_memory(found) if isinstance(found, dict) else found
-    return ((f"{place} of {path}", record) for place, record in records)
+    records = itertools.islice(in_memory(found), most) if isinstance(found, dict) else found
+    return Listing([(f"{place} of {path}", record) for place, record in records], isinstance(found, dict))
+
+
+def in_text(
+    fields: Mapping[str, str], file: TextIO, suffix: str, options: ReadOptions, reading: Reading
+) -> Iterator[Record] | None:
+    """CSV is told by its name, and JSON is whatever parses as that."""
+    if suffix in delimited.DELIMITERS:
+        return delimited.records(file, suffix, options, reading, _header(fields, file, suffix, options))
+    if suffix not in text.JSON and not (text.looks_like_json(file) or json_values.is_json(file)):
+        return None
+    return json_shapes.records(file, reading, fields.values(), of_chats=True)
+
+
+def _header(fields: Mapping[str, str], file: TextIO, suffix: str, options: ReadOptions) -> delimited.Header | None:
+    """Unknown columns are read too, so that the error can say how to map them."""
+    header = delimited.find_header(file, suffix, options, functools.partial(roles.is_layout, fields=fields))
+    if header := header or delimited.likeliest_header(file, suffix):
+        names = [name.strip() for name in header.names]
+        read = {*itertools.chain(*roles.NAMES.values()), *map(plain_name, fields.values())}
+        if twice := [name for name in names if plain_name(name) in read and names.count(name) > 1]:
+            raise ValueError(f"two columns are named {twice[0]!r}; rename one")
+    return header
 
 
 def files_of(given: list[Path], options: ReadOptions, reading: Reading) -> list[Path]:
@@ -81,60 +122,3 @@ def files_of(given: list[Path], options: ReadOptions, reading: Reading) -> list[
                 f"{path} holds chat exports, so {others[: paths.NAMED]} are not read; to read one, pass its path too"
             )
     return found
-
-
-def kind_of(data: Any, options: ReadOptions) -> Kind | None:
-    """By the first record or file. Whatever is wrong with the data is for its reader to say."""
-    with contextlib.suppress(ValueError, TypeError, OSError, LookupError, StopIteration), tentatively(silent=True):
-        if (given := as_paths(data)) is None:
-            return _kind_of_record(next(in_memory(data))[1]) if _may_hold_records(data) else None
-        if not paths.are_paths(data):
-            return None
-        path = given[0]
-        if _is_export(path):
-            return Kind.EXPORT
-        path = paths.shards([path], options, Reading())[0]
-        if path.suffix == ".parquet":
-            import pyarrow.parquet
-
-            return _kind_of_record(next(pyarrow.parquet.ParquetFile(path).iter_batches(1)).to_pylist()[0])
-        if path.suffix not in paths.TOKENS or path.suffix in TABLES:
-            return _kind_of_record(next(in_file(path, ReadOptions(tokenizer=options.tokenizer), Reading(), most=1))[1])
-    return None
-
-
-def is_plain_text(data: Any, options: ReadOptions) -> bool:
-    """Whether each file begins as text or ids do, as WhatsApp's text does, and no zip, picture or Telegram JSON."""
-    with contextlib.suppress(ValueError), tentatively(silent=True):
-        for path in paths.shards(as_paths(data) or [], options, Reading()):
-            if path.suffix not in paths.TOKENS:
-                detect.load(path, options, Reading(), text.check_start)
-        return True
-    return False
-
-
-def _is_export(path: Path) -> bool:
-    if not path.is_dir():
-        return exports.is_export(path)
-    named = (each for each in sorted(path.iterdir()) if each.suffix.lower() in (".txt", ".json", ".zip"))
-    return any(map(exports.is_export, itertools.islice(named, LOOKED_AT)))
-
-
-def _may_hold_records(data: Any) -> bool:
-    """Not a dataset of the user's own, whose items may cost much, or be random."""
-    is_table = any(hasattr(data, name) for name in ("column_names", "iloc"))
-    return is_table or isinstance(data, Mapping) or (isinstance(data, list) and isinstance(data[0], Mapping | list))
-
-
-def _kind_of_record(record: Any) -> Kind | None:
-    if isinstance(record, list):
-        return Kind.CHATS if isinstance(record[0], Mapping) and {"role", "from"} & record[0].keys() else None
-    if not isinstance(record, Mapping) or "input_ids" in record or not layouts.is_layout(record):
-        return None
-    first, *others = record.values()
-    if type(first) is str and not others and not first.lstrip().startswith("["):  # a lone text, and no turns as JSON
-        return None
-    texts = text_columns(record, None)
-    if not texts or not all(isinstance(record[name], str) for name in texts):
-        return Kind.CHATS
-    return Kind.PROMPTS if len(texts) == 2 else Kind.TEXT_AND_CHATS

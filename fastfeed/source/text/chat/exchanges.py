@@ -1,0 +1,101 @@
+"""Records that have a prompt and an answer apart, each as text or as turns."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fastfeed.source.text.chat import cells, parts, turns
+from fastfeed.source.text.chat.account import Reason
+from fastfeed.source.text.chat.conversation import Message
+from fastfeed.source.text.chat.fields import Origin
+from fastfeed.source.text.chat.roles import NAMES, Roles
+from fastfeed.source.text.passages import by_plain_name
+
+UNASKED = Reason("record", "have an answer and no question", is_expected=True)
+READ_AS_TURNS = Reason("record", "have a prompt or an answer that spells turns, and is read so", is_expected=True)
+READ_AS_TEXT = Reason(
+    "record",
+    "have a question or an answer that looks like turns, and is read as the text that it is",
+    "if turns are meant, put them all into `messages`",
+)
+
+
+def messages_of(record: Roles, origin: Origin) -> tuple[list[Message], int]:
+    """And the first of them that may be learnt: a prompt of turns is only context."""
+    is_called_prompt = record.is_named("question") or record.keys(*NAMES["question"])[:1] == record.keys("prompt")[:1]
+    if record.is_named("messages") or not (record.is_named("question") or record.has("question")):
+        question = _prompt_of_turns(record, origin) if record.has("messages") else record.take("input")
+    else:
+        question = record.of("question")
+    question, answer = _unspelt(question, record.of("answer"), is_called_prompt, origin)
+    prompt = _history(record.of("history"), origin) + _question(question, record, origin)
+    first_learnt = len(prompt) if _holds_turns(question) or _holds_turns(answer) else 0
+    if not _holds_turns(answer):
+        said = turns.messages_of([{"role": "assistant", "content": answer}], origin)
+    elif (said := turns.messages_of(answer, origin)) and _repeats(said, prompt):
+        return said, len(prompt) if said[: len(prompt)] == prompt else 0
+    if not prompt and len(said) == 1 and answer is not None:
+        origin.count(UNASKED)
+    return prompt + said, first_learnt
+
+
+def _prompt_of_turns(record: Roles, origin: Origin) -> Any:
+    return cells.parsed(record.of("messages"), f"{origin.place}'s messages")
+
+
+def _repeats(answer: list[Message], prompt: list[Message]) -> bool:
+    """In many pairs, each answer is a whole conversation, which has the prompt again."""
+    spoken = answer[answer[0]["role"] == "system" :]
+    return bool(prompt) and prompt in (answer[: len(prompt)], spoken[: len(prompt)])
+
+
+def _holds_turns(value: Any) -> bool:
+    """As against text, or its parts. What is wrong with the turns is for their reader to say."""
+    first = None if cells.is_missing(value) else cells.as_list(value)[0]
+    if isinstance(first, str):
+        return cells.is_list(value) and turns.spelt_by(first) is not None
+    return isinstance(first, Mapping) and not by_plain_name(first).keys().isdisjoint(turns.SPEAKERS)
+
+
+def _unspelt(question: Any, answer: Any, is_called_prompt: bool, origin: Origin) -> tuple[Any, Any]:
+    """A CSV cell can hold turns only as text. But a model may also be taught to read or to write such text.
+
+    So a string is turns only where the other side bears that out, or where it is a `prompt` that awaits an answer.
+    """
+    asked, said = (turns.spelt_by(each) if isinstance(each, str) else None for each in (question, answer))
+    if not (asked or said):
+        if all(isinstance(each, str) and turns.BEGINS_AS_TURNS.match(each) for each in (question, answer)):
+            origin.count(READ_AS_TEXT)
+        return question, answer
+    is_answered_in_turns = bool(said) or _holds_turns(answer)
+    if asked and (is_answered_in_turns or (is_called_prompt and turns.role_of(asked[-1]) != "assistant")):
+        question = asked
+    if said and (question is None or _holds_turns(question) or question in map(turns.content_of, said[:2])):
+        answer = said
+    is_left = (asked and question is not asked) or (said and answer is not said)
+    origin.count(READ_AS_TEXT if is_left else READ_AS_TURNS)
+    return question, answer
+
+
+def _question(question: Any, record: Roles, origin: Origin) -> list[Message]:
+    if _holds_turns(question):
+        if record.is_named("context") and record.has("context"):
+            origin.count(Reason("record", "have a context beside a prompt of turns, and only the turns are read"))
+        return turns.messages_of(question, origin)
+    texts = [parts.text_of(each, origin) for each in (question, record.of("context"))]
+    text = "\n\n".join(each for each in texts if each.strip())
+    return [{"role": "user", "content": text}] if text else []
+
+
+def _history(history: Any, origin: Origin) -> list[Message]:
+    """Earlier exchanges, as Alpaca's pairs or as turns."""
+    earlier = cells.parsed(history, f"{origin.place}'s history")
+    if cells.is_missing(earlier):
+        return []
+    if _holds_turns(earlier):
+        return turns.messages_of(earlier, origin)
+    if not all(cells.is_list(pair) and len(pair) == 2 for pair in cells.as_list(earlier)):
+        raise ValueError(
+            f"{origin.place}'s history is not a list of [question, answer] pairs; make it one, or remove it"
+        )
+    spoken = (each for pair in earlier for each in zip(("user", "assistant"), pair, strict=True))
+    return [{"role": role, "content": parts.text_of(text, origin)} for role, text in spoken]

@@ -24,7 +24,7 @@ from fastfeed.source.read import language_only
 from fastfeed.source.text.chat.conversation import ChatStats
 from fastfeed.source.text.chat.kinds import kind_of
 from fastfeed.source.text.chat.records import Kind
-from fastfeed.source.values.flat import Tokens, chunks
+from fastfeed.source.values.flat import Numbering, Tokens, chunks
 from fastfeed.source.values.ids import check_ids
 
 LONGEST_CHAT_ROW = 4096  # tokens, unless --seq-len says more
@@ -115,7 +115,8 @@ def with_overflow(data: Data, rule: str | None, seq_len: int) -> Data:
     kept = overflow.apply(tokens, seq_len, rule)
     notice(f"{count}, so --overflow {rule} leaves out {len(tokens.ids) - len(kept.ids):,} tokens")
     edges = kept.boundaries()  # a dropped document is still there, with no token
-    numbering = kept.numbering and kept.numbering._replace(numbers=kept.numbering.numbers[np.diff(edges) > 0])
+    numbers = (kept.numbering or Numbering.plain(len(lengths))).numbers[np.diff(edges) > 0]
+    numbering = Numbering(numbers, np.unique(numbers))
     return data._replace(tokens=replace(kept, offsets=np.unique(edges), numbering=numbering))
 
 

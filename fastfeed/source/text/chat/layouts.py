@@ -42,6 +42,8 @@ def _check_columns(listings: list[Listing], fields: Mapping[str, str]) -> None:
 
 def _conversation(given: Any, fields: Mapping[str, str], origin: Origin) -> Conversation:
     given = _as_mapping(given, origin)
+    if "answer" in fields and not is_layout(given, fields) and turns.is_whole(given.get(fields["answer"])):
+        fields = {"messages" if role == "answer" else role: name for role, name in fields.items()}
     _check(given, fields, origin)
     record = Roles(given, fields, origin)
     has_answer_apart = record.is_named("answer") or record.is_named("question")

@@ -48,9 +48,7 @@ def cure(given: Mapping[Any, Any], pair: Pair, fields: Mapping[str, str]) -> str
     chosen = next((key for key in (pair.chosen, *usual) if key is not None), None)
     if chosen is None:
         return f"name their field, as in {mapping.example({'answer': 'NAME'})}"
-    value = given[chosen]
-    listed = (turns.spelt_by(value) or []) if isinstance(value, str) else value
-    if turns.are_turns(listed) and len(listed) > 1 and not fields.keys() & {"question", "context", "history"}:
+    if turns.is_whole(given[chosen]) and not fields.keys() & {"question", "context", "history"}:
         return f"pass {mapping.example({**fields, 'messages': chosen})}"
     if "question" in fields or not keys.keys().isdisjoint((*NAMES["question"], *NAMES["messages"], "input")):
         return f"pass {mapping.example({**fields, 'answer': chosen})}"

@@ -27,7 +27,7 @@ def is_layout(names: Iterable[Any], fields: Mapping[str, str] | None = None) -> 
     has = {role for role, known in spellings.items() if not plain.isdisjoint(known)}
     if fields and any(role in fields and role not in has for role in ESSENTIAL):
         return False
-    return "messages" in has or {"question", "answer"} <= has or "answer" in (fields or {})
+    return "messages" in has or {"question", "answer"} <= has
 
 
 class Roles(Fields):

@@ -67,6 +67,12 @@ def spelt_by(text: str) -> list[Any] | None:
     return None
 
 
+def is_whole(value: Any) -> bool:
+    """Whether an answer has its prompt in it, as in many preference pairs."""
+    listed = (spelt_by(value) or []) if isinstance(value, str) else value
+    return are_turns(listed) and role_of(listed[0]) != "assistant"
+
+
 def messages_of(turns: Any, origin: Origin) -> list[Message]:
     messages: list[Message] = []
     for turn in _listed(turns, origin):

@@ -1,0 +1,29 @@
+"""Records as the conversations that `chats` makes of them, before any template."""
+
+from unittest import mock
+
+from fastfeed import chats
+from fastfeed.source.options import Reading, ReadOptions
+from fastfeed.source.text.chat import builder
+from tests.support.chat_samples import chat_tokenizer
+
+TOKENIZER = chat_tokenizer()
+
+
+def conversations(data, options=None, **arguments):
+    """And the lines of the account. Its warnings are not given."""
+    reading = Reading()
+    with mock.patch.object(builder, "to_tokens") as to_tokens, mock.patch.object(builder.Account, "warn"):
+        chats(data, TOKENIZER, **arguments).read(options or ReadOptions(), reading)
+    return to_tokens.call_args.args[0], reading.chats.account.lines()
+
+
+def messages(data, **arguments):
+    """Of each conversation, where nothing is left out."""
+    found, lines = conversations(data, **arguments)
+    assert lines == []
+    return [conversation.messages for conversation in found]
+
+
+def learnt(conversation):
+    return [conversation.messages[at]["content"] for at in conversation.learnt()]

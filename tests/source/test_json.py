@@ -61,6 +61,11 @@ def test_a_feed_reads_as_text_the_json_that_it_did_and_points_to_chats(file):
         assert any("pass chats(data, tokenizer)" in str(each.message) for each in said)
 
 
+def test_a_key_that_an_object_has_twice_is_counted(file):
+    [conversation], [said] = conversations(file('\n{"question": "Q1", "answer": "lost",\n"answer": "A1"}'))
+    assert conversation.messages == CHATS[0] and said.startswith("1 object(s) have the key 'answer' twice")
+
+
 def test_what_stands_beside_the_records_is_named(file, decoded):
     found, [said] = conversations(file({"version": "1", "conversations": [{"messages": each} for each in CHATS]}))
     assert [each.messages for each in found] == CHATS and "['version'] beside their records" in said

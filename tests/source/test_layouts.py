@@ -170,6 +170,7 @@ def test_turns_in_the_cells_of_a_csv_are_read_as_turns(tmp_path, spell):
     record = {"prompt": turns("Q0", "A0", "Q"), "completion": [ANSWERED]}
     [conversation], _ = conversations(as_csv(tmp_path / "a.csv", [record], spell))
     assert (conversation.messages, learnt(conversation)) == (turns("Q0", "A0", "Q", "A"), ["A"])
+    assert documents(tmp_path / "a.csv", TOKENIZER, tokenizer=TOKENIZER)[0][1] == ["A<|end|>"]
 
 
 @pytest.mark.parametrize(
@@ -218,6 +219,12 @@ def test_fields_give_each_column_its_role_and_win_over_the_usual_names():
     expected = [*turns("Q\n\nC", system="S"), ANSWERED | {"reasoning_content": "T"}]
     assert messages([record, {"answer": "Q", "question": "A"}], fields=fields) == [expected, QA]
     assert messages([{"prompt": "Q", "gold": "A"}], fields={"answer": "gold"}) == [QA]
+    assert messages([{"gold": QA}], fields={"answer": "gold"}) == [QA]
+
+
+def test_a_field_whose_role_the_layout_has_no_place_for_is_counted():
+    [said] = conversations([{"messages": QA, "doc": "C"}], fields={"context": "doc"})[1]
+    assert "not read: 'doc'" in said
 
 
 @pytest.mark.parametrize(
@@ -288,6 +295,7 @@ PAIRS = [
     {"prompt": "Q", "chosen": QA, "rejected": [ASKED, BAD], "messages": QA},
     {"conversations": [ASKED], "chosen": ANSWERED, "rejected": BAD},
     {"messages": QA, "rejected_response": "B"},
+    {"prompt": "Q", "response": "A", "rejected_response": "B"},
     {"input": {"messages": [ASKED]}, "preferred_output": [ANSWERED], "non_preferred_output": [BAD]},
 ]
 

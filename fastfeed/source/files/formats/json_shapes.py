@@ -1,5 +1,6 @@
 """Find the records in JSON: a record, a list of them, an object around that list, or columns."""
 
+import functools
 import itertools
 from collections.abc import Collection, Iterator
 from typing import Any, TextIO
@@ -8,7 +9,7 @@ from fastfeed.notices import notice
 from fastfeed.source.files.formats import json_values
 from fastfeed.source.options import Reading
 from fastfeed.source.text.chat import roles, turns
-from fastfeed.source.text.chat.account import Reason
+from fastfeed.source.text.chat.account import Account, Reason
 from fastfeed.source.text.passages import Record, by_plain_name, plain_name, text_columns
 
 NAMED = 20  # keys in a message
@@ -16,7 +17,8 @@ NAMED = 20  # keys in a message
 
 def records(file: TextIO, reading: Reading, names: Collection[str], of_chats: bool) -> Iterator[Record]:
     """`names` are fields that the user says a record has. For chats, a list of turns is one record."""
-    values = json_values.values(file)
+    on_repeated = functools.partial(_count_repeated, reading.chats.account) if reading.chats else None
+    values = json_values.values(file, on_repeated)
     for line, value in itertools.islice(values, 1):
         if isinstance(value, list) and not (of_chats and turns.are_turns(value)):
             yield from _items(value)
@@ -32,6 +34,11 @@ def records(file: TextIO, reading: Reading, names: Collection[str], of_chats: bo
             yield from _items(value, f" on line {line}")
         else:
             yield f"line {line}", value
+
+
+def _count_repeated(account: Account, key: str, line: int) -> None:
+    reason = Reason("object", f"have the key {key!r} twice, and only the last is read", "remove one")
+    account.add(reason, f"in the JSON that begins on line {line}")
 
 
 def _items(listed: list[Any], where: str = "") -> Iterator[Record]:

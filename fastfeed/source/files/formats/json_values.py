@@ -1,8 +1,9 @@
 """The values in a file of JSON, a little at a time, however they are spread over its lines."""
 
+import collections
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
 LONGEST_LINE = 1 << 26  # characters
@@ -32,11 +33,28 @@ class _Lines:
         return "".join(lines)
 
 
-def values(file: TextIO) -> Iterator[tuple[int, Any]]:
-    """Each with the line on which it begins. A value that is not whole yet is parsed again with four times the text."""
+class _Objects:
+    """Builds objects as `json` does, and notes the keys of which that loses a value."""
+
+    def __init__(self) -> None:
+        self.repeated: list[str] = []
+
+    def __call__(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        built = dict(pairs)
+        if len(built) < len(pairs):
+            self.repeated += [key for key, count in collections.Counter(key for key, _ in pairs).items() if count > 1]
+        return built
+
+
+def values(file: TextIO, on_repeated: Callable[[str, int], None] | None = None) -> Iterator[tuple[int, Any]]:
+    """Each with the line on which it begins. `on_repeated` gets that line, after a key that an object has twice.
+
+    A value that is not whole yet is parsed again with four times the text, so the cost is linear.
+    """
     lines = _Lines(file)
     lines.is_limited = not _start(file).startswith("[")  # a whole array is often one line
-    decode = json.JSONDecoder().raw_decode
+    objects = _Objects()
+    decode = json.JSONDecoder(object_pairs_hook=objects if on_repeated else None).raw_decode
     text, end, line = "", 0, 1
     while True:
         start = _after_gap(text, end)
@@ -46,6 +64,7 @@ def values(file: TextIO) -> Iterator[tuple[int, Any]]:
             if not text:
                 return
             continue
+        objects.repeated.clear()
         try:
             value, end = decode(text, start)
         except json.JSONDecodeError as error:
@@ -58,6 +77,9 @@ def values(file: TextIO) -> Iterator[tuple[int, Any]]:
             raise ValueError(
                 f"line {line} is nested too deeply, past the limit of {DEEPEST} levels; flatten it"
             ) from None
+        if on_repeated:
+            for key in objects.repeated:
+                on_repeated(key, line)
         yield line, value
         line += text.count("\n", start, end)
         lines.is_limited = True

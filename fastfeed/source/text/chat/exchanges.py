@@ -78,8 +78,6 @@ def _unspelt(question: Any, answer: Any, is_called_prompt: bool, origin: Origin)
 
 def _question(question: Any, record: Roles, origin: Origin) -> list[Message]:
     if _holds_turns(question):
-        if record.is_named("context") and record.has("context"):
-            origin.count(Reason("record", "have a context beside a prompt of turns, and only the turns are read"))
         return turns.messages_of(question, origin)
     texts = [parts.text_of(each, origin) for each in (question, record.of("context"))]
     text = "\n\n".join(each for each in texts if each.strip())

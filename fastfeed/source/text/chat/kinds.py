@@ -23,7 +23,7 @@ UNREADABLE = (ValueError, TypeError, OSError, LookupError, StopIteration, Recurs
 def kind_of(data: Any, options: ReadOptions) -> Kind | None:
     """By the first record or file. Whatever is wrong with the data is for its reader to say.
 
-    Programs rely on what release 67afed9 recognised, so that keeps its kind. What it read as text is never CHATS.
+    Programs rely on what release 67afed9 recognised or read as plain text, so its look comes first.
     """
     given = records.as_paths(data)
     with contextlib.suppress(*UNREADABLE), tentatively(silent=True):
@@ -32,9 +32,12 @@ def kind_of(data: Any, options: ReadOptions) -> Kind | None:
         if given and _is_export(given[0]):
             return Kind.EXPORT
         path = paths.shards(given[:1], options, Reading())[0] if given else None
-        kind = released.kind_of(_first_record(path or data, options, released.in_text))
-        if kind or options.has_released_chats:
+        record = _first_record(path or data, options, released.in_text)
+        kind = released.kind_of(record)
+        if options.has_released_chats:
             return kind
+        if kind:
+            return _kind_of_prompt(record) if kind is Kind.PROMPTS else kind
         record = _first_record(path or data, options, functools.partial(records.in_text, {}))
         is_table = path is None or path.is_dir() or path.suffix in records.TABLES
         kind = _kind_of_record(record, is_table)
@@ -93,7 +96,15 @@ def _kind_of_record(record: Any, is_table: bool) -> Kind | None:
         return Kind.CHATS if preferences.pair_in(worded) and not is_text else None
     if not is_text:
         return Kind.CHATS
-    return Kind.PROMPTS if len(texts) == 2 else Kind.TEXT_AND_CHATS
+    return _kind_of_prompt(record) if len(texts) == 2 else Kind.TEXT_AND_CHATS
+
+
+def _kind_of_prompt(record: Mapping[Any, Any]) -> Kind:
+    """As plain text, half of a preference pair would be learnt, or the source text of turns."""
+    asked, said = (turns.spelt_by(record[name]) for name in text_columns(record, None))
+    if preferences.pair_in(record) or (asked and said):
+        return Kind.CHATS
+    return Kind.TURNS if asked else Kind.PROMPTS
 
 
 def _is_conversation(record: Mapping[Any, Any]) -> bool:

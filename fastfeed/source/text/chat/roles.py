@@ -35,16 +35,23 @@ class Roles(Fields):
 
     def __init__(self, given: Mapping[Any, Any], fields: Mapping[str, str], origin: Origin) -> None:
         super().__init__(given, "record", origin)
+        self._fields = fields
+        # Set aside, so that a column called `answer` can be the question
         self._named = {
             role: self.left.pop(name, None) if name in given else self.take(plain_name(name))
             for role, name in fields.items()
         }
 
     def is_named(self, role: str) -> bool:
-        return role in self._named
+        return role in self._fields
 
     def has(self, role: str) -> bool:
-        return self._named[role] is not None if role in self._named else bool(self.keys(*NAMES[role]))
+        return self._named.get(role) is not None if self.is_named(role) else bool(self.keys(*NAMES[role]))
 
     def of(self, role: str) -> Any:
-        return self._named[role] if role in self._named else self.take(*NAMES[role])
+        """Takes it."""
+        return self._named.pop(role, None) if self.is_named(role) else self.take(*NAMES[role])
+
+    def count_the_rest(self) -> None:
+        self.left |= {self._fields[role]: value for role, value in self._named.items() if value is not None}
+        super().count_the_rest()

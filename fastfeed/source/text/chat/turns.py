@@ -109,6 +109,11 @@ def _listed(given: Any, origin: Origin) -> list[Mapping[Any, Any]]:
 
 def _messages(given: Mapping[Any, Any], origin: Origin) -> tuple[str, list[Message]]:
     """The speaker, and one message, or several if the turn holds results of tools."""
+    # Most turns are only a speaker and a text, and need no accounting.
+    if len(given) == 2 and isinstance(text := given.get("content", given.get("value")), str):
+        speaker = given.get("role", given.get("from"))
+        if isinstance(speaker, str) and speaker in ROLE_OF and speaker not in CALLERS:
+            return speaker, [{"role": ROLE_OF[speaker], "content": text}]
     turn = Fields(given, "turn", origin)
     if not turn.keys(*SPEAKERS) and (speaker := SPEAKER_OF_ITEM.get(str(given.get("type")))):
         return speaker, _joined(ROLE_OF[speaker], parts.parts_of([given], "assistant", origin))

@@ -159,8 +159,7 @@ def test_a_thinking_part_becomes_reasoning(thought):
     "source", ['[{"role": "CEO", "name": "Ann"}]', '[{"content": "milk"}]', json.dumps(QA), json.dumps([ASKED])]
 )
 def test_text_that_looks_like_turns_stays_text(source):
-    records = [{"instruction": "Q", "output": source}, {"instruction": source, "output": "A"}, turns(source, source)]
-    records[0]["instruction"] = "Write JSON"
+    records = [{"instruction": "Write JSON", "output": source}, {"input": source, "output": "A"}, turns(source, source)]
     found, _ = conversations(records)
     assert [each.messages for each in found] == [turns("Write JSON", source), turns(source, "A"), turns(source, source)]
 

@@ -40,9 +40,7 @@ class Account:
         for reason in unexpected[:WARNED]:
             notice(self._line(reason))
         if len(unexpected) > WARNED:
-            notice(
-                f"the chats are changed for {len(unexpected) - WARNED:,} more reasons; see `fastfeed show`"
-            )
+            notice(f"the chats are changed for {len(unexpected) - WARNED:,} more reasons; see `fastfeed show`")
 
     def _line(self, reason: Reason) -> str:
         entry = self._entries[reason]

@@ -8,7 +8,7 @@ from fastfeed.source.text.chat.account import Reason
 from fastfeed.source.text.chat.conversation import Message
 from fastfeed.source.text.chat.fields import Origin
 from fastfeed.source.text.chat.roles import NAMES, Roles
-from fastfeed.source.text.passages import by_plain_name
+from fastfeed.source.text.passages import by_plain_name, plain_name
 
 UNASKED = Reason("record", "have an answer and no question", is_expected=True)
 READ_AS_TURNS = Reason("record", "have a prompt or an answer that spells turns, and is read so", is_expected=True)
@@ -21,7 +21,9 @@ READ_AS_TEXT = Reason(
 
 def messages_of(record: Roles, origin: Origin) -> tuple[list[Message], int]:
     """And the first of them that may be learnt: a prompt of turns is only context."""
-    is_called_prompt = record.is_named("question") or record.keys(*NAMES["question"])[:1] == record.keys("prompt")[:1]
+    is_called_prompt = record.is_named("question") or list(map(plain_name, record.keys(*NAMES["question"]))) == [
+        "prompt"
+    ]
     if record.is_named("messages") or not (record.is_named("question") or record.has("question")):
         question = _prompt_of_turns(record, origin) if record.has("messages") else record.take("input")
     else:
@@ -31,8 +33,10 @@ def messages_of(record: Roles, origin: Origin) -> tuple[list[Message], int]:
     first_learnt = len(prompt) if _holds_turns(question) or _holds_turns(answer) else 0
     if not _holds_turns(answer):
         said = turns.messages_of([{"role": "assistant", "content": answer}], origin)
-    elif (said := turns.messages_of(answer, origin)) and _repeats(said, prompt):
-        return said, len(prompt) if said[: len(prompt)] == prompt else 0
+    else:
+        said = turns.messages_of(answer, origin)
+    if repeated := _repeated(prompt, said):
+        return said, repeated
     if not prompt and len(said) == 1 and answer is not None:
         origin.count(UNASKED)
     return prompt + said, first_learnt
@@ -42,10 +46,12 @@ def _prompt_of_turns(record: Roles, origin: Origin) -> Any:
     return cells.parsed(record.of("messages"), f"{origin.place}'s messages")
 
 
-def _repeats(answer: list[Message], prompt: list[Message]) -> bool:
-    """In many pairs, each answer is a whole conversation, which has the prompt again."""
-    spoken = answer[answer[0]["role"] == "system" :]
-    return bool(prompt) and prompt in (answer[: len(prompt)], spoken[: len(prompt)])
+def _repeated(prompt: list[Message], answer: list[Message]) -> int:
+    """How many of the answer's messages are the prompt again, perhaps after a system turn, as in many pairs."""
+    starts = (0, 1) if answer and answer[0]["role"] == "system" else (0,)
+    return next(
+        (start + len(prompt) for start in starts if prompt and answer[start : start + len(prompt)] == prompt), 0
+    )
 
 
 def _holds_turns(value: Any) -> bool:

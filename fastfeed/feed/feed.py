@@ -199,7 +199,8 @@ class FastFeed:
         saved = State.from_dict(state)
         reread = self._chats and self._chats.under(saved.chat_rules, self._options, self._seed)
         pipeline, chats = reread if reread and reread[0].fingerprint == saved.data else (self._pipeline, self._chats)
-        saved.check_fits(pipeline.fingerprint, self._shuffle, self._revisions)
+        revisions = self._revisions | (chats.revisions_since(saved.chat_rules) if chats else set())
+        saved.check_fits(pipeline.fingerprint, self._shuffle, revisions)
         pipeline = pipeline if saved.seed == self._seed else pipeline.reseeded(saved.seed)
         integer("the state's position", saved.position, 0, pipeline.count)
         if pipeline.mixing:

@@ -13,6 +13,7 @@ from fastfeed.feed.tokens import TokenPipeline
 from fastfeed.notices import tentatively
 from fastfeed.source.compose.mix import Mix
 from fastfeed.source.options import Reading, ReadOptions
+from fastfeed.source.revisions import Revision
 from fastfeed.source.values.flat import Tokens
 
 AS_IT_BEGAN = (
@@ -52,6 +53,10 @@ class ChatSource:
         if reading.chat_checksums == self.checksums:
             return None
         return pipeline, replace(self, rules=rules, checksums=reading.chat_checksums)
+
+    def revisions_since(self, rules: int) -> set[Revision]:
+        """For the error about a state that does not fit, if the cause may be that nothing can be read again."""
+        return {Revision.CHATS} if self.given is None and rules < self.rules else set()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickled feed holds its tokens, and not the records as well."""

@@ -1,6 +1,7 @@
 """Where today's reading of data differs from a release's.
 
-A released run resumes under the rules that it began with. A released feed state is told what changed.
+A released run resumes under the rules that it began with, and so does a feed state of chats.
+Any other released feed state is told what changed.
 """
 
 from enum import Enum
@@ -11,7 +12,7 @@ CURRENT_RULES = 3
 
 
 class Revision(Enum):
-    """Each says what rules 2 do, which rules 1 did not."""
+    """Each says what later rules do, which earlier ones did not."""
 
     PADDING = "padding is now stripped from lists, under by_length, and where only `tokenizer` or `eos_id` names it"
     PACKED_ROWS = "rows that were packed elsewhere are now split into their documents"
@@ -19,3 +20,4 @@ class Revision(Enum):
     SPECIAL_TOKENS = "a beginning- or end-of-text token that the text already has is no longer added again"
     BARE_QUOTES = "quotation marks in a tab-separated file that does not quote are now text"
     LINKS = "a file that a folder reaches twice, through a link, is now read once"
+    CHATS = "chats now have checked masks, and a feed that was pickled cannot read them again the older way"

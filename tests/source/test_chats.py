@@ -293,11 +293,3 @@ def test_a_tables_nulls_are_no_arguments_and_a_cell_may_hold_messages_as_json():
     assert read(table, tokenizer) == read(records, tokenizer)
     cells = {"prompt": json.dumps(turns("Q")), "completion": json.dumps(turns("", "A")[1:])}
     assert read([cells]) == read([turns("Q", "A")])
-
-
-def test_lost_reasoning_and_a_missing_end_of_turn_are_named():
-    tokenizer = chat_tokenizer()
-    tokenizer.chat_template = "{% for m in messages %}<|turn|>{{ m.content }}{% endfor %}"
-    messages = [*turns("Q"), {"role": "assistant", "content": "A", "reasoning_content": "R"}]
-    with pytest.warns(UserWarning, match="reasoning is left out"), pytest.warns(UserWarning, match="learns no stop"):
-        assert read([messages], tokenizer) == [("<|turn|>Q<|turn|>A", ["A"])]

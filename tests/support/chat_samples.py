@@ -28,6 +28,38 @@ TEMPLATES = {
     "{% for c in m.tool_calls or [] %}<call>{{ c.function | tojson }}</call>{% endfor %}<|end|>{% endfor %}",
     "dated": "{{ strftime_now('%d %b %Y') }}{% for m in messages %}<|turn|>{{ m.content }}<|end|>{% endfor %}",
 }
+# Each has a habit of a real family: Mistral, Gemma 4, GLM, DeepSeek-V3, Idefics and Qwen 3.5.
+QUIRKS = {
+    "lists tools before the last question": "{% set last = messages | selectattr('role', 'eq', 'user') | list | last %}"
+    "{% for m in messages %}{% if m.role == 'user' %}{{ tools | tojson if tools and m == last }}<user>{{ m.content }}"
+    "<|turn|>{% elif m.role == 'tool' %}<result>{{ m.content }}<|turn|>"
+    "{% elif m.tool_calls %}<call>{{ m.tool_calls[0].function | tojson }}<|end|>"
+    "{% else %}{{ m.content }}<|end|>{% endif %}{% endfor %}",
+    "closes a call with several tokens": "{% for m in messages %}{% if m.role == 'tool' %}{{ m.content }}</result>"
+    "{% else %}{{ '<|turn|>' + m.role + ':' if loop.first or loop.previtem.role != 'tool' }}"
+    "{% for c in m.tool_calls or [] %}<call>{{ c.function.name }}{{ '{' }}"
+    "{% for k, v in c.function.arguments.items() %}{{ k }}:<quote>{{ v }}<quote>{% endfor %}}</call>{% endfor %}"
+    "{{ '<result>' if m.tool_calls else m.content + '<|end|>' }}{% endif %}{% endfor %}",
+    "ends a turn with the next role": "{% for m in messages %}"
+    "{{ {'user': '<user>', 'tool': '<result>'}.get(m.role, '<|turn|>') }}{{ m.content }}"
+    "{% for c in m.tool_calls or [] %}<call>{{ c.function | tojson }}</call>{% endfor %}{% endfor %}"
+    "{{ '<|turn|>' if add_generation_prompt }}",
+    "wants arguments as text": "{% for m in messages %}<|turn|>{{ m.role }}:{{ m.content }}"
+    "{% for c in m.tool_calls or [] %}<call>{{ c.function.name + ' ' + c.function.arguments }}{% endfor %}<|end|>"
+    "{% endfor %}",
+    "wants content in parts": "{% for m in messages %}<|turn|>{{ m.role }}:"
+    "{% for part in m.content %}{{ part.text }}{% endfor %}<|end|>{% endfor %}",
+    "adds an empty thought": "{% for m in messages %}<|turn|>{{ m.role }}:"
+    "{% if m.role == 'assistant' %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|turn|>assistant:<think>{{ '</think>' if enable_thinking is false }}{% endif %}",
+}
+
+
+def quirky_tokenizer(template):
+    tokenizer = chat_tokenizer()
+    tokenizer.add_tokens(["<user>", "<call>", "</call>", "<quote>", "<result>", "</result>"], special_tokens=True)
+    tokenizer.chat_template = template
+    return tokenizer
 
 
 def chat_tokenizer(template="tags"):

@@ -8,7 +8,8 @@ from fastfeed.cli.train.data import Data
 from fastfeed.cli.train.settings import Settings
 from fastfeed.notices import notice
 from fastfeed.source.compose import partition
-from fastfeed.source.values.flat import Tokens
+from fastfeed.source.revisions import SECOND_RULES
+from fastfeed.source.values.flat import Numbering, Tokens
 
 HELD_OUT_SHARE = 0.05
 SEED = 0  # not --seed, so that runs with different seeds can be compared
@@ -19,6 +20,9 @@ def split(data: Data, settings: Settings) -> tuple[Tokens, Tokens]:
     """`fastfeed.split`, by whole documents or conversations unless those are too long for a quick validation."""
     assert settings.most_held_out is not None
     tokens = data.tokens
+    if data.chats and tokens.numbering and settings.rules > SECOND_RULES:  # only those that fit a row
+        numbers = tokens.numbering.numbers
+        tokens = replace(tokens, numbering=Numbering(numbers, np.unique(numbers)))
     size = len(tokens.ids)
     row = settings.seq_len + 1
     units = len(tokens.numbering.units) if tokens.numbering else len(tokens.boundaries()) - 1

@@ -5,7 +5,9 @@ import tracemalloc
 import pytest
 
 from bench.machine import sized
+from fastfeed.source.options import ReadOptions
 from fastfeed.source.text.chat import exports
+from fastfeed.source.text.chat.account import Account
 from tests.support.chat_samples import made_up_export
 
 MESSAGES = sized(1_000_000, 1000)
@@ -19,7 +21,9 @@ def test_parsing(measure, tmp_path, name, count):
         file.writelines(made_up_export(count))
 
     def parse():
-        return list(exports.conversations(exports.read(tmp_path / "chat.txt"), "B", 4.0))
+        options, account = ReadOptions(), Account()
+        chats = exports.read(tmp_path / "chat.txt", options, account)
+        return list(exports.conversations(chats, "B", 4.0, options, account))
 
     def peak():
         tracemalloc.start()

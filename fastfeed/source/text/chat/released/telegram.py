@@ -1,11 +1,11 @@
-"""Telegram's result.json, of one chat or of a whole account."""
+"""Telegram's result.json, as release 67afed9 read it."""
 
 import datetime
 import json
 import re
 from typing import Any, TextIO
 
-from fastfeed.source.text.chat.whatsapp import ExportedMessage
+from fastfeed.source.text.chat.exports.messages import ExportedMessage
 
 SIGNS = re.compile(r'"type"\s*:\s*"(message|service)"|"(personal_information|chats)"\s*:\s*\{')
 

@@ -1,7 +1,4 @@
-"""What WhatsApp writes in place of a picture, a call or a deleted message.
-
-iOS marks all of it with U+200E. Android only translates it, so for that there are words in the common languages.
-"""
+"""What release 67afed9 took for WhatsApp's placeholders."""
 
 import re
 

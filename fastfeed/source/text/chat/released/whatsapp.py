@@ -1,8 +1,4 @@
-"""WhatsApp's exports, from Android and iOS. A line with no header goes on with the message before it.
-
-25/12/24, 18:05 - A: ciao
-[12/25/24, 6:05:09 PM] A: hi
-"""
+"""WhatsApp's exports, as release 67afed9 read them."""
 
 import datetime
 import itertools
@@ -10,7 +6,8 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from fastfeed.source.text.chat.placeholders import LEFT_TO_RIGHT, without_placeholders
+from fastfeed.source.text.chat.exports.messages import ExportedMessage
+from fastfeed.source.text.chat.released.placeholders import LEFT_TO_RIGHT, without_placeholders
 
 HEADER = re.compile(
     r"[\u200e\u200f\ufeff]*(?P<bracket>\[)?"
@@ -28,14 +25,6 @@ LOOKED_AT = 50  # lines
 LONGEST_PASTE = 20  # messages
 HOURS_OUT_OF_ORDER = 2  # more than a change of the clocks
 DAY = 86_400
-
-
-class ExportedMessage(NamedTuple):
-    """One message of an export. The text is empty where it was only a picture or the like."""
-
-    seconds: float
-    speaker: str
-    text: str
 
 
 class _Entry(NamedTuple):

@@ -115,6 +115,7 @@ def test_an_ios_caption_stays_whole(read, text, kept):
         ("Android", "<Без медиафайлов>", "1 line(s) stand for media"),
         ("Android", "bill.pdf (Datei angehängt)\nbill.pdf", "2 line(s) stand for media"),
         ("Android", "Se eliminó este mensaje.", "1 line(s) stand for deleted"),
+        ("Android", "<Media omitted> ", "1 line(s) stand for media"),
         ("Android", "Missed video call", "1 line(s) stand for calls"),
         ("Android", "location: https://maps.google.com/?q=45.1,9.2", "1 line(s) stand for locations"),
         ("Android", "POLL:\nwhen?\nOPTION: now (1 vote)\nOPTION: later (0 votes)", "4 line(s) belong to polls"),
@@ -270,6 +271,7 @@ ANDROID = {
     "IMG-20241225-WA0001.jpg (file attached)\na\nb": "a\nb",
     "a\nb <This message was edited>": "a\nb",
     "a\n\n": "a",
+    "a <This message was edited> \n ": "a",
 }
 IOS = {
     **TYPED,

@@ -14,7 +14,7 @@ QUOTATIONS = (
     (re.compile(r"\s['‘][^'’]*$"), re.compile(r"['’](?!\w)")),
 )
 LOOKED_AT = 50  # entries of a speaker, which spares most chats a second pass
-LONGEST_QUOTATION = 200  # characters; a group's name has at most 100
+LONGEST_NAME = 200  # characters of a group or a person that a notice names
 
 
 def name_speakers(entries: list[Entry]) -> None:
@@ -59,14 +59,14 @@ def _lengthen_names(spoken: list[Entry]) -> None:
 def _quotes_a_colon(speaker: str, spoken: list[Entry]) -> bool:
     """As the notice `A changed the subject to "Re: dinner"` does."""
     return any(
-        opening.search(speaker[-LONGEST_QUOTATION:]) and all(closing.search(_text(entry)) for entry in spoken)
+        opening.search(speaker[-LONGEST_NAME:]) and all(closing.search(_text(entry)) for entry in spoken)
         for opening, closing in QUOTATIONS
     )
 
 
 def _mentions_a_name(speaker: str, spoken: list[Entry], with_colons: dict[str, tuple[str, ...]]) -> bool:
     """As the notice "A added Work: Joe" does."""
-    return any(
-        speaker.endswith(f" {first}") and all(_text(entry).startswith(rests) for entry in spoken)
-        for first, rests in with_colons.items()
-    )
+    words = speaker[-LONGEST_NAME:].split(" ")
+    endings = (" ".join(words[at:]) for at in range(1, len(words)))
+    rests = tuple(rest for ending in endings for rest in with_colons.get(ending, ()))
+    return all(_text(entry).startswith(rests) for entry in spoken)

@@ -70,6 +70,6 @@ IOS_NOTICE = (
     "security code|codice di sicurezza|código de segur|code de sécurité|sicherheitsnummer|"
     "disappearing messages|messaggi effimeri|mensajes temporales|messages éphémères|selbstlöschende nachrichten|"
     "(created|changed|deleted) (the |this )?(group|subject|settings)|changed their phone number|pinned a message|"
-    r"joined using .* link|is a contact\.?$|(now|no longer) an admin|^you (un)?blocked this"
+    r"joined using .{1,40} link|is a contact\.?$|(now|no longer) an admin|^you (un)?blocked this"
 )
 IOS_MEMBERSHIP = "(added|removed) .+|left|was added"  # after the name of whoever did it

@@ -20,18 +20,18 @@ WHOLE = {
     "poll": (phrases.POLL, reasons.POLL),
 }
 WHOLE_MESSAGE = re.compile(f"(?:{'|'.join(f'(?P<{name}>{phrase})' for name, (phrase, _) in WHOLE.items())})[.。]?")
-EDITED = re.compile(rf" ?[{MARKS}]?<(?:{phrases.EDITED})[.。]?>\Z", re.IGNORECASE)
+EDITED = re.compile(rf" ?[{MARKS}]?<(?:{phrases.EDITED})[.。]?> *\Z", re.IGNORECASE)
 MEDIA = re.compile(rf"< ?(?:{phrases.MEDIA}) ?>", re.IGNORECASE)
 ATTACHMENT = re.compile(rf"(.+)\.\w{{1,8}} ?\((?:{phrases.ATTACHED})\)", re.IGNORECASE)
 OWN_ATTACHMENT = re.compile(r"([A-Z]{3}-\d{8}-WA\d+)\.\w* ?\([^()]+\)")  # WhatsApp's name tells it in any language
 
-IOS_EDITED = re.compile(rf" ?{LEFT_TO_RIGHT}<[^<>:\n]+>\Z")
+IOS_EDITED = re.compile(rf" ?{LEFT_TO_RIGHT}<[^<>:\n]+> *\Z")
 IOS_MEDIA = re.compile(rf"^<[^<>]+>$|{phrases.IOS_MEDIA}", re.IGNORECASE)
 IOS_DOCUMENT = re.compile(phrases.IOS_DOCUMENT, re.IGNORECASE)
 IOS_CALL = re.compile(f"{phrases.IOS_CALL}|^(?:{phrases.MISSED_CALL})", re.IGNORECASE)
 IOS_NOTICE = re.compile(phrases.IOS_NOTICE, re.IGNORECASE)
 IOS_MEMBERSHIP = re.compile(phrases.IOS_MEMBERSHIP)
-FILE_NAME = re.compile(r"(.+\.\w{1,8})( • .*)?")
+FILE_NAME = re.compile(r"(.{1,255}\.\w{1,8})( • .{1,60})?")
 
 
 class Written(NamedTuple):
@@ -46,8 +46,9 @@ def without_edit_mark(text: str, is_from_ios: bool) -> str:
 
 def on_android(text: str) -> Written | None:
     """None if all of it is the person's."""
-    bare = text.lstrip(MARKS)
+    bare = text.lstrip(MARKS).rstrip(" ")
     first, _, caption = bare.partition("\n")
+    first = first.rstrip(" ")
     if first.endswith(">") and MEDIA.fullmatch(first):
         return Written(caption, reasons.MEDIA)
     if first.endswith(")") and (file := ATTACHMENT.fullmatch(first) or OWN_ATTACHMENT.fullmatch(first)):
@@ -63,14 +64,14 @@ def on_ios(text: str, speaker: str, has_media: bool, is_from_chat: bool) -> Writ
     """`has_media` is for a header with the mark before it, and `is_from_chat` for the chat's name as the speaker."""
     if LEFT_TO_RIGHT not in text:
         return None
-    bare = text.replace(LEFT_TO_RIGHT, "")
+    bare = text.replace(LEFT_TO_RIGHT, "").rstrip(" ")
     is_marked = text.startswith(LEFT_TO_RIGHT)
     if is_marked and (reason := _of_whole_message(bare) or _of_notice(bare, speaker)):
         return Written("", reason)
 
     before, _, marked = text.rpartition(LEFT_TO_RIGHT)
     placeholder, line_break, after = marked.partition("\n")
-    is_known = bool(IOS_MEDIA.search(placeholder))
+    is_known = bool(IOS_MEDIA.search(placeholder.rstrip(" ")))
     if is_known or has_media:
         caption = "" if _is_file_name(before.strip(), placeholder) else before.rstrip(f" \n{LEFT_TO_RIGHT}")
         if not caption:

@@ -79,11 +79,13 @@ def _count_notice(entry: Entry, count: Count) -> None:
 
 def _written(entry: Entry, speaker: str, is_from_chat: bool, count: Count) -> str:
     """What the speaker wrote. Each of the entry's lines is in it, or is counted."""
-    text = "\n".join(entry.lines)[entry.start :].rstrip("\n")
-    if len(entry.lines) > 1:
-        count(reasons.BLANK, entry.number + text.count("\n") + 1, len(entry.lines) - text.count("\n") - 1)
+    end = len(entry.lines)
+    while not entry.lines[end - 1].strip():
+        end -= 1
+        count(reasons.BLANK, entry.number + end, 1)
+    text = "\n".join(entry.lines[:end])[entry.start :]
     is_from_ios = entry.is_from_ios
-    if text.endswith(">") and (unmarked := placeholders.without_edit_mark(text, is_from_ios)) not in (text, ""):
+    if ">" in text and (unmarked := placeholders.without_edit_mark(text, is_from_ios)) not in (text, ""):
         count(reasons.EDITED, entry.number, 1)
         text = unmarked
 
@@ -97,7 +99,7 @@ def _written(entry: Entry, speaker: str, is_from_chat: bool, count: Count) -> st
         written = placeholders.Written("", reasons.BLANK)
 
     kept = written.text if written.text.strip() else ""
-    count(written.reason, entry.number, text.count("\n") + 1 - (kept.count("\n") + 1 if kept else 0))
+    count(written.reason, entry.number, end - (kept.count("\n") + 1 if kept else 0))
     if written.remark:
         count(written.remark, entry.number, 1)
     return kept

@@ -20,7 +20,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 PadId = Annotated[int | None, Option(help="The id that pads the rows of a token file.")]
 TokenDtype = Annotated[str | None, Option(help="The width of a headerless token file, such as uint32.")]
 TextColumn = Annotated[str | None, Option(help="The field or column that holds the text.  [default: text]")]
-Me = Annotated[str | None, Option(help="In a chat export, the speaker whose answers are learnt.")]
+Me = Annotated[str | None, Option(help="In a chat export, the name or Telegram id whose answers are learnt.")]
 Plain = Annotated[bool | None, Option("--plain", help="Read chat exports and prompts as plain text.")]
 System = Annotated[str | None, Option(metavar="TEXT", help="The system prompt of every conversation.")]
 Fields = Annotated[

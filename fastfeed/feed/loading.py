@@ -17,8 +17,8 @@ from fastfeed.source.revisions import Revision
 from fastfeed.source.values.flat import Tokens
 
 AS_IT_BEGAN = (
-    "the run began with a release that read these chats otherwise, and goes on with that release's tokens and masks; "
-    "for the corrected ones, start a new run from its model"
+    "the run began with a release that read these chats otherwise, so the feed goes on with that release's tokens and "
+    "masks; for the corrected ones, start a new run from its model"
 )
 
 

@@ -48,6 +48,7 @@ def account_of(records, template, **options):
         ("wants content in parts", [Q, A], ["No.<|end|>"]),
         ("adds an empty thought", [Q, A], ["No.<|end|>"]),
         ("adds an empty thought", [Q, A | {"reasoning_content": "Hm."}], ["Hm.</think>No.<|end|>"]),
+        ("adds an empty thought", [Q, A | {"thinking": "Hm."}], ["Hm.</think>No.<|end|>"]),
     ],
 )
 def test_an_answer_is_learnt_from_its_prompt_through_its_stop(template, messages, learnt):
@@ -128,7 +129,6 @@ def test_generation_marks_that_disagree_are_named():
         (TEMPLATES["tags"], turns("Q", " ", "Q", "A"), "are empty"),
         (TEMPLATES["forgets earlier thoughts"], turns("Q", "<think>T</think>A", "Q", "A"), "from earlier turns"),
         (TEMPLATES["no control tokens"], [Q, A], "learns no stop"),
-        ("adds an empty thought", [Q, A | {"thinking": "Hm."}], "from the field `reasoning_content`"),
         ("ends a turn with the next role", [Q, A], "get <user> after their last answer"),
         ("lists tools before the last question", [Q, calling(1, text="Wait.")], "1 assistant turn(s) have text that"),
         (each_turn("{{ m.content if m.role != 'system' }}<|end|>"), [Q, said("system", "S"), A], "1 system turn(s)"),
@@ -145,7 +145,7 @@ def test_a_field_that_the_template_shows_is_not_counted():
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("printed", ["| tojson", "| tojson(ensure_ascii=True)", "| string"])
 def test_a_typed_control_token_is_text_in_keys_arguments_and_tools(printed):
-    body = f"{{{{ m.content }}}}{{{{ m.tool_calls[0].function.arguments.items() | list {printed} if m.tool_calls }}}}"
+    body = f"{{{{ m.content }}}}{{{{ m.tool_calls[0].function {printed} if m.tool_calls }}}}"
     tokenizer = quirky_tokenizer(f"{{{{ tools {printed} if tools }}}}" + each_turn(body + "<|end|>"))
     call = said("assistant", "", tool_calls=[{"name": "f", "arguments": {"<|end|>": ["<|turn|>"]}}])
     tools = [{"name": "f", "description": "<|end|>", "parameters": {"<|turn|>": 1}}]

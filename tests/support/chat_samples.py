@@ -50,7 +50,8 @@ QUIRKS = {
     "wants content in parts": "{% for m in messages %}<|turn|>{{ m.role }}:"
     "{% for part in m.content %}{{ part.text }}{% endfor %}<|end|>{% endfor %}",
     "adds an empty thought": "{% for m in messages %}<|turn|>{{ m.role }}:"
-    "{% if m.role == 'assistant' %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}<|end|>{% endfor %}"
+    "{% if m.role == 'assistant' %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+    "{{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|turn|>assistant:<think>{{ '</think>' if enable_thinking is false }}{% endif %}",
 }
 

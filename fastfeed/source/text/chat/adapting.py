@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from fastfeed.source.text.chat.abilities import Abilities
 from fastfeed.source.text.chat.account import Account, Reason
-from fastfeed.source.text.chat.conversation import Conversation, Message
+from fastfeed.source.text.chat.conversation import REASONING, Conversation, Message
 from fastfeed.source.text.chat.trials import call_id, said
 
 
@@ -32,6 +32,7 @@ def adapted(conversation: Conversation, can: Abilities, account: Account) -> Con
     for message in messages[: conversation.first_learnt]:
         if message["role"] == "assistant":
             message["weight"] = 0
+    _rename_reasoning(messages, can)
     changes = []
     if tools and not can.tools:
         changes.append(NO_TOOLS)
@@ -42,6 +43,15 @@ def adapted(conversation: Conversation, can: Abilities, account: Account) -> Con
     for reason in dict.fromkeys(changes):
         account.add(reason, conversation.place)
     return conversation._replace(messages=messages, tools=tools, first_learnt=0)
+
+
+def _rename_reasoning(messages: list[Message], can: Abilities) -> None:
+    """To the field that the template reads, as later versions of transformers do by themselves."""
+    read = [field for field in can.reasoning if field in REASONING]
+    unread = [field for field in REASONING if field not in read]
+    for message, field in itertools.product(messages, unread if read else []):
+        if message["role"] == "assistant" and message.get(field) and not any(map(message.get, read)):
+            message[read[0]] = message.pop(field)
 
 
 def _with_beginning(messages: list[Message], can: Abilities, changes: list[Reason]) -> list[Message]:

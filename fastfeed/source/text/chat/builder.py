@@ -36,8 +36,8 @@ def chats(
     """Conversations as documents in the tokenizer's chat template, of which only the answers are learnt.
 
     `data` is records, a table, or paths to those or to WhatsApp and Telegram exports. In an export, `me` is the
-    speaker whose answers are learnt, and `gap_hours` of silence end a conversation. A conversation that is longer than
-    the feed's rows is cut between turns. A tokenizer that has no chat template is given a plain one.
+    name or Telegram id of the speaker whose answers are learnt, and `gap_hours` of silence end a conversation. One
+    that is longer than the feed's rows is cut between turns. A tokenizer with no chat template is given a plain one.
 
     `system` is the system prompt of every conversation, in place of its own and of the template's. `fields` says which
     column has which role, as in `{"question": "problem", "answer": "solution"}`.
@@ -107,7 +107,7 @@ class Chats(Description):
         exported: list[exports.Chat] = []
         for path in records.files_of(self.data, options, reading):
             try:
-                if exports.is_export(path):
+                if exports.is_export(path, options):
                     exported += exports.read(path, options, account)
                 else:
                     listings.append(records.in_file(path, options, reading, finder))

@@ -29,7 +29,7 @@ def kind_of(data: Any, options: ReadOptions) -> Kind | None:
     with contextlib.suppress(*UNREADABLE), tentatively(silent=True):
         if given and not paths.are_paths(data):
             return None
-        if given and _is_export(given[0]):
+        if given and _is_export(given[0], options):
             return Kind.EXPORT
         path = paths.shards(given[:1], options, Reading())[0] if given else None
         record = _first_record(path or data, options, released.in_text)
@@ -55,11 +55,11 @@ def is_plain_text(data: Any, options: ReadOptions) -> bool:
     return False
 
 
-def _is_export(path: Path) -> bool:
+def _is_export(path: Path, options: ReadOptions) -> bool:
     if not path.is_dir():
-        return exports.is_export(path)
+        return exports.is_export(path, options)
     named = (each for each in sorted(path.iterdir()) if each.suffix.lower() in (".txt", ".json", ".zip"))
-    return any(map(exports.is_export, itertools.islice(named, LOOKED_AT)))
+    return any(exports.is_export(each, options) for each in itertools.islice(named, LOOKED_AT))
 
 
 def _first_record(data: Any, options: ReadOptions, finder: records.Finder) -> Any:

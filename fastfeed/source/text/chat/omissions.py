@@ -16,6 +16,7 @@ EMPTY = Reason("answer", "are empty, and are not learnt", is_expected=True)
 EARLIER_REASONING = Reason(
     "answer", "lose their reasoning, since the chat template drops it from earlier turns", is_expected=True
 )
+LOST_REASONING = Reason("answer", "reason first, and their reasoning is left out by the model's chat template")
 LOST_ARGUMENT = Reason("tool call", "have an argument that the model's chat template leaves out")
 OTHER_MARKS = Reason(
     "conversation",
@@ -29,12 +30,6 @@ class Omissions:
         self._template = template
         self._account = account
         self._is_read: dict[tuple[str, str, str], bool] = {}  # by the template's source, the role and the field
-        fields = [f"`{field}`" for field in template.can.reasoning if field != "content"]
-        self._lost_reasoning = Reason(
-            "answer",
-            "reason first, and their reasoning is left out by the model's chat template",
-            f"it reads reasoning from the field {' or '.join(fields)}" if fields else "",
-        )
 
     def count(self, conversation: Conversation, layout: Layout) -> None:
         self._count_text(conversation, layout)
@@ -61,7 +56,7 @@ class Omissions:
             if turn == TOOLS:
                 reason = Reason("conversation", "have a tool's description that the model's chat template leaves out")
             elif part is Part.REASONING and turn not in with_reasoning:
-                reason = self._lost_reasoning if turn == last else EARLIER_REASONING
+                reason = LOST_REASONING if turn == last else EARLIER_REASONING
             elif part is Part.TEXT and messages[turn]["content"]:
                 reason = Reason(f"{messages[turn]['role']} turn", "have text that the model's chat template leaves out")
             elif part is Part.ARGUMENT:

@@ -114,7 +114,7 @@ def files_of(given: list[Path], options: ReadOptions, reading: Reading) -> list[
     """Of a folder with exports, only those are read: the rest is their media."""
     found = []
     for path in given:
-        exported = exports.in_folder(path) if path.is_dir() else []
+        exported = exports.in_folder(path, options) if path.is_dir() else []
         found += exported or paths.shards([path], options, reading)
         beside = sorted(set(path.iterdir()) - set(exported)) if exported else []
         if others := [other.name for other in beside if other.suffix.lower() in (*paths.TEXT, *TABLES, ".zip")]:

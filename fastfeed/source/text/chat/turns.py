@@ -8,7 +8,7 @@ from typing import Any
 
 from fastfeed.source.text.chat import calls, cells, marks, parts
 from fastfeed.source.text.chat.account import Reason
-from fastfeed.source.text.chat.conversation import Message
+from fastfeed.source.text.chat.conversation import REASONING, Message
 from fastfeed.source.text.chat.fields import Fields, Origin
 from fastfeed.source.text.chat.parts import Part
 from fastfeed.source.text.passages import by_plain_name, plain_name
@@ -24,7 +24,6 @@ ROLE_OF = {name: role for role, names in ROLES.items() for name in names}
 SPEAKERS = ("role", "from")
 CONTENTS = ("content", "value", "parts")
 CALLS = ("tool_calls", "toolcalls", "function_calls", "function_call", "tool_call")
-REASONING = ("reasoning_content", "thinking", "reasoning")
 # In OpenAI's Responses API, a call, its result and reasoning are items of their own, with a type and no role.
 SPEAKER_OF_ITEM = {"function_call": "function_call", "function_call_output": "tool", "reasoning": "assistant"}
 BEGINS_AS_TURNS = re.compile(r"""\s*\[?\s*\{\s*["'](role|from|content|value)["']\s*:""", re.IGNORECASE)

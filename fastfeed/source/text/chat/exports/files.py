@@ -19,7 +19,6 @@ from fastfeed.source.text.chat.released import exports as released_apps
 
 LARGEST_TEXT = 256 << 20  # bytes that are unpacked from a zip: some four million messages
 ZIP_MAGIC = b"PK\x03\x04"
-DEFAULT_OPTIONS = ReadOptions()
 
 
 def _reader(options: ReadOptions) -> ModuleType:
@@ -27,7 +26,7 @@ def _reader(options: ReadOptions) -> ModuleType:
     return released_apps if options.has_released_chats else apps
 
 
-def is_export(path: Path, options: ReadOptions = DEFAULT_OPTIONS) -> bool:
+def is_export(path: Path, options: ReadOptions) -> bool:
     if not path.is_file():
         return False
     if not _is_zip(path):
@@ -38,7 +37,7 @@ def is_export(path: Path, options: ReadOptions = DEFAULT_OPTIONS) -> bool:
     return False
 
 
-def in_folder(folder: Path, options: ReadOptions = DEFAULT_OPTIONS) -> list[Path]:
+def in_folder(folder: Path, options: ReadOptions) -> list[Path]:
     """The exports in it and below it, without their media."""
     named = [path for path in sorted(folder.rglob("*")) if path.suffix.lower() in (".txt", ".json", ".zip")]
     return [path for path in named if not path.name.startswith(".") and is_export(path, options)]

@@ -16,7 +16,7 @@ from fastfeed.cli.run.formats import ADDED_SETTINGS
 from fastfeed.cli.train import held_out, session
 from fastfeed.cli.train.model import load_model, save_memory
 from fastfeed.source.text.chat.conversation import Conversation
-from tests.support.chat_samples import chat_tokenizer, made_up_export, turns
+from tests.support.chat_samples import QUIRKS, chat_tokenizer, made_up_export, turns
 from tests.support.oracles import error, tiny_gpt2, tiny_llama
 from tests.support.runs import as_version, checkpoint, interrupt_at
 
@@ -200,3 +200,27 @@ def test_the_history_stays_within_the_context_and_keeps_its_system_prompt(folder
     (folder / "gpt2").rename("run")
     status, out, err = talk("x" * 500 + "\nhi\n" * 9, "--max-tokens", 5, "--system", "S")
     assert status == 0 and out.endswith("\n") and "send a shorter one" in err and "has no chat template" in err
+
+
+@pytest.mark.parametrize(("reasoning", "opening"), [({}, "<think></think>"), ({"reasoning_content": "Hm"}, "<think>")])
+def test_chat_prompts_with_the_runs_system_prompt_and_thinks_only_if_the_run_did(
+    folder, train, talk, monkeypatch, reasoning, opening
+):
+    tokenizer = chat_tokenizer()
+    tokenizer.chat_template = QUIRKS["adds an empty thought"]
+    tokenizer.save_pretrained("llama")
+    records = [[*turns(f"Q{n}"), {"role": "assistant", "content": "Yes.", **reasoning}] for n in range(20)]
+    (folder / "data.json").write_text(json.dumps(records))
+    assert train("data.json", "--steps", 1, "--system", "Be B.")[0] == 0
+    prompt, prompts = replies.Replier.prompt, []
+    monkeypatch.setattr(replies.Replier, "prompt", lambda *given: prompts.append(prompt(*given)) or prompts[-1])
+    assert talk("Hi\n", "--max-tokens", 1)[0] == talk("Hi\n", "--max-tokens", 1, "--system", "Be C.")[0] == 0
+    expected = "<|turn|>system:Be {}.<|end|><|turn|>user:Hi<|end|><|turn|>assistant:" + opening
+    assert [tokenizer.decode(ids) for ids in prompts] == [expected.format("B"), expected.format("C")]
+
+
+def test_conversations_that_fit_no_row_are_not_what_is_held_out(folder, train):
+    records = [turns("Q", "Yes." * (1 if n in (17, 31) else 50)) for n in range(40)]
+    (folder / "data.json").write_text(json.dumps(records))
+    status, _, err = train("data.json", "--steps", 1, "--seq-len", 64)
+    assert status == 0 and "38 answer(s) do not fit" in err

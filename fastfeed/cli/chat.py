@@ -37,8 +37,8 @@ class Replier:
         model: PreTrainedModel,
         tokenizer: Any,
         max_tokens: int,
-        reasoning: bool | None,
         temperature: float = TEMPERATURE,
+        reasoning: bool | None = None,
     ) -> None:
         """`reasoning` is whether the answers that the model learnt reason first, if that is known."""
         self._reasoning = reasoning
@@ -108,7 +108,7 @@ def sample(model: PreTrainedModel, tokenizer: Any, held_out: Conversation) -> st
     answer = held_out.messages[at]
     reasons = "</think>" in answer["content"] or any(map(answer.get, REASONING))
     try:
-        reply = Replier(model, tokenizer, SAMPLE_TOKENS, reasons).reply(
+        reply = Replier(model, tokenizer, SAMPLE_TOKENS, reasoning=reasons).reply(
             held_out._replace(messages=held_out.messages[:at])
         )
     except (PromptTooLong, WrongMask) as error:
@@ -129,7 +129,7 @@ def chat(name: str, device_name: str | None, system: str | None, max_tokens: int
         notice(f"{name} has no chat template, so it was not trained on conversations, and may not answer like one")
     settings = _settings_of(name)
     model = _as_trained(name, settings, device)
-    replier = Replier(model, tokenizer, max_tokens, settings.reasoning if settings else None, temperature)
+    replier = Replier(model, tokenizer, max_tokens, temperature, settings.reasoning if settings else None)
     if system is None and settings:
         system = settings.system
     history: list[Message] = [] if system is None else [{"role": "system", "content": system}]
@@ -150,7 +150,7 @@ def _settings_of(name: str) -> Settings | None:
     try:
         return formats.read_settings(path) if path.is_file() else None
     except formats.DamagedError as error:
-        notice(f"{path} is damaged ({error}), so the model is used as if trained without --system and --4bit")
+        notice(f"{path} is damaged ({error}), so the model is used as if trained without --4bit and --system")
         return None
 
 

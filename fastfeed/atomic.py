@@ -67,6 +67,36 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
+def replacing_folder(path: Path) -> Iterator[Path]:
+    """Yields an empty folder. It takes the place of `path`, and of all in it, only if the block ends without an error.
+
+    A folder cannot be renamed over another, so the old one steps aside first. After a kill between the two renames,
+    the next call puts it back.
+    """
+    partial, aside = _partial(path), _partial(path, ".old")
+
+    def tidy() -> None:
+        if aside.exists() and not path.exists():
+            aside.rename(path)
+        remove(aside)
+        remove(partial)
+
+    with locked(_partial(path, ".lock"), path):
+        try:
+            tidy()
+            partial.mkdir()
+            if path.exists():
+                shutil.copymode(path, partial)  # a private folder stays private
+            yield partial
+            _flush_all(partial)
+            if path.exists():
+                path.rename(aside)
+            partial.rename(path)
+        finally:
+            tidy()
+
+
+@contextlib.contextmanager
 def updating(folder: Path, obsolete: Iterable[Path] = ()) -> Iterator[Path]:
     """Yields an empty folder. If the block ends without an error, its files replace `obsolete` and their namesakes.
 
@@ -78,9 +108,7 @@ def updating(folder: Path, obsolete: Iterable[Path] = ()) -> Iterator[Path]:
         for path in obsolete:
             (staged / OBSOLETE / path.name).touch()
         yield staged
-        for path in staged.rglob("*"):
-            if path.is_file():
-                _flush(path)
+        _flush_all(staged)
         staged.rename(folder / COMMITTED)
     finally:
         remove(staged)
@@ -116,3 +144,9 @@ def _partial(path: Path, suffix: str = "") -> Path:
 def _flush(path: Path) -> None:
     with path.open("rb+") as file:
         os.fsync(file.fileno())
+
+
+def _flush_all(folder: Path) -> None:
+    for path in folder.rglob("*"):
+        if path.is_file():
+            _flush(path)

@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
+from transformers import GenerationConfig
+
 from fastfeed import atomic
-from fastfeed.cli.run import formats
+from fastfeed.cli.run import base, formats
 from fastfeed.cli.train import report
 from fastfeed.cli.train.distributed import Ranks
-from fastfeed.cli.train.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from fastfeed.cli.train.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, GENERATION_CONFIG
 from fastfeed.cli.train.settings import History, Settings
 
 SETTINGS = "run.json"
@@ -26,7 +28,7 @@ SHARDS = ("model-?????-of-?????.safetensors", "pytorch_model-?????-of-?????.bin"
 # What --overwrite replaces: a run's own files, and all that from_pretrained would read along with the new ones.
 REPLACED = (
     *(SETTINGS, CHECKPOINT, PLOT, EVENTS, *WEIGHTS, *SHARDS),
-    *("config.json", "generation_config.json", ADAPTER_CONFIG),
+    *("config.json", GENERATION_CONFIG, ADAPTER_CONFIG, base.RECORD),
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "merges.txt", "chat_template.jinja", "chat_template.json", "additional_chat_templates"),
 )
@@ -82,11 +84,15 @@ class RunFolder:
         """False while the files that --overwrite is to replace are still there."""
         return not self._obsolete
 
-    def begin(self, settings: Settings, tokenizer: Any, data_checksum: int) -> None:
-        """A run that starts again, with smaller batches, calls this again."""
+    def begin(
+        self, settings: Settings, tokenizer: Any, generation: GenerationConfig | None, data_checksum: int
+    ) -> None:
+        """A run that starts again, with smaller batches, calls this again. Only one on chats has a `generation`."""
         self.settings = settings
         self.data_checksum = data_checksum
         self._tokenizer = tokenizer
+        self._generation = generation
+        self._base_checksum = self._ranks.on_rank_zero(lambda: base.checksum(settings.model)) if settings.lora else None
         if not self.has_begun:
             self._obsolete = self._ranks.on_rank_zero(self._claim)
             self.has_begun = True
@@ -94,7 +100,7 @@ class RunFolder:
             self.write_settings()
 
     def write_settings(self) -> None:
-        self._update(lambda staged: formats.write_settings(staged / SETTINGS, self.settings))
+        self._update(lambda staged: self._describe(staged, self.has_model))
 
     def write_plot(self, history: History) -> None:
         self._update(lambda staged: report.plot(history, staged / PLOT))
@@ -123,7 +129,7 @@ class RunFolder:
                 self._tokenizer.save_pretrained(staged)
             states = {name: part.state_dict() for name, part in parts.items()}
             formats.write_checkpoint(staged / CHECKPOINT, formats.Checkpoint(history, states, self.data_checksum))
-            formats.write_settings(staged / SETTINGS, self.settings)
+            self._describe(staged, has_model=True)
 
         self._update(write)
         self._obsolete = []
@@ -131,6 +137,14 @@ class RunFolder:
         self.checkpoint_loss = loss
         if exporting:
             self.model_loss = loss
+
+    def _describe(self, staged: Path, has_model: bool) -> None:
+        """Apart from the weights, so that an older run gains these files even if its best model is never replaced."""
+        formats.write_settings(staged / SETTINGS, self.settings)
+        if has_model and self._generation is not None:
+            self._generation.to_json_file(staged / GENERATION_CONFIG)
+        if has_model and self._base_checksum is not None:
+            base.write_checksum(staged, self._base_checksum)
 
     def _open(self) -> tuple[Settings | None, bool]:
         """The settings of the run to resume, if there is one, and whether it has a checkpoint."""

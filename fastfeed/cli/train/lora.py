@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 
 from fastfeed import pretrained
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+GENERATION_CONFIG = "generation_config.json"
 LEARNING_RATE = 5e-4  # adapters start from nothing, and take a higher rate than a whole model
 
 
@@ -70,6 +71,7 @@ def beside(base: PreTrainedModel, name: str) -> Any:
     """A run's adapters, not merged: rounding the sums to 4 bits would lose most of what they have learnt."""
     import peft
 
+    _take_generation_config(base, name)
     with pretrained.loading(name):
         return peft.PeftModel.from_pretrained(base, name, torch_device=str(base.device))
 
@@ -78,7 +80,15 @@ def merged(name: str, dtype: torch.dtype | str) -> Any:
     """The base model with a run's adapters added into its weights."""
     import peft
 
-    return pretrained.model(peft.AutoPeftModelForCausalLM, name, dtype=dtype).merge_and_unload().requires_grad_()
+    model = pretrained.model(peft.AutoPeftModelForCausalLM, name, dtype=dtype).merge_and_unload()
+    _take_generation_config(model, name)
+    return model.requires_grad_()
+
+
+def _take_generation_config(model: PreTrainedModel, name: str) -> None:
+    """Both peft and transformers read only the base's, which may lack the run's stops."""
+    if (Path(name) / GENERATION_CONFIG).exists():
+        model.generation_config = pretrained.load(GenerationConfig, name)
 
 
 class Adapters:

@@ -98,7 +98,10 @@ def _train(job: Job, settings: Settings, display: report.Display) -> tuple[PreTr
     feed, validation_feed = data.feeds(job.training.tokens, job.parts, settings, model, room)
 
     stored = replace(settings, checkpointing=None) if job.keeps_old_rule else settings
-    folder.begin(stored, tokenizer, job.ranks.on_rank_zero(job.checksum))
+    if stop_ids := stops.taught(tokenizer, job.training.tokens, bool(job.training.chats)):
+        stops.add(model.generation_config, stop_ids, tokenizer)
+    generation = model.generation_config if stop_ids else None
+    folder.begin(stored, tokenizer, generation, job.ranks.on_rank_zero(job.checksum))
     curves = folder.path if settings.tensorboard and job.ranks.rank == 0 else None
     with display, board.recording(curves, lambda: folder.saved_step) as record:
         display.say(f"{_headline(settings, model, job.device)}\n{feed}")
@@ -129,6 +132,7 @@ def _conclude(job: Job, model: PreTrainedModel, outcome: loop.Outcome, display: 
     if chats := job.validation.chats:
         last = held.numbering.numbers[-1] if held.numbering else max(chats.conversations)
         display.say(f"sample:\n{chat.sample(model, tokenizer, chats.conversations[last])}")
+        display.say(f"to use it elsewhere: fastfeed export {shlex.quote(str(folder.path))} OUT")
         display.say(f"to talk to it: fastfeed chat {shlex.quote(str(folder.path))}")
     else:
         prompt = job.training.tokens.ids[: min(PROMPT_TOKENS, job.settings.seq_len // 2)].astype(int).tolist()

@@ -1,15 +1,17 @@
-"""Find the control tokens that the data teaches and that the model was never trained on.
+"""Make a model stop where its answers end. A base model often fails to, for two reasons.
 
-A base model often has its chat template's end of turn among many unused tokens, whose rows in the output layer are all
-about the same. No hidden state can then prefer that token, so adapters alone never learn to stop.
+Its generation config lists only the end of text, and not its chat template's end of turn.
+And that token is among many unused ones, whose rows in the output layer are all about the same. No hidden state can
+then prefer it, so adapters alone never learn to stop.
 """
 
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 
+from fastfeed.source.text.chat.template import Template
 from fastfeed.source.values.flat import Tokens, chunks
 
 # Of a row's median distance to the others. SmolLM2's unused rows are 0.001 from their nearest, and trained ones 0.13.
@@ -17,7 +19,35 @@ ALIKE = 0.05
 ROWS_AT_ONCE = 4096  # of the output layer, in fp32
 
 
+def listed(config: GenerationConfig) -> list[int]:
+    ids = config.eos_token_id
+    return [ids] if isinstance(ids, int) else list(ids or [])
+
+
+def add(config: GenerationConfig, ids: list[int], tokenizer: Any) -> None:
+    """`generate` then also stops at `ids`, and has an id with which to pad the replies that end first."""
+    own = listed(config) or [tokenizer.eos_token_id]
+    stops = [stop for stop in dict.fromkeys([*own, *ids]) if stop is not None]
+    config.eos_token_id = stops or None
+    if config.pad_token_id is None and stops:
+        config.pad_token_id = stops[0] if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+
+
+def taught(tokenizer: Any, tokens: Tokens, is_read_as_chats: bool) -> list[int]:
+    """The template's stops, if the data is chats. Prepared chats are known by a loss mask that holds such a stop."""
+    if is_read_as_chats:
+        return Template(tokenizer).stop_ids
+    if tokens.loss_mask is None or not tokenizer.chat_template:
+        return []
+    try:
+        ids = Template(tokenizer).stop_ids
+    except ValueError:  # no chats can have been prepared with this template
+        return []
+    return ids if _learnt(tokens, ids) else []
+
+
 def untrained(model: PreTrainedModel, tokenizer: Any, tokens: Tokens) -> list[str]:
+    """The control tokens that the data teaches, and that the model was never trained on."""
     head = model.get_output_embeddings()
     if not isinstance(head, torch.nn.Linear) or not head.weight.is_floating_point():
         return []

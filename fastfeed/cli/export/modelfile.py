@@ -1,0 +1,130 @@
+"""Ollama's Modelfile.
+
+Ollama needs its template in Go's syntax. So the Jinja one is rendered with a marker for each message, and the text
+between the markers is written out as a Go template.
+"""
+
+import itertools
+import re
+from typing import Any, NamedTuple
+
+from transformers import GenerationConfig
+
+from fastfeed.cli.chat import TEMPERATURE, TOP_P
+from fastfeed.cli.export import prompts
+from fastfeed.cli.train import stops
+from fastfeed.cli.train.settings import Settings
+from fastfeed.notices import notice
+
+NAME = "Modelfile"
+COMPLETION = "{{ .Prompt }}"  # the template of a model that continues plain text
+USUAL_CONTEXT = 4096  # tokens. Ollama reserves memory for all of them, so a model's whole context would be wasteful
+SYSTEM, MESSAGE = "\ufdd1", "\ufdd2"  # Unicode noncharacters, which stand for those texts
+
+
+class Layout(NamedTuple):
+    """The text around the messages of a prompt. The first four come before a user's message, by its place."""
+
+    only: str
+    first: str
+    middle: str
+    last: str
+    before_answer: str
+    generation_prompt: str
+
+    def around(self, questions: int) -> list[str]:
+        leads = [self.only] if questions == 1 else [self.first, *[self.middle] * (questions - 2), self.last]
+        pieces = [piece for lead in leads for piece in (lead, self.before_answer)]
+        return [*pieces[:-1], self.generation_prompt]
+
+
+def text(
+    template: str | None, settings: Settings, generation: GenerationConfig, tokenizer: Any, context: int | None
+) -> str:
+    """It samples as `fastfeed chat` does."""
+    lines = ["FROM ."]
+    if template:
+        lines.append(f'TEMPLATE """{template}"""')
+    if settings.system and _can_quote(settings.system):  # the template has it too, as its default
+        lines.append(f'SYSTEM """{settings.system}"""')
+    ends = [tokenizer.decode([stop]) for stop in stops.listed(generation) if 0 <= stop < len(tokenizer)]
+    lines += [f'PARAMETER stop "{end}"' for end in ends if end and end.isprintable() and '"' not in end]
+    wanted = max(USUAL_CONTEXT, settings.seq_len)
+    parameters = {
+        "num_ctx": min(wanted, context or wanted),
+        "temperature": TEMPERATURE,
+        "top_p": TOP_P,
+        "repeat_penalty": generation.repetition_penalty or 1,  # Ollama's default of 1.1 changes even greedy replies
+    }
+    lines += [f"PARAMETER {name} {value}" for name, value in parameters.items()]
+    return "\n".join(lines) + "\n"
+
+
+def _can_quote(value: str) -> bool:
+    """A Modelfile has no escapes. It drops what is not printable, and ends a value at a line that ends in quotes."""
+    return re.sub(r"[\n\r\t]", "", value).isprintable() and not re.search(r'"""\s*[\n\r]', value)
+
+
+def chat_template(tokenizer: Any, adds_bos: bool) -> str | None:
+    """For messages of text, without tools. None, with a notice, if the Jinja template has no regular layout."""
+    bos = tokenizer.bos_token if adds_bos else ""
+    usual = _layout(tokenizer, bos, with_system=False)
+    if usual is None:
+        notice("the chat template cannot be put in Ollama's syntax; add a TEMPLATE to the Modelfile, or use llama.cpp")
+        return None
+    prompted = _layout(tokenizer, bos, with_system=True)
+    if prompted is None or SYSTEM not in prompted.only:  # it goes before the first message, as in training
+        prompted = usual._replace(only=f"{usual.only}{SYSTEM}\n\n", first=f"{usual.first}{SYSTEM}\n\n")
+    only, first, middle, last, before_answer, generation_prompt = (
+        _choice("$.System", _go(with_system), _go(without))
+        for with_system, without in zip(prompted, usual, strict=True)
+    )
+    lines = [
+        "{{- $first := true }}",
+        "{{- range $i, $_ := .Messages }}",
+        "{{- $last := eq (len (slice $.Messages $i)) 1 }}",
+        '{{- if eq .Role "user" }}',
+        _choice("$first", _choice("$last", only, first), _choice("$last", last, middle)),
+        "{{- .Content }}",
+        "{{- if $last }}" + generation_prompt + "{{- end }}",
+        "{{- $first = false }}",
+        '{{- else if and (eq .Role "assistant") (not $first) }}',
+        before_answer + "{{- .Content }}",
+        "{{- end }}",
+        "{{- end }}",
+    ]
+    return "\n".join(filter(None, lines))
+
+
+def _layout(tokenizer: Any, bos: str, with_system: bool) -> Layout | None:
+    """It is read from prompts of one and three questions, and has to predict those of up to four."""
+    found = {questions: _between_messages(tokenizer, bos, with_system, questions) for questions in (1, 2, 3, 4)}
+    if any(len(pieces) != 2 * questions for questions, pieces in found.items()):
+        return None
+    first, before_answer, middle, _, last, generation_prompt = found[3]
+    layout = Layout(found[1][0], first, middle, last, before_answer, generation_prompt)
+    return layout if all(layout.around(questions) == pieces for questions, pieces in found.items()) else None
+
+
+def _between_messages(tokenizer: Any, bos: str, with_system: bool, questions: int) -> list[str]:
+    roles = itertools.islice(itertools.cycle(("user", "assistant")), 2 * questions - 1)
+    messages = [{"role": "system", "content": SYSTEM}] if with_system else []
+    messages += [{"role": role, "content": MESSAGE} for role in roles]
+    return (prompts.render(tokenizer, messages) or "").removeprefix(bos).split(MESSAGE)
+
+
+def _choice(condition: str, then: str, otherwise: str) -> str:
+    if then == otherwise:
+        return then
+    return "\n".join(filter(None, ["{{- if " + condition + " }}", then, "{{- else }}", otherwise, "{{- end }}"]))
+
+
+def _go(piece: str) -> str:
+    """Text as Go strings, whose escapes get it whole through the Modelfile's parser."""
+    strings = ['{{- "' + "".join(map(_escaped, part)) + '" }}' if part else "" for part in piece.split(SYSTEM)]
+    return "{{- $.System }}".join(strings)
+
+
+def _escaped(character: str) -> str:
+    short = {'"': '\\"', "\\": "\\\\", "\n": "\\n"}
+    return short.get(character) or (character if character.isprintable() else f"\\U{ord(character):08x}")

@@ -1,0 +1,60 @@
+"""A chat template that by default writes the prompts on which the run was trained."""
+
+import json
+from typing import Any
+
+import jinja2
+
+from fastfeed.cli.train.settings import Settings
+from fastfeed.notices import notice
+from fastfeed.source.text.chat.conversation import Message
+from fastfeed.source.text.chat.template import Template
+
+# Lines to put before a template. Templates that have no system turn take the second, as they did in training.
+AS_A_TURN = (
+    "{%- if messages[0]['role'] != 'system' %}\n"
+    "{%- set messages = [{'role': 'system', 'content': SYSTEM}] + messages | list %}\n"
+    "{%- endif %}\n"
+)
+BEFORE_THE_FIRST_MESSAGE = AS_A_TURN + (
+    "{%- set opening = messages[0]['content'] + '\\n\\n' + messages[1]['content'] %}\n"
+    "{%- set messages = [{'role': messages[1]['role'], 'content': opening}] + messages[2:] | list %}\n"
+)
+MARKER = "\ufdd1"  # a Unicode noncharacter, which stands for a system prompt
+
+
+def make_as_trained(tokenizer: Any, settings: Settings) -> None:
+    """A conversation that has a system prompt of its own keeps it."""
+    source = Template(tokenizer).source_as_trained(settings.reasoning)
+    named = tokenizer.chat_template
+    tokenizer.chat_template = named | {"default": source} if isinstance(named, dict) else source
+    if not settings.system:
+        return
+    lines = AS_A_TURN if _shows_system_prompt(tokenizer) else BEFORE_THE_FIRST_MESSAGE
+    prepend(tokenizer, lines.replace("SYSTEM", literal(settings.system)))
+    if settings.system.strip() not in (render(tokenizer, [{"role": "user", "content": "a"}]) or ""):
+        notice("the chat template does not write the run's system prompt as it is; check the prompts that it makes")
+
+
+def prepend(tokenizer: Any, lines: str) -> None:
+    source = tokenizer.chat_template
+    is_named = isinstance(source, dict)
+    tokenizer.chat_template = {name: lines + each for name, each in source.items()} if is_named else lines + source
+
+
+def literal(text: str) -> str:
+    """As a Jinja string."""
+    return json.dumps(text, ensure_ascii=False)
+
+
+def render(tokenizer: Any, messages: list[Message]) -> str | None:
+    """The prompt, as any user of transformers gets it. None if the template refuses these messages."""
+    try:
+        return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    except (jinja2.TemplateError, TypeError):
+        return None
+
+
+def _shows_system_prompt(tokenizer: Any) -> bool:
+    messages = [{"role": "system", "content": MARKER}, {"role": "user", "content": "a"}]
+    return MARKER in (render(tokenizer, messages) or "")

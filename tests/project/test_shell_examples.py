@@ -34,10 +34,14 @@ OUTPUTS = {
     "fastfeed train": r"validation loss \d\S* -> \d",
     "fastfeed show": r"[1-9][\d,]* tokens",
     "fastfeed prepare": r"wrote [1-9][\d,]* tokens",
+    "fastfeed export": r"wrote [1-9][\d,]* weights",
     "fastfeed doctor": r'linear_cross_entropy"?: "?ok',
     "train.py": r"'input_ids': tensor\(\[\[1, 2, 3\]\]",
 }
 PREAMBLE = 'torchrun() { command torchrun --standalone --local-addr 127.0.0.1 "$@"; }\n'  # it stays on this machine
+# Stand-ins for Ollama and llama.cpp, which only check that the file which they are to read is there.
+PREAMBLE += 'ollama() { if [ "$1" = create ]; then cat "$4"; else echo "$3"; fi; }\nllama-cli() { cat "$2"; }\n'
+CONVERTER = "import shutil, sys\nprint(shutil.copy(f'{sys.argv[1]}/config.json', sys.argv[3]))"
 
 
 def commands(page):
@@ -62,6 +66,7 @@ def folder(tmp_path):
     text = "It was a dark and stormy night. " * 200
     script = "from fastfeed import FastFeed\nprint(list(FastFeed([[1, 2, 3]], 1)))"
     files = {"book.txt": text, "shards/1.txt": text, "chat.jsonl": records, "more/1.jsonl": records, "train.py": script}
+    files["llama.cpp/convert_hf_to_gguf.py"] = CONVERTER
     for name, content in files.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(content)

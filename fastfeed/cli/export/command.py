@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fastfeed import pretrained
 from fastfeed.cli.export import converters, destination, modelfile, prompts, weights
-from fastfeed.cli.export.finished import open_run
+from fastfeed.cli.export.saved_run import open_run
 from fastfeed.cli.terminal import printable, write
 from fastfeed.cli.train import stops
 from fastfeed.models.context import context_of
@@ -14,13 +14,13 @@ from fastfeed.source.text.chat.template import Template
 
 def export(run: Path, out: Path) -> None:
     pretrained.hush()
-    finished = open_run(run)
-    settings, tokenizer = finished.settings, finished.tokenizer
-    destination.check_apart(out, run, Path(finished.base))
+    saved = open_run(run)
+    settings, tokenizer = saved.settings, saved.tokenizer
+    destination.check_apart(out, run, Path(saved.base))
     destination.check_replaceable(out)
-    model = weights.load(finished, _say)
+    model = weights.load(saved, _say)
 
-    is_chat = finished.is_chat_model(model.generation_config)
+    is_chat = saved.is_chat_model(model.generation_config)
     if is_chat:
         stop_ids = Template(tokenizer).stop_ids
         prompts.make_as_trained(tokenizer, settings)
@@ -34,7 +34,7 @@ def export(run: Path, out: Path) -> None:
         weights.save(model, staged)
         tokenizer.save_pretrained(staged)
         converters.add_older_forms(staged, adds_bos)
-        converters.copy_sentencepiece(finished.base, tokenizer, staged)
+        converters.copy_sentencepiece(saved.base, tokenizer, staged)
         (staged / modelfile.NAME).write_text(for_ollama, encoding="utf-8", newline="\n")
 
     _say(f"wrote {model.num_parameters():,} weights in {weights.name_of(model.dtype)} to {out}")

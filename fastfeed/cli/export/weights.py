@@ -1,6 +1,7 @@
 """A run's weights as one ordinary model, with any adapters added into their base. All of it happens on the CPU."""
 
 import math
+import shutil
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 
 from fastfeed import pretrained
-from fastfeed.cli.export.finished import FinishedRun, reading, resume_command
+from fastfeed.cli.export.saved_run import SavedRun, reading, resume_command
 from fastfeed.cli.run import base
 from fastfeed.cli.run.formats import DamagedError
 from fastfeed.cli.train import lora, quantized
@@ -22,12 +23,10 @@ MOST_IN_FP32 = 2 * 10**9  # weights, which then take 8 GB
 SHARD_SIZE = "5GB"
 
 
-def load(run: FinishedRun, say: Callable[[str], None]) -> PreTrainedModel:
+def load(run: SavedRun, say: Callable[[str], None]) -> PreTrainedModel:
     if run.settings.lora:
         return _merged(run, say)
     with reading(run.path):
-        if (run.path / lora.GENERATION_CONFIG).exists():  # from_pretrained would pass over a damaged one
-            pretrained.load(GenerationConfig, str(run.path))
         return _whole(str(run.path), "auto")
 
 
@@ -37,13 +36,15 @@ def save(model: PreTrainedModel, folder: Path) -> None:
     model.save_pretrained(folder, max_shard_size=SHARD_SIZE)
     model.generation_config = generation
     generation.to_json_file(folder / lora.GENERATION_CONFIG)
+    for shard in folder.glob("*.safetensors"):  # only their owner could read them, and a server is often another user
+        shutil.copymode(folder / lora.GENERATION_CONFIG, shard)
 
 
 def name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _merged(run: FinishedRun, say: Callable[[str], None]) -> PreTrainedModel:
+def _merged(run: SavedRun, say: Callable[[str], None]) -> PreTrainedModel:
     """Each sum is taken in fp32 and rounded once, a layer at a time, so the base is in memory only once."""
     with reading(run.path):
         recorded = base.read_checksum(run.path)
@@ -78,7 +79,7 @@ def _whole(name: str, dtype: torch.dtype | str, **options: Any) -> PreTrainedMod
     return model
 
 
-def _open_base(run: FinishedRun, dtype: torch.dtype | str) -> PreTrainedModel:
+def _open_base(run: SavedRun, dtype: torch.dtype | str) -> PreTrainedModel:
     try:
         if Path(run.base).is_absolute() and not Path(run.base).is_dir():
             raise FileNotFoundError("the folder is gone")
@@ -97,14 +98,11 @@ def _open_base(run: FinishedRun, dtype: torch.dtype | str) -> PreTrainedModel:
         ) from error
 
 
-def _adapted(run: FinishedRun, frozen: PreTrainedModel, adapters: dict[str, torch.Tensor]) -> Any:
+def _adapted(run: SavedRun, frozen: PreTrainedModel, adapters: dict[str, torch.Tensor]) -> Any:
     try:
         with warnings.catch_warnings(action="ignore"):  # peft only warns of missing layers, which are refused below
             adapted = lora.beside(frozen, str(run.path))
     except OSError as error:
-        with reading(run.path):
-            if (run.path / lora.GENERATION_CONFIG).exists():
-                pretrained.load(GenerationConfig, str(run.path))
         raise _other_base(run) from error
     if lora.Adapters(adapted).state_dict().keys() != adapters.keys():
         raise _other_base(run)
@@ -126,9 +124,9 @@ def _rounding_error(adapted: Any) -> float:
     return math.sqrt(lost / added) if added else 0.0
 
 
-def _other_base(run: FinishedRun) -> ValueError:
+def _other_base(run: SavedRun) -> ValueError:
     return ValueError(f"the adapters in {run.path} were trained on another model than {run.base} now is; {_cure(run)}")
 
 
-def _cure(run: FinishedRun) -> str:
+def _cure(run: SavedRun) -> str:
     return f"put it back or, if it has moved, {resume_command(run.path)} --model NEW_PLACE"

@@ -21,7 +21,7 @@ FIRST_TO_RECORD_CHATS = 5  # the version of run.json
 
 
 @dataclass(frozen=True)
-class FinishedRun:
+class SavedRun:
     path: Path
     settings: Settings
     version: int  # of its run.json
@@ -45,7 +45,7 @@ class FinishedRun:
         return self.version < FIRST_TO_RECORD_CHATS and not is_text
 
 
-def open_run(path: Path) -> FinishedRun:
+def open_run(path: Path) -> SavedRun:
     if (path / atomic.COMMITTED).exists():
         raise ValueError(f"{path} is in the middle of a save; try again or, if it was killed, {resume_command(path)}")
     if not (path / SETTINGS).is_file():
@@ -55,8 +55,10 @@ def open_run(path: Path) -> FinishedRun:
     if not any((path / name).exists() for name in WEIGHTS):
         raise FileNotFoundError(f"{path} holds no model yet; wait for its first save, or {resume_command(path)}")
     with reading(path):
+        if (path / lora.GENERATION_CONFIG).exists():  # a model's from_pretrained would pass over a damaged one
+            pretrained.load(GenerationConfig, str(path))
         version = json.loads((path / SETTINGS).read_bytes())["version"]
-        return FinishedRun(path, settings, version, pretrained.tokenizer(str(path)), _base(path, settings))
+        return SavedRun(path, settings, version, pretrained.tokenizer(str(path)), _base(path, settings))
 
 
 def _base(path: Path, settings: Settings) -> str:

@@ -107,9 +107,10 @@ def test_the_stops_are_where_each_converter_looks(train, export, data, stops, ve
     assert ('PARAMETER stop "<|end|>"' in Path("out/Modelfile").read_text()) == (END in stops)
 
 
-def test_a_generation_config_that_transformers_would_not_save_is_kept(train, export):
+@pytest.mark.parametrize("options", [(), ("--lora", 2)], ids=["whole", "adapters"])
+def test_a_generation_config_that_transformers_would_not_save_is_kept(train, export, options):
     Path("base/generation_config.json").write_text(json.dumps({"temperature": 0.9, "eos_token_id": END_OF_TEXT}))
-    train("--lora", 2)
+    train(*options)
     assert export()[0] == 0 and GenerationConfig.from_pretrained("out").temperature == 0.9
 
 
@@ -151,6 +152,7 @@ def test_a_grown_adapter_is_rounded_once_to_the_dtype_of_its_base(train, export)
 
 @pytest.mark.slow
 def test_a_4bit_run_is_merged_into_the_unquantized_base(train, export):
+    pytest.importorskip("bitsandbytes")
     train("--lora", 2, "--4bit")
     status, out, _ = export()
     assert status == 0 and "replies can differ a little" in out
@@ -159,6 +161,7 @@ def test_a_4bit_run_is_merged_into_the_unquantized_base(train, export):
 
 @pytest.mark.slow
 def test_a_base_that_is_stored_in_4_bits_is_dequantized(train, export):
+    pytest.importorskip("bitsandbytes")
     nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     in_nf4 = AutoModelForCausalLM.from_pretrained("base", quantization_config=nf4, device_map="cpu")
     in_nf4.save_pretrained("q4")

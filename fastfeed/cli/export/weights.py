@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from fastfeed import pretrained
 from fastfeed.cli.export.saved_run import SavedRun, reading, resume_command
 from fastfeed.cli.run import base
 from fastfeed.cli.run.formats import DamagedError
 from fastfeed.cli.train import lora, quantized
-from fastfeed.cli.train.model import config_by_name
+from fastfeed.cli.train.model import config_by_name, save_model
 from fastfeed.notices import notice
 
 HARMLESS_ROUNDING = 0.05  # of the norm of what the adapters add
@@ -31,11 +31,7 @@ def load(run: SavedRun, say: Callable[[str], None]) -> PreTrainedModel:
 
 
 def save(model: PreTrainedModel, folder: Path) -> None:
-    """`save_pretrained` refuses generation configs that load well, such as one with a temperature and no sampling."""
-    generation, model.generation_config = model.generation_config, GenerationConfig()
-    model.save_pretrained(folder, max_shard_size=SHARD_SIZE)
-    model.generation_config = generation
-    generation.to_json_file(folder / lora.GENERATION_CONFIG)
+    save_model(model, folder, SHARD_SIZE)
     for shard in folder.glob("*.safetensors"):  # only their owner could read them, and a server is often another user
         shutil.copymode(folder / lora.GENERATION_CONFIG, shard)
 

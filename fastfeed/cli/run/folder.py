@@ -14,6 +14,7 @@ from fastfeed.cli.run import base, formats
 from fastfeed.cli.train import report
 from fastfeed.cli.train.distributed import Ranks
 from fastfeed.cli.train.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS, GENERATION_CONFIG
+from fastfeed.cli.train.model import save_model
 from fastfeed.cli.train.settings import History, Settings
 
 SETTINGS = "run.json"
@@ -125,7 +126,7 @@ class RunFolder:
 
         def write(staged: Path) -> None:
             if exporting:
-                parts["model"].save_pretrained(staged, max_shard_size=UNSHARDED)
+                save_model(parts["model"], staged, UNSHARDED)
                 self._tokenizer.save_pretrained(staged)
             states = {name: part.state_dict() for name, part in parts.items()}
             formats.write_checkpoint(staged / CHECKPOINT, formats.Checkpoint(history, states, self.data_checksum))

@@ -109,7 +109,7 @@ class Adapters:
             raise ValueError("the adapters are for other layers")
         peft.set_peft_model_state_dict(self._model, state)
 
-    def save_pretrained(self, folder: Path, **_: Any) -> None:
+    def save_pretrained(self, folder: Path) -> None:
         self._model.save_pretrained(folder, save_embedding_layers=False)
         (folder / "README.md").unlink(missing_ok=True)  # an empty model card, which might replace the user's own
 

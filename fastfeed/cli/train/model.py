@@ -3,10 +3,11 @@
 import contextlib
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from fastfeed import cross_entropy, fuse, pretrained, unfuse
 from fastfeed.backends.devices import precision_for
@@ -31,6 +32,19 @@ def open_model(name: str, dtype: torch.dtype, device: torch.device, four_bit: bo
     base = pretrained.model(AutoModelForCausalLM, lora.base_of(name), dtype=dtype, **options)
     quantized.keep_layout(base)
     return lora.beside(base, name) if lora.holds_adapters(name) else base
+
+
+def save_model(model: PreTrainedModel | lora.Adapters, folder: Path, shard_size: int | str) -> None:
+    """`save_pretrained` refuses generation configs that load well, such as one with a temperature and no sampling."""
+    if isinstance(model, lora.Adapters):
+        model.save_pretrained(folder)
+        return
+    generation, model.generation_config = model.generation_config, GenerationConfig()
+    try:
+        model.save_pretrained(folder, max_shard_size=shard_size)
+    finally:
+        model.generation_config = generation
+    generation.to_json_file(folder / lora.GENERATION_CONFIG)
 
 
 def config_by_name(name: str) -> PreTrainedConfig:

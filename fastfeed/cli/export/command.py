@@ -26,6 +26,8 @@ def export(run: Path, out: Path) -> None:
         prompts.make_as_trained(tokenizer, settings)
         stops.add(model.generation_config, stop_ids, tokenizer)
         converters.name_end_of_turn(model.config, tokenizer, stop_ids)
+    elif tokenizer.chat_template:
+        _say("the run is taken to be on plain text, so its stops are unchanged, and Ollama gets no chat template")
     adds_bos = converters.should_add_bos(tokenizer, is_chat)
     template = modelfile.chat_template(tokenizer, adds_bos) if is_chat else modelfile.COMPLETION
     for_ollama = modelfile.text(template, settings, model.generation_config, tokenizer, context_of(model))

@@ -15,7 +15,6 @@ from fastfeed.cli.run import formats
 from fastfeed.cli.run.folder import SETTINGS, WEIGHTS
 from fastfeed.cli.train import lora, stops
 from fastfeed.cli.train.settings import Settings
-from fastfeed.source.text.chat.template import Template
 
 FIRST_TO_RECORD_CHATS = 5  # the version of run.json
 
@@ -30,16 +29,10 @@ class SavedRun:
 
     def is_chat_model(self, generation: GenerationConfig) -> bool:
         """Whether it learnt chats, or already stops as its template does."""
-        settings = self.settings
-        if not self.tokenizer.chat_template:
+        settings, stop_ids = self.settings, stops.of_template(self.tokenizer)
+        if stop_ids is None:
             return False
-        if settings.reasoning is not None or settings.me is not None:
-            return True
-        try:
-            stop_ids = Template(self.tokenizer).stop_ids
-        except ValueError:  # no chats can have been read with this template
-            return False
-        if set(stop_ids) <= set(stops.listed(generation)):
+        if settings.reasoning is not None or settings.me is not None or set(stop_ids) <= set(stops.listed(generation)):
             return True
         is_text = settings.plain or settings.column or all(name.endswith(".txt") for name in settings.data)
         return self.version < FIRST_TO_RECORD_CHATS and not is_text

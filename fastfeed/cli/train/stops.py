@@ -33,17 +33,20 @@ def add(config: GenerationConfig, ids: list[int], tokenizer: Any) -> None:
         config.pad_token_id = stops[0] if tokenizer.pad_token_id is None else tokenizer.pad_token_id
 
 
+def of_template(tokenizer: Any) -> list[int] | None:
+    """None if there is no chat template, or none that can be read."""
+    try:
+        return Template(tokenizer).stop_ids if tokenizer.chat_template else None
+    except ValueError:
+        return None
+
+
 def taught(tokenizer: Any, tokens: Tokens, is_read_as_chats: bool) -> list[int]:
     """The template's stops, if the data is chats. Prepared chats are known by a loss mask that holds such a stop."""
-    if is_read_as_chats:
-        return Template(tokenizer).stop_ids
-    if tokens.loss_mask is None or not tokenizer.chat_template:
+    if not is_read_as_chats and tokens.loss_mask is None:
         return []
-    try:
-        ids = Template(tokenizer).stop_ids
-    except ValueError:  # no chats can have been prepared with this template
-        return []
-    return ids if _learnt(tokens, ids) else []
+    ids = of_template(tokenizer) or []
+    return ids if is_read_as_chats or _learnt(tokens, ids) else []
 
 
 def untrained(model: PreTrainedModel, tokenizer: Any, tokens: Tokens) -> list[str]:

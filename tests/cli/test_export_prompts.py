@@ -13,7 +13,7 @@ from fastfeed.cli.export import converters, modelfile, prompts
 from fastfeed.cli.train.settings import Settings
 from tests.support import exports, runs
 from tests.support.chat_samples import TEMPLATES, chat_tokenizer, turns
-from tests.support.exports import edit_settings, llama
+from tests.support.exports import llama
 
 pytestmark = pytest.mark.model
 
@@ -73,7 +73,7 @@ def as_trained(source, system):
 
 
 def test_the_runs_system_prompt_is_the_default_in_transformers_and_ollama(train, command):
-    edit_settings(train(), system=SYSTEM)
+    train("--system", SYSTEM, "--seq-len", 128)
     assert command("export", "run", "out")[::2] == (0, "")
     exported, text = AutoTokenizer.from_pretrained("out"), Path("out/Modelfile").read_text("utf-8")
     assert text.startswith("FROM .\n") and f'\nSYSTEM """{SYSTEM}"""\n' in text
@@ -114,6 +114,12 @@ def test_a_system_prompt_that_a_modelfile_cannot_quote_comes_from_the_template(s
     text = modelfile.text(template, Settings(1, 32, system=system), GenerationConfig(), tokenizer, 64)
     assert "\nSYSTEM" not in text and text.count('"""') == 2 and text.replace("\n", "").isprintable()
     assert by_ollama(template, turns("a")) == prompt(chat_tokenizer(), turns("a", system=system))
+
+
+def test_a_template_that_takes_only_lists_of_parts_is_left_working():
+    source = "{% for m in messages %}<|turn|>{% for part in m.content %}{{ part.text }}{% endfor %}<|end|>{% endfor %}"
+    with pytest.warns(UserWarning, match="send it with each conversation"):
+        assert as_trained(source, SYSTEM).chat_template == source
 
 
 def test_a_prompt_starts_with_one_bos():

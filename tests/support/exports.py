@@ -8,7 +8,7 @@ import torch
 
 from tests.support.chat_samples import chat_tokenizer, turns
 from tests.support.oracles import tiny_llama
-from tests.support.runs import TEXT, settings_of
+from tests.support.runs import TEXT
 
 END_OF_TEXT, END = 256, 258
 IDS = {"vocab_size": 320, "eos_token_id": END_OF_TEXT, "bos_token_id": END_OF_TEXT}
@@ -39,11 +39,6 @@ def train(command, tmp_path, monkeypatch):
         return Path(out)
 
     return run
-
-
-def edit_settings(run, **changes):
-    saved = json.loads((run / "run.json").read_text())
-    (run / "run.json").write_text(json.dumps(saved | {"settings": settings_of(run) | changes}))
 
 
 def tree(folder):

@@ -30,10 +30,12 @@ def make_as_trained(tokenizer: Any, settings: Settings) -> None:
     tokenizer.chat_template = named | {"default": source} if isinstance(named, dict) else source
     if not settings.system:
         return
+    without_system = tokenizer.chat_template
     lines = AS_A_TURN if _shows_system_prompt(tokenizer) else BEFORE_THE_FIRST_MESSAGE
     prepend(tokenizer, lines.replace("SYSTEM", literal(settings.system)))
     if settings.system.strip() not in (render(tokenizer, [{"role": "user", "content": "a"}]) or ""):
-        notice("the chat template does not write the run's system prompt as it is; check the prompts that it makes")
+        tokenizer.chat_template = without_system
+        notice("the chat template cannot take the run's system prompt as its default; send it with each conversation")
 
 
 def prepend(tokenizer: Any, lines: str) -> None:

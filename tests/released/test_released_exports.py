@@ -18,7 +18,7 @@ RELEASED = ReadOptions(rules=SECOND_RULES)
 @pytest.mark.parametrize("name", export_cases.CASES)
 def test_a_released_run_finds_the_exports_and_conversations_that_it_began_with(tmp_path, name):
     path = export_cases.write(tmp_path, name)
-    assert exports.is_export(path)
+    assert exports.is_export(path, ReadOptions())
     assert exports.is_export(path, RELEASED) == (PINNED[name] is not None)
     assert exports.in_folder(tmp_path, RELEASED) == ([] if PINNED[name] is None else [path])
     if PINNED[name] is not None:

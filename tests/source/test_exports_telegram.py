@@ -7,6 +7,7 @@ import random
 
 import pytest
 
+from fastfeed.source.options import ReadOptions
 from fastfeed.source.text.chat import exports
 from fastfeed.source.text.chat.exports import telegram
 from tests.support.chat_samples import turns
@@ -112,7 +113,7 @@ def test_exports_put_end_to_end_are_all_read(tmp_path):
 )
 def test_other_json_is_no_export(tmp_path, text):
     (tmp_path / "data.json").write_text(text)
-    assert not exports.is_export(tmp_path / "data.json")
+    assert not exports.is_export(tmp_path / "data.json", ReadOptions())
 
 
 @pytest.mark.parametrize("start", [b"", b"[", b"{broken "])

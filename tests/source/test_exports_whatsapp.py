@@ -7,6 +7,7 @@ import random
 
 import pytest
 
+from fastfeed.source.options import ReadOptions
 from fastfeed.source.text.chat import exports
 from tests.support.chat_samples import turns
 from tests.support.export_reading import read_export
@@ -260,7 +261,7 @@ def test_unknown_words_for_the_time_of_day_are_named(read):
 )
 def test_a_log_is_no_export(tmp_path, line):
     (tmp_path / "app.txt").write_text(f"{line}\n" * 3)
-    assert not exports.is_export(tmp_path / "app.txt")
+    assert not exports.is_export(tmp_path / "app.txt", ReadOptions())
 
 
 # What a message is written as, and the lines of it that the person wrote.

@@ -32,7 +32,7 @@ class Result(NamedTuple):
 def read_export(folder, text, me="B"):
     path = folder / "chat"
     path.write_text(text, encoding="utf-8")
-    assert exports.is_export(path)
+    assert exports.is_export(path, ReadOptions())
     options, account = ReadOptions(), Account()
     chats = exports.read(path, options, account)
     conversations = [each.messages for each in exports.conversations(chats, me, 4.0, options, account)]

@@ -62,11 +62,12 @@ def token_dtype(value: Any) -> np.dtype | None:
 
 
 def tokenizer(value: Any) -> Any:
-    """A transformers tokenizer, loaded if it is given by name."""
-    if isinstance(value, str | os.PathLike):
+    """A transformers tokenizer, loaded if it is given by name, or made of one from the `tokenizers` library."""
+    is_bare = hasattr(value, "encode_batch") and hasattr(value, "to_str")
+    if isinstance(value, str | os.PathLike) or is_bare:
         from fastfeed import pretrained
 
-        return pretrained.tokenizer(os.fspath(value))
+        return pretrained.wrapped(value) if is_bare else pretrained.tokenizer(os.fspath(value))
     if value is not None and not (callable(value) and hasattr(value, "get_vocab")):
         raise TypeError(f"tokenizer is a {type(value).__name__}; pass a transformers tokenizer, or its name")
     return value

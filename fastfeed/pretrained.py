@@ -4,8 +4,17 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+import tokenizers
 import torch
 import transformers
+
+# A tokenizer of the `tokenizers` library does not say what its special tokens are for.
+USUAL_TOKENS = {
+    "eos_token": ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]"),
+    "bos_token": ("<|begin_of_text|>", "<s>", "<bos>", "[BOS]"),
+    "pad_token": ("<pad>", "[PAD]"),
+    "mask_token": ("<mask>", "[MASK]"),
+}
 
 
 def hush() -> None:
@@ -39,3 +48,11 @@ def tokenizer(name: str) -> Any:
     if len(loaded) <= len(loaded.all_special_ids):  # a folder with no tokenizer files gives an empty one
         raise OSError(f"{name!r} has no tokenizer; save one beside the model with save_pretrained")
     return loaded
+
+
+def wrapped(bare: Any) -> Any:
+    """A transformers tokenizer around a copy of one from the `tokenizers` library."""
+    copy = tokenizers.Tokenizer.from_str(bare.to_str())
+    special = {token.content for token in copy.get_added_tokens_decoder().values() if token.special}
+    roles = {role: token for role, usual in USUAL_TOKENS.items() for token in reversed(usual) if token in special}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=copy, **roles)

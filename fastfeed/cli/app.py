@@ -12,6 +12,7 @@ import typer
 from typer import Argument, Option
 
 from fastfeed import atomic
+from fastfeed.cli import hub
 from fastfeed.cli.terminal import one_line
 from fastfeed.cli.train.settings import OVERFLOWS, Settings
 
@@ -49,7 +50,7 @@ def _commands(context: typer.Context) -> None:
 @app.command()
 def train(
     data: Annotated[
-        list[Path] | None, Argument(help="Text, chats or token files, or folders. Without any, Python's manual.")
+        list[Path] | None, Argument(help="Files, folders or a hub dataset's name. Without any, Python's manual.")
     ] = None,
     model: Annotated[str | None, Option(help="A name or a folder.  [default: distilbert/distilgpt2]")] = None,
     steps: Annotated[int | None, Option(min=1, help="Optimizer steps; overrides --epochs.")] = None,
@@ -128,7 +129,8 @@ def prepare(
 
     settings = _for_reading(data, model, pad_id=pad_id, token_dtype=token_dtype, column=column, me=me)
     settings = replace(settings, system=system, fields=fields or [], overflow=overflow)
-    out = out or data[0].absolute().with_suffix(".safetensors")
+    first = Path(data[0].name.replace(":", "-") + ".data") if hub.is_name(data[0]) else data[0]
+    out = out or first.absolute().with_suffix(".safetensors")
     with atomic.reserving(out):
         prepare_file(replace(settings, plain=me is None and system is None and not fields), out, overwrite)
 

@@ -13,7 +13,7 @@ import transformers
 from fastfeed import FastFeed
 from fastfeed.source import ReadOptions, read
 from fastfeed.source.text import passages
-from tests.support.oracles import column
+from tests.support.oracles import byte_tokenizer, column
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(fields are left out. '[iI][dD]'|taken for a title)")
 
@@ -174,3 +174,26 @@ def test_a_copy_of_a_feed_that_reads_tokenized_shards_from_disk_serves_the_same_
     feed = FastFeed(tmp_path, 1, tokenizer=tokenizer, shuffle=False, residency="host")
     rows = column(copy.deepcopy(feed))
     assert [tokenizer.decode(row, skip_special_tokens=True) for row in rows] == ["first", "second"]
+
+
+@pytest.mark.parametrize("content", [b"", b" \r\n", b"\xef\xbb\xbf", b"\xff\xfe"])
+def test_an_empty_file_among_others_is_skipped_and_named(tmp_path, content):
+    tokenizer = byte_tokenizer()
+    (tmp_path / "a.txt").write_text("abc")
+    (tmp_path / "b.txt").write_bytes(content)
+    for data in (tmp_path, [tmp_path / "a.txt", tmp_path / "b.txt"]):
+        with pytest.warns(UserWarning, match=r"1 file\(s\) are empty, and are skipped.*b\.txt"):
+            [batch] = FastFeed(data, 1, tokenizer=tokenizer, device="cpu")
+        assert tokenizer.decode(batch["input_ids"][0]).startswith("abc")
+    with pytest.raises(ValueError, match="empty"):
+        FastFeed(tmp_path / "b.txt", 1, tokenizer=tokenizer)
+
+
+def test_a_tokenizer_of_the_tokenizers_library_gives_the_batches_of_its_wrapper_and_is_left_alone():
+    tokenizer = byte_tokenizer()
+    bare = type(tokenizer.backend_tokenizer).from_str(tokenizer.backend_tokenizer.to_str())
+    bare.enable_truncation(2)
+    texts = {"text": ["one two", "three"]}
+    ours, theirs = (next(iter(FastFeed(texts, 2, tokenizer=each, device="cpu"))) for each in (bare, tokenizer))
+    assert ours["labels"].tolist() == theirs["labels"].tolist() and tokenizer.eos_token_id in ours["shift_labels"]
+    assert bare.truncation["max_length"] == 2

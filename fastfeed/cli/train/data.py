@@ -11,6 +11,7 @@ import torch
 from transformers import PreTrainedModel
 
 from fastfeed import FastFeed, arguments, chats, pretrained, source
+from fastfeed.cli import hub
 from fastfeed.cli.terminal import printable
 from fastfeed.cli.train.model import keeps_documents_apart, vocab_size_of
 from fastfeed.cli.train.settings import OVERFLOWS, Settings
@@ -54,9 +55,9 @@ def read(settings: Settings, tokenizer: Any, names: list[str], seq_len: int | No
         today=datetime.date.fromisoformat(settings.began) if settings.began else None,
         suggests_chats=not settings.plain,
     )
-    data: Any = [Path(name) for name in names] or _manual()
+    is_training = names is settings.data  # an option need not have an effect on --validation
+    data: Any = hub.files_of(names, hub.TRAINING if is_training else hub.HELD_OUT) or _manual()
     kind = kind_of(data, options) if names and not settings.column else None
-    is_training = names == settings.data  # an option need not have an effect on --validation
     if settings.fields and (settings.column or settings.plain or not names):
         clash = "--column" if settings.column else "--plain" if names else "the default data"
         raise ValueError(f"--field is for conversations, and {clash} is for plain text; give only one of them")
@@ -179,7 +180,7 @@ def prepare_file(settings: Settings, out: Path, overwrite: bool) -> None:
     if out.exists() and not overwrite:
         raise FileExistsError(f"{out} exists; pass --overwrite or another --out")
     with warnings.catch_warnings(action="ignore"):  # reading names the skipped files
-        inputs = paths.shards(settings.data, ReadOptions(), Reading())
+        inputs = paths.shards([name for name in settings.data if not hub.is_name(name)], ReadOptions(), Reading())
     if out.exists() and any(map(out.samefile, inputs)):
         raise ValueError(f"--out {out} is one of the inputs; name another file")
     pretrained.hush()

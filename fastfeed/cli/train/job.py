@@ -11,7 +11,7 @@ import torch
 
 from fastfeed import pretrained
 from fastfeed.backends.devices import precision_for
-from fastfeed.cli import extras
+from fastfeed.cli import extras, hub
 from fastfeed.cli.fit.machine import machine_for
 from fastfeed.cli.fit.plan import Planner
 from fastfeed.cli.fit.sizes import sizes_of
@@ -73,7 +73,7 @@ def prepare(given: dict[str, Any], device: torch.device, folder: RunFolder, rank
     training = data.with_overflow(training, settings.overflow, settings.seq_len)
     if training.chats and not saved:
         settings = replace(settings, reasoning=training.chats.has_reasoning)
-    if set(settings.validation) & set(settings.data):
+    if any(name in settings.data and not hub.is_name(name) for name in settings.validation):
         notice(
             "--validation names training data, so its loss cannot show overfitting; leave it out, or name other data"
         )
@@ -119,7 +119,7 @@ def _resolve_settings(
     """The command line wins over a resumed run's settings, and those over the defaults."""
     chosen = {field.name: given[field.name] for field in fields(Settings) if field.name in given}
     for name in ("data", "validation"):
-        if paths := [str(path.absolute()) for path in chosen.pop(name, [])]:
+        if paths := [str(path if hub.is_name(path) else path.absolute()) for path in chosen.pop(name, [])]:
             chosen[name] = paths
     if "model" in chosen and Path(chosen["model"]).is_dir():
         chosen["model"] = str(Path(chosen["model"]).absolute())

@@ -25,6 +25,8 @@ LITTER = re.compile(rf"\.DS_Store|\.git\w*|__pycache__|dataset_dict\.json|{re.es
 SIDE_FILES = (".index", ".loss", ".metadata")  # datatrove's, which are read with the shard that they are named for
 LOOKED_AT = 64  # strings, to tell paths from text
 LONGEST_NAME = 255  # bytes, of a file or a folder
+TINY = 64  # bytes, up to which a file is opened to see whether it is blank
+BLANK = re.compile(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?\s*")  # a byte-order mark and white space
 NAMED = 30  # files in one warning
 
 AS_TEXT = "If it is text, pass it as a column: {'text': [...]}"
@@ -71,8 +73,23 @@ def shards(paths: Sequence[str | os.PathLike[str]], options: ReadOptions, readin
             f"{len(skipped):,} file(s) or folder(s) are not read as training data: "
             f"{[str(path) for path in skipped[:NAMED]]}{more}. To read one, pass its own path too"
         )
+    found = _without_empty(found)
     listed = set(found)
     return [path for path in found if not (path.suffix == ".idx" and path.with_suffix(".bin") in listed)]
+
+
+def _without_empty(found: list[Path]) -> list[Path]:
+    """An empty text file among others holds nothing to lose. An empty token file is damaged, and is refused later."""
+    empty = dict.fromkeys(path for path in found if _is_empty_text(path))
+    if not empty or len(empty) == len(set(found)):
+        return found
+    notice(f"{len(empty):,} file(s) are empty, and are skipped: {[str(path) for path in empty][:NAMED]}")
+    return [path for path in found if path not in empty]
+
+
+def _is_empty_text(path: Path) -> bool:
+    is_tiny = path.suffix.lower() not in TOKENS + COMPRESSED and path.is_file() and path.stat().st_size <= TINY
+    return is_tiny and BLANK.fullmatch(path.read_bytes()) is not None
 
 
 def _once_each(found: list[Path], skipped: list[Path], reading: Reading) -> list[Path]:

@@ -224,3 +224,12 @@ def test_conversations_that_fit_no_row_are_not_what_is_held_out(folder, train):
     (folder / "data.json").write_text(json.dumps(records))
     status, _, err = train("data.json", "--steps", 1, "--seq-len", 64)
     assert status == 0 and "38 answer(s) do not fit" in err
+
+
+def test_a_run_on_prepared_chats_has_their_system_prompt(folder, command, train):
+    assert command("prepare", "data.json", "--model", "llama", "--system", "Be B.")[0] == 0
+    assert train("data.safetensors", "--steps", 1)[0] == 0
+    settings = json.loads((folder / "run/run.json").read_text())["settings"]
+    assert (settings["system"], settings["reasoning"]) == ("Be B.", False)
+    status, _, err = command("train", "--resume", "--out", "run", "--device", "cpu", "--steps", 2)
+    assert status == 0 and "--system" not in err

@@ -245,7 +245,7 @@ def test_fields_and_arguments_with_no_effect_are_named():
         ([[{"role": "user", "text": "x"}]], "no `content`"),
         ([turns([{"type": "image"}], "A")], "not text, such as an image"),
         ([turns({"a": 1}, "A")], "where text should be"),
-        ([turns("\ud83d", "A")], "surrogate"),
+        ([turns("\ud83d", "A")], "row 0 holds half of a surrogate"),
         ([{"question": "Q", "answer": "A", "history": ["x"]}], "pairs"),
         ([[{"role": "assistant", "tool_calls": [{}]}]], "give it a `name`"),
         ({"question": "Q", "answer": "A"}, "put the record in a list"),

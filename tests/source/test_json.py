@@ -18,6 +18,9 @@ SHAPES = {
     "wrapped and indented": lambda records: json.dumps({"Rows": records}, indent=1),
     "by id": lambda records: json.dumps({f"id{at}": record for at, record in enumerate(records)}),
     "columns": lambda records: json.dumps({name: [record[name] for record in records] for name in records[0]}),
+    "pandas' split": lambda records: json.dumps(
+        {"columns": list(records[0]), "index": [0, 1], "data": [list(record.values()) for record in records]}
+    ),
     "pandas' columns": lambda records: json.dumps(
         {name: dict(enumerate(record[name] for record in records)) for name in records[0]}
     ),

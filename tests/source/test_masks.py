@@ -78,6 +78,17 @@ def test_ids_that_a_template_refuses_are_replaced_in_calls_and_results():
     assert text.count("call00000") == 2
 
 
+def test_results_that_came_out_of_order_follow_the_order_of_their_calls():
+    [(text, _)] = read([[Q, calling(1, 2), result(2, "wet"), result(1, "dry"), A]], "ends a turn with the next role")
+    assert "<result>dry<result>wet" in text
+
+
+def test_each_part_of_a_cut_conversation_has_a_system_prompt_that_was_put_in_its_first_message():
+    with pytest.warns(UserWarning, match="put before the first message"):
+        found = read([turns("Q1", "A1", "Q2", "A2", system="S")], TEMPLATES["alternates"], seq_len=12)
+    assert found == [(f"[S\n\nQ{n}]A{n}<|end|>", [f"A{n}<|end|>"]) for n in (1, 2)]
+
+
 def each_turn(body):
     return f"{{% for m in messages %}}<|turn|>{{{{ m.role }}}}:{body}{{% endfor %}}"
 
@@ -129,6 +140,11 @@ def test_generation_marks_that_disagree_are_named():
         (TEMPLATES["tags"], turns("Q", " ", "Q", "A"), "are empty"),
         (TEMPLATES["forgets earlier thoughts"], turns("Q", "<think>T</think>A", "Q", "A"), "from earlier turns"),
         (TEMPLATES["no control tokens"], [Q, A], "learns no stop"),
+        (
+            each_turn("{{ m.content }}<|end|>") + "{{ '<|turn|>assistant:<think>' if add_generation_prompt }}",
+            [Q, A],
+            "does not follow the chat template's own generation prompt",
+        ),
         ("ends a turn with the next role", [Q, A], "get <user> after their last answer"),
         ("lists tools before the last question", [Q, calling(1, text="Wait.")], "1 assistant turn(s) have text that"),
         (each_turn("{{ m.content if m.role != 'system' }}<|end|>"), [Q, said("system", "S"), A], "1 system turn(s)"),

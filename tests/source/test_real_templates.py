@@ -72,7 +72,7 @@ def test_only_and_all_answers_are_learnt_from_a_prompt_to_a_stop(name):
     records = {kind: record(kind) for kind in CONVERSATIONS if stock(tokenizer, **record(kind)) is not None}
     documents, said = read(tokenizer, list(records.values()))
     assert len(documents) == len(records), said
-    assert not [line for line in said if "learns no stop" in line]
+    assert any("learns no stop" in line for line in said) == name.startswith("gptoss")  # before a last question
     # gpt-oss ends an earlier answer with the token that also ends a thought, and so cannot stop generation.
     stops = Template(tokenizer).stop_ids + tokenizer.convert_tokens_to_ids(["<|end|>"] * name.startswith("gptoss"))
     found = {

@@ -20,18 +20,18 @@ BEFORE_THE_FIRST_MESSAGE = AS_A_TURN + (
     "{%- set opening = messages[0]['content'] + '\\n\\n' + messages[1]['content'] %}\n"
     "{%- set messages = [{'role': messages[1]['role'], 'content': opening}] + messages[2:] | list %}\n"
 )
-MARKER = "\ufdd1"  # a Unicode noncharacter, which stands for a system prompt
 
 
 def make_as_trained(tokenizer: Any, settings: Settings) -> None:
     """A conversation that has a system prompt of its own keeps it."""
-    source = Template(tokenizer).source_as_trained(settings.reasoning)
+    template = Template(tokenizer)
+    source = template.source_as_trained(settings.reasoning)
     named = tokenizer.chat_template
     tokenizer.chat_template = named | {"default": source} if isinstance(named, dict) else source
     if not settings.system:
         return
     without_system = tokenizer.chat_template
-    lines = AS_A_TURN if _shows_system_prompt(tokenizer) else BEFORE_THE_FIRST_MESSAGE
+    lines = AS_A_TURN if template.can.system else BEFORE_THE_FIRST_MESSAGE
     prepend(tokenizer, lines.replace("SYSTEM", literal(settings.system)))
     if settings.system.strip() not in (render(tokenizer, [{"role": "user", "content": "a"}]) or ""):
         tokenizer.chat_template = without_system
@@ -55,8 +55,3 @@ def render(tokenizer: Any, messages: list[Message]) -> str | None:
         return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
     except (jinja2.TemplateError, TypeError):
         return None
-
-
-def _shows_system_prompt(tokenizer: Any) -> bool:
-    messages = [{"role": "system", "content": MARKER}, {"role": "user", "content": "a"}]
-    return MARKER in (render(tokenizer, messages) or "")

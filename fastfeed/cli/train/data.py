@@ -16,10 +16,11 @@ from fastfeed.cli.terminal import printable
 from fastfeed.cli.train.model import keeps_documents_apart, vocab_size_of
 from fastfeed.cli.train.settings import OVERFLOWS, Settings
 from fastfeed.feed.tokens.samples import MAX_SEQ_LEN
-from fastfeed.notices import notice
+from fastfeed.notices import notice, tentatively
 from fastfeed.source.documents import overflow
 from fastfeed.source.files import paths
 from fastfeed.source.files.formats import prepared
+from fastfeed.source.files.formats.prepared import Prompting
 from fastfeed.source.options import Reading, ReadOptions
 from fastfeed.source.read import language_only
 from fastfeed.source.text.chat.conversation import ChatStats
@@ -37,6 +38,7 @@ WORTH_PACKING = 0.02  # the share of padding at which packing makes up for losin
 class Data(NamedTuple):
     tokens: Tokens
     chats: ChatStats | None  # if it was read as conversations
+    prompting: Prompting | None = None  # of those, or of prepared ones
 
 
 def read(settings: Settings, tokenizer: Any, names: list[str], seq_len: int | None, context: int | None) -> Data:
@@ -75,11 +77,22 @@ def read(settings: Settings, tokenizer: Any, names: list[str], seq_len: int | No
     tokens = language_only(source.read(data, options, reading))
     if settings.pad_id is not None and "pad_id" not in reading.used_options:
         notice(f"--pad-id has no effect on {', '.join(names) or 'text'}: it is for rows of ids with no attention_mask")
-    if settings.system is not None and not reading.chats:
+    if reading.chats:
+        return Data(tokens, reading.chats, Prompting(settings.system, reading.chats.has_reasoning))
+    prompting = _prompting_of(data) if names else None
+    if settings.system not in (None, prompting and prompting.system):
         notice(
             f"--system has no effect on {', '.join(names) or 'the default data'}, which is not read as conversations"
         )
-    return Data(tokens, reading.chats)
+    return Data(tokens, None, prompting)
+
+
+def _prompting_of(given: list[Path]) -> Prompting | None:
+    with tentatively(silent=True):  # reading has named the skipped files
+        found = set(filter(None, map(prepared.prompting_of, paths.shards(given, ReadOptions(), Reading()))))
+    if len(found) > 1:
+        notice("the files were prepared with different --system or reasoning, so `fastfeed chat` will use none of them")
+    return found.pop() if len(found) == 1 else None
 
 
 def warn_of_unused_plain(settings: Settings, data: Data) -> None:
@@ -193,5 +206,5 @@ def prepare_file(settings: Settings, out: Path, overwrite: bool) -> None:
     tokens = (with_overflow(found, settings.overflow, found.tokens.row_length()) if found.chats else found).tokens
     largest = max(check_ids(ids, start, tokens, len(tokenizer)) for start, ids in chunks(tokens.ids))
     out.parent.mkdir(parents=True, exist_ok=True)
-    prepared.write(out, tokens, largest)
+    prepared.write(out, tokens, largest, found.prompting)
     print(f"wrote {len(tokens.ids):,} tokens in {len(tokens.boundaries()) - 1:,} documents to {printable(str(out))}")

@@ -71,8 +71,8 @@ def prepare(given: dict[str, Any], device: torch.device, folder: RunFolder, rank
     data.warn_of_unused_plain(settings, training)
     settings = _fit_to_data(settings, stated, training, machine.device, context)
     training = data.with_overflow(training, settings.overflow, settings.seq_len)
-    if training.chats and not saved:
-        settings = replace(settings, reasoning=training.chats.has_reasoning)
+    if training.prompting and not saved:
+        settings = replace(settings, system=training.prompting.system, reasoning=training.prompting.reasoning)
     if any(name in settings.data and not hub.is_name(name) for name in settings.validation):
         notice(
             "--validation names training data, so its loss cannot show overfitting; leave it out, or name other data"

@@ -56,6 +56,9 @@ def _unwrapped(found: list[Record], beside: list[str], reading: Reading) -> list
 
 def _in_object(whole: dict[str, Any], names: Collection[str]) -> tuple[list[Record], list[str]] | None:
     """The records that it holds, and its keys beside them. None if it is a record itself."""
+    if _is_pandas_split(whole):
+        rows = (dict(zip(map(str, whole["columns"]), row, strict=True)) for row in whole["data"])
+        return [(f"row {at}", row) for at, row in enumerate(rows)], []
     is_named = _is_named(whole, names)
     numbers = list(map(_lists_numbers, whole.values()))
     if "input_ids" in whole or all(numbers) or (any(numbers) and not is_named):  # a row of ids
@@ -110,6 +113,13 @@ def _rows(whole: dict[str, Any]) -> list[dict[str, Any]]:
     if any(isinstance(column[0], dict) for column in columns):  # turns, or parts of a text
         return []
     return [dict(zip(whole, row, strict=True)) for row in zip(*columns, strict=True)]
+
+
+def _is_pandas_split(whole: dict[str, Any]) -> bool:
+    """The columns' names, and a list for each row."""
+    if whole.keys() - {"index"} != {"columns", "data"} or not all(isinstance(each, list) for each in whole.values()):
+        return False
+    return all(isinstance(row, list) and len(row) == len(whole["columns"]) for row in whole["data"])
 
 
 def _is_pandas(whole: dict[str, Any]) -> bool:

@@ -3,8 +3,10 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+import safetensors
 
 from fastfeed import atomic
 from fastfeed.source.files.formats.stored import checked_offsets
@@ -16,7 +18,14 @@ FORMAT = "fastfeed"
 VERSION = "1"
 
 
-def write(path: Path, tokens: Tokens, largest_id: int) -> None:
+class Prompting(NamedTuple):
+    """What a run on prepared chats needs to know, to ask its model as they did."""
+
+    system: str | None
+    reasoning: bool
+
+
+def write(path: Path, tokens: Tokens, largest_id: int, prompting: Prompting | None = None) -> None:
     """The header is written here because safetensors' own writer needs every tensor in memory."""
     dtype = np.dtype("<u2" if largest_id < 1 << 16 else "<u4")
     offsets = tokens.boundaries()
@@ -29,6 +38,9 @@ def write(path: Path, tokens: Tokens, largest_id: int) -> None:
     metadata = {"format": FORMAT, "version": VERSION, "seq_len": str(tokens.row_length())}
     if tokens.tokenizer:
         metadata |= {"tokenizer": tokens.tokenizer["name"], "tokenizer_hash": tokens.tokenizer["hash"]}
+    if prompting:
+        metadata["reasoning"] = json.dumps(prompting.reasoning)
+        metadata |= {} if prompting.system is None else {"system": prompting.system}
     edges = offsets_of([count * size for _, _, count, size in tensors]).tolist()
     entries = {
         name: {"dtype": kind, "shape": [count], "data_offsets": edges[at : at + 2]}
@@ -62,6 +74,16 @@ def read(tensors: Mapping[str, Column], metadata: Mapping[str, str]) -> Tokens:
         on_disk=True,
         tokenizer=maker if maker["hash"] else None,
     )
+
+
+def prompting_of(path: Path) -> Prompting | None:
+    """None for any other file than one of prepared chats."""
+    if path.suffix != ".safetensors" or not path.is_file():
+        return None
+    with safetensors.safe_open(path, "numpy") as file:
+        metadata = file.metadata() or {}
+    is_chats = metadata.get("format") == FORMAT and "reasoning" in metadata
+    return Prompting(metadata.get("system"), metadata["reasoning"] == "true") if is_chats else None
 
 
 def _bits(packed: Sliceable, count: int) -> Sliceable:

@@ -12,7 +12,7 @@ from fastfeed.source.text.chat.trials import call_id, said
 
 
 def _cannot_show(what: str, outcome: str, is_expected: bool = False) -> Reason:
-    text = f"have {what}, which the model's chat template cannot show, so {outcome}"
+    text = f"have {what}, which the model's chat template cannot show in training, so {outcome}"
     return Reason("conversation", text, is_expected=is_expected)
 
 
@@ -22,6 +22,7 @@ NO_RESULTS = _cannot_show("results of tools", "those become the user's turns")
 NO_PARALLEL_CALLS = _cannot_show("several calls in a turn", "each call gets a turn of its own")
 NO_CALLS_AFTER_TEXT = _cannot_show("text beside a tool call", "that text is left out")
 NO_SUCH_IDS = _cannot_show("ids of tool calls", "the calls get new ones", is_expected=True)
+RESULTS_SORTED = Reason("conversation", "have results that are put in the order of their calls", is_expected=True)
 NO_SYSTEM = _cannot_show("a system turn", "their system prompt is put before the first message")
 NO_OPENING = _cannot_show("an answer before any question", "that answer is left out", is_expected=True)
 
@@ -57,13 +58,10 @@ def _rename_reasoning(messages: list[Message], can: Abilities) -> None:
 def _with_beginning(messages: list[Message], can: Abilities, changes: list[Reason]) -> list[Message]:
     has_system = len(messages) > 1 and messages[0]["role"] == "system"
     if has_system and not can.system:
-        system, first, *rest = messages
-        if not system["content"]:
-            return _with_beginning([first, *rest], can, changes)
-        changes.append(NO_SYSTEM)
-        if first["role"] == "assistant":
-            return [system | {"role": "user"}, first, *rest]
-        return [first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest]
+        if not messages[0]["content"]:
+            return _with_beginning(messages[1:], can, changes)
+        changes.append(NO_SYSTEM)  # the renderer moves it, so that each part of a long conversation has it
+        return messages
     if messages[has_system]["role"] == "assistant" and not (can.opening_after_system if has_system else can.opening):
         changes.append(NO_OPENING)
         del messages[has_system]
@@ -71,6 +69,7 @@ def _with_beginning(messages: list[Message], can: Abilities, changes: list[Reaso
 
 
 def _with_tool_use(messages: list[Message], can: Abilities, changes: list[Reason]) -> list[Message]:
+    _sort_results(messages, changes)
     _link_results_to_calls(messages, can, changes)
     for message in messages:
         if "tool_calls" in message and not can.calls:
@@ -88,6 +87,17 @@ def _with_tool_use(messages: list[Message], can: Abilities, changes: list[Reason
         changes.append(NO_RESULTS)
         messages = list(_results_from_the_user(messages))
     return messages
+
+
+def _sort_results(messages: list[Message], changes: list[Reason]) -> None:
+    """Most templates show no ids, so that only its place pairs a result with its call."""
+    for at, message in enumerate(messages):
+        ids = [str(call["id"]) for call in message.get("tool_calls", ()) if "id" in call]
+        following = messages[at + 1 : at + 1 + len(ids)]
+        results = {str(each.get("tool_call_id")): each for each in following if each["role"] == "tool"}
+        if list(results) != ids and sorted(results) == sorted(ids):
+            changes.append(RESULTS_SORTED)
+            messages[at + 1 : at + 1 + len(ids)] = [results[each] for each in ids]
 
 
 def _link_results_to_calls(messages: list[Message], can: Abilities, changes: list[Reason]) -> None:

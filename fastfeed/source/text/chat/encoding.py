@@ -1,6 +1,7 @@
 """Conversations to tokens with a loss mask."""
 
 import datetime
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,13 +12,19 @@ from fastfeed.source.text.chat.answers import WrongMask
 from fastfeed.source.text.chat.control_tokens import ControlTokens
 from fastfeed.source.text.chat.conversation import Conversation
 from fastfeed.source.text.chat.omissions import Omissions
-from fastfeed.source.text.chat.template import Template
+from fastfeed.source.text.chat.template import Layout, Template
 from fastfeed.source.text.tokenizing import in_batches
 
+SURROGATE = re.compile("[\ud800-\udfff]")
 NO_STOP = Reason(
     "conversation",
-    "have answers that the model's chat template ends with no token of the tokenizer's, so the model learns no stop",
-    "end each answer with eos_token in the template, or set tokenizer.chat_template = None for a plain one",
+    "end their last answer with no token that stops generation, so from it the model learns no stop",
+    "make that answer the last turn, or end it with eos_token in the chat template",
+)
+NO_PROMPT = Reason(
+    "conversation",
+    "have a last answer that does not follow the chat template's own generation prompt, such as an opened thought",
+    "`fastfeed chat` and an export ask as training did; elsewhere, end the prompt where the learnt text begins",
 )
 
 
@@ -44,7 +51,7 @@ class Encoder:
         self._account = account
         self._omissions = Omissions(self._template, account)
         self.tokens: ControlTokens = self._template.tokens
-        self._has_stops = all(map(self.tokens.added.fullmatch, filter(None, self._template.framing.of_answer)))
+        self._stops = tuple(self._template.framing.stops_of_generation())
 
     def adapted(self, conversation: Conversation) -> Conversation:
         return self._template.adapted(conversation, self._account)
@@ -59,9 +66,22 @@ class Encoder:
             self._account.add(reason, conversation.place)
             return None
         if not is_part:
+            if SURROGATE.search(layout.text):
+                raise ValueError(f"{conversation.place} holds half of a surrogate pair, such as a cut emoji; remove it")
             self._omissions.count(conversation, layout)
-            self._account.add(NO_STOP, conversation.place, not self._has_stops)
+            self._count_last_answer(conversation, layout)
         return Rendered(conversation, layout.text, list(layout.spans), layout.ends_with_reasoning())
+
+    def _count_last_answer(self, conversation: Conversation, layout: Layout) -> None:
+        """Templates write earlier answers as history, which is not how a model gives them."""
+        for turn, start, stop in layout.spans[-1:]:
+            if not layout.text.endswith(self._stops, 0, stop):
+                self._account.add(NO_STOP, conversation.place)
+            role = conversation.messages[turn - 1]["role"]
+            prompts = tuple(self._template.framing.leads(role).prompts)
+            is_asked_for = turn == len(conversation.messages) - 1 and role == "user"
+            if is_asked_for and prompts and not layout.text.endswith(prompts, 0, start):
+                self._account.add(NO_PROMPT, conversation.place)
 
 
 def encode(tokens: ControlTokens, chats: Iterable[Rendered]) -> Iterator[Document]:

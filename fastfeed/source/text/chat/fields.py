@@ -11,8 +11,7 @@ from fastfeed.source.text.passages import plain_name
 
 NAMED = 20  # fields in a warning
 CURES = {
-    "record": "every answer is learnt, whatever its score or rating, so remove the bad ones first. "
-    "To read a field, give it a role with `fields` or --field"
+    "record": "every answer is learnt, whatever such a field says. To read one, give it a role with `fields` or --field"
 }
 
 

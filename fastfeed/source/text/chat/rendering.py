@@ -20,13 +20,21 @@ ESCAPED_BREAK = ascii(BREAK).strip("'")  # as a template writes it that prints a
 
 
 class Spelling(NamedTuple):
-    """The forms of one message on which templates disagree."""
+    """The forms of messages on which templates disagree."""
 
     content_as_parts: bool = False  # [{"type": "text", "text": ...}], for a model that also reads images
     arguments_as_text: bool = False  # JSON, as OpenAI's layout has them
     calls_without_content: bool = False  # None, in place of ""
+    without_system: bool = False  # the system prompt goes before the first message, or stands for it
 
-    def of(self, message: Message) -> Message:
+    def of(self, messages: list[Message]) -> list[Message]:
+        if self.without_system and len(messages) > 1 and messages[0]["role"] == "system":
+            system, first, *rest = messages
+            joined = first | {"content": f"{system['content']}\n\n{first['content']}"}
+            messages = [system | {"role": "user"}, first, *rest] if first["role"] == "assistant" else [joined, *rest]
+        return [self._of_one(message) for message in messages]
+
+    def _of_one(self, message: Message) -> Message:
         message = dict(message)
         if self.arguments_as_text and "tool_calls" in message:
             message["tool_calls"] = [_with_arguments_as_text(call) for call in message["tool_calls"]]
@@ -52,7 +60,7 @@ class Renderer(NamedTuple):
         return _dated(self.tokenizer.get_chat_template(tools=conversation.tools), self.today)
 
     def render(self, conversation: Conversation, source: str | None = None, **variables: bool) -> str:
-        messages = [*map(self.spelling.of, conversation.messages)] if any(self.spelling) else conversation.messages
+        messages = self.spelling.of(conversation.messages) if any(self.spelling) else conversation.messages
         text = self.render_as_given(conversation._replace(messages=messages), source, **variables)
         if ESCAPED_BREAK in text and not any(ESCAPED_BREAK in each["content"] for each in conversation.messages):
             return text.replace(ESCAPED_BREAK, BREAK)

@@ -136,9 +136,9 @@ def _fitted(
         yield from ((number, part) for part in parts)
     if not stats.conversations:
         raise ValueError(
-            f"no answer fits a row of {seq_len} tokens together with the turn before it; "
+            f"no answer fits a row of {seq_len} tokens together with its question; "
             f"raise seq_len, to {stats.longest_lost:,} for all of them"
         )
-    lost = f"do not fit a row of {seq_len} tokens together with the turn before them, and are left out"
+    lost = f"do not fit a row of {seq_len} tokens with their question and any calls between, and are left out"
     cure = f"a seq_len of {stats.longest_lost:,} would fit them all"
     stats.account.add(Reason("answer", lost, cure), first_lost, stats.lost_answers)

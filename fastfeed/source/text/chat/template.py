@@ -48,6 +48,9 @@ class Template:
             give_plain_template(tokenizer)
         self.renderer = spelt(Renderer(tokenizer, today or datetime.date.today()))
         self.can = abilities_of(self.renderer)
+        self.renderer = self.renderer._replace(
+            spelling=self.renderer.spelling._replace(without_system=not self.can.system)
+        )
         self.tokens = ControlTokens(tokenizer, trials.tried(self.renderer, *[trials.ASKED, trials.ANSWERED] * 2))
         self.framing = Framing(self.renderer, self.can, self.tokens.added)
 

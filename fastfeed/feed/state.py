@@ -47,8 +47,8 @@ class State:
     def from_dict(saved: Mapping[str, Any]) -> "State":
         if not isinstance(saved, Mapping):
             raise TypeError(f"the state is a {type(saved).__name__}; pass the dict that state_dict() returned")
-        if saved.get("version", VERSION) not in range(1, VERSION + 1):
-            raise ValueError(f"the state has version {saved['version']!r}, and this is {VERSION}; upgrade fastfeed")
+        if saved.get("version", 1) not in ((VERSION,) if "chat_rules" in saved else (1, 2)):
+            raise ValueError(f"the state has version {saved.get('version')!r}, in an unknown form; upgrade fastfeed")
         kinds = {"version": int, "seed": int, "shuffle": bool, "epoch": int, "position": int, "data": dict}
         for name, kind in kinds.items():
             if type(saved.get(name)) is not kind or (name in ("epoch", "position") and saved[name] < 0):

@@ -75,7 +75,7 @@ def test_ids_that_a_template_refuses_are_replaced_in_calls_and_results():
     call = calling(1)
     call["tool_calls"][0]["id"] = "call_abcdefghijk"
     [(text, _)] = read([[Q, call, result(1) | {"tool_call_id": "call_abcdefghijk"}, A]], template)
-    assert text.count("call00000") == 2
+    assert text.count("call00100") == 2
 
 
 def test_results_that_came_out_of_order_follow_the_order_of_their_calls():

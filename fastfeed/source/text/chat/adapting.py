@@ -104,12 +104,11 @@ def _link_results_to_calls(messages: list[Message], can: Abilities, changes: lis
     """Each call gets an id, and a result that names none answers the next call in line."""
     if not can.calls:
         return
-    numbers = itertools.count()
     new_ids: dict[str, str] = {}
     waiting: collections.deque[str] = collections.deque()
-    for message in messages:
-        for call in message.get("tool_calls", ()):
-            given, made = call.get("id"), call_id(next(numbers))
+    for at, message in enumerate(messages):
+        for number, call in enumerate(message.get("tool_calls", ())):
+            given, made = call.get("id"), call_id(100 * at + number)
             is_usable = given and (can.any_call_id or (isinstance(given, str) and len(given) == len(made)))
             if given and not is_usable:
                 changes.append(NO_SUCH_IDS)

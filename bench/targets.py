@@ -112,6 +112,7 @@ TARGETS = [
     Target("Ragged rows, against a DataLoader", "ragged rows", "DataLoader", 10),
     Target("Masking, against a DataLoader", "masking", "DataLoader", 10),
     Target("Sliding windows, against a DataLoader", "sliding windows", "DataLoader", 10),
+    Target("A TimeSeriesDataSet with its collator, against its DataLoader", "time series dataset", "DataLoader", 10),
     Target("Large dense rows, against a DataLoader", "large dense rows", "DataLoader", 1),
     *(
         Target(

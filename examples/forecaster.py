@@ -1,32 +1,49 @@
-"""A Lightning forecaster on sliding windows over several series."""
+"""pytorch-forecasting's Temporal Fusion Transformer under Lightning, from its own dataset and collator."""
 
-import lightning
-import torch
+import lightning.pytorch as lightning
+import numpy as np
+import pandas as pd
+from pytorch_forecasting import QuantileLoss, TemporalFusionTransformer, TimeSeriesDataSet
 
-from fastfeed import FastFeed, windows
+from fastfeed import FastFeed
 
-PAST, FUTURE = 48, 12
-series = [torch.sin(torch.arange(length) / period)[:, None] for length, period in ((900, 5), (400, 7), (650, 3))]
+# Three waves stand in for the daily sales of three shops.
+periods = {"north": 2, "south": 3, "west": 5}
+rows = [(shop, day, 2 + np.sin(day / period)) for shop, period in periods.items() for day in range(60)]
+sales = pd.DataFrame(rows, columns=["shop", "day", "sales"])
+dataset = TimeSeriesDataSet(
+    sales[sales.day < 56],
+    time_idx="day",
+    target="sales",
+    group_ids=["shop"],
+    min_encoder_length=6,
+    max_encoder_length=12,
+    min_prediction_length=1,
+    max_prediction_length=4,
+    static_categoricals=["shop"],
+    time_varying_unknown_reals=["sales"],
+    add_relative_time_idx=True,
+)
+last_days = TimeSeriesDataSet.from_dataset(dataset, sales, predict=True)
+
+# In place of to_dataloader(batch_size=32). The collator runs now, and not during training.
+collator = dataset.to_dataloader().collate_fn
+train = FastFeed(dataset, 32, drop_last=True, collate_fn=collator)
+held_out = FastFeed(last_days, 32, shuffle=False, collate_fn=collator)
 
 
-class Forecaster(lightning.LightningModule):
+class Losses(lightning.Callback):
     def __init__(self):
-        super().__init__()
-        self.linear, self.losses = torch.nn.Linear(PAST, FUTURE), []
+        self.seen = []
 
-    def train_dataloader(self):
-        return FastFeed(windows(series, PAST, FUTURE), 64, device=self.device)
-
-    def training_step(self, batch):
-        past, future = batch
-        loss = torch.nn.functional.mse_loss(self.linear(past.mT).mT, future)
-        self.losses.append(loss.detach())
-        return loss
-
-    def configure_optimizers(self):
-        return torch.optim.AdamW(self.parameters(), 1e-2)
+    def on_train_batch_end(self, trainer, module, outputs, batch, step):
+        self.seen.append(outputs["loss"])
 
 
-module = Forecaster()
-lightning.Trainer(max_epochs=2, logger=False, default_root_dir="runs/forecaster").fit(module)
-print(f"loss {module.losses[0]:.3f} -> {module.losses[-1]:.3f}")
+model = TemporalFusionTransformer.from_dataset(dataset, hidden_size=8, learning_rate=0.03, loss=QuantileLoss())
+losses = Losses()
+trainer = lightning.Trainer(
+    max_epochs=3, devices=1, logger=False, callbacks=[losses], default_root_dir="runs/forecaster"
+)
+trainer.fit(model, train, held_out)
+print(f"loss {losses.seen[0]:.3f} -> {losses.seen[-1]:.3f}")

@@ -12,7 +12,6 @@ ONLY_ABOUT_WORKERS = ("timeout", "multiprocessing_context", "pin_memory_device",
 INSTEAD = {
     "sampler": "use `shuffle` and `seed`",
     "batch_sampler": "use `batch_size`, `shuffle` and `drop_last`",
-    "collate_fn": "batches are built on the device, so transform them in the loop",
     "generator": "use `seed`",
     "worker_init_fn": "there are no workers, so call it yourself",
 }

@@ -11,7 +11,7 @@ from fastfeed.arguments import integer, one_of, optional_integer
 from fastfeed.backends.devices import choose_device
 from fastfeed.backends.operands import Block
 from fastfeed.constants import FILLER, IGNORE_INDEX, UNSHUFFLED
-from fastfeed.feed import frameworks, loading, ranks
+from fastfeed.feed import collating, frameworks, loading, ranks
 from fastfeed.feed.cursor import Cursor
 from fastfeed.feed.interface import Contents, NextPass, Sampling
 from fastfeed.feed.options import Options
@@ -36,11 +36,14 @@ class FastFeed:
     serves each sample once, in an order that depends only on `seed` and the epoch, and a batch is never overwritten.
 
     `pad_id`, `eos_id` and `tokenizer` find documents, which are padded to `seq_len` or, with `pack`, share rows.
+    With `collate_fn`, batches are those that it makes of a dataset's samples. It runs only at load.
     `rank` and `world_size` default to torch.distributed's. docs/api.md lists every argument.
     """
 
     batch_sampler = None  # Lightning reads it from any loader that has a `sampler`
     _chats: loading.ChatSource | None = None
+    _given = collating.Given()
+    _left_out: frozenset[str] = frozenset()
 
     def __init__(
         self,
@@ -65,6 +68,7 @@ class FastFeed:
         backend: str = "auto",
         overflow: str | None = None,
         ignore_index: int = IGNORE_INDEX,
+        collate_fn: collating.Collator | None = None,
         **dataloader_arguments: Any,
     ) -> None:
         arguments.check_dataloader_arguments(dataloader_arguments)
@@ -102,7 +106,10 @@ class FastFeed:
             ignore_index=read_options.ignore_index,
             pad_candidates=read_options.pad_candidates,
         )
-        pipeline, reading = loading.load(tokens, read_options, self._options, self._seed)
+        pipeline, reading, self._given = loading.load_samples(
+            tokens, collate_fn, self.batch_size, read_options, self._options, self._seed
+        )
+        self._left_out = frozenset(reading.left_out)
         with torch.inference_mode(False):
             self._use(pipeline)
         if reading.chat_checksums:
@@ -267,7 +274,19 @@ class FastFeed:
             mask_probability=self._pipeline.mask_probability,
             pad_id=self._options.pad_id,
             ignore_index=self._options.ignore_index,
+            collated=self._pipeline.is_collated,
+            left_out=self._left_out,
         )
+
+    def given(self) -> collating.Given:
+        return self._given
+
+    def with_collator(self, collate_fn: collating.Collator) -> Self:
+        """Another feed, at its start, whose batches the collator makes from `given().dataset`."""
+        other = self._restarted()
+        other._use(collating.load(self._given.dataset, collate_fn, self.batch_size, self._options, self._seed))
+        other._given = collating.Given(collate_fn=collate_fn)
+        return other
 
     def sampling(self) -> Sampling:
         return Sampling(self.batch_size, self._seed, self._shuffle, self._tail is Tail.DROPPED)

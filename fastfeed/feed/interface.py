@@ -29,3 +29,5 @@ class Contents(NamedTuple):
     mask_probability: float | None  # of `masked`
     pad_id: int
     ignore_index: int
+    collated: bool = False  # made by a `collate_fn`
+    left_out: frozenset[str] = frozenset()  # the table's other inputs, such as images, which causal batches lack

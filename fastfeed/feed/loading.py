@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 
 from fastfeed import source
+from fastfeed.feed import collating
 from fastfeed.feed.columns import ColumnPipeline
 from fastfeed.feed.options import Options
 from fastfeed.feed.pipeline import Pipeline
@@ -30,6 +31,18 @@ def load(tokens: Any, read_options: ReadOptions, options: Options, seed: int) ->
         first = next(iter(data.sources.values())) if isinstance(tokens, Mix) else data
         kind = TokenPipeline if isinstance(first, Tokens) else ColumnPipeline
         return kind(data, options, seed), reading
+
+
+def load_samples(
+    tokens: Any, collate_fn: Any, batch_size: int, read_options: ReadOptions, options: Options, seed: int
+) -> tuple[Pipeline, Reading, collating.Given]:
+    """`load`, for data that may come with a collator."""
+    if collate_fn is not None:
+        collating.check(tokens, collate_fn, read_options)
+        pipeline = collating.load(tokens, collate_fn, batch_size, options, seed)
+        return pipeline, Reading(), collating.Given(collate_fn=collate_fn)
+    loaded, reading = load(tokens, read_options, options, seed)
+    return loaded, reading, collating.Given(tokens if collating.could_take_collator(tokens, loaded) else None)
 
 
 @dataclass(frozen=True)

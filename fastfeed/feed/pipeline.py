@@ -28,6 +28,7 @@ class Filled(NamedTuple):
     buffers: dict[Any, torch.Tensor]  # by the column that each holds; tokens have one, under None
     widths: dict[Any, list[int]] | None = None  # for each ragged buffer, the longest row of each batch
     hint: Hint | None = None
+    shapes: dict[Any, list[list[int]]] | None = None  # of each batch, in a buffer that was rearranged for a collator
 
 
 class Gather(Protocol):
@@ -57,6 +58,7 @@ class Pipeline(ABC):
     gather: Gather
     mixing: Mixing | None = None
     by_length = False
+    is_collated = False
     mask_probability: float | None = None
 
     def fill(self, block: Block) -> Filled:

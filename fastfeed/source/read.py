@@ -19,6 +19,7 @@ from fastfeed.source.memory import arrays
 from fastfeed.source.options import Reading, ReadOptions
 from fastfeed.source.tables import columns, table
 from fastfeed.source.tables.columns import Column, Columns
+from fastfeed.source.tables.dataset import from_dataset
 from fastfeed.source.tables.table import Table
 from fastfeed.source.text.chat.builder import chats
 from fastfeed.source.text.chat.kinds import is_plain_text, kind_of
@@ -103,7 +104,7 @@ def convert(data: Any) -> Tokens | Table | Columns:
     if _is(data, "datasets", "DatasetDict"):
         raise TypeError(f"tokens is a DatasetDict; choose one of its splits {list(data)}, as in data['train']")
     if _is(data, "datasets", "Dataset") and data.format["type"] == "custom":  # a transform runs on each access
-        return table.from_dataset(data)
+        return from_dataset(data)
     if _is(data, "datasets", "Dataset") or _is(data, "pyarrow", "Table"):
         from fastfeed.source.memory import arrow
 
@@ -113,11 +114,11 @@ def convert(data: Any) -> Tokens | Table | Columns:
     if isinstance(data, Sequence) and not isinstance(data, str | bytes):
         first = data[0] if data else None
         records = isinstance(first, Mapping) or (
-            isinstance(first, tuple) and any(getattr(x, "ndim", None) for x in first)
+            isinstance(first, tuple) and any(getattr(x, "ndim", None) or isinstance(x, Mapping) for x in first)
         )
-        return table.from_dataset(data) if records else arrays.from_list(data)
+        return from_dataset(data) if records else arrays.from_list(data)
     if hasattr(data, "__len__") and hasattr(data, "__getitem__") and not isinstance(data, bytes | IterableDataset):
-        return table.from_dataset(data)
+        return from_dataset(data)
     raise TypeError(
         f"tokens is a {type(data).__name__}; give a tensor, an array, a list, a table, a path or a finite dataset"
     )

@@ -18,6 +18,7 @@ class _Result(Generic[Found]):
     used_options: set[str]
     revisions: set[Revision]
     chat_checksums: list[int]
+    left_out: set[str]
 
 
 class SharedRead(Generic[Found]):
@@ -32,12 +33,13 @@ class SharedRead(Generic[Found]):
             own = Reading()
             found = read(options, own)
             relevant = _relevant(options, own.used_options)
-            result = _Result(found, relevant, own.used_options, own.revisions, own.chat_checksums)
+            result = _Result(found, relevant, own.used_options, own.revisions, own.chat_checksums, own.left_out)
             self._results.append(result)
             reading.unused_fields += own.unused_fields
         reading.used_options |= result.used_options
         reading.revisions |= result.revisions
         reading.chat_checksums += result.chat_checksums
+        reading.left_out |= result.left_out
         return result.found
 
 

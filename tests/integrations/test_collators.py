@@ -1,6 +1,8 @@
 """A data_collator beside a feed, and Whisper under Seq2SeqTrainer."""
 
 import copy
+import dataclasses
+import types
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ import transformers
 
 pytest.importorskip("accelerate")
 
-from fastfeed import FastFeed, by_length, masked
+from fastfeed import FastFeed, as_columns, by_length, masked, split
 from fastfeed.integrations.trainer import Seq2SeqTrainer
 from tests.support.oracles import IGNORE, column, error, weights
 from tests.support.trainers import DOCUMENTS, RECORDS, bert, build, gpt2, notices, trained, words
@@ -19,8 +21,8 @@ pytestmark = [pytest.mark.model, pytest.mark.filterwarnings("ignore")]
 IN_ORDER = {"train_sampling_strategy": "sequential", "per_device_train_batch_size": 4, "per_device_eval_batch_size": 4}
 
 
-def feed(data):
-    return FastFeed(data, 4, device="cpu")
+def feed(data, **options):
+    return FastFeed(data, 4, device="cpu", **options)
 
 
 def warnings_of_a_run_that_matches_stock(folder, model, records, collator, settings=None):
@@ -141,19 +143,111 @@ def test_any_other_collator_is_refused(collator, message, tmp_path):
         trained(tmp_path, gpt2(), feed(RECORDS), data_collator=collator)
 
 
-def whisper_collator(start_id):
-    """What fine-tuning scripts have: the model puts the start token before the labels itself."""
+LABELLED = [{"input_ids": ids, "label": ids[0] % 2, "idx": at} for at, ids in enumerate(DOCUMENTS)]
+
+
+def classifier():
+    return bert(transformers.BertForSequenceClassification)
+
+
+def reversing(rows):
+    """It would pass for padding on the first batch."""
+    rows = [row | {"input_ids": row["input_ids"][:: -1 if row["input_ids"] in DOCUMENTS[4:] else 1]} for row in rows]
+    return transformers.DataCollatorWithPadding(words(padding_side="left"))(rows)
+
+
+@pytest.mark.parametrize("kind", ["list", "datasets"])
+def test_a_collator_of_ones_own_is_handed_to_a_feed_of_records(kind, tmp_path):
+    records = LABELLED if kind == "list" else pytest.importorskip("datasets").Dataset.from_list(LABELLED)
+    said = warnings_of_a_run_that_matches_stock(tmp_path, classifier(), records, reversing)
+    assert [text for text in said if "collat" in text] == []
+
+
+def test_a_collator_is_handed_over_once_and_gets_the_columns_that_trainer_would_give_it(tmp_path):
+    seen = []
 
     def collate(rows):
-        labels = [torch.tensor(row["labels"]) for row in rows]
-        labels = torch.nn.utils.rnn.pad_sequence(labels, batch_first=True, padding_value=IGNORE)
-        features = torch.stack([torch.as_tensor(row["input_features"]) for row in rows])
-        return {"input_features": features, "labels": labels[:, 1:] if (labels[:, 0] == start_id).all() else labels}
+        seen.append(set(rows[0]))
+        return reversing(rows)
 
-    return collate
+    trainer = build(tmp_path, classifier(), None, feed(LABELLED), data_collator=collate)
+    trainer.evaluate()
+    assert seen and all(names == {"input_ids", "label"} for names in seen)
+    seen.clear()
+    assert "eval_loss" in trainer.evaluate() and not seen
 
 
-def assert_whisper_matches_stock(folder, model, records):
+def test_a_run_with_a_handed_over_collator_resumes_exactly(tmp_path):
+    model = classifier()
+    options = {"settings": {"save_strategy": "steps", "save_steps": 2}, "data_collator": reversing}
+    whole = trained(tmp_path, copy.deepcopy(model), feed(LABELLED), **options)
+    resumed = trained(tmp_path, model, feed(LABELLED), resume=str(tmp_path / "checkpoint-2"), **options)
+    assert error(weights(resumed.model), weights(whole.model)) < 1e-6 and len(resumed.seen) == 2
+
+
+def test_a_random_collator_is_refused_though_it_only_pads_the_first_batch(tmp_path):
+    def collate(rows):
+        ids = [row["input_ids"] + [int(torch.randint(99, ()))] * (row["input_ids"] == DOCUMENTS[9]) for row in rows]
+        return reversing([row | {"input_ids": each} for row, each in zip(rows, ids, strict=True)])
+
+    with pytest.raises(ValueError, match=r"data_collator is handed to the feed.*is random"):
+        trained(tmp_path, classifier(), feed(LABELLED), data_collator=collate)
+
+
+def test_a_padding_collator_that_was_written_for_the_feeds_columns_still_works(tmp_path):
+    def collate(rows):
+        rows = [{name: row[name] for name in ("input_ids", "labels")} for row in rows]
+        return transformers.DataCollatorWithPadding(words())(rows)
+
+    with notices() as said:
+        trained(tmp_path, classifier(), feed(LABELLED), data_collator=collate)
+    assert any("could not be handed" in text for text in said) and any("only padded" in text for text in said)
+
+
+def test_two_collators_are_refused_and_trainers_default_is_not_one(tmp_path):
+    records = [{"input_ids": row["input_ids"], "label": row["label"]} for row in LABELLED]
+    with pytest.raises(ValueError, match="data_collator=pad would not run"):
+        trained(tmp_path, classifier(), feed(records, collate_fn=reversing), data_collator=pad)
+    trained(tmp_path, classifier(), feed(records, collate_fn=reversing), processing_class=words())
+
+
+@pytest.mark.slow
+def test_a_vision_language_model_gets_its_images_or_is_refused(tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.LlavaConfig(
+        vision_config=transformers.CLIPVisionConfig(image_size=8, patch_size=8, **sizes),
+        text_config=transformers.LlamaConfig(vocab_size=100, **sizes),
+        image_token_index=99,
+    )
+    model = transformers.LlavaForConditionalGeneration(config)
+    rows = [[1, 99, *range(10, 14 + n)] for n in range(4)]
+    table = {"input_ids": rows, "labels": [[IGNORE] * 2 + row[2:] for row in rows]}
+    table["pixel_values"] = torch.randn(4, 3, 8, 8)
+    for data in (table, split(table, 0.25)[0]):
+        with pytest.raises(ValueError, match=r"lack the columns \['pixel_values'\].*as_columns"):
+            build(tmp_path, model, feed(data)).train()
+    before = weights(model.model.multi_modal_projector).clone()
+    build(tmp_path, model, feed(as_columns(table))).train()
+    assert not torch.equal(weights(model.model.multi_modal_projector), before)
+
+
+@dataclasses.dataclass
+class SpeechCollator:
+    """What Whisper's fine-tuning scripts have: the model puts the start token before the labels itself."""
+
+    processor: object
+    start_id: int
+
+    def __call__(self, rows):
+        features = [{"input_features": row["input_features"]} for row in rows]
+        batch = self.processor.feature_extractor.pad(features, return_tensors="pt")
+        padded = self.processor.tokenizer.pad([{"input_ids": row["labels"]} for row in rows], return_tensors="pt")
+        labels = padded["input_ids"].masked_fill(padded.attention_mask.ne(1), IGNORE)
+        batch["labels"] = labels[:, 1:] if (labels[:, 0] == self.start_id).all().cpu().item() else labels
+        return batch
+
+
+def assert_whisper_matches_stock(folder, model, records, collator, tried=None):
     def metrics(predicted):
         return {"generated": predicted.predictions.tolist(), "labels": predicted.label_ids.tolist()}
 
@@ -162,13 +256,18 @@ def assert_whisper_matches_stock(folder, model, records):
         trainer = build(folder, copy.deepcopy(model), data, data, kind, settings, compute_metrics=metrics, **options)
         return trainer.train().training_loss, trainer.evaluate()
 
-    collator = whisper_collator(model.config.decoder_start_token_id)
     stock_loss, stock = scores(transformers.Seq2SeqTrainer, records, data_collator=collator)
-    with pytest.raises(ValueError, match=r"changes \['labels'\].*take the start token off"):
-        scores(Seq2SeqTrainer, feed(records), data_collator=collator)
-    loss, actual = scores(Seq2SeqTrainer, feed([row | {"labels": row["labels"][1:]} for row in records]))
-    assert (loss, actual["eval_loss"]) == pytest.approx((stock_loss, stock["eval_loss"]), rel=1e-5)
-    assert (actual["eval_generated"], actual["eval_labels"]) == (stock["eval_generated"], stock["eval_labels"])
+    ways = {
+        "handed over": lambda: (feed(records), collator),
+        "given to both": lambda: (feed(records, collate_fn=collator), collator),
+        "given to the feed": lambda: (feed(records, collate_fn=collator), None),
+        "done beforehand": lambda: (feed([row | {"labels": row["labels"][1:]} for row in records]), None),
+    }
+    for way in list(ways.values())[:tried]:
+        data, data_collator = way()
+        loss, actual = scores(Seq2SeqTrainer, data, data_collator=data_collator)
+        assert (loss, actual["eval_loss"]) == pytest.approx((stock_loss, stock["eval_loss"]), rel=1e-5)
+        assert (actual["eval_generated"], actual["eval_labels"]) == (stock["eval_generated"], stock["eval_labels"])
 
 
 @pytest.mark.slow
@@ -178,7 +277,9 @@ def test_whisper_gives_the_stock_losses_and_metrics(tmp_path):
     ids = {"vocab_size": 101, "pad_token_id": 0, "bos_token_id": 0, "decoder_start_token_id": 100, "eos_token_id": 0}
     config = transformers.WhisperConfig(**sizes, **heads, **ids, init_std=0.5, begin_suppress_tokens=None)
     records = [{"input_features": torch.randn(4, 10), "labels": [100, *ids], "seconds": 1.5} for ids in DOCUMENTS[:7]]
-    assert_whisper_matches_stock(tmp_path, transformers.WhisperForConditionalGeneration(config), records)
+    extractor = transformers.WhisperFeatureExtractor(feature_size=4)
+    collator = SpeechCollator(types.SimpleNamespace(feature_extractor=extractor, tokenizer=words()), 100)
+    assert_whisper_matches_stock(tmp_path, transformers.WhisperForConditionalGeneration(config), records, collator)
 
 
 @pytest.mark.slow
@@ -191,4 +292,5 @@ def test_whisper_tiny_gives_the_stock_losses_and_metrics(tmp_path):
     records = [{"input_features": clip, "labels": ids} for clip, ids in zip(features, labels, strict=True)]
     model = transformers.WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny")
     model.freeze_encoder()
-    assert_whisper_matches_stock(tmp_path, model, records)
+    collator = SpeechCollator(processor, model.config.decoder_start_token_id)
+    assert_whisper_matches_stock(tmp_path, model, records, collator, tried=1)

@@ -128,15 +128,16 @@ class ColumnGather:
     def split(self, filled: Filled) -> Iterable[Any]:
         if filled.hint:
             hints.leave(filled.buffers["labels"], filled.hint)
-        widths = filled.widths or {}
-        views = {
-            name: _views(filled.buffers[name], filled.block.rows, output.shape, widths.get(name))
-            for name, output in self._served.items()
-        }
+        views = {name: self.views(filled, name) for name in self._served}
         if self._positional and None in views:
             return views[None]
         steps = zip(*views.values(), strict=True)
         return steps if self._positional else [dict(zip(views, step, strict=True)) for step in steps]
+
+    def views(self, filled: Filled, name: Any) -> Iterable[torch.Tensor]:
+        """One column of each batch."""
+        widths = filled.widths or {}
+        return _views(filled.buffers[name], filled.block.rows, self._served[name].shape, widths.get(name))
 
 
 def _views(buffer: torch.Tensor, rows: int, shape: tuple[int, ...], widths: list[int] | None) -> Iterable[torch.Tensor]:

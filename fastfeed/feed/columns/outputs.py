@@ -68,7 +68,7 @@ def load_outputs(
             continue
         ragged = _shared(column.offsets, known, placement.device)
         longest = int(ragged.lengths.on_host.max()) * item
-        pad = roles.padding_of(name, column, pad_id, ignore_index)
+        pad = roles.padding_of(name, column, pad_id, ignore_index) if column.pad is None else encoding.word(column.pad)
         field = Field(values, ragged.on_device, item, longest, bias=encoding.bias, pad=pad)
         outputs[name] = Output(field, encoding, column.shape, ragged.lengths)
     if table.windows:

@@ -7,6 +7,7 @@ from fastfeed.backends.operands import Block, Masker
 from fastfeed.constants import IGNORE_INDEX
 from fastfeed.feed import residency
 from fastfeed.feed.columns import store
+from fastfeed.feed.columns.collated import CollatedGather
 from fastfeed.feed.columns.gather import ColumnGather
 from fastfeed.feed.columns.hint import targets_per_row
 from fastfeed.feed.columns.outputs import WindowStarts, load_outputs
@@ -20,6 +21,7 @@ from fastfeed.feed.state import fingerprint_mixture, fingerprint_table
 from fastfeed.notices import notice
 from fastfeed.source.compose import stacking
 from fastfeed.source.compose.mix import Mixture
+from fastfeed.source.tables.columns import Column
 from fastfeed.source.tables.table import Masking, Table
 from fastfeed.source.values.flat import chunks
 from fastfeed.source.values.ids import check_ids
@@ -62,8 +64,8 @@ class ColumnPipeline(Pipeline):
         starts = WindowStarts.of(table.windows, device) if table.windows else None
         masker = _masker(table.masking, options.ignore_index, device) if table.masking else None
         is_counted = options.device.type != "cpu" and not (masker or starts)  # a CPU's loss counts by itself
-        counts = targets_per_row(table.columns.get("labels"), options.ignore_index) if is_counted else None
-        self.gather = ColumnGather(
+        counts = targets_per_row(_countable_labels(table), options.ignore_index) if is_counted else None
+        gather = ColumnGather(
             self._outputs,
             table.positional,
             self.placement,
@@ -73,6 +75,9 @@ class ColumnPipeline(Pipeline):
             options.ignore_index,
             masks_by_position=self.mixing is not None,
         )
+        self.gather = CollatedGather(gather, table.layout, self.placement) if table.layout else gather
+        self.serves_dicts = not table.positional
+        self.is_collated = table.layout is not None
 
     def _new_order(self) -> Order:
         order = super()._new_order()
@@ -123,6 +128,14 @@ def _check(table: Table, options: Options) -> None:
         tokens = column.as_tokens()
         for start, values in chunks(column.values):
             check_ids(values, start, tokens, min(limits))
+
+
+def _countable_labels(table: Table) -> Column | None:
+    """Not a collator's, if their padding is learnt or their batches are copied: the counts would not fit those."""
+    labels = table.columns.get("labels")
+    if labels is None or table.layout is None:
+        return labels
+    return labels if table.layout.leaves["labels"].is_served_as_stored and labels.pad in (None, IGNORE_INDEX) else None
 
 
 def _masker(masking: Masking, ignore_index: int, device: torch.device) -> Masker:

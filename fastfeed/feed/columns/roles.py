@@ -36,6 +36,8 @@ def padding_of(name: Any, column: Column, pad_id: int, ignore_index: int) -> int
 
 def servable(table: Table, ignore_index: int) -> Table:
     """The table with room in its dtypes for the padding, and with labels that mark what is ignored in one way."""
+    if table.layout:
+        return table
     _check_masks(table)
     columns = {}
     for name, column in table.columns.items():
@@ -64,7 +66,7 @@ def attended_column(table: Table) -> Any:
 
     One is added to ragged inputs. It is the model's main input that it describes, never the decoder's or the labels.
     """
-    if table.main_ragged is None or "attention_mask" in table.columns:
+    if table.layout or table.main_ragged is None or "attention_mask" in table.columns:
         return None
     ids = table.columns.get("input_ids")
     if ids is not None and (ids.offsets is not None or ids.shape):

@@ -41,6 +41,10 @@ class Encoding:
     def nbytes(self, column: Column) -> int:
         return len(column.values) * self.words * self.stored.itemsize
 
+    def word(self, value: float) -> int:
+        """The integer that a gather writes for a value."""
+        return int(torch.tensor(value, dtype=self.rounded, device="cpu").view(self.gathered))
+
     def decode(self, gathered: torch.Tensor) -> torch.Tensor:
         return gathered.view(self.rounded).to(self.dtype)
 

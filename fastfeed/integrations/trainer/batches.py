@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -48,21 +48,40 @@ def following_labels(warn: Callable[[str], None], batch: Batch) -> Batch:
 
 def for_model(model: torch.nn.Module, label_names: Collection[str], remove_unused: bool) -> list[Edit]:
     """Name and drop columns as Trainer does, but keep those that may take effect through `**kwargs`."""
-    forward = type(model).forward  # accelerate wraps the instance's
-    parameters = inspect.signature(forward).parameters
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    edits: list[Edit] = [] if "label_ids" in parameters else [_name_labels]
-    if remove_unused and (not takes_any or forward.__module__.startswith("transformers.")):
-        used = {*parameters, *label_names, "labels", *PACKING_KEYS}
-        edits.append(functools.partial(_only, used | {"shift_labels"} if takes_any else used))
+    edits: list[Edit] = [] if "label_ids" in _parameters(model) else [_name_labels]
+    if remove_unused and (used := used_columns(model, label_names)):
+        edits.append(functools.partial(only, used))
     return edits
+
+
+def used_columns(model: torch.nn.Module, label_names: Collection[str]) -> set[str] | None:
+    """None if any column may be used."""
+    parameters = _parameters(model)
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    if takes_any and not type(model).forward.__module__.startswith("transformers."):
+        return None
+    used = {*parameters, *label_names, "labels", *PACKING_KEYS}
+    return used | {"shift_labels"} if takes_any else used
+
+
+def check_left_out(model: torch.nn.Module, left_out: Collection[str]) -> None:
+    """Without its images, a vision-language model trains on the text alone, and nothing fails."""
+    if lost := [name for name in _parameters(model) if name in left_out]:
+        raise ValueError(
+            f"the feed took its data for a causal language model's, so its batches lack the columns {lost}, which "
+            f"{type(model).__name__} takes; build it on as_columns(data), or give the feed your collate_fn"
+        )
+
+
+def _parameters(model: torch.nn.Module) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(type(model).forward).parameters  # accelerate wraps the instance's
 
 
 def _name_labels(batch: Batch) -> Batch:
     return {"labels" if name == "label_ids" else name: value for name, value in batch.items()}
 
 
-def _only(names: Collection[str], batch: Batch) -> Batch:
+def only(names: Collection[str], batch: Mapping[str, Any]) -> Batch:
     return {name: value for name, value in batch.items() if name in names}
 
 

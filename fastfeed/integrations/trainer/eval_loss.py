@@ -1,6 +1,6 @@
 """The validation loss as the mean over targets. Trainer's is a mean of batch means, which moves with the batch size."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ class MeanOverTargets:
 
     def __call__(self, model: Any, inputs: Any, prediction_loss_only: bool, **options: Any) -> Any:
         self._steps += 1
-        if not isinstance(inputs, dict):
+        if not isinstance(inputs, Mapping):
             return self._prediction_step(model, inputs, prediction_loss_only, **options)
         batch = dict(inputs)  # the step may take keys out
         result = self._prediction_step(model, inputs, prediction_loss_only, **options)
@@ -42,7 +42,7 @@ class MeanOverTargets:
 
     def targets(self, batch: Batch) -> torch.Tensor:
         labels = batch.get("shift_labels", batch.get("labels"))
-        if labels is None or labels.is_floating_point() or self._by_rows:
+        if not isinstance(labels, torch.Tensor) or labels.is_floating_point() or self._by_rows:
             return torch.tensor(_rows(batch))
         if self._shifts and "shift_labels" not in batch and labels.ndim == 2:
             labels = labels[:, 1:]

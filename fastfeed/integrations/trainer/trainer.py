@@ -11,7 +11,7 @@ import transformers
 
 from fastfeed.feed import FastFeed
 from fastfeed.integrations.accelerate import Loader
-from fastfeed.integrations.trainer import batches, collators, packing, resume, settings
+from fastfeed.integrations.trainer import batches, collators, handover, packing, resume, settings
 from fastfeed.integrations.trainer.eval_loss import MeanOverTargets
 from fastfeed.models import inside_peft, is_fused
 from fastfeed.models.head import counts
@@ -49,7 +49,7 @@ class Trainer(transformers.Trainer):
         held_out = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
         for feed in held_out:
             if isinstance(feed, FastFeed):
-                self._edits_for(feed, is_training=False)  # to refuse now, and not after an epoch
+                self._edits_for(self._collated(feed), is_training=False)  # to refuse now, and not after an epoch
         if isinstance(self.train_dataset, FastFeed):
             set_train_batch_size(self, self.train_dataset.batch_size)  # where auto_find_batch_size starts
             self._saved_order = resume.saved_record(resume_from_checkpoint, self.train_dataset, self.args)
@@ -63,9 +63,19 @@ class Trainer(transformers.Trainer):
             self.remove_callback(resume.FollowTraining)
         if not isinstance(dataset, FastFeed):
             return super()._get_dataloader(dataset, *args, is_training=is_training, **kwargs)
+        dataset = self._collated(dataset)
         edit = functools.partial(batches.edited, self._edits_for(dataset, is_training))
         feed = self._for_training(dataset) if is_training else self._for_evaluation(dataset)
         return Loader(feed, evaluation=not is_training, edit=edit)
+
+    def _collated(self, feed: FastFeed) -> FastFeed:
+        """The feed, with batches that `data_collator` has made if it takes that to honour it."""
+        if feed.contents().collated:
+            handover.check_one_collator(feed, self.data_collator, self.processing_class)
+            return feed
+        keeps_all = self._overrides(*READ_BATCHES) or not self.args.remove_unused_columns
+        used = None if keeps_all else batches.used_columns(self._bare_model, self.label_names)
+        return self._handover.feed_for(feed, self.data_collator, used, self._warn)
 
     def _for_training(self, feed: FastFeed) -> FastFeed:
         sampling = settings.for_training(feed.sampling(), feed.contents(), self.args, self._warn)
@@ -96,6 +106,7 @@ class Trainer(transformers.Trainer):
         contents = feed.contents()
         layout = getattr(self.accelerator, "parallelism_config", None)
         settings.check_model(self._bare_model, contents)
+        batches.check_left_out(self._bare_model, contents.left_out)
         settings.check_layout(layout, self.get_tp_size(), feed.next_pass().world_size, self.args)
         if self._generates and not is_training:
             settings.check_generation(contents)
@@ -106,6 +117,8 @@ class Trainer(transformers.Trainer):
         if self._overrides(sampler):
             self._warn(f"a feed orders its own rows, so {sampler} is not called; remove it, or pass a dataset")
 
+        if contents.collated:
+            return []
         selection = self._column_selection()
 
         def first_batch() -> batches.Batch:
@@ -253,6 +266,10 @@ class Trainer(transformers.Trainer):
     @functools.cached_property
     def _keep_apart(self) -> packing.KeepApart:
         return packing.KeepApart(self)
+
+    @functools.cached_property
+    def _handover(self) -> handover.Handover:
+        return handover.Handover()
 
     @property
     def _feed_in_use(self) -> FastFeed | None:

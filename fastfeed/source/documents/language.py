@@ -65,6 +65,7 @@ def to_tokens(table: Columns, options: ReadOptions, reading: Reading) -> Tokens:
         found = documents.split_at_end_of_text(found, given, options, reading)
     used = ("input_ids", "labels", "attention_mask", *LOSS_MASKS, *stated)
     if unused := [name for name in table if name not in used]:
+        reading.left_out |= {name for name in unused if not alike(table[name], table["input_ids"])}
         notice(
             f"language-model batches leave out the columns {unused}. A mask over the targets is used if it is named "
             "`loss_mask`, and as_columns(data) serves every column as it is"

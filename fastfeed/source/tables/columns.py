@@ -26,6 +26,7 @@ class Column:
     on_disk: bool = False
     maps: tuple[Stamp, ...] = ()  # of the files that it reads through memory maps
     classes: tuple[str, ...] | None = None  # what its numbers stand for, where a Dataset says so
+    pad: float | None = None  # what a collator pads its ragged rows with; otherwise its name says
 
     @property
     def width(self) -> int:

@@ -1,6 +1,6 @@
 """Data that is served as columns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,8 +8,7 @@ import numpy as np
 import torch
 
 from fastfeed.notices import notice
-from fastfeed.progress import progress
-from fastfeed.source.memory.arrays import Array
+from fastfeed.source.collated.layout import Layout
 from fastfeed.source.tables import columns
 from fastfeed.source.tables.columns import Column, Columns
 from fastfeed.source.values.flat import Numbering
@@ -63,6 +62,7 @@ class Table:
     takes: tuple[str, ...] = ()  # the arguments for documents, such as seq_len, that were applied to make it
     derived: tuple[str, ...] = ()  # columns that were made from the others, which a saved state need not match
     numbering: Numbering | None = None  # of the samples
+    layout: Layout | None = None  # of a collator's batches, whose columns are served with nothing added
 
     @property
     def samples(self) -> int:
@@ -98,30 +98,7 @@ def from_tuple(members: Sequence[Any], names: Sequence[Any] | None = None) -> Ta
         if not isinstance(column, Column) or column.offsets is not None or not column.width:
             raise ValueError(
                 f"member {name or 0} is not numbers of one shape; for ragged rows or text pass a dict of columns, "
-                "and for documents a list"
+                "for documents a list, and for other samples your DataLoader's collate_fn"
             )
         kept[name] = column
     return Table(kept, positional=True, reason="it is a tuple")
-
-
-def from_dataset(dataset: Any) -> Table | Columns:
-    """Reads a map-style dataset once, so whatever it does at random is done once."""
-    items = []
-    with progress("reading the dataset", len(dataset)) as advance:
-        for index in range(len(dataset)):
-            items.append(dataset[index])
-            advance(1)
-    if not items:
-        raise ValueError("the dataset is empty; there is nothing to serve")
-    first = items[0]
-    if isinstance(first, Array):
-        return from_tuple([items], [None])
-    if not isinstance(first, Mapping | list | tuple):
-        raise TypeError(f"the dataset's items are of type {type(first).__name__}; return tensors, tuples or dicts")
-    fields = set if isinstance(first, Mapping) else len
-    for at, item in enumerate(items):
-        if type(item) is not type(first) or fields(item) != fields(first):
-            raise ValueError(f"item {at} of the dataset has other fields than item 0; give them all the same")
-    if isinstance(first, Mapping):
-        return columns.from_mapping({name: [item[name] for item in items] for name in first})
-    return from_tuple(list(zip(*items, strict=True)))

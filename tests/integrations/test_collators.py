@@ -194,13 +194,32 @@ def test_a_random_collator_is_refused_though_it_only_pads_the_first_batch(tmp_pa
         trained(tmp_path, classifier(), feed(LABELLED), data_collator=collate)
 
 
-def test_a_padding_collator_that_was_written_for_the_feeds_columns_still_works(tmp_path):
-    def collate(rows):
-        rows = [{name: row[name] for name in ("input_ids", "labels")} for row in rows]
-        return transformers.DataCollatorWithPadding(words())(rows)
+class Noisy(torch.utils.data.Dataset):
+    def __len__(self):
+        return 8
 
+    def __getitem__(self, index):
+        return {"input_ids": torch.randint(1, 99, (3 + index,)).tolist(), "labels": index % 2}
+
+
+def pad_each(rows):
+    columns = {name: [torch.tensor(row[name]) for row in rows] for name in rows[0]}
+    pad = torch.nn.utils.rnn.pad_sequence
+    return {name: pad(values, True) if values[0].ndim else torch.stack(values) for name, values in columns.items()}
+
+
+@pytest.mark.parametrize(
+    ("records", "collate"),
+    [
+        (LABELLED, lambda rows: pad_each([{name: row[name] for name in ("input_ids", "labels")} for row in rows])),
+        (LABELLED, pad_each),
+        (Noisy(), pad_each),
+    ],
+    ids=["it reads `labels`", "it leaves `label` as it is", "the dataset is random"],
+)
+def test_a_padding_collator_that_cannot_be_handed_over_still_works(records, collate, tmp_path):
     with notices() as said:
-        trained(tmp_path, classifier(), feed(LABELLED), data_collator=collate)
+        trained(tmp_path, classifier(), feed(records), data_collator=collate)
     assert any("could not be handed" in text for text in said) and any("only padded" in text for text in said)
 
 

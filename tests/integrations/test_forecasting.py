@@ -74,7 +74,8 @@ def test_the_transformer_has_the_losses_of_its_own_dataloader(forecasting, tmp_p
             losses.append(float(outputs["loss"]))
 
         def on_validation_end(self, trainer, module):
-            losses.append(float(trainer.callback_metrics["val_loss"]))
+            if not trainer.sanity_checking:
+                losses.append(float(trainer.callback_metrics["val_loss"]))
 
     dataset = sales(forecasting)
     model = forecasting.TemporalFusionTransformer.from_dataset(dataset, hidden_size=4, dropout=0, learning_rate=0.03)
@@ -89,4 +90,4 @@ def test_the_transformer_has_the_losses_of_its_own_dataloader(forecasting, tmp_p
             max_epochs=1, accelerator="cpu", callbacks=[Losses()], default_root_dir=tmp_path, **quiet
         )
         trainer.fit(copy.deepcopy(model), *loaders)
-    assert runs[1] == runs[0] and len(runs[0]) == len(feed) + 2
+    assert runs[1] == runs[0] and len(runs[0]) == len(feed) + 1

@@ -1,7 +1,7 @@
 """Hand Trainer's collator to a feed, which runs it once over its dataset."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import transformers
@@ -9,7 +9,7 @@ import transformers
 from fastfeed.feed import FastFeed
 from fastfeed.integrations.trainer import batches, collators
 from fastfeed.integrations.trainer.settings import Warn
-from fastfeed.source.collated.calls import CollatorFailed
+from fastfeed.source.collated.calls import CollatorFailed, RandomDataset
 from fastfeed.source.collated.size import TooLarge
 
 LABEL_COLUMNS = {"label", "label_ids"}  # Trainer keeps them for the collator, whatever the model takes
@@ -28,15 +28,26 @@ class Handover:
         for given, its_collator, made in self._made:
             if given is feed and its_collator is collator:
                 return made
-        try:
-            made = feed.with_collator(functools.partial(_collate, collator, used) if used else collator)
-        except (CollatorFailed, TooLarge) as error:  # it may still only pad, as it had to in earlier releases
-            warn(f"data_collator could not be handed to the feed, so it is only tried on one batch: {error}")
-            made = feed
-        except ValueError as error:
-            raise ValueError(f"data_collator is handed to the feed as its collate_fn, and {error}") from error
+        made = _with_collator(feed, functools.partial(_collate, collator, used) if used else collator, warn)
         self._made.append((feed, collator, made))
         return made
+
+
+def _with_collator(feed: FastFeed, collator: Any, warn: Warn) -> FastFeed:
+    """Or `feed` itself, where a released program may have relied on a collator that only pads the feed's columns."""
+    try:
+        made = feed.with_collator(collator)
+    except (CollatorFailed, RandomDataset, TooLarge) as error:
+        obstacle = str(error)
+    except ValueError as error:
+        raise ValueError(f"data_collator is handed to the feed as its collate_fn, and {error}") from error
+    else:
+        batch = made.first_batch()
+        if not (isinstance(batch, Mapping) and "label" in batch and "labels" not in batch):
+            return made
+        obstacle = "it gives `label`, where a model takes `labels`"
+    warn(f"data_collator could not be handed to the feed, so it is only tried on one batch: {obstacle}")
+    return feed
 
 
 def _collate(collator: Any, used: Collection[str], samples: list[Any]) -> Any:

@@ -31,6 +31,10 @@ class CollatorFailed(ValueError):
     """The collator raised an error."""
 
 
+class RandomDataset(ValueError):
+    """An item differs from one read to the next."""
+
+
 class Batch(NamedTuple):
     structure: Structure
     arrays: dict[str, np.ndarray]
@@ -69,14 +73,14 @@ class Collation:
         if not all(first.equals(self._collate(items, samples)) for _ in range(REPEATS)):
             raise ValueError(RANDOM_COLLATOR.format(evidence=evidence))
         if not all(first.equals(self(samples)) for _ in range(REPEATS)):
-            raise ValueError(RANDOM_DATASET.format(evidence=evidence))
+            raise RandomDataset(RANDOM_DATASET.format(evidence=evidence))
 
     def refuse_if_drawing(self, samples: Sequence[int], evidence: str) -> None:
         """For a difference that has been seen once, and may be too rare to come again."""
         has_drawn = randomness.watch()
         items = self._fetch(samples)
         if has_drawn():
-            raise ValueError(RANDOM_DATASET.format(evidence=evidence))
+            raise RandomDataset(RANDOM_DATASET.format(evidence=evidence))
         self._collate(items, samples)
         if has_drawn():
             raise ValueError(RANDOM_COLLATOR.format(evidence=evidence))

@@ -1,6 +1,7 @@
 """How a collator's batch is put together from the columns that were stored for it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -49,6 +50,6 @@ class Layout:
     leaves: dict[str, Leaf]
 
 
-def region(shape: tuple[int, ...] | list[int], within: tuple[int, ...], left: list[int]) -> tuple[slice, ...]:
+def region(shape: tuple[int, ...] | list[int], within: tuple[int, ...], left: list[int]) -> tuple[Any, ...]:
     """Where a row of `shape` lies once it is padded to `within`, on the left in the dimensions `left`."""
     return tuple(slice(within[dim] - size, None) if dim in left else slice(size) for dim, size in enumerate(shape))

@@ -55,7 +55,7 @@ class Rows:
         own = self.alone(sample)
         if row.ndim != own.ndim:
             return []
-        return [left for left in self._sides if same_values(row[(*region(own.shape, row.shape, left), ...)], own)]
+        return [left for left in self._sides if same_values(row[region(own.shape, row.shape, left)], own)]
 
     def learn(self, sample: int, row: np.ndarray) -> bool:
         """False if no padding explains the row."""
@@ -98,7 +98,7 @@ class Rows:
         left = self._sides[0]
         if self._padded is None:
             return same_values(rows, np.stack([self._with_pad(sample, shape, left, self._pad) for sample in samples]))
-        return same_values(rows, self._padded[(samples, *region(shape, self._largest, left))])
+        return same_values(rows, self._padded[(np.array(samples), *region(shape, self._largest, left))])
 
     def stored(self, dtype: torch.dtype, batch_dim: int) -> tuple[Leaf, Column]:
         count = len(self._shapes)

@@ -9,10 +9,10 @@ from fastfeed import FastFeed
 
 # Three waves stand in for the daily sales of three shops.
 periods = {"north": 2, "south": 3, "west": 5}
-rows = [(shop, day, 2 + np.sin(day / period)) for shop, period in periods.items() for day in range(60)]
+rows = [(shop, day, 2 + np.sin(day / period)) for shop, period in periods.items() for day in range(44)]
 sales = pd.DataFrame(rows, columns=["shop", "day", "sales"])
 dataset = TimeSeriesDataSet(
-    sales[sales.day < 56],
+    sales[sales.day < 40],
     time_idx="day",
     target="sales",
     group_ids=["shop"],
@@ -43,7 +43,7 @@ class Losses(lightning.Callback):
 model = TemporalFusionTransformer.from_dataset(dataset, hidden_size=8, learning_rate=0.03, loss=QuantileLoss())
 losses = Losses()
 trainer = lightning.Trainer(
-    max_epochs=3, devices=1, logger=False, callbacks=[losses], default_root_dir="runs/forecaster"
+    max_epochs=2, devices=1, logger=False, callbacks=[losses], default_root_dir="runs/forecaster"
 )
 trainer.fit(model, train, held_out)
 print(f"loss {losses.seen[0]:.3f} -> {losses.seen[-1]:.3f}")

@@ -22,7 +22,7 @@ class Reading:
 
     revisions: set[Revision] = field(default_factory=set)  # those that this data has met
     unused_fields: collections.Counter[Any] = field(default_factory=collections.Counter)  # records, by field
-    left_out: set[str] = field(default_factory=set)  # columns beside token ids that hold no value for each token
+    left_out: set[str] = field(default_factory=set)  # inputs beside a table's token ids, such as images
     used_options: set[str] = field(default_factory=set)  # of ROW_OPTIONS, "pad_id" and "token_dtype"
     ids: Spool = field(default_factory=lambda: Spool("<u4"))
     loss_mask: Spool = field(default_factory=lambda: Spool("u1"))

@@ -181,6 +181,11 @@ def test_nested_samples_get_the_default_collator(collate_fn):
     assert_same(list(feed), list(DataLoader(dataset, 3)))
 
 
+def test_a_table_that_drops_a_nested_column_names_the_collator_that_keeps_it():
+    with pytest.warns(UserWarning, match=r"\['inner'\].*collate_fn=default_collate"):
+        FastFeed([{"x": 1.0, "inner": {"y": 2.0}}], 1)
+
+
 def test_nested_samples_can_be_split_and_mixed():
     dataset = [({"x": torch.full((2,), n)}, torch.tensor([n])) for n in range(20)]
     for data in (split(dataset, 0.25)[1], mix([dataset[:5], dataset[5:]], [1, 1])):

@@ -11,7 +11,7 @@ import transformers
 
 pytest.importorskip("accelerate")
 
-from fastfeed import FastFeed, as_columns, by_length, masked, split
+from fastfeed import FastFeed, as_columns, by_length, masked, mix, split
 from fastfeed.integrations.trainer import Seq2SeqTrainer
 from tests.support.oracles import IGNORE, column, error, weights
 from tests.support.trainers import DOCUMENTS, RECORDS, bert, build, gpt2, notices, trained, words
@@ -242,7 +242,7 @@ def test_a_vision_language_model_gets_its_images_or_is_refused(tmp_path):
     rows = [[1, 99, *range(10, 14 + n)] for n in range(4)]
     table = {"input_ids": rows, "labels": [[IGNORE] * 2 + row[2:] for row in rows]}
     table["pixel_values"] = torch.randn(4, 3, 8, 8)
-    for data in (table, split(table, 0.25)[0]):
+    for data in (table, split(table, 0.25)[0], mix([table, rows], [1, 1])):
         with pytest.raises(ValueError, match=r"lack the columns \['pixel_values'\].*as_columns"):
             build(tmp_path, model, feed(data)).train()
     before = weights(model.model.multi_modal_projector).clone()

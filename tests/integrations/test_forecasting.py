@@ -20,7 +20,7 @@ def forecasting():
 def sales(forecasting, **options):
     import pandas
 
-    days = {"a": 24, "b": 9, "c": 15}
+    days = {"a": 15, "b": 7, "c": 10}
     rows = [(shop, day, 2 + np.sin(day / last), day % 3 + 1.0) for shop, last in days.items() for day in range(last)]
     usual = {
         "time_idx": "day",
@@ -79,11 +79,11 @@ def test_the_transformer_has_the_losses_of_its_own_dataloader(forecasting, tmp_p
 
     dataset = sales(forecasting)
     model = forecasting.TemporalFusionTransformer.from_dataset(dataset, hidden_size=4, dropout=0, learning_rate=0.03)
-    feed = feed_of(dataset, 8)
+    feed = feed_of(dataset, 12)
     in_feeds_order = torch.utils.data.Subset(dataset, [sample for step in samples_of(feed) for sample in step])
-    own = torch.utils.data.DataLoader(in_feeds_order, 8, collate_fn=dataset.to_dataloader().collate_fn)
+    own = torch.utils.data.DataLoader(in_feeds_order, 12, collate_fn=dataset.to_dataloader().collate_fn)
     runs = []
-    for loaders in ((own, dataset.to_dataloader(False, 16)), (feed, feed_of(dataset, 16, shuffle=False))):
+    for loaders in ((own, dataset.to_dataloader(False, 32)), (feed, feed_of(dataset, 32, shuffle=False))):
         runs.append(losses := [])
         quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
         trainer = lightning.Trainer(

@@ -65,12 +65,18 @@ def to_tokens(table: Columns, options: ReadOptions, reading: Reading) -> Tokens:
         found = documents.split_at_end_of_text(found, given, options, reading)
     used = ("input_ids", "labels", "attention_mask", *LOSS_MASKS, *stated)
     if unused := [name for name in table if name not in used]:
-        reading.left_out |= {name for name in unused if not alike(table[name], table["input_ids"])}
+        reading.left_out |= {name for name in unused if _is_another_input(table[name], table["input_ids"])}
         notice(
             f"language-model batches leave out the columns {unused}. A mask over the targets is used if it is named "
             "`loss_mask`, and as_columns(data) serves every column as it is"
         )
     return found
+
+
+def _is_another_input(column: object, ids: object) -> bool:
+    """Such as images: neither a value for each token, nor one number that is a note about the row."""
+    is_number = isinstance(column, Column) and not column.shape and column.offsets is None
+    return not (is_number or alike(column, ids))
 
 
 def _beside(table: Columns, name: str) -> Sliceable:

@@ -1,6 +1,6 @@
 """Data that is served as columns."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -87,7 +87,9 @@ def from_columns(given: Columns, reason: str = Table.reason) -> Table:
         raise ValueError(f"no column holds numbers (only {list(given)}); pass tokenizer= to train on text")
     is_renamed = isinstance(given.get("label"), Column)
     if dropped := [name for name in given if name not in kept and not (name == "label" and is_renamed)]:
-        notice(f"batches leave out the columns {dropped}: they hold text, or nothing that a model takes")
+        is_nested = any(isinstance(column, list) and isinstance(column[0], Mapping) for column in given.values())
+        cure = "; to serve nested samples, pass collate_fn=default_collate" if is_nested else ""
+        notice(f"batches leave out the columns {dropped}: they hold text, or nothing that a model takes{cure}")
     return Table(kept, reason=reason)
 
 

@@ -55,7 +55,7 @@ def _holds_objects(value: Any) -> bool:
 
 
 def _is_unlikely(name: str) -> bool:
-    return name.lower() in UNLIKELY or name.lower().endswith("_id")
+    return name.lower() in UNLIKELY or name.lower().endswith(("_id", "_ids"))
 
 
 def _first(names: Iterable[str], likely: tuple[str, ...]) -> str | None:

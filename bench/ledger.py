@@ -17,7 +17,7 @@ from transformers import (
     LlamaForCausalLM,
 )
 
-from bench import graphs, host, models, peers, report, variants
+from bench import graphs, host, models, peers, report, sft, variants
 from fastfeed import FastFeed, fuse, masked, mix
 from tests.gpusim.ledger import Counts, Ledger
 from tests.support.oracles import bert_tokenizer
@@ -61,6 +61,13 @@ Forward and backward at 16 x 512, under bf16 autocast. A step takes at least the
 ## More with LoRA
 
 Two and three layers are counted, and each further one counts as the third.
+
+{}
+## Under TRL
+
+`compute_loss` and backward of TRL 1.20's SFTTrainer, with its gradient checkpointing, on SmolLM2-135M. The rows are \
+16 x 512, packed from documents of about 128 tokens, of which the second half is learnt. Two and three layers are \
+counted, and each further one counts as the third.
 
 {}
 ## CUDA graphs
@@ -151,6 +158,15 @@ def _compiled_step(name: str, weights: str) -> Counts:
 
 def lora_step(variant: str, name: str, weights: str, rows: int) -> Counts:
     return _at_full_depth(name, lambda layers: step(variant, name, weights, rows=rows, num_hidden_layers=layers))
+
+
+def sft_step(variant: str, weights: str) -> Counts:
+    return _at_full_depth(models.SMOLLM2, lambda layers: sft.step(variant, weights, num_hidden_layers=layers))
+
+
+def sft_table() -> str:
+    cases = itertools.product((models.FP32, models.LORA), sft.VARIANTS)
+    return table("SFT step", {f"{weights}, {variant}": sft_step(variant, weights) for weights, variant in cases})
 
 
 def _at_full_depth(name: str, count: Callable[[int], Counts]) -> Counts:
@@ -291,6 +307,7 @@ def tables() -> Iterator[str]:
     yield from map(step_table, models.SHAPES)
     cases = itertools.product(LORA_STEPS, (variants.STOCK, variants.FUSED))
     yield table("step", {"{}, {}, {} x 512, {}".format(*case, each): lora_step(each, *case) for case, each in cases})
+    yield sft_table()
     yield graphs.table()
     feeds = ("fastfeed", "fastfeed, a mixture of 8", "indexing")
     yield table(f"feed, {FEED_STEPS} batches", {name: feed(name) for name in feeds})

@@ -118,11 +118,15 @@ def cross_entropy(
         softcap=softcap,
         logit_scale=logit_scale,
     )
-    flat = flat_targets(targets, logits, "logits")
-    weights = checked_weights(Weights(class_weights, token_weights), targets, logits.shape[-1], logits.dtype)
-    rows = logits.reshape(flat.shape[0], logits.shape[-1])
-    reduced = _weighted(lambda *given: from_logits.run(rows, flat, *given), targets, weights, options)
+    reduced = of_logits(logits, targets, options, Weights(class_weights, token_weights))
     return (reduced.loss, reduced.accuracy) if options.return_accuracy else reduced.loss
+
+
+def of_logits(logits: torch.Tensor, targets: torch.Tensor, options: LossOptions, weights: Weights) -> Reduced:
+    flat = flat_targets(targets, logits, "logits")
+    weights = checked_weights(weights, targets, logits.shape[-1], logits.dtype)
+    rows = logits.reshape(flat.shape[0], logits.shape[-1])
+    return _weighted(lambda *given: from_logits.run(rows, flat, *given), targets, weights, options)
 
 
 def of_head(

@@ -37,6 +37,7 @@ def op(*inputs: Any, **given: Any) -> tuple[torch.Tensor, ...]:
         gradient=gradient if with_gradient else None,
         weights=weights,
         hits=results.hits,
+        entropies=results.entropies,
     )
     rows.run(step, backend)
     return *reduce(results, targets, weights, options), gradient
@@ -50,7 +51,9 @@ def _shapes(*inputs: Any, **given: Any) -> tuple[torch.Tensor, ...]:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], keyword_only_inputs: Any, output: tuple[torch.Tensor, ...]) -> None:
-    ctx.options = LossOptions(**keyword_only_inputs)._replace(return_accuracy=False, reduction="none")
+    ctx.options = LossOptions(**keyword_only_inputs)._replace(
+        return_accuracy=False, return_entropy=False, reduction="none"
+    )
     ctx.mark_non_differentiable(*output[1:])
     ctx.save_for_backward(*inputs[:4], Reduced(*output[:-1]).divisor)
 

@@ -7,6 +7,7 @@ from transformers import PreTrainedModel
 
 from fastfeed import hints
 from fastfeed.backends import is_switched_to_torch, loss_backend
+from fastfeed.backends.devices import is_capturing
 from fastfeed.models.attention import boundaries, buckets, masks, varlen
 from fastfeed.models.attention.configs import Renamed
 from fastfeed.models.attention.document_mask import Layout
@@ -81,6 +82,8 @@ def _layout(backbone: Any, positions: torch.Tensor, call: Call) -> Layout | None
         return varlen.layout_of(positions, call.most_documents)
     if _is_as_served(positions) and _varlen_pays(backbone, positions):
         return varlen.layout_of(positions)
+    if call.may_read_positions and not is_capturing(positions.device) and _has_varlen(backbone, positions.device):
+        return varlen.layout_if_it_saves_tiles(positions)
     if torch.compiler.is_compiling() or positions.device.type != "cpu" or is_switched_to_torch():
         return None  # the buckets' shapes change with every batch
     return buckets.of(boundaries.lengths(boundaries.starts(positions, call.boundary or "jump")), *positions.shape)

@@ -11,6 +11,7 @@ from fastfeed.models.head import counts, loss, outputs
 from fastfeed.models.layers import report
 from fastfeed.models.packing import calls
 from fastfeed.models.traits import Traits
+from fastfeed.upstream import trl
 from fastfeed.upstream.torch import is_in_backward
 
 
@@ -81,6 +82,9 @@ def _warn_of_own_loss(model: Any) -> None:
     owner = fusion.model_of(model._fusion.owner)
     if owner is None or not owner._fusion.head or is_in_backward():
         return
+    if trl.below_head(owner):  # it builds no logits either, and the user has no say in how it calls the model
+        record(model, "loss", "left to TRL's trainer, which has its own")
+        return
     name = type(owner).__name__
     if model._fusion is owner._fusion:
         cause = (
@@ -91,7 +95,7 @@ def _warn_of_own_loss(model: Any) -> None:
     else:
         record(model, "loss", "not in use, since the caller runs the backbone by itself")
         cause = (
-            f"something trains this {name} through its backbone, with a loss of its own, as TRL's trainers do. "
+            f"something trains this {name} through its backbone, with a loss of its own. "
             "The layers are still fused. For the loss, call model(**batch), as transformers' Trainer does"
         )
     warn_once(model, "own loss", f"fastfeed's fused loss is not in use: {cause}")

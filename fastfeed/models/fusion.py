@@ -69,6 +69,7 @@ class Call:
         self.boundary: Boundary | None = None  # where the positions part documents, if they do
         self.takes_stand_in = takes_stand_in  # whether the model may get one for its attention mask
         self.most_documents: int | None = None  # in any batch that the graph being captured will be replayed on
+        self.may_read_positions = False  # to count their documents, where transformers would synchronize too
         self.is_probe = False
         self.skip_logits: bool | None = None  # as the caller gave it
         self.is_from_subclass = False  # whether a user's forward has handed labels on to transformers'
@@ -80,6 +81,7 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.call: Call | None = None
         self.embedded: torch.Tensor | None = None  # the ids that were embedded just before that
+        self.scores: Any = None  # the `Scores` that a trainer is collecting
 
 
 this_thread = _Thread()

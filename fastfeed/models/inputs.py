@@ -42,7 +42,22 @@ def prepare(model: Any, traits: Traits, kwargs: dict[str, Any]) -> Call:
         call.boundary = None
     elif call.boundary and varlen.is_flash(model.config) and traits.takes("cu_seq_lens_q"):
         kwargs |= varlen.flash_arguments(kwargs["position_ids"].expand(kwargs[name].shape[:2]))
+    elif not call.boundary:
+        _take_over_documents(model, traits, kwargs, call, kwargs[name].device)
     return call
+
+
+def _take_over_documents(model: Any, traits: Traits, kwargs: dict[str, Any], call: Call, device: torch.device) -> None:
+    """TRL's collator passes the documents' offsets. sdpa ignores them, and gets a T x T mask from the positions.
+
+    Such a batch is never refused, since a model that fails the probe may keep its documents apart by those offsets.
+    """
+    if torch.compiler.is_compiling() or not calls.is_masked_by_positions(model, kwargs, traits.takes("use_cache")):
+        return
+    _, call.takes_stand_in = verdict.of(model, device, False, False)
+    if call.takes_stand_in:
+        call.boundary = "jump"
+        call.may_read_positions = True
 
 
 def _drop_unread_cache(model: Any, traits: Traits, kwargs: dict[str, Any], call: Call) -> None:

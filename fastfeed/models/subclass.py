@@ -22,6 +22,7 @@ from fastfeed.models.layers import hub, report, swapping
 from fastfeed.models.modules import is_written_in
 from fastfeed.models.traits import Traits
 from fastfeed.notices import notice
+from fastfeed.upstream import trl
 from fastfeed.upstream.torch import MOVE
 from fastfeed.upstream.transformers import forward_slot, has_assigned_loss, implementation_of
 
@@ -39,12 +40,13 @@ def convert(model: Any) -> None:
         )
     _set_ligers_loss_aside(model)
     own_forward = vars(model).get(forward_slot(model))
-    if own_forward is not None and not _is_class_forward(model, own_forward):
+    if own_forward is not None and not _is_class_forward(model, own_forward) and not trl.below_head(model):
         raise ValueError(
             f"this {name}'s forward has been replaced, as accelerate's prepare() does; call fuse() before that"
         )
     if not hasattr(model, "_stock_class"):
         _change_class(model, fused_class(type(model)))  # type: ignore[arg-type]
+    _go_below_trls_head(model)
     had_hub_kernels = hub.take_over(model)  # first, since a patched layer is not swapped
     _attach(model)
     model._fusion.displaced_hub_kernels = had_hub_kernels
@@ -102,6 +104,13 @@ def _set_ligers_loss_aside(model: Any) -> None:
             vars(model)[slot] = type(model).forward.__get__(model)
 
 
+def _go_below_trls_head(model: Any) -> None:
+    """As if the model had been fused before the trainer was built. After `unfuse`, this forward is the stock one."""
+    cell = trl.below_head(model)
+    if cell and cell.cell_contents == model._stock_class.forward.__get__(model):
+        cell.cell_contents = type(model).forward.__get__(model)
+
+
 def _attach(model: Any) -> None:
     """Also for a model that was just built, copied or unpickled."""
     head = layer.find(model)
@@ -142,7 +151,8 @@ def _is_class_forward(model: Any, method: Any) -> bool:
     """Whether an instance attribute only repeats the class's forward, as accelerate leaves one after unwrapping."""
     function = getattr(method, "__func__", None)
     is_mapped = forward_slot(model) != "forward"
-    return hasattr(function, "wraps_stock") or (is_mapped and function is type(model).forward)
+    is_fused_forward = hasattr(function, "wraps_stock") and not trl.is_head(function)
+    return is_fused_forward or (is_mapped and function is type(model).forward)
 
 
 def _change_class(model: Any, kind: type) -> None:

@@ -122,6 +122,8 @@ class Ledger(Card):
         large = any(t.is_floating_point() and t.numel() > SMALL for t in tensors_in(args, kwargs))
         if not large or func.is_view or func.overloadpacket.__name__ == "_unsafe_view":
             return work()
+        if func is torch.ops.aten.index.Tensor and any(t.dtype == torch.bool for t in tensors_in(args[1])):
+            return work()  # the mask's values decide the result's shape
         if written := written_by(func, args, kwargs):
             return written[0] if func._schema.returns else None
         return tree_map_only(torch.Tensor, lambda tensor: blank(tensor, "cpu"), on_meta(func, args, kwargs))

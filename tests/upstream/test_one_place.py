@@ -3,6 +3,7 @@
 import ast
 
 from fastfeed.upstream.transformers import TRAINER_METHODS
+from fastfeed.upstream.trl import SFT_TRAINER_METHODS
 from tests.support.processes import ROOT
 
 OF_NAMED_TUPLES = {"_replace", "_asdict", "_fields", "_make"}
@@ -28,7 +29,7 @@ def test_no_other_module_reaches_a_private_name_of_another_library():
         for part in ast.iter_child_nodes(node)
         if isinstance(part, ast.Constant) and isinstance(part.value, str) and part.value.isidentifier()
     }
-    allowed = own | OF_NAMED_TUPLES | OF_NUMBA | OF_DATASETS | {*TRAINER_METHODS, "_"}
+    allowed = own | OF_NAMED_TUPLES | OF_NUMBA | OF_DATASETS | {*TRAINER_METHODS, *SFT_TRAINER_METHODS, "_"}
     assert ("forward.py", "_fusion") in reached
     assert {
         (name, word) for name, word in reached if word[0] == "_" and word[:2] != "__" and word not in allowed

@@ -20,6 +20,8 @@ class MeanOverTargets:
         self._shifts = _shifts_labels(model)
         self._layout = layout
         self._steps = 0
+        self.is_repeating = False  # whether the step in progress holds repeats, and will be run again without them
+        self.has_own_rows = True  # whether any row of it is this rank's to count
         self.totals: list[torch.Tensor] = []  # for each batch, the sum of its losses and their number
 
     def __call__(self, model: Any, inputs: Any, prediction_loss_only: bool, **options: Any) -> Any:
@@ -27,16 +29,19 @@ class MeanOverTargets:
         if not isinstance(inputs, dict):
             return self._prediction_step(model, inputs, prediction_loss_only, **options)
         batch = dict(inputs)  # the step may take keys out
+        own_rows = self._rows_before_repeats(batch)
+        self.is_repeating = own_rows is not None
         result = self._prediction_step(model, inputs, prediction_loss_only, **options)
         loss = result[0]
         if loss is None:
             return result
-        own_rows = self._rows_before_repeats(_rows(batch))
         if own_rows is not None:
+            self.is_repeating = False
+            self.has_own_rows = own_rows != 0
             # Every rank runs this step, even with no row of its own, since a sharded model's ranks wait for each other.
             batch = {name: _first(value, max(own_rows, 1)) for name, value in batch.items()}
             loss = self._prediction_step(model, dict(batch), True, **options)[0]
-        count = self.targets(batch).to(loss.device) * (own_rows != 0)
+        count = self.targets(batch).to(loss.device) * self.has_own_rows
         self.totals.append(torch.stack([(loss.float() * count).where(count > 0, 0), count.float()]))
         return result
 
@@ -48,12 +53,13 @@ class MeanOverTargets:
             labels = labels[:, 1:]
         return (labels != IGNORE_INDEX).sum()
 
-    def _rows_before_repeats(self, rows: int) -> int | None:
+    def _rows_before_repeats(self, batch: Batch) -> int | None:
         """How many of this rank's rows are not there only to fill the last step. None if no rank has such rows."""
         layout = self._layout
         rest = layout.samples % layout.samples_a_step
         if self._steps < layout.steps or rest == 0 or layout.world_size == 1:
             return None
+        rows = _rows(batch)
         return min(max(rest - layout.rank * rows, 0), rows)
 
     def mean(self, gather: Callable[[torch.Tensor], torch.Tensor]) -> float:

@@ -41,32 +41,45 @@ def run_lengths(positions: torch.Tensor) -> np.ndarray:
     return served.documents().runs if served else boundaries.lengths(boundaries.starts(positions))
 
 
-def saves_tiles(positions: torch.Tensor) -> bool:
+def saves_tiles(positions: torch.Tensor, lengths: np.ndarray | None = None) -> bool:
     """A mask costs every tile of each row. Here each document has tiles of its own, however short it is."""
     rows, length = positions.shape
-    sides = -(-run_lengths(positions) // TILE)
+    sides = -(-(run_lengths(positions) if lengths is None else lengths) // TILE)
     return int((sides * (sides + 1) // 2).sum()) < rows * (-(-length // TILE)) ** 2
 
 
 def layout_of(positions: torch.Tensor, most_documents: int | None = None) -> Layout:
     """With `most_documents`, its sizes fit every batch of this shape that has no more. The rest are then empty."""
+    if most_documents is None:
+        return Layout(_offsets(positions), _sizes(positions))
+    sizes = [min(most_documents, positions.numel()), max(positions.shape[1], 2)]
+    return Layout(_offsets(positions), torch.tensor(sizes, device=CPU))
+
+
+def layout_if_it_saves_tiles(positions: torch.Tensor) -> Layout | None:
+    """Without a hint, it synchronizes once."""
+    lengths = run_lengths(positions)
+    return Layout(_offsets(positions), _sizes_of(lengths)) if saves_tiles(positions, lengths) else None
+
+
+def _offsets(positions: torch.Tensor) -> torch.Tensor:
     total = positions.numel()
     starts = F.pad(positions.diff() != 1, (1, 0), value=True).flatten()
     slots = torch.where(starts, starts.cumsum(0) - 1, total)
     tokens = torch.arange(total, dtype=torch.int32, device=positions.device).masked_fill(~starts, total)
     offsets = torch.full((total + 1,), total, dtype=torch.int32, device=positions.device)
-    offsets = offsets.scatter(0, slots, tokens)
-    if most_documents is None:
-        return Layout(offsets, _sizes(positions))
-    return Layout(offsets, torch.tensor([min(most_documents, total), max(positions.shape[1], 2)], device=CPU))
+    return offsets.scatter(0, slots, tokens)
+
+
+def _sizes_of(lengths: np.ndarray) -> torch.Tensor:
+    return torch.tensor([len(lengths), max(int(lengths.max()), 2)], device=CPU)  # the kernel takes 1 for decoding
 
 
 @torch.library.custom_op("fastfeed::document_sizes", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def _sizes(positions: torch.Tensor) -> torch.Tensor:
     if is_capturing(positions.device):  # the graph must fit any batch
         return torch.tensor([positions.numel(), positions.shape[1]], device=CPU)
-    lengths = run_lengths(positions)
-    return torch.tensor([len(lengths), max(int(lengths.max()), 2)], device=CPU)  # the kernel takes 1 for decoding
+    return _sizes_of(run_lengths(positions))
 
 
 @_sizes.register_fake

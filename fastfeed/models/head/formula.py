@@ -10,7 +10,8 @@ import torch
 
 from fastfeed.backends.operands import Weights
 from fastfeed.loss.checks import checked_options
-from fastfeed.loss.functional import cross_entropy, of_head
+from fastfeed.loss.functional import of_head, of_logits
+from fastfeed.loss.targets import Reduced
 
 ALL = slice(None)
 
@@ -34,15 +35,13 @@ class Formula(NamedTuple):
     def shape(self) -> torch.Size:
         return torch.Size([*self.rows.shape[:-1], self.vocab])
 
-    def loss(self, targets: torch.Tensor, served: list[torch.Tensor], **options: Any) -> torch.Tensor:
+    def reduced(self, targets: torch.Tensor, served: list[torch.Tensor], **options: Any) -> Reduced:
         """`served` are the batch's own labels, from which `targets` was made."""
         targets = targets.to(self.rows.device)
-        options |= {"softcap": self.cap, "logit_scale": self.scale * (self.cap or 1)}
+        checked = checked_options(**options, softcap=self.cap, logit_scale=self.scale * (self.cap or 1))
         if self.weight is not None:
-            return of_head(
-                self.rows, self.weight, self.bias, targets, checked_options(**options), Weights(), served=served
-            ).loss
-        return cross_entropy(self.rows if self.bias is None else self.rows + self.bias, targets, **options)
+            return of_head(self.rows, self.weight, self.bias, targets, checked, Weights(), served=served)
+        return of_logits(self.rows if self.bias is None else self.rows + self.bias, targets, checked, Weights())
 
     def after(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Formula | None":
         """The formula of `logits.name(*args, **kwargs)`, or None if that has none."""

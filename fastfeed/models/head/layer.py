@@ -54,6 +54,11 @@ def obstacle(model: Any, is_traced: bool) -> str | None:
     return None
 
 
+def is_only_called(model: Any) -> bool:
+    """Whether the output layer has to be called, and so builds all its logits."""
+    return _way_to_weights(model, False) == "call"
+
+
 class _Head:
     """Takes the output layer's place, and answers for its attributes."""
 

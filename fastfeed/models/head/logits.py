@@ -14,6 +14,7 @@ import torch.nn.functional as F
 
 from fastfeed.constants import IGNORE_INDEX
 from fastfeed.models.head.formula import Formula
+from fastfeed.models.head.scores import Scores
 from fastfeed.models.stand_in import Function, StandIn, real
 
 
@@ -32,10 +33,13 @@ class Modes(NamedTuple):
 class Trace:
     """All the stand-ins of one forward, and what became of them."""
 
-    def __init__(self, targets: torch.Tensor | None, items: Any, served: list[torch.Tensor]) -> None:
+    def __init__(
+        self, targets: torch.Tensor | None, items: Any, served: list[torch.Tensor], scores: Scores | None = None
+    ) -> None:
         self.targets = targets  # `shift_labels`, which replace those that the model makes
         self.items = items  # `num_items_in_batch`
         self.served = served  # `labels` and `shift_labels` as they were given, which may have hints
+        self.scores = scores  # that a trainer wants of `targets`
         self.members: list[Logits] = []
         self.formula: Formula | None = None  # that the loss was taken of
         self.took_targets = False
@@ -73,7 +77,10 @@ class Trace:
         if is_first:
             self.formula = formula
             self.ignored_items = self.items is not None and reduction == "mean" and not divides
-        loss = formula.loss(targets, self.served, reduction="sum" if divides else reduction, **options)
+            if self.scores and self.took_targets:
+                self.scores.take(formula, targets, self.served)
+                return self.scores.loss.clone()  # the model may add its router's loss in place
+        loss = formula.reduced(targets, self.served, reduction="sum" if divides else reduction, **options).loss
         if not divides:
             return loss
         return loss / (self.items.to(loss.device) if isinstance(self.items, torch.Tensor) else self.items)

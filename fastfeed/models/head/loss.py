@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fastfeed.models.fusion import Call, record, warn_once
+from fastfeed.models.fusion import Call, record, this_thread, warn_once
 from fastfeed.models.head import counts, layer, outputs, targets
 from fastfeed.models.head.logits import Trace
 from fastfeed.models.packing import calls
@@ -48,8 +48,10 @@ def run(model: Any, traits: Traits, kwargs: dict[str, Any], call: Call) -> Any:
         kwargs.pop("shift_labels", None)
         kwargs.pop(counts.NAME, None)
 
-    trace = Trace(shift_labels, items, served)
+    trace = Trace(shift_labels, items, served, this_thread.scores)
     output = layer.run(model, traits, trace, skip_logits, kwargs)
+    if trace.scores and trace.took_targets:
+        output["loss"] = trace.scores.loss
     drop = skip_logits and trace.formula is not None
     if drop and call.is_from_subclass and not is_traced:
         output = outputs.with_logits_on_demand(output)

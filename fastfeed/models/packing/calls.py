@@ -8,6 +8,7 @@ from fastfeed.constants import IGNORE_INDEX
 from fastfeed.models.attention import varlen
 from fastfeed.models.attention.boundaries import Boundary
 from fastfeed.models.packing import guard
+from fastfeed.upstream.transformers import implementation_of
 
 TARGETS = ("labels", "shift_labels")
 PASTS = ("cache", "past_key_values", "cache_params")
@@ -73,6 +74,14 @@ def judge(model: Any, kwargs: dict[str, Any], takes_use_cache: bool = True) -> J
         return Judgement(HAS_MASK, "restart")
     obstacle = too_long(model.config, positions.shape[1])
     return Judgement(obstacle, "restart" if mask is not None or (takes_use_cache and caches(model, kwargs)) else "jump")
+
+
+def is_masked_by_positions(model: Any, kwargs: dict[str, Any], takes_use_cache: bool) -> bool:
+    """Whether a call with boundaries of its own would, without them, have sdpa part its documents at each jump."""
+    if not has_any(kwargs, OWN_BOUNDARIES) or implementation_of(model.config) != "sdpa":
+        return False
+    others = {name: value for name, value in kwargs.items() if name not in OWN_BOUNDARIES}
+    return judge(model, others, takes_use_cache) == (None, "jump")
 
 
 def too_long(config: Any, length: int) -> str | None:

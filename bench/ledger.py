@@ -66,8 +66,7 @@ Two and three layers are counted, and each further one counts as the third.
 ## Under TRL
 
 `compute_loss` and backward of TRL 1.20's SFTTrainer, with its gradient checkpointing, on SmolLM2-135M. The rows are \
-16 x 512, packed from documents of about 128 tokens, of which the second half is learnt. Two and three layers are \
-counted, and each further one counts as the third.
+16 x 512, packed from documents of about 128 tokens, of which the second half is learnt.
 
 {}
 ## CUDA graphs
@@ -160,13 +159,10 @@ def lora_step(variant: str, name: str, weights: str, rows: int) -> Counts:
     return _at_full_depth(name, lambda layers: step(variant, name, weights, rows=rows, num_hidden_layers=layers))
 
 
-def sft_step(variant: str, weights: str) -> Counts:
-    return _at_full_depth(models.SMOLLM2, lambda layers: sft.step(variant, weights, num_hidden_layers=layers))
-
-
 def sft_table() -> str:
+    """At full depth: under checkpointing, the peak of a few layers does not lead to that of many."""
     cases = itertools.product((models.FP32, models.LORA), sft.VARIANTS)
-    return table("SFT step", {f"{weights}, {variant}": sft_step(variant, weights) for weights, variant in cases})
+    return table("SFT step", {f"{weights}, {variant}": sft.step(variant, weights) for weights, variant in cases})
 
 
 def _at_full_depth(name: str, count: Callable[[int], Counts]) -> Counts:

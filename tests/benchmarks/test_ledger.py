@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 pytest.importorskip("triton")
 
-from bench import ledger, models, peers, variants
+from bench import ledger, models, peers, sft, variants
 from tests.gpusim.ledger import Ledger
 
 pytestmark = pytest.mark.kernels
@@ -60,6 +60,17 @@ def test_llamas_head_takes_under_a_third_of_eagers_peak_and_a_frozen_one_is_not_
 def test_a_fifth_of_the_targets_takes_about_a_fifth_of_the_flops_and_no_wait(case):
     share, waits = ledger.sparse_head_share(case)
     assert 0.15 < share <= 0.27 and waits == 0
+
+
+@pytest.mark.slow
+def test_trls_step_moves_under_half_its_bytes_when_fused_and_on_a_feed_has_no_wait():
+    """With two layers and a small vocabulary, so that the head has about the share that it has at full depth."""
+    pytest.importorskip("trl")
+    sizes = {"num_hidden_layers": 2, "vocab_size": 3200}
+    stock, fused, on_a_feed = (sft.step(variant, models.LORA, **sizes) for variant in sft.VARIANTS)
+    assert fused.bytes < 0.4 * stock.bytes and fused.launches < 0.45 * stock.launches
+    assert stock.masked_tiles > 0 == fused.masked_tiles == on_a_feed.masked_tiles
+    assert stock.waits >= fused.waits > on_a_feed.waits == 0 and on_a_feed.flops < fused.flops
 
 
 def test_options_add_no_pass_over_the_logits_and_a_budget_lowers_the_peak():

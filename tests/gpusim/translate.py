@@ -224,6 +224,11 @@ def _float(c, o, name, ftz):
     return c.assign(o[0], f"to_f32({flush}({_arithmetic(name, values)}))")
 
 
+@rule(r"cvt\.rni\.f32\.f32")
+def _nearest_whole(c, o):
+    return c.assign(o[0], f"to_f32(rintf({c.real(o[1])}))")
+
+
 def _arithmetic(name, values):
     return f" {OPERATORS[name]} ".join(values) if name in OPERATORS else f"{FUNCTIONS[name]}({', '.join(values)})"
 

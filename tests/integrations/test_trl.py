@@ -125,8 +125,6 @@ def test_a_reference_model_is_fused_after_accelerate_has_prepared_it(saved, tmp_
 
 @pytest.mark.slow
 def test_on_a_gpu_trls_packed_step_takes_our_kernels_and_variable_length_attention(gpu, tmp_path, monkeypatch):
-    monkeypatch.setattr("trl.trainer.utils._use_triton", lambda device: False)  # the simulator runs only our kernels
-    monkeypatch.setattr("trl.kernels.chunked_logprob._use_triton", lambda device: False)
     flash = []
 
     def step(prepare):

@@ -16,6 +16,7 @@ from fastfeed.integrations.trl import SFTTrainer
 from tests.support import toys
 from tests.support import trl_runs as runs
 from tests.support.oracles import IGNORE
+from tests.support.processes import torchrun
 from tests.support.trainers import DOCUMENTS, feed
 from tests.support.trl_runs import ANSWERS, assert_same, build, config, dataset, llama, lora, run, text, warned
 
@@ -86,6 +87,21 @@ def test_a_dataset_beside_a_feed_is_prepared_by_trl(tmp_path):
     actual = trainer.evaluate()
     assert actual["eval_set_loss"] == pytest.approx(expected["eval_loss"])
     assert actual["eval_feed_loss"] == pytest.approx(trainer.evaluate(feed(batch_size=13))["eval_loss"])
+
+
+def test_generation_stops_at_the_end_of_a_turn_if_the_feed_holds_chats(tmp_path):
+    tokenizer = runs.tokenizer()
+    tokenizer.chat_template = "{% for turn in messages %} w1 {{ turn.content }} w99{% endfor %}"
+
+    def stops(kind, data):
+        return build(kind, llama(), config(tmp_path), data, processing_class=tokenizer).model.generation_config
+
+    chat = [{"role": "user", "content": "w2"}, {"role": "assistant", "content": "w3"}]
+    expected = stops(trl.SFTTrainer, dataset([{"messages": chat}])).eos_token_id
+    assert stops(SFTTrainer, feed([[1, 2, 99, 1, 3, 99]])).eos_token_id == expected == [100, 99]
+    assert stops(SFTTrainer, feed([[1, 2, 3]])).eos_token_id == 100
+    tokenizer.chat_template = "{{ raise_exception('a system prompt must come first') }}"
+    assert stops(SFTTrainer, feed([[1, 2, 99]])).eos_token_id == 100
 
 
 def test_a_model_given_by_name_gets_our_loss_and_a_resumed_run_ends_alike(tmp_path):
@@ -233,3 +249,8 @@ def test_on_a_gpu_the_steps_between_two_logs_do_not_synchronize(pack, gpu, tmp_p
         actual = run(trainer)
     assert_same(actual, expected)
     assert "one op with lm_head" in repr(trainer.model) and "2 activations, 5 RMS norms" in repr(trainer.model)
+
+
+@pytest.mark.slow
+def test_two_ranks_log_and_learn_as_under_trl_and_count_no_repeated_row(tmp_path):
+    torchrun(2, "-m", "tests.support.trl_ranks", tmp_path)

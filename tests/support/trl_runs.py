@@ -59,9 +59,8 @@ def config(folder, kind=trl.SFTConfig, **settings):
 def build(kind, model, args, train, held_out=None, **options):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CI", "1")  # or TRL would report the run to the hub
-        trainer = kind(
-            model, args=args, train_dataset=train, eval_dataset=held_out, processing_class=tokenizer(), **options
-        )
+        options = {"processing_class": tokenizer()} | options
+        trainer = kind(model, args=args, train_dataset=train, eval_dataset=held_out, **options)
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer
 

@@ -8,12 +8,11 @@ from typing import Any
 import torch
 import transformers
 import trl
-from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 from fastfeed.feed import FastFeed
 from fastfeed.integrations.trainer import Trainer, batches
 from fastfeed.integrations.trainer.trainer import _replaced
-from fastfeed.integrations.trl import loss, placeholders, settings
+from fastfeed.integrations.trl import loss, placeholders, settings, stop_tokens
 from fastfeed.integrations.trl.metrics import PendingMetrics
 from fastfeed.integrations.trl.placeholders import Placeholder, is_feed
 from fastfeed.models import fuse, is_fused
@@ -26,6 +25,10 @@ class SFTTrainer(Trainer, trl.SFTTrainer):
     synchronization to a step. docs/trl.md says what becomes of each option.
     """
 
+    data_collator: Any
+    train_dataset: Any
+    eval_dataset: Any
+
     def __init__(
         self,
         model: Any,
@@ -37,7 +40,8 @@ class SFTTrainer(Trainer, trl.SFTTrainer):
         **options: Any,
     ) -> None:
         self._pending = PendingMetrics()
-        self._given_args = copy.copy(args) if isinstance(args, trl.SFTConfig) else None  # TRL resolves some in place
+        # TRL resolves some options in place. Its class has their defaults.
+        self._given_args: Any = copy.copy(args) if isinstance(args, trl.SFTConfig) else trl.SFTConfig
         given = [train_dataset, *placeholders.members(eval_dataset)]
         for number, feed in enumerate(given):
             if is_feed(feed):
@@ -46,6 +50,9 @@ class SFTTrainer(Trainer, trl.SFTTrainer):
             super().__init__(model, args, data_collator, train_dataset, eval_dataset, *others, **options)
         else:
             self._init_on_feeds(model, args, data_collator, train_dataset, eval_dataset, *others, **options)
+        self._trls_collator = self.data_collator if data_collator is None else None
+        if self._trls_collator and any(map(is_feed, given)):
+            self.data_collator = transformers.default_data_collator
         if not is_fused(self._bare_model):
             fuse(self._bare_model)
 
@@ -64,11 +71,13 @@ class SFTTrainer(Trainer, trl.SFTTrainer):
             super().__init__(model, args, collator, *data, *others, **options)
         self.train_dataset = placeholders.with_feeds_back(self.train_dataset, train)
         self.eval_dataset = placeholders.with_feeds_back(self.eval_dataset, held_out)
+        if is_feed(train):
+            stop_tokens.add_end_of_turn(self._bare_model, self.processing_class, train)
 
     # Feeds need none of TRL's preparation
 
     def _check_options(self, feed: FastFeed, is_training: bool) -> None:
-        settings.check(feed, self._given_args or trl.SFTConfig, is_training, self._warn)
+        settings.check(feed, self._given_args, is_training, self._warn)
 
     def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         if is_feed(dataset):  # given to `evaluate`
@@ -80,11 +89,13 @@ class SFTTrainer(Trainer, trl.SFTTrainer):
     def _reject_skip_prepare_without_labels(self, datasets: dict[str, Any], *args: Any) -> None:
         super()._reject_skip_prepare_without_labels({k: v for k, v in datasets.items() if not is_feed(v)}, *args)
 
-    def _edits_for(self, *args: Any, **kwargs: Any) -> Any:
-        """TRL's own collator only pads and keeps documents apart, as the feed does."""
-        is_trls = type(self.data_collator) is DataCollatorForLanguageModeling
-        with _replaced(self, "data_collator", transformers.default_data_collator if is_trls else self.data_collator):
-            return super()._edits_for(*args, **kwargs)
+    def _get_dataloader(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        """TRL's own collator only pads and keeps documents apart, which a feed does by itself."""
+        collator = self.data_collator
+        if self._trls_collator and collator in (self._trls_collator, transformers.default_data_collator):
+            collator = transformers.default_data_collator if is_feed(dataset) else self._trls_collator
+        with _replaced(self, "data_collator", collator):
+            return super()._get_dataloader(dataset, *args, **kwargs)
 
     # The loss and the logs
 

@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.support.oracles import byte_tokenizer, tiny_gpt2
 
-pytest.register_assert_rewrite("tests.support.layer_checks", "tests.support.loss_checks")
+pytest.register_assert_rewrite("tests.support.layer_checks", "tests.support.loss_checks", "tests.support.trl_runs")
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)

@@ -1,5 +1,7 @@
 """TRL's own trainers on a fused model."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -11,6 +13,7 @@ from transformers import AutoModelForCausalLM
 from fastfeed import fuse, unfuse
 from fastfeed.models import inside_peft
 from fastfeed.models.attention import varlen
+from fastfeed.models.layers import report
 from fastfeed.models.packing import probe
 from tests.support import trl_runs as runs
 from tests.support.oracles import error, swapped_layers_on_the_cpu, weights
@@ -68,14 +71,15 @@ def test_a_trainer_gives_stock_results_on_our_layers_whenever_the_model_is_fused
     with warned() as stock_said:
         expected = run(trainer_of(lambda model: model))
     for is_before in (True, False):
-        with warned() as said, swapped_layers_on_the_cpu():
+        counted = mock.patch.object(report, "of_call", wraps=report.of_call)
+        with warned() as said, swapped_layers_on_the_cpu(), counted as calls:
             trainer = trainer_of(fuse if is_before else lambda model: model)
             for model in filter(None, () if is_before else (trainer.model, getattr(trainer, "ref_model", None))):
                 fuse(model)
             assert_same(run(trainer), expected)
-        described = repr(trainer.model)
-        assert set(said) <= set(stock_said) and "left to TRL" in described
-        assert "2 activations, 5 RMS norms" in described and ("14 LoRA" in described) == with_lora
+        assert set(said) <= set(stock_said) and "left to TRL" in repr(trainer.model)
+        kernels = "2 rotary embeddings, 2 activations, 5 RMS norms" + ", 14 LoRA layers" * with_lora
+        assert any(kernels in report.of_call(*call.args) for call in calls.call_args_list)
 
 
 @pytest.mark.parametrize("make", [packed, padding_free])

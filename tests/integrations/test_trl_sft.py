@@ -51,6 +51,16 @@ def test_our_loss_gives_trls_logs_and_weights(settings, options, data, tmp_path)
     assert said == [] and "one op with lm_head" in repr(trainer.model)
 
 
+@pytest.mark.slow
+def test_in_bf16_a_step_is_trls_and_a_second_trainer_takes_over_the_wrapped_model(tmp_path):
+    with runs.fresh_accelerate():
+        actual, expected, trainer, said = both(tmp_path, bf16=True, max_steps=1, logging_steps=1)
+        assert_same(actual, expected, tolerance=3e-2)
+        with warned() as said_later:
+            run(build(SFTTrainer, trainer.model, config(tmp_path, bf16=True, max_steps=1), feed()))
+    assert said == said_later == [] and unfuse(trainer.model)(torch.tensor([[1, 2]])).logits.shape == (1, 2, 101)
+
+
 def test_accuracy_is_trls_on_a_model_that_has_learnt_something(tmp_path):
     actual, expected, _, _ = both(tmp_path, num_train_epochs=3, learning_rate=0.3)
     assert_same(actual, expected, tolerance=1e-3)

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import warnings
 from typing import Any
 from unittest import mock
 
@@ -27,7 +28,8 @@ def step(variant: str, weights: str, **changes: int) -> Counts:
     with Ledger() as card, fresh_accelerate(), tempfile.TemporaryDirectory() as folder:
         model, _ = variants.without_values(models.SMOLLM2, variants.STOCK, weights, "cuda", **changes)
         trainer = _trainer(variant, model, folder)
-        model.activation_checkpointing_enable()  # as `train` does
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # transformers 5.17 has no other name
+            model.gradient_checkpointing_enable()  # as `train` does
         batch = next(iter(trainer.get_train_dataloader()))
         items = (batch["labels"] != IGNORE).sum()
         assert batch["input_ids"].shape == (ROWS, SEQ_LEN)

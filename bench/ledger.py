@@ -17,7 +17,7 @@ from transformers import (
     LlamaForCausalLM,
 )
 
-from bench import graphs, host, models, peers, report, variants
+from bench import graphs, host, models, peers, report, sft, variants
 from fastfeed import FastFeed, fuse, masked, mix
 from tests.gpusim.ledger import Counts, Ledger
 from tests.support.oracles import bert_tokenizer
@@ -61,6 +61,12 @@ Forward and backward at 16 x 512, under bf16 autocast. A step takes at least the
 ## More with LoRA
 
 Two and three layers are counted, and each further one counts as the third.
+
+{}
+## Under TRL
+
+`compute_loss` and backward of TRL 1.20's SFTTrainer, with its gradient checkpointing, on SmolLM2-135M. The rows are \
+16 x 512, packed from documents of about 128 tokens, of which the second half is learnt.
 
 {}
 ## CUDA graphs
@@ -151,6 +157,12 @@ def _compiled_step(name: str, weights: str) -> Counts:
 
 def lora_step(variant: str, name: str, weights: str, rows: int) -> Counts:
     return _at_full_depth(name, lambda layers: step(variant, name, weights, rows=rows, num_hidden_layers=layers))
+
+
+def sft_table() -> str:
+    """At full depth: under checkpointing, the peak of a few layers does not lead to that of many."""
+    cases = itertools.product((models.FP32, models.LORA), sft.VARIANTS)
+    return table("SFT step", {f"{weights}, {variant}": sft.step(variant, weights) for weights, variant in cases})
 
 
 def _at_full_depth(name: str, count: Callable[[int], Counts]) -> Counts:
@@ -291,6 +303,7 @@ def tables() -> Iterator[str]:
     yield from map(step_table, models.SHAPES)
     cases = itertools.product(LORA_STEPS, (variants.STOCK, variants.FUSED))
     yield table("step", {"{}, {}, {} x 512, {}".format(*case, each): lora_step(each, *case) for case, each in cases})
+    yield sft_table()
     yield graphs.table()
     feeds = ("fastfeed", "fastfeed, a mixture of 8", "indexing")
     yield table(f"feed, {FEED_STEPS} batches", {name: feed(name) for name in feeds})

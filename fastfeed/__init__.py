@@ -1,6 +1,6 @@
 """A GPU-resident data feed and a fused cross-entropy for language-model training."""
 
-from fastfeed.feed import FastFeed
+from fastfeed.feed import FastFeed, StreamFeed
 from fastfeed.loss import CrossEntropyLoss, LinearCrossEntropyLoss, cross_entropy, linear_cross_entropy, log_probs
 from fastfeed.models import fuse, unfuse
 from fastfeed.source.compose.builders import as_columns, by_length, in_16_bits, masked, windows
@@ -15,6 +15,7 @@ __all__ = [
     "CrossEntropyLoss",
     "FastFeed",
     "LinearCrossEntropyLoss",
+    "StreamFeed",
     "as_columns",
     "by_length",
     "chats",

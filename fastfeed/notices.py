@@ -25,13 +25,20 @@ def notice(message: str) -> None:
 
 
 @contextlib.contextmanager
-def tentatively(silent: bool = False, prefix: str = "") -> Iterator[None]:
-    """The block's notices are given when it ends, each once. If it raises, or with `silent`, they are dropped."""
+def collected() -> Iterator[list[str]]:
+    """The block's notices are not given, but put in this list."""
     held: list[str] = []
     token = _held.set(held)
     try:
-        yield
+        yield held
     finally:
         _held.reset(token)
+
+
+@contextlib.contextmanager
+def tentatively(silent: bool = False, prefix: str = "") -> Iterator[None]:
+    """The block's notices are given when it ends, each once. If it raises, or with `silent`, they are dropped."""
+    with collected() as held:
+        yield
     for message in () if silent else dict.fromkeys(held):
         notice(prefix + message)

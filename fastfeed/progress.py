@@ -1,6 +1,7 @@
-"""Show long work on a terminal. Anywhere else, nothing is printed."""
+"""Show long work on a terminal. Anywhere else, and for work in the background, nothing is printed."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 
 
@@ -11,7 +12,7 @@ def progress(description: str, total: int | None = None) -> Iterator[Callable[[i
     from rich.progress import Progress
 
     console = Console(stderr=True)
-    if not console.is_terminal:
+    if not console.is_terminal or threading.current_thread() is not threading.main_thread():
         yield lambda amount: None
         return
     with Progress(console=console, transient=True, redirect_stdout=False) as bar:

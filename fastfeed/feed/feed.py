@@ -157,6 +157,11 @@ class FastFeed:
             cursor.position = position if position < samples else samples  # min() would add a call to every batch
             yield batch
 
+    def repeat(self) -> Iterator[Any]:
+        """Epoch after epoch, without end. The feed's state follows it."""
+        while True:
+            yield from self
+
     def __getitem__(self, index: Any) -> NoReturn:
         """Reached when a feed is taken for a dataset."""
         raise TypeError(

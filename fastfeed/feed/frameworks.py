@@ -56,6 +56,12 @@ def _under_accelerate() -> int | None:
     return layout.tp_size * layout.cp_size if layout else None
 
 
+def lightning_epoch() -> int | None:
+    """The epoch of the Lightning Trainer whose training led to this call, if one did."""
+    trainer = lightning.calling_trainer()
+    return trainer.current_epoch if trainer is not None and trainer.training else None
+
+
 def before_lightning_epoch(epoch: int, shuffle: bool) -> None:
     """For `set_epoch`, the one call that Lightning makes before each pass. It does nothing for any other caller."""
     trainer = lightning.calling_trainer()

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 
 class NextPass(NamedTuple):
+    """A stream knows neither its steps nor its samples, and gives 0 for both."""
+
     steps: int  # that are left of its epoch
     samples: int  # that a whole epoch serves, over all ranks
     samples_a_step: int  # over all ranks

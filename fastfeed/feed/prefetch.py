@@ -1,6 +1,7 @@
-"""Run a pipeline ahead of the training loop. The only module that touches streams, events and threads."""
+"""Run a pipeline ahead of the training loop. The only module that touches CUDA streams and events."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,8 @@ import torch
 
 from fastfeed.backends.operands import Block
 from fastfeed.feed.pipeline import Filled, Pipeline
+from fastfeed.feed.residency import Placement
+from fastfeed.feed.tokens import TokenPipeline
 
 Item = TypeVar("Item")
 
@@ -81,8 +84,11 @@ class SideStream(Inline):
     new too: torch's allocator for them reuses one only after its copy has ended.
     """
 
-    def __init__(self, pipeline: Pipeline, device: torch.device) -> None:
+    def __init__(self, pipeline: Pipeline, device: torch.device, uploaded_on: torch.cuda.Stream | None = None) -> None:
         super().__init__(pipeline, device)
+        if uploaded_on is not None:  # the fills follow the upload there, and its memory belongs to that stream
+            self._stream = uploaded_on
+            return
         self._stream = torch.cuda.Stream(device)
         self._stream.wait_stream(torch.cuda.current_stream(device))  # for the upload
         if not pipeline.placement.staged:
@@ -119,3 +125,32 @@ class SideStream(Inline):
 
 def prefetcher(pipeline: Pipeline, device: torch.device) -> Inline:
     return SideStream(pipeline, device) if device.type == "cuda" else Inline(pipeline, device)
+
+
+class Uploader:
+    """Sends a stream's windows from the host to their place. They share one side stream, and nothing synchronizes."""
+
+    def __init__(self, placement: Placement, device: torch.device) -> None:
+        self._placement = placement
+        self._device = device
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A CUDA stream cannot be copied."""
+        return type(self), (self._placement, self._device)
+
+    def upload(self, on_host: TokenPipeline) -> tuple[Pipeline, Inline]:
+        target = self._placement.device
+        with torch.inference_mode(False):
+            if self._device.type != "cuda":
+                pipeline = on_host.moved(self._placement, lambda tensor: tensor.to(target))
+                return pipeline, Inline(pipeline, self._device)
+            with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+                pipeline = on_host.moved(self._placement, self._send)
+        return pipeline, SideStream(pipeline, self._device, self._stream)
+
+    @functools.cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self._device)
+
+    def _send(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if self._placement.staged else tensor.pin_memory().to(self._device, non_blocking=True)

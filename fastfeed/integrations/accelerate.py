@@ -4,7 +4,8 @@
 miss the end of an epoch, and `skip_first_batches` would fail. `loader(feed)` mends both.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+import contextlib
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,7 +14,8 @@ from accelerate.data_loader import DataLoaderStateMixin
 from accelerate.state import GradientState, is_initialized
 
 from fastfeed import launcher
-from fastfeed.feed import FastFeed
+from fastfeed.feed import FastFeed, Feed, StreamFeed
+from fastfeed.feed.interface import NextPass
 from fastfeed.integrations import schedulers
 from fastfeed.notices import notice
 from fastfeed.upstream.accelerate import living_accelerators
@@ -21,7 +23,7 @@ from fastfeed.upstream.accelerate import living_accelerators
 __all__ = ["loader"]
 
 
-def loader(feed: FastFeed, *, evaluation: bool = False, accelerator: Accelerator | None = None) -> "Loader":
+def loader(feed: Feed, *, evaluation: bool = False, accelerator: Accelerator | None = None) -> "Loader":
     """A feed for accelerate.
 
     With `evaluation`, it is unshuffled, and its last step is padded in the way that `gather_for_metrics` undoes.
@@ -40,7 +42,7 @@ def _same(batch: Any) -> Any:
 class _SetupCheck:
     """Hands batches on unchanged, and warns of settings that go wrong on several ranks because a feed shards itself."""
 
-    def __init__(self, feed: FastFeed, accelerator: Accelerator | None) -> None:
+    def __init__(self, feed: Feed, accelerator: Accelerator | None) -> None:
         self._feed = feed
         self._accelerator = accelerator
         self._schedulers: list[schedulers.SchedulerCheck] | None = None
@@ -68,15 +70,15 @@ class _SetupCheck:
                 f"{self._feed.batch_size} rows; leave it out, and give the feed one rank's batch size"
             )
         checks = [check for accelerator in accelerators for check in schedulers.checks(accelerator, processes)]
-        for check in checks:
-            check.at_start(len(self._feed))
+        for check in () if isinstance(self._feed, StreamFeed) else checks:
+            check.at_start(len(_sized(self._feed)))
         return checks
 
 
 class _Passes(DataLoaderStateMixin):
-    """The batches, while telling accelerate which one is the last. It never draws ahead, so the state stays exact."""
+    """The batches, while telling accelerate which one is the last. The feed's state follows the batches handed out."""
 
-    def __init__(self, feed: FastFeed, evaluation: bool, edit: Callable[[Any], Any]) -> None:
+    def __init__(self, feed: Feed, evaluation: bool, edit: Callable[[Any], Any]) -> None:
         self.feed = feed
         self._edit = edit
         self._evaluation = evaluation
@@ -87,26 +89,39 @@ class _Passes(DataLoaderStateMixin):
         return GradientState()
 
     def __len__(self) -> int:
-        return len(self.feed)
+        return len(_sized(self.feed))
 
     def __iter__(self) -> Iterator[Any]:
         coming = self.feed.next_pass()
         self.begin()
-        self.remainder = coming.samples % coming.samples_a_step if self._evaluation else -1
         try:
-            for step, batch in enumerate(self.feed, 1):
-                self.end_of_dataloader = step == coming.steps
-                yield self._edit(batch)
+            with contextlib.closing(_batches(self.feed, coming)) as batches:
+                for batch, self.end_of_dataloader, samples in batches:
+                    self.remainder = samples % coming.samples_a_step if self._evaluation else -1
+                    yield self._edit(batch)
         finally:
             self.end()
 
 
+def _batches(feed: Feed, coming: NextPass) -> Generator[tuple[Any, bool, int]]:
+    """Each batch, whether it is the last, and a count of samples whose remainder is the last step's."""
+    if isinstance(feed, StreamFeed):
+        return ((step.batch, is_last, step.rows) for step, is_last in feed.steps(marks_the_last=True))
+    return ((batch, step == coming.steps, coming.samples) for step, batch in enumerate(feed, 1))
+
+
+def _sized(feed: Feed) -> FastFeed:
+    if isinstance(feed, StreamFeed):
+        raise TypeError("a StreamFeed has no length; count the steps yourself, as with max_steps")
+    return feed
+
+
 class _Samples:
-    def __init__(self, feed: FastFeed) -> None:
+    def __init__(self, feed: Feed) -> None:
         self._feed = feed
 
     def __len__(self) -> int:
-        return self._feed.next_pass().samples
+        return _sized(self._feed).next_pass().samples
 
     def __getitems__(self, batch: Any) -> Any:
         return batch
@@ -122,7 +137,7 @@ class Loader:
     prefetch_factor = None
     collate_fn = staticmethod(_same)
 
-    def __init__(self, feed: FastFeed, evaluation: bool, edit: Callable[[Any], Any] = _same) -> None:
+    def __init__(self, feed: Feed, evaluation: bool, edit: Callable[[Any], Any] = _same) -> None:
         self.feed = feed
         self.batch_size = feed.batch_size
         self.dataset = _Samples(feed)
@@ -130,7 +145,7 @@ class Loader:
         self.generator = torch.Generator()  # or that DataLoader would draw from the global one
 
     def __len__(self) -> int:
-        return len(self.feed)
+        return len(_sized(self.feed))
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.batch_sampler)

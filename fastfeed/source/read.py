@@ -119,7 +119,8 @@ def convert(data: Any) -> Tokens | Table | Columns:
     if hasattr(data, "__len__") and hasattr(data, "__getitem__") and not isinstance(data, bytes | IterableDataset):
         return table.from_dataset(data)
     raise TypeError(
-        f"tokens is a {type(data).__name__}; give a tensor, an array, a list, a table, a path or a finite dataset"
+        f"tokens is a {type(data).__name__}; give a tensor, an array, a list, a table, a path or a finite dataset. "
+        "For a streaming dataset, or a function that yields documents, use StreamFeed"
     )
 
 

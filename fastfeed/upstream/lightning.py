@@ -41,3 +41,20 @@ def load_pending_loader_states(trainer: Any) -> None:
     read, and the states are then never loaded.
     """
     trainer.fit_loop._load_combined_loader_states()
+
+
+def caller_draws_ahead() -> bool:
+    """Whether the batch that is being drawn will wait for a step. That is so where a loader has no length."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if str(frame.f_globals.get("__name__")).startswith(PACKAGES):
+            fetcher: Any = frame.f_locals.get("self")
+            if type(fetcher).__name__ == "_PrefetchDataFetcher":
+                return fetcher.length is None
+        frame = frame.f_back
+    return False
+
+
+def restart_pass() -> None:
+    """Make the calling Trainer drop the training batch that it has drawn ahead, and begin another pass."""
+    iter(calling_trainer().fit_loop._data_fetcher)

@@ -1,7 +1,9 @@
 """Language-model batches. A block has one int64 buffer, with the same bits on every backend."""
 
-from collections.abc import Iterable
-from typing import Any
+import copy
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -86,6 +88,17 @@ class TokenGather(TokenBatches):
         self._corpus = corpus
         self._placed_samples = samples.to(placement.device)
         self.tensors = corpus.tensors + self._placed_samples.tensors
+
+    def moved(self, placement: Placement, move: Callable[[torch.Tensor], torch.Tensor]) -> Self:
+        """For one that was built on the host."""
+        other = copy.copy(self)
+        loss_mask = self._corpus.loss_mask
+        starts, spans, firsts, columns = (None if table is None else move(table) for table in self._samples.tables)
+        other._placement = placement
+        other._corpus = Corpus(move(self._corpus.tokens), None if loss_mask is None else move(loss_mask), loss_mask)
+        other._placed_samples = replace(self._samples, starts=starts, spans=spans, firsts=firsts, columns=columns)
+        other.tensors = other._corpus.tensors + other._placed_samples.tensors
+        return other
 
     def fill(self, selection: Selection) -> Filled:
         buffer = self._placement.run(GATHER, selection.samples, self._corpus, self._placed_samples, self._format)

@@ -2,10 +2,12 @@
 
 import contextlib
 import copy
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
+import torch
 
 from fastfeed.backends.devices import CPU
 from fastfeed.backends.operands import BatchFormat, Corpus
@@ -71,6 +73,14 @@ class TokenPipeline(Pipeline):
             return super().reseeded(seed)
         other = copy.copy(self)
         other._cut(seed)
+        return other
+
+    def moved(self, placement: residency.Placement, move: Callable[[torch.Tensor], torch.Tensor]) -> Self:
+        """A stream's window, which was built in the host's memory, with its tensors sent to their place by `move`."""
+        assert isinstance(self.gather, TokenGather)
+        other = copy.copy(self)
+        other.placement = placement
+        other.gather = self.gather.moved(placement, move)
         return other
 
     def _cut(self, seed: int) -> None:

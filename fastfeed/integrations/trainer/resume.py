@@ -8,7 +8,7 @@ from transformers import TrainerCallback, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import get_last_checkpoint
 
-from fastfeed.feed import FastFeed
+from fastfeed.feed import FastFeed, Feed
 from fastfeed.feed.interface import Sampling
 from fastfeed.integrations.trainer.settings import Warn
 from fastfeed.source.revisions import SECOND_RULES
@@ -21,7 +21,7 @@ Record = dict[str, Any]
 
 
 class FollowTraining(TrainerCallback):
-    def __init__(self, feed: FastFeed) -> None:
+    def __init__(self, feed: Feed) -> None:
         self._feed = feed
         self._is_mixture = "weights" in feed.state_dict()
 
@@ -39,7 +39,7 @@ class FollowTraining(TrainerCallback):
         self._feed.set_epoch(int(state.epoch or 0))
 
 
-def saved_record(checkpoint: Any, feed: FastFeed, args: TrainingArguments) -> Record | None:
+def saved_record(checkpoint: Any, feed: Feed, args: TrainingArguments) -> Record | None:
     """A checkpoint that has none is from a release in which only the feed's own arguments set the order."""
     folder = get_last_checkpoint(args.output_dir) if checkpoint is True else checkpoint
     if not folder or not (path := Path(folder, TRAINER_STATE_NAME)).is_file():
@@ -60,11 +60,11 @@ def in_saved_order(wanted: Sampling, saved: Record, warn: Warn) -> Sampling:
     return wanted._replace(**{name: saved[name] for name in ORDER})
 
 
-def as_it_was_read(feed: FastFeed, saved: Record) -> FastFeed:
-    return feed.with_chat_rules(saved.get("chat_rules", SECOND_RULES))
+def as_it_was_read(feed: Feed, saved: Record) -> Feed:
+    return feed.with_chat_rules(saved.get("chat_rules", SECOND_RULES)) if isinstance(feed, FastFeed) else feed
 
 
-def check_step_size(feed: FastFeed, args: TrainingArguments, saved: Record, warn: Warn) -> None:
+def check_step_size(feed: Feed, args: TrainingArguments, saved: Record, warn: Warn) -> None:
     rows = _record(feed, args)["rows_a_step"]
     if rows != saved["rows_a_step"]:
         warn(
@@ -73,9 +73,9 @@ def check_step_size(feed: FastFeed, args: TrainingArguments, saved: Record, warn
         )
 
 
-def _record(feed: FastFeed, args: TrainingArguments) -> Record:
+def _record(feed: Feed, args: TrainingArguments) -> Record:
     order = {name: getattr(feed.sampling(), name) for name in ORDER}
     record = order | {"version": 1, "rows_a_step": feed.next_pass().samples_a_step * args.gradient_accumulation_steps}
-    if feed.chat_rules() != SECOND_RULES:
+    if isinstance(feed, FastFeed) and feed.chat_rules() != SECOND_RULES:
         record |= {"version": VERSION, "chat_rules": feed.chat_rules()}
     return record

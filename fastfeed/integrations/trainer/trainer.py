@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import transformers
 
-from fastfeed.feed import FastFeed
+from fastfeed.feed import Feed, StreamFeed
 from fastfeed.integrations.accelerate import Loader
-from fastfeed.integrations.trainer import batches, collators, packing, resume, settings
+from fastfeed.integrations.trainer import batches, collators, packing, resume, settings, streams
 from fastfeed.integrations.trainer.eval_loss import MeanOverTargets
 from fastfeed.models import inside_peft, is_fused
 from fastfeed.models.head import counts
@@ -33,7 +33,7 @@ NO_LOGITS = re.compile("NoneType|'logits'|tuple index|tensor of dimension 0")  #
 
 
 class Trainer(transformers.Trainer):
-    """`train_dataset`, `eval_dataset` and `predict` take a FastFeed, whose batch size replaces the arguments'.
+    """`train_dataset`, `eval_dataset` and `predict` take a feed, whose batch size replaces the arguments'.
 
     Evaluation is not shuffled, whatever the feed's `shuffle`, and its loss is the mean over targets. Anything that is
     not a feed goes to the stock Trainer. docs/trainer.md says what becomes of each setting.
@@ -48,12 +48,15 @@ class Trainer(transformers.Trainer):
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         held_out = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
         for feed in held_out:
-            if isinstance(feed, FastFeed):
+            if isinstance(feed, Feed):
                 self._edits_for(feed, is_training=False)  # to refuse now, and not after an epoch
-        if isinstance(self.train_dataset, FastFeed):
+        if isinstance(self.train_dataset, Feed):
             set_train_batch_size(self, self.train_dataset.batch_size)  # where auto_find_batch_size starts
             self._saved_order = resume.saved_record(resume_from_checkpoint, self.train_dataset, self.args)
-        with self._watching_subclass_calls():
+        with (
+            self._watching_subclass_calls(),
+            streams.without_skipping(self.train_dataset, self._saved_order, self.args),
+        ):
             return super().train(resume_from_checkpoint, *args, **kwargs)
 
     # Loaders
@@ -61,13 +64,14 @@ class Trainer(transformers.Trainer):
     def _get_dataloader(self, dataset: Any, *args: Any, is_training: bool = False, **kwargs: Any) -> Any:
         if is_training:
             self.remove_callback(resume.FollowTraining)
-        if not isinstance(dataset, FastFeed):
+        if not isinstance(dataset, Feed):
             return super()._get_dataloader(dataset, *args, is_training=is_training, **kwargs)
         edit = functools.partial(batches.edited, self._edits_for(dataset, is_training))
         feed = self._for_training(dataset) if is_training else self._for_evaluation(dataset)
-        return Loader(feed, evaluation=not is_training, edit=edit)
+        kind = streams.StreamLoader if isinstance(feed, StreamFeed) else Loader
+        return kind(feed, evaluation=not is_training, edit=edit)
 
-    def _for_training(self, feed: FastFeed) -> FastFeed:
+    def _for_training(self, feed: Feed) -> Feed:
         sampling = settings.for_training(feed.sampling(), feed.contents(), self.args, self._warn)
         if self._saved_order:
             sampling = resume.in_saved_order(sampling, self._saved_order, self._warn)
@@ -77,6 +81,9 @@ class Trainer(transformers.Trainer):
         settings.adopt_batch_size(self.args, "per_device_train_batch_size", feed.batch_size, self._warn)
         rows = settings.rows_a_rank(train_batch_size(self), feed.next_pass().world_size, self.args)
         feed = feed.with_sampling(sampling._replace(batch_size=rows))
+        if isinstance(feed, StreamFeed):
+            self.add_callback(streams.start(feed, self._saved_order))
+            return feed
         if self._saved_order:
             resume.check_step_size(feed, self.args, self._saved_order, self._warn)
             if "mixture" in self._saved_order:
@@ -84,14 +91,14 @@ class Trainer(transformers.Trainer):
         self.add_callback(resume.FollowTraining(feed))
         return feed
 
-    def _for_evaluation(self, feed: FastFeed) -> FastFeed:
+    def _for_evaluation(self, feed: Feed) -> Feed:
         own = feed.sampling()
         settings.adopt_batch_size(self.args, "per_device_eval_batch_size", feed.batch_size, self._warn)
         rows = settings.rows_a_rank(feed.batch_size, feed.next_pass().world_size, self.args)
         drop_last = own.drop_last or self.args.dataloader_drop_last
         return feed.with_sampling(own._replace(batch_size=rows, drop_last=drop_last)).for_evaluation()
 
-    def _edits_for(self, feed: FastFeed, is_training: bool) -> list[batches.Edit]:
+    def _edits_for(self, feed: Feed, is_training: bool) -> list[batches.Edit]:
         """Refuses what a feed cannot do, and returns what turns its batches into those that Trainer would make."""
         contents = feed.contents()
         layout = getattr(self.accelerator, "parallelism_config", None)
@@ -136,7 +143,7 @@ class Trainer(transformers.Trainer):
         if cards <= 1:
             return
         cure = f"start the script with `torchrun --nproc-per-node {cards}`, or name one card in CUDA_VISIBLE_DEVICES"
-        if self.train_dataset is not None and not isinstance(self.train_dataset, FastFeed):
+        if self.train_dataset is not None and not isinstance(self.train_dataset, Feed):
             raise ValueError(f"a feed does not work under DataParallel, which Trainer uses on {cards} cards; {cure}")
         self._warn(f"a feed does not use DataParallel, so only 1 of the {cards} cards works; {cure}")
         use_one_gpu(self.args)
@@ -255,11 +262,11 @@ class Trainer(transformers.Trainer):
         return packing.KeepApart(self)
 
     @property
-    def _feed_in_use(self) -> FastFeed | None:
+    def _feed_in_use(self) -> Feed | None:
         """The feed that the present batch came from, if one did."""
         if self._evaluating is not None:
             return self._evaluating.feed if isinstance(self._evaluating, Loader) else None
-        return self.train_dataset if isinstance(self.train_dataset, FastFeed) else None
+        return self.train_dataset if isinstance(self.train_dataset, Feed) else None
 
     @property
     def _generates(self) -> bool:

@@ -1,0 +1,169 @@
+"""Cut a pass's items into windows, and find a saved window again.
+
+The cuts depend only on the items and the feed's arguments, never on the batch size or the ranks.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, replace
+from threading import Event
+from typing import Any, NamedTuple
+
+from fastfeed.feed.stream import items
+from fastfeed.feed.stream.items import Kind
+from fastfeed.feed.stream.source import FRESH, Reader
+from fastfeed.feed.stream.state import Identity, Mark
+from fastfeed.source.options import ReadOptions
+
+RAGGED = -1
+UNFIT_STATE = (LookupError, TypeError, ValueError, AssertionError)  # from a source that is given another's state
+
+
+class Abandoned(BaseException):
+    """The loop has been left. It unwinds the worker, and nobody sees it."""
+
+
+class Cut(NamedTuple):
+    start: Mark
+    data: Any  # for FastFeed's reader
+    checksum: int  # of all items up to its end
+    is_ragged: bool  # whether the stream's items of ids have had two lengths by now
+
+
+def changed(what: str, saved: Identity) -> ValueError:
+    return ValueError(
+        f"the source has changed since the state was saved at item {saved.start.items:,}: {what}; give the same items "
+        "in the same order, with a seed for any shuffling, or do not load the state"
+    )
+
+
+@dataclass(frozen=True)
+class Cutter:
+    open: Callable[[], Reader]
+    window: int
+    options: ReadOptions
+    abandoned: Event
+
+    def from_start(self) -> Generator[Cut]:
+        reader = self.open()
+        with contextlib.closing(reader.items()) as rest:
+            for first in rest:
+                kind = items.kind_of(first, self.options.tokenizer is not None)
+                start = Mark(first_item=_checksum_of(first, kind), kind=kind.value)
+                yield from self._cuts(reader, itertools.chain([first], rest), start)
+                return
+        raise ValueError(f"the source gave no item, so there is nothing to serve; if it is used up, {FRESH}")
+
+    def from_saved(self, saved: Identity) -> Generator[Cut]:
+        """The saved window, and those after it."""
+        if saved.start.bookmark and self._begins_as_before(saved):
+            with contextlib.closing(self._from_bookmark(saved.start)) as cuts:
+                found = None
+                with contextlib.suppress(*UNFIT_STATE):
+                    found = next(cuts, None)
+                if found and found.checksum == saved.checksum:
+                    yield found
+                    del found
+                    yield from cuts
+                    return
+        # Many a source's own state is not exact. So only reading from the start shows that the items have changed.
+        with contextlib.closing(self.from_start()) as cuts:
+            for cut in cuts:
+                if cut.start.first_item != saved.start.first_item:
+                    raise changed("its first item is another", saved)
+                if cut.start.number == saved.start.number:
+                    break
+            else:
+                raise changed("it ends before that", saved)
+            if cut.checksum != saved.checksum:
+                is_earlier = cut.start.checksum != saved.start.checksum
+                raise changed(f"the items {'before that' if is_earlier else 'of the window there'} differ", saved)
+            yield cut
+            del cut
+            yield from cuts
+
+    def _begins_as_before(self, saved: Identity) -> bool:
+        with contextlib.closing(self.open().items()) as rest:
+            firsts = list(itertools.islice(rest, 1))
+        kinds = [items.kind_of(first, self.options.tokenizer is not None) for first in firsts]
+        return list(map(_checksum_of, firsts, kinds)) == [saved.start.first_item]
+
+    def _from_bookmark(self, start: Mark) -> Generator[Cut]:
+        if (reader := self.open()).has_state:
+            with contextlib.closing(reader.items(start.bookmark, start.items)) as rest:
+                yield from self._cuts(reader, rest, start)
+
+    def _cuts(self, reader: Reader, rest: Iterator[Any], start: Mark) -> Iterator[Cut]:
+        kind = Kind(start.kind)
+        is_full = True
+        while is_full:
+            lead = [] if start.lead is None else [start.lead]
+            taken, is_full = self._take_ids(rest, lead) if kind is Kind.ID else self._take(rest, kind, start)
+            if len(taken) == len(lead):
+                return
+            given = start.items + len(taken) - len(lead)
+            bookmark = reader.bookmark(given) if is_full else None
+            width = _width(taken, kind, start.width)
+            goes_on = kind is Kind.ID and taken[-1] != self.options.eos_id
+            next_lead = int(taken[-1]) if goes_on else None
+            data = items.gathered(taken, kind)
+            del taken  # Python's integers take several times the memory of an array
+            checksum = items.checksum(data, start.checksum)
+            yield Cut(start, data, checksum, width == RAGGED)
+            del data
+            start = replace(start, number=start.number + 1, items=given, checksum=checksum)
+            start = replace(start, width=width, lead=next_lead, bookmark=bookmark)
+
+    def _take(self, rest: Iterator[Any], kind: Kind, start: Mark) -> tuple[list[Any], bool]:
+        """A window's items, and whether they fill it. No item is cut, so a long one makes its window longer."""
+        size_of = items.SIZES[kind]
+        is_abandoned = self.abandoned.is_set
+        least = 2 if start.number == 0 else 1  # it takes two to tell documents from padded rows
+        taken: list[Any] = []
+        room = self.window
+        for item in rest:
+            if is_abandoned():
+                raise Abandoned
+            try:
+                room -= size_of(item) or 1
+            except (TypeError, LookupError):
+                raise ValueError(
+                    f"item {start.items + len(taken):,} of the source is {item!r:.60}; give only items of one kind: "
+                    "ids, sequences of ids, dicts with such a sequence as `input_ids`, text, records or paths"
+                ) from None
+            taken.append(item)
+            if room <= 0 and len(taken) >= least:
+                return taken, True
+        return taken, False
+
+    def _take_ids(self, rest: Iterator[Any], lead: list[int]) -> tuple[list[Any], bool]:
+        """A flat stream's window ends with a document, or where a row of a long document would end anyway."""
+        options = self.options
+        assert options.seq_len is not None
+        may_split = options.overflow in (None, "split") or options.eos_id is None
+        is_abandoned = self.abandoned.is_set
+        taken = list(lead)
+        document_start = 0
+        for token in rest:
+            if is_abandoned():
+                raise Abandoned
+            taken.append(token)
+            if token == options.eos_id:
+                document_start = len(taken)
+            if len(taken) >= self.window:
+                length = len(taken) - document_start
+                if length == 0 or (may_split and length > 1 and (length - 1) % options.seq_len == 0):
+                    return taken, True
+        return taken, False
+
+
+def _checksum_of(item: Any, kind: Kind) -> int:
+    return items.checksum(items.gathered([item], kind))
+
+
+def _width(taken: list[Any], kind: Kind, before: int | None) -> int | None:
+    if kind not in (Kind.DOCUMENT, Kind.ROW) or before == RAGGED:
+        return before
+    widths = set(map(items.SIZES[kind], taken)) | ({before} if before is not None else set())
+    return widths.pop() if len(widths) == 1 else RAGGED

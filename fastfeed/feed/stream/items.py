@@ -1,0 +1,118 @@
+"""A source's items before they are read as tokens: their kind, their size and their checksum."""
+
+import json
+import os
+import struct
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
+from typing import Any
+
+import numpy as np
+import torch
+
+from fastfeed.source.files.paths import are_paths
+from fastfeed.source.memory.arrays import Array, to_numpy
+from fastfeed.source.tables.columns import Column
+from fastfeed.source.values.flat import Tokens, offsets_of
+
+CHARACTERS_A_TOKEN = 4  # about, in English. Windows are cut before they are tokenized, so saved states depend on it
+
+
+class Kind(Enum):
+    """The first item decides it for the whole stream."""
+
+    ID = "id"  # of one flat stream
+    DOCUMENT = "document"  # a sequence of ids
+    ROW = "row"  # a dict with `input_ids`
+    TEXT = "text"
+    PATH = "path"
+    RECORD = "record"  # of text, or a conversation
+
+
+def kind_of(item: Any, has_tokenizer: bool) -> Kind:
+    if isinstance(item, int | np.integer) or getattr(item, "ndim", None) == 0:
+        return Kind.ID
+    if isinstance(item, Mapping):
+        return Kind.ROW if "input_ids" in item else Kind.RECORD
+    if isinstance(item, os.PathLike) or (isinstance(item, str) and os.path.isfile(item) and are_paths([item])):
+        return Kind.PATH
+    if not isinstance(item, str):
+        is_chat = isinstance(item, list) and item and isinstance(item[0], Mapping)
+        return Kind.RECORD if is_chat else Kind.DOCUMENT
+    if not has_tokenizer:
+        raise ValueError(f"the source's first item is {item!r:.60}, which names no file; for text, pass tokenizer=")
+    return Kind.TEXT
+
+
+def _characters(value: Any) -> int:
+    if isinstance(value, str):
+        return len(value)
+    if isinstance(value, Mapping):
+        return sum(map(_characters, value.values()))
+    return sum(map(_characters, value)) if isinstance(value, list | tuple) else 1
+
+
+SIZES: dict[Kind, Callable[[Any], int]] = {  # in tokens, about
+    Kind.DOCUMENT: len,
+    Kind.ROW: lambda row: len(row["input_ids"]),
+    Kind.TEXT: lambda text: len(text) // CHARACTERS_A_TOKEN,
+    Kind.PATH: lambda path: os.path.getsize(path) // CHARACTERS_A_TOKEN,
+    Kind.RECORD: lambda record: _characters(record) // CHARACTERS_A_TOKEN,
+}
+
+
+def gathered(items: list[Any], kind: Kind) -> Any:
+    """What FastFeed's reader takes for these items. Lists of ids become arrays here, once, and not at each look."""
+    if kind is Kind.ID and (column := _as_column([items])):
+        return Tokens(column.values)
+    if kind is Kind.DOCUMENT and (column := _as_column(items)):
+        return column.as_tokens()
+    if kind is Kind.ROW and all(item.keys() == items[0].keys() for item in items):
+        columns = {name: [item[name] for item in items] for name in items[0]}
+        return {name: ids.dense_if_uniform() if (ids := _as_column(rows)) else rows for name, rows in columns.items()}
+    if kind is Kind.TEXT:
+        return [{"text": text} for text in items]  # or a window of one word would be taken for a path
+    return items
+
+
+def _as_column(rows: list[Any]) -> Column | None:
+    """None unless all are flat sequences of integers. The reader names what is wrong with any others."""
+    if not (kinds := set(map(type, rows))) <= {list, np.ndarray, torch.Tensor}:
+        return None
+    try:
+        if kinds == {list}:
+            values = np.frombuffer(bytearray().join([struct.pack(f"{len(row)}q", *row) for row in rows]), np.int64)
+        else:
+            values = np.concatenate(
+                rows if kinds == {np.ndarray} else list(map(to_numpy, rows)), dtype=np.int64, casting="safe"
+            )
+    except (struct.error, TypeError, ValueError):
+        return None
+    if values.ndim != 1:
+        return None
+    return Column(values, torch.int64, len(rows), offsets=offsets_of(np.fromiter(map(len, rows), np.int64, len(rows))))
+
+
+def checksum(data: Any, before: int = 0) -> int:
+    """Of all that `gathered` returned, going on from the checksum of what came before it."""
+    if isinstance(data, dict):
+        for name in sorted(data, key=str):
+            before = checksum(data[name], before)
+        return before
+    if isinstance(data, Tokens | Column):
+        values = data.ids if isinstance(data, Tokens) else data.values
+        before = zlib.crc32(values[:].data, before)
+        return before if data.offsets is None else zlib.crc32(data.offsets.data, before)
+    return zlib.crc32(json.dumps(data, default=_plain, skipkeys=True).encode(), before)
+
+
+def _plain(value: Any) -> Any:
+    """Other objects count by their type alone, since what they print may hold an address."""
+    if isinstance(value, Array | np.generic):
+        return value.tolist()
+    if isinstance(value, os.PathLike):
+        return os.path.basename(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    return list(value) if isinstance(value, Sequence) else type(value).__name__

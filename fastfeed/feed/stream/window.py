@@ -1,0 +1,92 @@
+"""Make a window of rows from its items, on the host, with the stages of a FastFeed."""
+
+import contextlib
+import re
+from collections.abc import Generator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from fastfeed import source
+from fastfeed.constants import UNSHUFFLED
+from fastfeed.feed.options import Options
+from fastfeed.feed.permutation import hash_key
+from fastfeed.feed.schedule import Epoch
+from fastfeed.feed.stream.cutting import Cut, Cutter, changed
+from fastfeed.feed.stream.state import Identity
+from fastfeed.feed.tokens import TokenPipeline
+from fastfeed.notices import collected
+from fastfeed.source.options import ReadOptions
+from fastfeed.source.read import language_only
+from fastfeed.source.tables.columns import Column
+from fastfeed.source.values.flat import Tokens
+
+# The readers refuse data that has nothing to learn. One window of a stream may well have nothing.
+BLANK = re.compile("there is nothing to serve")
+NOTHING_TO_LEARN = re.compile(
+    "no token to learn|no text is left|no conversation is left|has an answer to learn|no answer fits a row"
+)
+
+
+class Window(NamedTuple):
+    identity: Identity
+    pipeline: TokenPipeline | None  # None if it has no row
+    order: Epoch
+    notices: list[str]
+
+
+@dataclass(frozen=True)
+class Builder:
+    read_options: ReadOptions
+    options: Options  # for the host
+    seed: int
+    epoch: int
+    shuffle: bool
+
+    def windows(self, cutter: Cutter, saved: Identity | None) -> Generator[Window]:
+        """Those of an epoch, from the saved one on."""
+        with contextlib.closing(cutter.from_saved(saved) if saved else cutter.from_start()) as cuts:
+            for window in map(self._build, cuts):
+                if saved and window.identity.tokens != saved.tokens:
+                    raise changed("the same items now give other tokens, as with another tokenizer or eos_id", saved)
+                saved = None
+                yield window
+
+    def _build(self, cut: Cut) -> Window:
+        number = cut.start.number
+        seed = hash_key("window", self.seed, number) if number else self.seed  # so one window serves as a FastFeed
+        key = hash_key(seed, self.epoch) if self.shuffle else UNSHUFFLED
+        where = f"in the stream's window that begins at item {cut.start.items:,}"
+        pipeline = None
+        with collected() as notices:
+            try:
+                pipeline = self._pipeline(cut, seed)
+            except (ValueError, TypeError) as error:
+                if NOTHING_TO_LEARN.search(str(error)):
+                    notices.append(f"a window is left out: {error}")
+                elif not BLANK.search(str(error)):
+                    error.add_note(f"Places are counted {where}.")
+                    raise
+        identity = Identity(cut.start, cut.checksum, pipeline.fingerprint if pipeline else {})
+        return Window(identity, pipeline, Epoch(self.epoch, key, 0), [f"{text} ({where})" for text in notices])
+
+    def _pipeline(self, cut: Cut, seed: int) -> TokenPipeline:
+        read_options = self.read_options
+        if cut.is_ragged and _is_of_one_length(cut.data):  # by chance, so they are no rows with padding to strip
+            read_options = replace(read_options, pad_id=None, eos_id=None, tokenizer=None)
+        tokens = language_only(source.read(cut.data, read_options))
+        options = self.options
+        if tokens.is_stream and not options.pack and options.overflow in (None, "split"):
+            tokens = replace(tokens, offsets=np.array([0, len(tokens.ids)]))  # a document's short last row is served
+        if options.overflow == "drop" and not tokens.is_stream:
+            lengths = np.diff(tokens.boundaries())
+            if lengths.any() and not lengths[lengths <= options.seq_len].any():
+                raise ValueError(f"overflow='drop' leaves no token to learn in seq_len={options.seq_len}; raise it")
+        return TokenPipeline(tokens, options, seed)
+
+
+def _is_of_one_length(data: object) -> bool:
+    if isinstance(data, dict) and isinstance(ids := data["input_ids"], Column):
+        data = ids.as_tokens()
+    return not isinstance(data, Tokens) or data.common_length() is not None

@@ -49,6 +49,7 @@ MEMORY = "peak_bytes"
 TENTH = "fastfeed, a tenth of the documents"
 SIZES = ("", ", ten times the size")
 LOADED = ("a shuffled Dataset", "a column of ragged lists", "one padded row", "one long record")
+STREAMS = ("a generator", "a streaming dataset")
 
 TARGETS = [
     Target("The feed, against the best DataLoader", "feed", "DataLoader", 12),
@@ -63,6 +64,12 @@ TARGETS = [
     Target("An epoch's first batch, with ten times the rows", "first batch of an epoch", "a tenth of the rows", 1 / 2),
     Target("A mixture of 8 sources, against one source", "mixing", "one source", 1 / 1.5),
     Target("A mixture of 8 sources, against interleave_datasets", "mixing", "interleave_datasets", 10),
+    *(
+        Target(f"A stream from {source}, against the best DataLoader", f"streaming from {source}", "DataLoader", 5)
+        for source in STREAMS
+    ),
+    Target("A loop's wait at a stream's edges, against its whole time", "a stream's edges", "whole loop", 100),
+    Target("Memory for a stream of ten times the length", "a stream's memory", "a tenth", 1 / 1.2, metric=MEMORY),
     Target("batch_at, with ten times the rows", "batch_at", "a tenth of the rows", 1 / 1.2),
     Target("The loss, against eager", "loss", "eager", 1.15),
     Target("The loss, against eager", "loss", "eager", 3, metric=MEMORY),

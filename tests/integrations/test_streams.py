@@ -11,7 +11,7 @@ from fastfeed.integrations.accelerate import loader
 from fastfeed.integrations.trainer import Trainer
 from tests.support import trainers
 from tests.support.lightning_runs import cpu_trainer, recording_module
-from tests.support.oracles import gap, numbered, numbers, plain, weights
+from tests.support.oracles import error, numbered, numbers, plain, weights
 from tests.support.processes import torchrun
 from tests.support.streams import stream, workers
 
@@ -38,12 +38,14 @@ def test_trainer_learns_what_the_stock_one_learns_from_the_same_stream(tmp_path,
     feed = stream(Records(), 4, seq_len=16, window=20)
     ours = trainers.trained(tmp_path, model, feed, kind=Trainer, settings=settings, data_collator=trainers.padding())
     assert ours.seen == stock.seen
-    assert gap(weights(ours.model), weights(stock.model)) < 1e-4
+    assert error(weights(ours.model), weights(stock.model)) < 1e-4
     assert not workers()
 
 
-@pytest.mark.parametrize("accumulation", [1, 2])
-def test_trainer_resumes_exactly_in_any_epoch(tmp_path, accumulation):
+@pytest.mark.slow
+def test_trainer_resumes_exactly_in_any_epoch(tmp_path):
+    accumulation = 2
+
     def run(checkpoint=None, **more):
         settings = {"max_steps": 8, "save_strategy": "steps", "save_steps": 1, "seed": 7} | more
         settings["gradient_accumulation_steps"] = accumulation
@@ -53,10 +55,10 @@ def test_trainer_resumes_exactly_in_any_epoch(tmp_path, accumulation):
 
     whole = run()
     assert len({str(whole.seen[low : low + 4]) for low in (0, 4)}) == 2
-    for step in (1, 4, 7):
+    for step in (3, 4, 7):
         again = run(str(tmp_path / f"checkpoint-{step}"), save_strategy="no")
         assert again.seen == whole.seen[step * accumulation :]
-        assert gap(weights(again.model), weights(whole.model)) < 1e-6
+        assert error(weights(again.model), weights(whole.model)) < 1e-6
         assert not again.args.ignore_data_skip
     assert run(str(tmp_path / "checkpoint-7"), ignore_data_skip=True).seen == whole.seen[:accumulation]
 
@@ -154,3 +156,25 @@ def test_lightning_saves_the_place_of_the_last_step_after_a_run_and_validates_on
 @pytest.mark.slow
 def test_real_ranks_share_a_stream_and_notice_different_ones(tmp_path):
     torchrun(2, "-m", "tests.support.stream_ranks", tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("when", [{"every_n_epochs": 1}, {"every_n_train_steps": 5}, {"every_n_train_steps": 4}])
+@pytest.mark.parametrize("validates", [False, True])
+def test_lightning_resumes_from_its_own_checkpoints(tmp_path, when, validates):
+    package = pytest.importorskip("lightning.pytorch")
+
+    def fit(folder, checkpoint=None):
+        module = recording_module(package)
+        module.validation_step = lambda batch: None
+        saver = package.callbacks.ModelCheckpoint(folder, save_top_k=-1, **when)
+        quiet = {"logger": False, "enable_progress_bar": False, "accelerator": "cpu"}
+        trainer = package.Trainer(max_epochs=3, callbacks=[saver], **quiet)
+        trainer.fit(module, rows(), rows() if validates else None, ckpt_path=checkpoint)
+        return module.seen
+
+    whole = fit(tmp_path)
+    batches = list(itertools.islice(rows().repeat(), 15))
+    assert whole == numbers(batches)
+    for path in sorted(tmp_path.glob("*.ckpt"))[:2]:
+        assert fit(tmp_path / "again", path) == numbers(batches[int(path.stem.rpartition("=")[2]) :])

@@ -1,5 +1,6 @@
 """Small streams, and what a feed should make of them."""
 
+import itertools
 import threading
 
 from fastfeed import StreamFeed
@@ -23,7 +24,7 @@ def targets(batches):
 
 
 def pairs(documents):
-    return sorted(pair for ids in documents for pair in zip(ids, ids[1:], strict=False))
+    return sorted(pair for ids in documents for pair in itertools.pairwise(ids))
 
 
 def workers():

@@ -149,10 +149,13 @@ class StreamFeed:
         epoch = integer("epoch", epoch, 0)
         cursor = self._cursor
         frameworks.before_lightning_epoch(epoch, self._shuffle)
-        if self._cursor is not cursor:  # Lightning has only now loaded its checkpoint's state
-            lightning.restart_pass()
-        if epoch != frameworks.lightning_epoch():  # a pass asks for that one itself, since it may have begun by now
+        if epoch != frameworks.lightning_epoch():
             self._cursor = self._cursor.for_epoch(epoch)
+            return
+        # Lightning's first pass begins before this call. That may be too early for its checkpoint's state or epoch.
+        has_drawn_ahead = cursor.started and cursor.place is None
+        if self._cursor is not cursor or (has_drawn_ahead and cursor.epoch != epoch):
+            lightning.restart_pass()
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch handed out: small, JSON-serialisable, versioned and the same on every rank."""

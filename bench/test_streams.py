@@ -41,6 +41,13 @@ class Documents(IterableDataset):
         return ({"input_ids": documents[at % len(documents)]} for at in own)
 
 
+def source_of(kind, tokens):
+    documents = Documents(tokens)
+    if kind == STREAMS[0]:
+        return documents
+    return pytest.importorskip("datasets").Dataset.from_list(list(documents)).to_iterable_dataset(max(*WORKERS, 1))
+
+
 def feed(source):
     return StreamFeed(source, BATCH, seq_len=SEQ_LEN, window=WINDOW, pack=True)
 
@@ -52,19 +59,13 @@ def load(loader):
 @pytest.mark.parametrize("kind", STREAMS)
 def test_against_a_dataloader(measure_in_turn, kind):
     """The collator puts as many tokens in a batch, and does not shuffle."""
-    source = Documents(TOKENS)
-    if kind == STREAMS[1]:
-        source = pytest.importorskip("datasets").Dataset.from_list(list(source)).to_iterable_dataset(max(*WORKERS, 1))
-    passes = {"fastfeed": functools.partial(drain, feed(source))}
+    passes = {"fastfeed": functools.partial(drain, feed(source_of(kind, TOKENS)))}
+    shorter = source_of(kind, WINDOW)
     for workers in WORKERS:
-        options = {
-            "num_workers": workers,
-            "persistent_workers": workers > 0,
-            "collate_fn": DataCollatorWithFlattening(),
-        }
-        loader = DataLoader(source, BATCH * SEQ_LEN // MEAN_LENGTH, **options)
+        options = {"num_workers": workers, "persistent_workers": workers > 0}
+        loader = DataLoader(shorter, BATCH * SEQ_LEN // MEAN_LENGTH, collate_fn=DataCollatorWithFlattening(), **options)
         passes[f"DataLoader, {workers} workers"] = functools.partial(load, loader)
-    counts = dict.fromkeys(passes, TOKENS // (BATCH * SEQ_LEN))
+    counts = dict.fromkeys(passes, WINDOW // (BATCH * SEQ_LEN)) | {"fastfeed": TOKENS // (BATCH * SEQ_LEN)}
     measure_in_turn(f"streaming from {kind}", passes, counts=counts, unit="batch", rounds=3, shape=SHAPE)
 
 
@@ -103,4 +104,6 @@ def test_memory(measure, name, tokens):
             tracemalloc.stop()
 
     options = {"count": tokens // (BATCH * SEQ_LEN), "unit": "batch", "shape": SHAPE}
-    measure("a stream's memory", name, lambda: drain(feed(Documents(tokens))), rounds=1, peak=peak, **options)
+    measure(
+        "a stream's memory", name, lambda: drain(feed(Documents(tokens))), rounds=1, warm=False, peak=peak, **options
+    )

@@ -215,3 +215,29 @@ def test_a_dataset_is_refused_by_fastfeed_and_where_it_is_already_split(dataset)
         FastFeed(dataset, 2)
     with pytest.raises(ValueError, match="leave out split_dataset_by_node"):
         list(stream(split_dataset_by_node(dataset, 0, 2), rank=0, world_size=2))
+
+
+def test_a_stored_state_of_version_1_goes_on_with_the_same_rows():
+    state = {
+        "version": 1,
+        "stream": {"seq_len": 8, "pack": True, "window": 60, "shuffle": True},
+        "seed": 0,
+        "epoch": 0,
+        "ended": False,
+        "window": {
+            "start": {
+                "number": 2,
+                "items": 17,
+                "checksum": 808921179,
+                "first_item": 1942920053,
+                "kind": "document",
+                "width": -1,
+                "lead": None,
+                "bookmark": None,
+            },
+            "checksum": 3192925411,
+            "tokens": {"tokens": 170, "documents": 4, "seq_len": 8, "pack": True, "sample": "30656ec3da6c8fae"},
+        },
+        "position": 10,
+    }
+    assert next(iter(resumed(state, pack=True)))["input_ids"][:, 0].tolist() == [293, 173, 149]

@@ -7,21 +7,17 @@ import contextlib
 import itertools
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
-from threading import Event
 from typing import Any, NamedTuple
 
 from fastfeed.feed.stream import items
 from fastfeed.feed.stream.items import Kind
 from fastfeed.feed.stream.source import FRESH, Reader
 from fastfeed.feed.stream.state import Identity, Mark
+from fastfeed.feed.stream.worker import Abandoned, Worker
 from fastfeed.source.options import ReadOptions
 
 RAGGED = -1
 UNFIT_STATE = (LookupError, TypeError, ValueError, AssertionError)  # from a source that is given another's state
-
-
-class Abandoned(BaseException):
-    """The loop has been left. It unwinds the worker, and nobody sees it."""
 
 
 class Cut(NamedTuple):
@@ -43,7 +39,7 @@ class Cutter:
     open: Callable[[], Reader]
     window: int
     options: ReadOptions
-    abandoned: Event
+    worker: Worker
 
     def from_start(self) -> Generator[Cut]:
         reader = self.open()
@@ -118,12 +114,11 @@ class Cutter:
     def _take(self, rest: Iterator[Any], kind: Kind, start: Mark) -> tuple[list[Any], bool]:
         """A window's items, and whether they fill it. No item is cut, so a long one makes its window longer."""
         size_of = items.SIZES[kind]
-        is_abandoned = self.abandoned.is_set
         least = 2 if start.number == 0 else 1  # it takes two to tell documents from padded rows
         taken: list[Any] = []
         room = self.window
         for item in rest:
-            if is_abandoned():
+            if self.worker.is_abandoned:
                 raise Abandoned
             try:
                 room -= size_of(item) or 1
@@ -142,11 +137,10 @@ class Cutter:
         options = self.options
         assert options.seq_len is not None
         may_split = options.overflow in (None, "split") or options.eos_id is None
-        is_abandoned = self.abandoned.is_set
         taken = list(lead)
         document_start = 0
         for token in rest:
-            if is_abandoned():
+            if self.worker.is_abandoned:
                 raise Abandoned
             taken.append(token)
             if token == options.eos_id:

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import functools
 import re
-import threading
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NoReturn, Self
@@ -22,12 +21,12 @@ from fastfeed.feed.options import Options
 from fastfeed.feed.permutation import SHUFFLE
 from fastfeed.feed.prefetch import Uploader
 from fastfeed.feed.schedule import Tail
-from fastfeed.feed.stream import worker
 from fastfeed.feed.stream.cutting import Cutter
 from fastfeed.feed.stream.source import Source
 from fastfeed.feed.stream.state import Cursor, from_dict, to_dict
 from fastfeed.feed.stream.steps import Dealer, Placed, Step, marking_the_last
 from fastfeed.feed.stream.window import Builder, Window
+from fastfeed.feed.stream.worker import Worker
 from fastfeed.feed.tokens.gather import GATHER
 from fastfeed.feed.tokens.samples import MAX_SEQ_LEN
 from fastfeed.notices import notice
@@ -282,12 +281,12 @@ class StreamFeed:
 
     def _windows(self, cursor: Cursor, dealer: Dealer) -> Generator[Placed]:
         epoch = 0 if self._is_for_evaluation else cursor.epoch
-        abandoned = threading.Event()
+        worker = Worker()
         opener = functools.partial(self._source.open, epoch, self._shuffle, dealer.world_size)
-        cutter = Cutter(opener, self._window, self._read_options, abandoned)
+        cutter = Cutter(opener, self._window, self._read_options, worker)
         builder = Builder(self._read_options, self._options, self._seed, epoch, self._shuffle)
         built = builder.windows(cutter, cursor.place.window if cursor.place else None)
-        with contextlib.closing(worker.one_ahead(built, abandoned)) as windows:
+        with contextlib.closing(worker.one_ahead(built)) as windows:
             for at, window in enumerate(windows):
                 if at == 0:
                     self._check_start(window, cursor, dealer)

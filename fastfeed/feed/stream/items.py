@@ -2,8 +2,8 @@
 
 import json
 import os
-import struct
 import zlib
+from array import array
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from typing import Any
@@ -68,7 +68,7 @@ def gathered(items: list[Any], kind: Kind) -> Any:
         return Tokens(column.values)
     if kind is Kind.DOCUMENT and (column := _as_column(items)):
         return column.as_tokens()
-    if kind is Kind.ROW and all(item.keys() == items[0].keys() for item in items):
+    if kind is Kind.ROW and len(set(map(frozenset, items))) == 1:
         columns = {name: [item[name] for item in items] for name in items[0]}
         return {name: ids.dense_if_uniform() if (ids := _as_column(rows)) else rows for name, rows in columns.items()}
     if kind is Kind.TEXT:
@@ -82,16 +82,29 @@ def _as_column(rows: list[Any]) -> Column | None:
         return None
     try:
         if kinds == {list}:
-            values = np.frombuffer(bytearray().join([struct.pack(f"{len(row)}q", *row) for row in rows]), np.int64)
+            values = _flattened(rows)
         else:
             values = np.concatenate(
                 rows if kinds == {np.ndarray} else list(map(to_numpy, rows)), dtype=np.int64, casting="safe"
             )
-    except (struct.error, TypeError, ValueError):
+    except (OverflowError, TypeError, ValueError):
         return None
     if values.ndim != 1:
         return None
     return Column(values, torch.int64, len(rows), offsets=offsets_of(np.fromiter(map(len, rows), np.int64, len(rows))))
+
+
+def _flattened(rows: list[list[Any]], type_code: str = "I") -> np.ndarray:
+    """Python converts to an unsigned type in half the time that it takes for a signed one, and a quarter of numpy's."""
+    values = array(type_code)
+    try:
+        for row in rows:
+            values.fromlist(row)
+    except OverflowError:
+        if type_code == "I":
+            return _flattened(rows, "q")  # labels hold -100
+        raise
+    return np.asarray(values, np.int64)
 
 
 def checksum(data: Any, before: int = 0) -> int:

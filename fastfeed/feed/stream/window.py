@@ -47,7 +47,10 @@ class Builder:
     def windows(self, cutter: Cutter, saved: Identity | None) -> Generator[Window]:
         """Those of an epoch, from the saved one on."""
         with contextlib.closing(cutter.from_saved(saved) if saved else cutter.from_start()) as cuts:
-            for window in map(self._build, cuts):
+            for cut in cuts:
+                with cutter.worker.busy():
+                    window = self._build(cut)
+                del cut  # or it would be held while the next is read
                 if saved and window.identity.tokens != saved.tokens:
                     raise changed("the same items now give other tokens, as with another tokenizer or eos_id", saved)
                 saved = None

@@ -4,59 +4,69 @@ import atexit
 import contextlib
 import queue
 import threading
-from collections.abc import Generator
-from typing import TypeVar
+from collections.abc import Generator, Iterator
+from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 
-PATIENCE = 5.0  # seconds that a loop which is left waits for the thread: a source that blocks cannot be interrupted
+PATIENCE = 1.0  # seconds that a loop which is left waits for its source: one that blocks cannot be interrupted
 
 
-def one_ahead(items: Generator[Item], abandoned: threading.Event) -> Generator[Item]:
-    """Yields each item while the next is being made. An error is raised here, when its item is due.
-
-    Closing it sets `abandoned`, which `items` should heed, and ends the thread. That is a daemon, where an executor's
-    thread would keep the program from exiting for as long as its source blocks.
-    """
-    made: queue.SimpleQueue[Item | BaseException | None] = queue.SimpleQueue()
-    asked = threading.Semaphore(0)
-    thread = threading.Thread(target=_work, args=(items, made, asked, abandoned), name="fastfeed-stream", daemon=True)
-
-    def stop() -> None:
-        abandoned.set()
-        asked.release()
-        if thread is not threading.current_thread():  # the garbage collector runs in any thread
-            thread.join(PATIENCE)
-
-    thread.start()
-    atexit.register(stop)  # the interpreter may abort if it ends a thread inside a tokenizer or Arrow
-    try:
-        while (item := made.get()) is not None:
-            if isinstance(item, BaseException):
-                raise item
-            asked.release()
-            yield item
-    finally:
-        atexit.unregister(stop)
-        stop()
+class Abandoned(BaseException):
+    """The loop has been left. It unwinds the thread, and nobody sees it."""
 
 
-def _work(
-    items: Generator[Item],
-    made: queue.SimpleQueue[Item | BaseException | None],
-    asked: threading.Semaphore,
-    abandoned: threading.Event,
-) -> None:
-    try:
-        with contextlib.closing(items):
-            for item in items:
-                made.put(item)
-                asked.acquire()
-                if abandoned.is_set():
-                    break
-            else:
-                made.put(None)
-    except BaseException as error:
-        if not abandoned.is_set():
-            made.put(error)
-    made.put(RuntimeError("the program is exiting, so the stream is read no further"))  # for a loop that goes on
+class Worker:
+    """Serves one pass. Its thread is a daemon: an executor's would keep a program alive while its source blocks."""
+
+    def __init__(self) -> None:
+        self.is_abandoned = False
+        self._made: queue.SimpleQueue[Any] = queue.SimpleQueue()  # items, and then None or an error
+        self._asked = threading.Semaphore(0)
+        self._is_busy = threading.Lock()
+
+    def one_ahead(self, items: Generator[Item]) -> Generator[Item]:
+        """Yields each item while the next is being made. An error is raised here, when its item is due."""
+        thread = threading.Thread(target=self._work, args=(items,), name="fastfeed-stream", daemon=True)
+
+        def stop() -> None:
+            self.is_abandoned = True
+            self._asked.release()
+            if thread is not threading.current_thread():  # the garbage collector runs in any thread
+                with self._is_busy:
+                    pass
+                thread.join(PATIENCE)
+
+        thread.start()
+        atexit.register(stop)  # the interpreter may abort if it ends a thread inside a tokenizer or Arrow
+        try:
+            while (item := self._made.get()) is not None:
+                if isinstance(item, BaseException):
+                    raise item
+                self._asked.release()
+                yield item
+        finally:
+            atexit.unregister(stop)
+            stop()
+
+    @contextlib.contextmanager
+    def busy(self) -> Iterator[None]:
+        """Around work that is sure to end, so that a loop which is left waits for all of it."""
+        with self._is_busy:
+            if self.is_abandoned:
+                raise Abandoned
+            yield
+
+    def _work(self, items: Generator[Item]) -> None:
+        try:
+            with contextlib.closing(items):
+                for item in items:
+                    self._made.put(item)
+                    self._asked.acquire()
+                    if self.is_abandoned:
+                        raise Abandoned
+            self._made.put(None)
+        except Abandoned:  # only a loop that goes on while the program exits sees this
+            self._made.put(RuntimeError("the program is exiting, so the stream is read no further"))
+        except BaseException as error:
+            self._made.put(error)

@@ -105,7 +105,7 @@ def test_padded_rows_are_stripped_but_a_lone_document_is_not_taken_for_one():
     ],
 )
 def test_a_window_with_nothing_to_learn_is_left_out_with_a_warning(good, bad, options, tokenizer):
-    options = options | {"tokenizer": tokenizer, "seq_len": 64, "window": 1}
+    options = options | {"tokenizer": copy.deepcopy(tokenizer), "seq_len": 64, "window": 1}
     with pytest.warns(UserWarning, match="a window is left out") as said:
         served = targets(stream([good, good, bad, bad, good], **options))
     assert len(said) == 1
@@ -159,6 +159,13 @@ def test_a_warning_is_given_once_and_points_at_the_loop():
         warnings.simplefilter("always")
         list(feed), list(feed)
     assert [(each.filename, "['url']" in str(each.message)) for each in said] == [(__file__, True)]
+
+
+def test_a_warning_is_given_once_whatever_its_count_and_place(tokenizer):
+    items = [turns[:1] if n in (1, 9, 10) else turns for n, turns in enumerate(TURNS)]
+    with pytest.warns(UserWarning, match="no answer to learn") as said:
+        list(stream(items, tokenizer=copy.deepcopy(tokenizer), seq_len=64, window=30))
+    assert len(said) == 1
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ from fastfeed.upstream import lightning
 
 WINDOW = 1 << 20  # tokens: seconds of training, and about a second of tokenizing before the first batch
 BYTES_A_TOKEN = 8  # at most, on the device: two windows of 4-byte ids
-NUMBERS = re.compile(r"\d[\d,.]*")  # all that differs between two windows' notices of one thing
+DETAILS = re.compile(r"\([^()]*\d[^()]*\)|\d[\d,.]*")  # places and counts, which differ from window to window
 
 
 class StreamFeed:
@@ -316,6 +316,6 @@ class StreamFeed:
     def _tell(self, notices: list[str]) -> None:
         """Each thing once, for the first window that has it."""
         for message in notices:
-            if (subject := NUMBERS.sub("", message)) not in self._noticed:
+            if (subject := DETAILS.sub("", message)) not in self._noticed:
                 self._noticed.add(subject)
                 notice(message)

@@ -27,6 +27,7 @@ BLANK = re.compile("there is nothing to serve")
 NOTHING_TO_LEARN = re.compile(
     "no token to learn|no text is left|no conversation is left|has an answer to learn|no answer fits a row"
 )
+ONCE = "later windows are not reported"
 
 
 class Window(NamedTuple):
@@ -72,7 +73,7 @@ class Builder:
                     error.add_note(f"Places are counted {where}.")
                     raise
         identity = Identity(cut.start, cut.checksum, pipeline.fingerprint if pipeline else {})
-        return Window(identity, pipeline, Epoch(self.epoch, key, 0), [f"{text} ({where})" for text in notices])
+        return Window(identity, pipeline, Epoch(self.epoch, key, 0), [f"{text} ({where}; {ONCE})" for text in notices])
 
     def _pipeline(self, cut: Cut, seed: int) -> TokenPipeline:
         read_options = self.read_options

@@ -217,6 +217,15 @@ def test_a_dataset_is_refused_by_fastfeed_and_where_it_is_already_split(dataset)
         list(stream(split_dataset_by_node(dataset, 0, 2), rank=0, world_size=2))
 
 
+def test_a_sources_own_set_epoch_is_called():
+    class Epochs(list):
+        def set_epoch(self, epoch):
+            self[:] = [[epoch, 1]]
+
+    feed = stream(lambda: Epochs())
+    assert [column(feed)[0][0] for _ in range(3)] == [0, 1, 2]
+
+
 def test_a_stored_state_of_version_1_goes_on_with_the_same_rows():
     state = {
         "version": 1,

@@ -55,11 +55,13 @@ def test_trainer_resumes_exactly_in_any_epoch(tmp_path):
 
     whole = run()
     assert len({str(whole.seen[low : low + 4]) for low in (0, 4)}) == 2
-    for step in (3, 4, 7):
+    for step in (3, 4):
         again = run(str(tmp_path / f"checkpoint-{step}"), save_strategy="no")
         assert again.seen == whole.seen[step * accumulation :]
         assert error(weights(again.model), weights(whole.model)) < 1e-6
         assert not again.args.ignore_data_skip
+    run(str(tmp_path / "checkpoint-7"))
+    assert not torch.load(tmp_path / "checkpoint-8/training_args.bin", weights_only=False).ignore_data_skip
     assert run(str(tmp_path / "checkpoint-7"), ignore_data_skip=True).seen == whole.seen[:accumulation]
 
 
@@ -178,3 +180,14 @@ def test_lightning_resumes_from_its_own_checkpoints(tmp_path, when, validates):
     assert whole == numbers(batches)
     for path in sorted(tmp_path.glob("*.ckpt"))[:2]:
         assert fit(tmp_path / "again", path) == numbers(batches[int(path.stem.rpartition("=")[2]) :])
+
+
+def test_trainer_tries_an_unknown_collator_on_the_streams_first_batch(tmp_path):
+    def doubling(records):
+        return {name: 2 * torch.tensor([record[name] for record in records]) for name in ("input_ids", "labels")}
+
+    with pytest.raises((TypeError, ValueError), match="collator"):
+        trainers.trained(
+            tmp_path, trainers.gpt2(), rows(), kind=Trainer, settings={"max_steps": 1}, data_collator=doubling
+        )
+    assert not workers()

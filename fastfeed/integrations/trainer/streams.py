@@ -22,6 +22,14 @@ class StreamLoader(Loader):
 
 
 class FollowStream(resume.FollowTraining):
+    has_resumed = False
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """Trainer has decided to skip nothing by now, and later checkpoints must store the user's own arguments."""
+        super().on_train_begin(args, state, control, **kwargs)
+        if self.has_resumed:
+            args.ignore_data_skip = False
+
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         state.stateful_callbacks[resume.RECORD][STATE] = self._feed.state_dict()
 
@@ -29,18 +37,20 @@ class FollowStream(resume.FollowTraining):
         """Each pass starts the epoch after the last."""
 
 
-def start(feed: StreamFeed, saved: resume.Record | None) -> FollowStream:
-    """Put the feed where the run begins."""
+def start(feed: StreamFeed, saved: resume.Record | None, args: TrainingArguments) -> FollowStream:
+    """Put the feed where the run begins. `auto_find_batch_size` may begin it several times."""
+    callback = FollowStream(feed)
     if saved and STATE in saved:
         feed.load_state_dict(saved[STATE])
+        callback.has_resumed = args.ignore_data_skip = True
     else:
         feed.set_epoch(0)
-    return FollowStream(feed)
+    return callback
 
 
 @contextlib.contextmanager
-def without_skipping(dataset: Any, saved: resume.Record | None, args: TrainingArguments) -> Iterator[None]:
-    """With the user's own `ignore_data_skip`, the stream starts again, as a dataset does."""
+def resuming(dataset: Any, saved: resume.Record | None, args: TrainingArguments) -> Iterator[None]:
+    """Around a run. With the user's own `ignore_data_skip`, the stream starts again, as a dataset does."""
     if not (saved and isinstance(dataset, StreamFeed)):
         yield
     elif args.ignore_data_skip:
@@ -52,8 +62,7 @@ def without_skipping(dataset: Any, saved: resume.Record | None, args: TrainingAr
             "pass ignore_data_skip=True to go on from the stream's start"
         )
     else:
-        args.ignore_data_skip = True
         try:
             yield
         finally:
-            args.ignore_data_skip = False
+            args.ignore_data_skip = False  # if the run failed before it began

@@ -55,7 +55,7 @@ class Trainer(transformers.Trainer):
             self._saved_order = resume.saved_record(resume_from_checkpoint, self.train_dataset, self.args)
         with (
             self._watching_subclass_calls(),
-            streams.without_skipping(self.train_dataset, self._saved_order, self.args),
+            streams.resuming(self.train_dataset, self._saved_order, self.args),
         ):
             return super().train(resume_from_checkpoint, *args, **kwargs)
 
@@ -82,7 +82,7 @@ class Trainer(transformers.Trainer):
         rows = settings.rows_a_rank(train_batch_size(self), feed.next_pass().world_size, self.args)
         feed = feed.with_sampling(sampling._replace(batch_size=rows))
         if isinstance(feed, StreamFeed):
-            self.add_callback(streams.start(feed, self._saved_order))
+            self.add_callback(streams.start(feed, self._saved_order if self.is_in_train else None, self.args))
             return feed
         if self._saved_order:
             resume.check_step_size(feed, self.args, self._saved_order, self._warn)

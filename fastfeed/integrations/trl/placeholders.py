@@ -4,7 +4,7 @@ from typing import Any
 
 import datasets
 
-from fastfeed.feed import FastFeed
+from fastfeed.feed import Feed
 
 
 class Placeholder(datasets.Dataset):
@@ -12,7 +12,7 @@ class Placeholder(datasets.Dataset):
 
 
 def is_feed(data: Any) -> bool:
-    return isinstance(data, FastFeed)
+    return isinstance(data, Feed)
 
 
 def members(data: Any) -> list[Any]:

@@ -5,7 +5,7 @@ from typing import Any
 from trl import SFTConfig
 
 from fastfeed.constants import IGNORE_INDEX
-from fastfeed.feed import FastFeed
+from fastfeed.feed import Feed
 from fastfeed.integrations.trainer.batches import Batch, real_tokens
 from fastfeed.integrations.trainer.settings import Warn
 
@@ -19,7 +19,7 @@ PREPARING = {
 }
 
 
-def check(feed: FastFeed, args: SFTConfig, is_training: bool, warn: Warn) -> None:
+def check(feed: Feed, args: SFTConfig, is_training: bool, warn: Warn) -> None:
     contents = feed.contents()
     if not contents.causal:
         raise ValueError(

@@ -5,10 +5,10 @@ from typing import Any
 import jinja2
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
-from fastfeed.feed import FastFeed
+from fastfeed.feed import Feed
 
 
-def add_end_of_turn(model: Any, tokenizer: Any, feed: FastFeed) -> None:
+def add_end_of_turn(model: Any, tokenizer: Any, feed: Feed) -> None:
     """The feed is taken to hold conversations if its first batch learns that token."""
     try:
         token = get_chat_template_end_of_turn_token_id(tokenizer) if tokenizer.chat_template else None

@@ -9,7 +9,7 @@ import torch
 import transformers
 import trl
 
-from fastfeed.feed import FastFeed
+from fastfeed.feed import Feed
 from fastfeed.integrations.trainer import Trainer, batches
 from fastfeed.integrations.trainer.trainer import _replaced
 from fastfeed.integrations.trl import loss, placeholders, settings, stop_tokens
@@ -19,7 +19,7 @@ from fastfeed.models import fuse, is_fused
 
 
 class SFTTrainer(Trainer, trl.SFTTrainer):
-    """`train_dataset` and `eval_dataset` take a FastFeed, or a dataset as in TRL. The other arguments are TRL's.
+    """`train_dataset` and `eval_dataset` take a Feed, or a dataset as in TRL. The other arguments are TRL's.
 
     It fuses the model, and takes the loss and TRL's metrics from the fused head. On a feed, that adds no
     synchronization to a step. docs/trl.md says what becomes of each option.
@@ -76,7 +76,7 @@ class SFTTrainer(Trainer, trl.SFTTrainer):
 
     # Feeds need none of TRL's preparation
 
-    def _check_options(self, feed: FastFeed, is_training: bool) -> None:
+    def _check_options(self, feed: Feed, is_training: bool) -> None:
         settings.check(feed, self._given_args, is_training, self._warn)
 
     def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:

@@ -22,3 +22,4 @@ SLOT_ALIGN = 16  # values: each batch of a column starts on a 16-byte boundary, 
 NEGLIGIBLE = -1e4  # a logit this far below the largest has a probability of 0. It stands for -inf, since 0 * inf is NaN
 
 DROPOUT_BITS = 24  # as in a uniform float32
+MAX_SEQ_LEN = 1 << 24  # columns are int32, and a launch grid holds 65,535 runs of 1024

@@ -60,7 +60,7 @@ def check(data: Any, collate_fn: Any, options: ReadOptions) -> None:
     if not is_dataset(data):
         raise TypeError(
             f"collate_fn takes the samples of a list or a map-style dataset, and the data is a {type(data).__name__}; "
-            "pass what you would give DataLoader, with no builder around it, or leave out collate_fn"
+            "pass such a dataset or a list of the samples, with no builder around it, or leave out collate_fn"
         )
     names = ("seq_len", "overflow", "pad_id", "eos_id", "tokenizer", "token_dtype")
     given = [name for name in names if getattr(options, name) is not None]

@@ -6,15 +6,15 @@ from typing import Any, NoReturn, Self
 
 import torch
 
-from fastfeed import arguments, backends
-from fastfeed.arguments import integer, one_of, optional_integer
+from fastfeed import arguments
+from fastfeed.arguments import integer, optional_integer
 from fastfeed.backends.devices import choose_device
 from fastfeed.backends.operands import Block
 from fastfeed.constants import FILLER, IGNORE_INDEX, UNSHUFFLED
 from fastfeed.feed import collating, frameworks, loading, ranks
 from fastfeed.feed.cursor import Cursor
 from fastfeed.feed.interface import Contents, NextPass, Sampling
-from fastfeed.feed.options import Options
+from fastfeed.feed.options import checked_options
 from fastfeed.feed.permutation import SHUFFLE, hash_key
 from fastfeed.feed.pipeline import Origin, Pipeline
 from fastfeed.feed.prefetch import prefetcher
@@ -22,9 +22,7 @@ from fastfeed.feed.residency import HOST
 from fastfeed.feed.schedule import Epoch, Schedule, Tail
 from fastfeed.feed.state import State
 from fastfeed.feed.tokens import TokenPipeline
-from fastfeed.feed.tokens.samples import MAX_SEQ_LEN
 from fastfeed.notices import notice
-from fastfeed.source.options import ReadOptions
 from fastfeed.source.revisions import SECOND_RULES
 
 
@@ -82,29 +80,20 @@ class FastFeed:
         self._restored = 0, 0  # the epoch and position of the last state that was loaded
         self._is_for_evaluation = False
         self._agreed: tuple[int, int] | None = None  # the last start of a pass that all ranks confirmed
-        if pack and output == "pair":
-            raise ValueError("pack=True needs output='dict': a pair has no position_ids to keep documents apart")
-        read_options = ReadOptions(
-            pad_id=optional_integer("pad_id", pad_id, -(2**63), 2**63 - 1),
-            eos_id=optional_integer("eos_id", eos_id, 0, 2**32 - 1),
-            tokenizer=arguments.tokenizer(tokenizer),
-            token_dtype=arguments.token_dtype(token_dtype),
-            seq_len=optional_integer("seq_len", seq_len, 1, MAX_SEQ_LEN),
-            pack=bool(pack),
-            overflow=None if overflow is None else one_of("overflow", overflow, "split", "truncate", "drop", "error"),
-            ignore_index=integer("ignore_index", ignore_index, -(2**63), 2**63 - 1),
-        )
-        self._options = Options(
-            device=self.device,
-            backend=backends.feed_backend(backend, self.device),
-            residency=one_of("residency", residency, "auto", "device", "host"),
-            output=one_of("output", output, "dict", "pair"),
-            seq_len=read_options.seq_len,
-            pack=read_options.pack,
-            vocab_size=optional_integer("vocab_size", vocab_size, 1),
-            overflow=read_options.overflow,
-            ignore_index=read_options.ignore_index,
-            pad_candidates=read_options.pad_candidates,
+        read_options, self._options = checked_options(
+            self.device,
+            seq_len=seq_len,
+            output=output,
+            vocab_size=vocab_size,
+            pad_id=pad_id,
+            eos_id=eos_id,
+            pack=pack,
+            tokenizer=tokenizer,
+            token_dtype=token_dtype,
+            residency=residency,
+            backend=backend,
+            overflow=overflow,
+            ignore_index=ignore_index,
         )
         pipeline, reading, self._given = loading.load_samples(
             tokens, collate_fn, self.batch_size, read_options, self._options, self._seed

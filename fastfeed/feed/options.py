@@ -1,10 +1,15 @@
-"""FastFeed's checked arguments, as the pipelines take them."""
+"""A feed's checked arguments, as the pipelines take them."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
+from fastfeed import arguments, backends
+from fastfeed.arguments import integer, one_of, optional_integer
 from fastfeed.backends import Backend
+from fastfeed.constants import MAX_SEQ_LEN
+from fastfeed.source.options import ReadOptions
 from fastfeed.source.values.ids import WIDE_IDS
 
 
@@ -26,3 +31,46 @@ class Options:
         """What fills `input_ids` where there is no token: it must be an id that the model can look up."""
         limit = self.vocab_size or WIDE_IDS
         return next((pad for pad in self.pad_candidates if pad is not None and 0 <= pad < limit), 0)
+
+
+def checked_options(
+    device: torch.device,
+    *,
+    seq_len: int | None,
+    output: str,
+    vocab_size: int | None,
+    pad_id: int | None,
+    eos_id: int | None,
+    pack: bool,
+    tokenizer: Any,
+    token_dtype: Any,
+    residency: str,
+    backend: str,
+    overflow: str | None,
+    ignore_index: int,
+) -> tuple[ReadOptions, Options]:
+    """Those for reading the data, and those for serving it."""
+    if pack and output == "pair":
+        raise ValueError("pack=True needs output='dict': a pair has no position_ids to keep documents apart")
+    read_options = ReadOptions(
+        pad_id=optional_integer("pad_id", pad_id, -(2**63), 2**63 - 1),
+        eos_id=optional_integer("eos_id", eos_id, 0, 2**32 - 1),
+        tokenizer=arguments.tokenizer(tokenizer),
+        token_dtype=arguments.token_dtype(token_dtype),
+        seq_len=optional_integer("seq_len", seq_len, 1, MAX_SEQ_LEN),
+        pack=bool(pack),
+        overflow=None if overflow is None else one_of("overflow", overflow, "split", "truncate", "drop", "error"),
+        ignore_index=integer("ignore_index", ignore_index, -(2**63), 2**63 - 1),
+    )
+    return read_options, Options(
+        device=device,
+        backend=backends.feed_backend(backend, device),
+        residency=one_of("residency", residency, "auto", "device", "host"),
+        output=one_of("output", output, "dict", "pair"),
+        seq_len=read_options.seq_len,
+        pack=read_options.pack,
+        vocab_size=optional_integer("vocab_size", vocab_size, 1),
+        overflow=read_options.overflow,
+        ignore_index=read_options.ignore_index,
+        pad_candidates=read_options.pad_candidates,
+    )

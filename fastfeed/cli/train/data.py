@@ -15,7 +15,7 @@ from fastfeed.cli import hub
 from fastfeed.cli.terminal import printable
 from fastfeed.cli.train.model import keeps_documents_apart, vocab_size_of
 from fastfeed.cli.train.settings import OVERFLOWS, Settings
-from fastfeed.feed.tokens.samples import MAX_SEQ_LEN
+from fastfeed.constants import MAX_SEQ_LEN
 from fastfeed.notices import notice, tentatively
 from fastfeed.source.documents import overflow
 from fastfeed.source.files import paths

@@ -10,14 +10,14 @@ from typing import Any, NoReturn, Self
 
 import torch
 
-from fastfeed import arguments, backends
-from fastfeed.arguments import integer, one_of, optional_integer
+from fastfeed import arguments
+from fastfeed.arguments import integer, optional_integer
 from fastfeed.backends import Backend
 from fastfeed.backends.devices import CPU, choose_device
 from fastfeed.constants import IGNORE_INDEX
 from fastfeed.feed import frameworks, ranks, residency
 from fastfeed.feed.interface import Contents, NextPass, Sampling
-from fastfeed.feed.options import Options
+from fastfeed.feed.options import Options, checked_options
 from fastfeed.feed.permutation import SHUFFLE
 from fastfeed.feed.prefetch import Uploader
 from fastfeed.feed.schedule import Tail
@@ -28,9 +28,7 @@ from fastfeed.feed.stream.steps import Dealer, Placed, Step, marking_the_last
 from fastfeed.feed.stream.window import Builder, Window
 from fastfeed.feed.stream.worker import Worker
 from fastfeed.feed.tokens.gather import GATHER
-from fastfeed.feed.tokens.samples import MAX_SEQ_LEN
 from fastfeed.notices import notice
-from fastfeed.source.options import ReadOptions
 from fastfeed.upstream import lightning
 
 WINDOW = 1 << 20  # tokens: seconds of training, and about a second of tokenizing before the first batch
@@ -80,8 +78,6 @@ class StreamFeed:
         if dataloader_arguments.pop("collate_fn", None) is not None:
             raise TypeError("StreamFeed takes no `collate_fn`: it pads by itself, and packs with pack=True")
         arguments.check_dataloader_arguments(dataloader_arguments)
-        if pack and output == "pair":
-            raise ValueError("pack=True needs output='dict': a pair has no position_ids to keep documents apart")
         self.batch_size = integer("batch_size", batch_size, 1)
         self.device = choose_device(device)
         self._source = Source(source)
@@ -95,27 +91,24 @@ class StreamFeed:
         self._is_for_evaluation = False
         self._noticed: set[str] = set()
         self._tokenizer = arguments.tokenizer(tokenizer)
-        self._read_options = ReadOptions(
-            pad_id=optional_integer("pad_id", pad_id, -(2**63), 2**63 - 1),
-            eos_id=optional_integer("eos_id", eos_id, 0, 2**32 - 1),
-            tokenizer=copy.deepcopy(self._tokenizer),  # the loop's call with truncation would truncate the worker's too
-            token_dtype=arguments.token_dtype(token_dtype),
-            seq_len=integer("seq_len", seq_len, 1, MAX_SEQ_LEN),
-            pack=bool(pack),
-            overflow=None if overflow is None else one_of("overflow", overflow, "split", "truncate", "drop", "error"),
-            ignore_index=integer("ignore_index", ignore_index, -(2**63), 2**63 - 1),
-        )
-        options = Options(
-            device=self.device,
-            backend=backends.feed_backend(backend, self.device),
-            residency=one_of("residency", residency, "auto", "device", "host"),
-            output=one_of("output", output, "dict", "pair"),
-            seq_len=self._read_options.seq_len,
-            pack=self._read_options.pack,
-            vocab_size=optional_integer("vocab_size", vocab_size, 1),
-            overflow=self._read_options.overflow,
-            ignore_index=self._read_options.ignore_index,
-            pad_candidates=self._read_options.pad_candidates,
+        seq_len = integer("seq_len", seq_len)
+        own_tokenizer = copy.deepcopy(
+            self._tokenizer
+        )  # the loop's call with truncation would truncate the worker's too
+        self._read_options, options = checked_options(
+            self.device,
+            seq_len=seq_len,
+            output=output,
+            vocab_size=vocab_size,
+            pad_id=pad_id,
+            eos_id=eos_id,
+            pack=pack,
+            tokenizer=own_tokenizer,
+            token_dtype=token_dtype,
+            residency=residency,
+            backend=backend,
+            overflow=overflow,
+            ignore_index=ignore_index,
         )
         self._options = replace(options, device=CPU, backend=Backend.NUMBA, residency="device")
         self._place(options)

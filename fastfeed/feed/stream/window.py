@@ -1,7 +1,6 @@
 """Make a window of rows from its items, on the host, with the stages of a FastFeed."""
 
 import contextlib
-import re
 from collections.abc import Generator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -19,14 +18,10 @@ from fastfeed.feed.tokens import TokenPipeline
 from fastfeed.notices import collected
 from fastfeed.source.options import ReadOptions
 from fastfeed.source.read import language_only
+from fastfeed.source.refusals import Empty, NothingToLearn
 from fastfeed.source.tables.columns import Column
 from fastfeed.source.values.flat import Tokens
 
-# The readers refuse data that has nothing to learn. One window of a stream may well have nothing.
-BLANK = re.compile("there is nothing to serve")
-NOTHING_TO_LEARN = re.compile(
-    "no token to learn|no text is left|no conversation is left|has an answer to learn|no answer fits a row"
-)
 ONCE = "later windows are not reported"
 
 
@@ -66,12 +61,13 @@ class Builder:
         with collected() as notices:
             try:
                 pipeline = self._pipeline(cut, seed)
+            except Empty:
+                pass
+            except NothingToLearn as error:
+                notices.append(f"a window is left out: {error}")
             except (ValueError, TypeError) as error:
-                if NOTHING_TO_LEARN.search(str(error)):
-                    notices.append(f"a window is left out: {error}")
-                elif not BLANK.search(str(error)):
-                    error.add_note(f"Places are counted {where}.")
-                    raise
+                error.add_note(f"Places are counted {where}.")
+                raise
         identity = Identity(cut.start, cut.checksum, pipeline.fingerprint if pipeline else {})
         return Window(identity, pipeline, Epoch(self.epoch, key, 0), [f"{text} ({where}; {ONCE})" for text in notices])
 
@@ -86,7 +82,7 @@ class Builder:
         if options.overflow == "drop" and not tokens.is_stream:
             lengths = np.diff(tokens.boundaries())
             if lengths.any() and not lengths[lengths <= options.seq_len].any():
-                raise ValueError(f"overflow='drop' leaves no token to learn in seq_len={options.seq_len}; raise it")
+                raise NothingToLearn(f"overflow='drop' leaves no token to learn in seq_len={options.seq_len}; raise it")
         return TokenPipeline(tokens, options, seed)
 
 

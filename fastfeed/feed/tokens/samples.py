@@ -7,16 +7,16 @@ import torch
 
 from fastfeed.backends.jit import compiled
 from fastfeed.backends.operands import Samples
+from fastfeed.constants import MAX_SEQ_LEN
 from fastfeed.feed.tokens import packing
 from fastfeed.progress import progress
+from fastfeed.source.refusals import Empty
 from fastfeed.source.values.flat import Stretches, Tokens, offsets_of
-
-MAX_SEQ_LEN = 1 << 24  # columns are int32, and a launch grid holds 65,535 runs of 1024
 
 
 def row_length(source: Tokens, stated: int | None) -> int:
     if len(source.ids) == 0:
-        raise ValueError("tokens holds no token; there is nothing to serve")
+        raise Empty("tokens holds no token; there is nothing to serve")
     seq_len = stated or source.row_length()
     if seq_len > MAX_SEQ_LEN:
         raise ValueError(f"rows would be {seq_len:,} tokens long; pass a seq_len up to {MAX_SEQ_LEN:,}")

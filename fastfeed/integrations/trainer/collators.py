@@ -55,7 +55,7 @@ def _padding(collator: Any, contents: Contents, warn: Callable) -> list[Edit]:
     if getattr(tokenizer, "padding_side", "right") == "left":
         warn(
             "a feed pads ragged rows on the right, whatever the tokenizer's padding_side='left'; set that to 'right', "
-            "and if the model needs left padding, pad the rows before you build the feed"
+            "and if the model needs left padding, pass the collator to the feed as collate_fn"
         )
     if getattr(tokenizer, "pad_token_id", None) not in (None, contents.pad_id):
         edits.append(functools.partial(_pad_with, tokenizer.pad_token_id, contents.pad_id))

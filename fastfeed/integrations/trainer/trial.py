@@ -29,7 +29,8 @@ def check_only_pads(collator: Any, contents: Contents, batch: Batch, warn: Calla
         raise ValueError(f"data_collator={name} changes {changed}, but does not run on a feed; {cure}")
     rows = len(next(iter(expected.values())))
     warn(
-        f"data_collator={name} does not run on a feed. It only padded the first {rows} rows; if so always, leave it out"
+        f"data_collator={name} does not run on a feed. It only padded the first {rows} rows, and whatever else it does "
+        "to later ones is lost; to run it on every row, pass it to the feed as collate_fn"
     )
 
 

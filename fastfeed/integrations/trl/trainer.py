@@ -19,7 +19,7 @@ from fastfeed.models import fuse, is_fused
 
 
 class SFTTrainer(Trainer, trl.SFTTrainer):
-    """`train_dataset` and `eval_dataset` take a Feed, or a dataset as in TRL. The other arguments are TRL's.
+    """`train_dataset` and `eval_dataset` take a feed, or a dataset as in TRL. The other arguments are TRL's.
 
     It fuses the model, and takes the loss and TRL's metrics from the fused head. On a feed, that adds no
     synchronization to a step. docs/trl.md says what becomes of each option.

@@ -97,7 +97,8 @@ class Collation:
         except Exception as error:
             raise CollatorFailed(
                 f"the collator failed on the samples {reprlib.repr(samples)} ({type(error).__name__}: {error}); "
-                "pass your DataLoader's as collate_fn. It must take any number of samples, from one up"
+                "pass your DataLoader's as collate_fn. It must take any number of samples, from one up, and it gets "
+                "every column, so remove those that Trainer would, such as text"
             ) from error
         structure, tensors = take_apart(batch)
         arrays = {name: to_numpy(tensor).copy() for name, tensor in tensors.items()}  # it may reuse its buffers

@@ -171,7 +171,8 @@ class _Reader:
         self._refuse(
             samples,
             f"`{name}` has no dimension with one row for each sample: its shape is {shapes}. If it flattens documents "
-            f"into one row, {WITHOUT_COLLATOR}; if it joins, drops or counts samples, do that step in the loop",
+            f"into one row, {WITHOUT_COLLATOR}; if it makes a constant or a mask for the whole batch, "
+            "or joins, drops, counts or doubles samples (as preference collators do), do that step in the loop",
         )
 
     def _refuse_values(self, name: str, samples: Sequence[int], rows: np.ndarray) -> NoReturn:
@@ -195,7 +196,7 @@ class _Reader:
             samples,
             f"a sample's `{name}` depends on the other samples in its batch: the samples {reprlib.repr(samples)} "
             f"together are not what each is alone, padded at one end to the longest. {IN_THE_LOOP}, "
-            "or do it to each sample in the dataset",
+            "or do it to each sample in the dataset. A matrix product counts, since its rounding depends on the batch",
         )
 
     def _refuse(self, samples: Sequence[int], cause: str) -> NoReturn:

@@ -11,6 +11,7 @@ from fastfeed.notices import notice, tentatively
 from fastfeed.source.documents import documents, padding
 from fastfeed.source.memory.arrays import of_integers
 from fastfeed.source.options import Reading, ReadOptions
+from fastfeed.source.refusals import NothingToLearn
 from fastfeed.source.tables.columns import Column, Columns
 from fastfeed.source.values.flat import Sliceable, Tokens, chunks, mapped, offsets_of
 
@@ -100,7 +101,7 @@ def _loss_mask(table: Columns, found: Tokens, options: ReadOptions) -> Sliceable
     loss_mask = padding.alongside(found, mapped(_all_of, *masks))
     count = sum(np.count_nonzero(chunk) for _, chunk in chunks(loss_mask))
     if count == 0:
-        raise ValueError("the labels and loss masks leave no token to learn; -100 and 0 mark what is *not* learnt")
+        raise NothingToLearn("the labels and loss masks leave no token to learn; -100 and 0 mark what is *not* learnt")
     return None if count == len(loss_mask) else loss_mask
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from fastfeed.notices import notice
+from fastfeed.source.refusals import NothingToLearn
 from fastfeed.source.values.flat import Tokens, extents, window
 
 LOOKED_AT = 1 << 27  # tokens, so that a huge file is not read whole for the sake of a warning
@@ -59,7 +60,7 @@ def _check_targets_remain(kept: Tokens, is_cut: np.ndarray, seq_len: int, overfl
     assert kept.loss_mask is not None
     counts = extents(kept.loss_mask, kept.boundaries()).counts
     if not counts.any():
-        raise ValueError(f"overflow={overflow!r} leaves no token to learn within seq_len={seq_len}; raise seq_len")
+        raise NothingToLearn(f"overflow={overflow!r} leaves no token to learn within seq_len={seq_len}; raise seq_len")
     if lost := int((is_cut & (counts == 0)).sum()):
         notice(
             f"{lost:,} of {len(counts):,} documents lose their whole answer when they are truncated at "

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from fastfeed.source.refusals import Empty
 from fastfeed.source.values.flat import Joined, Tokens, check_int64, offsets_of
 from fastfeed.source.values.stamps import stamps_of
 
@@ -81,7 +82,7 @@ def from_array(array: Array) -> Tokens:
     if array.ndim not in (1, 2):
         raise ValueError(f"tokens has shape {tuple(array.shape)}; give a 1-D stream or 2-D rows")
     if 0 in array.shape:
-        raise ValueError(f"tokens is empty (shape {tuple(array.shape)}); there is nothing to serve")
+        raise Empty(f"tokens is empty (shape {tuple(array.shape)}); there is nothing to serve")
     width = array.shape[1] if array.ndim == 2 else None
     return of_integers(Tokens(Raveled(array), width, on_disk=isinstance(array, np.memmap), maps=stamps_of(array)))
 
@@ -101,7 +102,7 @@ def of_integers(tokens: Tokens) -> Tokens:
 def from_list(items: Sequence[Any]) -> Tokens:
     """A list of ids is a stream, and a list of sequences is documents."""
     if len(items) == 0:
-        raise ValueError("tokens is empty; there is nothing to serve")
+        raise Empty("tokens is empty; there is nothing to serve")
     if not _is_sequence(items[0]):
         return Tokens(Joined(offsets_of([len(items)]), functools.partial(_from_stream, items)))
     try:

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
+from fastfeed.source.refusals import Empty
 from fastfeed.source.tables.columns import Column, Columns, torch_dtype
 from fastfeed.source.values.flat import check_int64, joined, offsets_of
 from fastfeed.source.values.picked import Picked
@@ -74,7 +75,7 @@ def from_table(
     table: pa.Table, on_disk: bool = False, maps: tuple[Stamp, ...] = (), rows: np.ndarray | None = None
 ) -> Columns:
     if table.num_rows == 0:
-        raise ValueError("the table is empty; there is nothing to serve")
+        raise Empty("the table is empty; there is nothing to serve")
     if len(set(table.column_names)) < table.num_columns:
         raise ValueError(f"two of the columns {table.column_names} have one name; rename one")
     columns = {name: _column(name, table[name], rows) for name in table.column_names}

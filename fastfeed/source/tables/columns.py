@@ -10,6 +10,7 @@ import torch
 
 from fastfeed.source.memory import lists
 from fastfeed.source.memory.arrays import Raveled, check_dense
+from fastfeed.source.refusals import Empty
 from fastfeed.source.values.flat import Sliceable, Tokens, check_int64, chunks, joined, joined_offsets
 from fastfeed.source.values.stamps import Stamp, stamps_of
 
@@ -64,7 +65,7 @@ def from_mapping(mapping: Mapping[Any, Any]) -> Columns:
     if len(set(counts.values())) > 1:
         raise ValueError(f"the columns differ in their number of rows ({counts}); give each sample a value in each")
     if not any(counts.values()):
-        raise ValueError("the table is empty; there is nothing to serve")
+        raise Empty("the table is empty; there is nothing to serve")
     return columns
 
 

@@ -12,6 +12,7 @@ from fastfeed.source import randomness
 from fastfeed.source.collated import read as collated
 from fastfeed.source.collated.calls import Collation
 from fastfeed.source.memory.arrays import Array
+from fastfeed.source.refusals import Empty
 from fastfeed.source.tables import columns
 from fastfeed.source.tables.columns import Columns
 from fastfeed.source.tables.table import Table, from_tuple
@@ -22,7 +23,7 @@ BATCH_SIZE = 64  # at which nested samples are checked; the default collator doe
 def from_dataset(dataset: Any) -> Table | Columns:
     """Reads a map-style dataset once, so whatever it does at random is done once."""
     if not len(dataset):
-        raise ValueError("the dataset is empty; there is nothing to serve")
+        raise Empty("the dataset is empty; there is nothing to serve")
     items = dataset if type(dataset) is list else _items(dataset)
     first = items[0]
     if isinstance(first, Array):

@@ -15,6 +15,7 @@ import numpy as np
 
 from fastfeed.notices import notice
 from fastfeed.source.options import Reading, ReadOptions
+from fastfeed.source.refusals import Empty, NothingToLearn
 from fastfeed.source.revisions import Revision
 from fastfeed.source.text.passages import Passage, in_pieces
 from fastfeed.source.values.flat import CONTEXT, Numbering, Tokens
@@ -84,7 +85,7 @@ def tokenize(passages: Iterable[Passage | None], options: ReadOptions, reading: 
             flush()
     flush()
     if len(offsets) == 1:
-        raise ValueError("no text is left to serve; raise seq_len, or leave out overflow='drop'")
+        raise NothingToLearn("no text is left to serve; raise seq_len, or leave out overflow='drop'")
     numbering = Numbering(np.array(numbers), np.flatnonzero(has_text), len(has_text))
     documents = Tokens(
         reading.ids.since(first),
@@ -205,7 +206,7 @@ def _encode(passages: Iterable[Passage], options: ReadOptions, reading: Reading)
         is_blank = is_blank and not any(passage.text.strip() for passage in batch)
         reading.advance(sum(len(passage.text) for passage in batch))
     if is_blank:
-        raise ValueError("the text is empty; there is nothing to serve")
+        raise Empty("the text is empty; there is nothing to serve")
 
 
 def _call(tokenizer: Any, texts: list[str], with_spans: bool = False) -> Any:

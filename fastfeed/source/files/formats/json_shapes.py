@@ -57,7 +57,7 @@ def _unwrapped(found: list[Record], beside: list[str], reading: Reading) -> list
 def _in_object(whole: dict[str, Any], names: Collection[str]) -> tuple[list[Record], list[str]] | None:
     """The records that it holds, and its keys beside them. None if it is a record itself."""
     if _is_pandas_split(whole):
-        rows = (dict(zip(map(str, whole["columns"]), row, strict=True)) for row in whole["data"])
+        rows = [dict(zip(map(str, whole["columns"]), row, strict=True)) for row in whole["data"]]
         return [(f"row {at}", row) for at, row in enumerate(rows)], []
     is_named = _is_named(whole, names)
     numbers = list(map(_lists_numbers, whole.values()))

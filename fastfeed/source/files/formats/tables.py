@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from fastfeed.source.files.formats.tensors import parsing
+from fastfeed.source.refusals import Empty
 from fastfeed.source.tables.columns import Columns, join
 from fastfeed.source.values.stamps import Stamp
 
@@ -38,7 +39,7 @@ def saved_dataset(folder: Path) -> Columns:
         state = json.loads((folder / "state.json").read_text(encoding="utf-8"))
         shards = [folder / Path(shard["filename"]).name for shard in state["_data_files"]]
     if not shards:
-        raise ValueError("the dataset is empty; there is nothing to serve")
+        raise Empty("the dataset is empty; there is nothing to serve")
     table = join([arrow(shard) for shard in shards])
     shown = None if state.get("_output_all_columns") else state.get("_format_columns")
     return {name: column for name, column in table.items() if not shown or name in shown}

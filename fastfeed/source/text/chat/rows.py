@@ -8,6 +8,7 @@ import numpy as np
 
 from fastfeed.progress import progress
 from fastfeed.source.options import Reading, ReadOptions
+from fastfeed.source.refusals import NothingToLearn
 from fastfeed.source.text.chat import cutting
 from fastfeed.source.text.chat.account import Reason
 from fastfeed.source.text.chat.conversation import ChatStats, Conversation
@@ -37,7 +38,7 @@ def to_tokens(
     with progress("tokenizing the conversations", len(answered)) as advance:
         wholes = _encoded(encoder, answered, cuts, advance)
     if not wholes:
-        raise ValueError(f"no conversation is left to learn from: {'. '.join(stats.account.lines())}")
+        raise NothingToLearn(f"no conversation is left to learn from: {'. '.join(stats.account.lines())}")
     stats.has_reasoning = 2 * sum(whole[-1].has_reasoning for whole in wholes.values()) > len(wholes)
     seq_len = options.seq_len or _row_length(wholes, options, are_exports)
     first = reading.ids.count
@@ -73,7 +74,7 @@ def _answered(given: list[Conversation], stats: ChatStats) -> dict[int, Conversa
             stats.unanswered += 1
             stats.account.add(UNANSWERED, conversation.place)
     if not answered:
-        raise ValueError(
+        raise NothingToLearn(
             f"none of the {len(given):,} conversations has an answer to learn: "
             "a turn of the assistant, or of `me`, that has text and comes after another turn"
         )
@@ -135,7 +136,7 @@ def _fitted(
         stats.cut += bool(parts) and (len(whole) > 1 or parts[0] is not whole[0])
         yield from ((number, part) for part in parts)
     if not stats.conversations:
-        raise ValueError(
+        raise NothingToLearn(
             f"no answer fits a row of {seq_len} tokens together with its question; "
             f"raise seq_len, to {stats.longest_lost:,} for all of them"
         )

@@ -39,13 +39,13 @@ def one_of(name: str, value: Any, *choices: str) -> str:
     return value
 
 
-def check_dataloader_arguments(arguments: dict[str, Any]) -> None:
+def check_dataloader_arguments(arguments: dict[str, Any], feed: str = "FastFeed") -> None:
     for name, value in arguments.items():
         if name in INSTEAD:
             if value is not None:
-                raise TypeError(f"FastFeed takes no `{name}`: {INSTEAD[name]}")
+                raise TypeError(f"{feed} takes no `{name}`: {INSTEAD[name]}")
         elif name not in WITHOUT_EFFECT + ONLY_ABOUT_WORKERS:
-            raise TypeError(f"FastFeed got an unexpected keyword argument {name!r}; see help(FastFeed)")
+            raise TypeError(f"{feed} got an unexpected keyword argument {name!r}; see help({feed})")
 
 
 def token_dtype(value: Any) -> np.dtype | None:

@@ -29,6 +29,13 @@ def has_shuffle_buffer(dataset: Any) -> bool:
     return any(isinstance(stage, buffer) for stage in _stages(dataset._ex_iterable))
 
 
+def is_sliced(dataset: Any) -> bool:
+    """By `take` or `skip`."""
+    module = sys.modules["datasets.iterable_dataset"]
+    slices = module.TakeExamplesIterable, module.SkipExamplesIterable
+    return any(isinstance(stage, slices) for stage in _stages(dataset._ex_iterable))
+
+
 def is_split_by_node(dataset: Any) -> bool:
     return dataset._distributed is not None and dataset._distributed.world_size > 1
 

@@ -3,9 +3,11 @@
 import itertools
 import json
 
+import numpy as np
 import pytest
+import torch
 
-from fastfeed import FastFeed
+from fastfeed import FastFeed, StreamFeed
 from fastfeed.feed.stream import source as sources
 from tests.support.oracles import column, plain
 from tests.support.streams import DOCUMENTS, pairs, stream, targets, workers
@@ -250,3 +252,27 @@ def test_a_stored_state_of_version_1_goes_on_with_the_same_rows():
         "position": 10,
     }
     assert next(iter(resumed(state, pack=True)))["input_ids"][:, 0].tolist() == [293, 173, 149]
+
+
+def test_rows_that_take_holds_out_are_not_trained_on_in_a_later_epoch():
+    datasets = pytest.importorskip("datasets")
+    rows = datasets.Dataset.from_dict({"input_ids": [[n] * 4 for n in range(1, 201)]})
+    shuffled = rows.to_iterable_dataset(4).shuffle(seed=1, buffer_size=10)
+    held_out = {row["input_ids"][0] for row in shuffled.take(20)}
+    feed = StreamFeed(shuffled.skip(20), 8, seq_len=4, device="cpu")
+    for _ in range(3):
+        assert {row[0] for row in column(feed)} == set(range(1, 201)) - held_out
+
+
+@pytest.mark.parametrize(
+    "buffer", [[0] * 3, np.zeros(3, np.int64), torch.zeros(3, dtype=torch.int64)], ids=["list", "array", "tensor"]
+)
+@pytest.mark.parametrize("in_dict", [False, True])
+def test_a_source_may_fill_one_buffer_for_every_item(buffer, in_dict):
+    def items():
+        item = {"input_ids": buffer} if in_dict else buffer
+        for number in range(1, 5):
+            buffer[0] = buffer[1] = buffer[2] = number
+            yield item
+
+    assert column(StreamFeed(items, 4, seq_len=3, shuffle=False, device="cpu")) == [[n] * 3 for n in range(1, 5)]

@@ -127,7 +127,7 @@ class Cutter:
                     f"item {start.items + len(taken):,} of the source is {item!r:.60}; give only items of one kind: "
                     "ids, sequences of ids, dicts with such a sequence as `input_ids`, text, records or paths"
                 ) from None
-            taken.append(item)
+            taken.append(items.own_copy(item))
             if room <= 0 and len(taken) >= least:
                 return taken, True
         return taken, False
@@ -142,7 +142,7 @@ class Cutter:
         for token in rest:
             if self.worker.is_abandoned:
                 raise Abandoned
-            taken.append(token)
+            taken.append(token if type(token) is int else items.own_copy(token))
             if token == options.eos_id:
                 document_start = len(taken)
             if len(taken) >= self.window:

@@ -77,7 +77,7 @@ class StreamFeed:
     ) -> None:
         if dataloader_arguments.pop("collate_fn", None) is not None:
             raise TypeError("StreamFeed takes no `collate_fn`: it pads by itself, and packs with pack=True")
-        arguments.check_dataloader_arguments(dataloader_arguments)
+        arguments.check_dataloader_arguments(dataloader_arguments, "StreamFeed")
         self.batch_size = integer("batch_size", batch_size, 1)
         self.device = choose_device(device)
         self._source = Source(source)
@@ -92,9 +92,8 @@ class StreamFeed:
         self._noticed: set[str] = set()
         self._tokenizer = arguments.tokenizer(tokenizer)
         seq_len = integer("seq_len", seq_len)
-        own_tokenizer = copy.deepcopy(
-            self._tokenizer
-        )  # the loop's call with truncation would truncate the worker's too
+        # A call with truncation in the user's loop would truncate the worker's texts too.
+        own_tokenizer = copy.deepcopy(self._tokenizer)
         self._read_options, options = checked_options(
             self.device,
             seq_len=seq_len,

@@ -45,6 +45,17 @@ def kind_of(item: Any, has_tokenizer: bool) -> Kind:
     return Kind.TEXT
 
 
+def own_copy(item: Any) -> Any:
+    """A source may fill one dict, list or array again for its next item."""
+    if type(item) is list:
+        return item.copy() if not item or isinstance(item[0], int) else list(map(own_copy, item))
+    if isinstance(item, Mapping):
+        return {name: own_copy(value) for name, value in item.items()}
+    if isinstance(item, np.ndarray):
+        return item.copy()
+    return item.clone() if isinstance(item, torch.Tensor) else item
+
+
 def _characters(value: Any) -> int:
     if isinstance(value, str):
         return len(value)

@@ -123,7 +123,9 @@ def _open_dataset(dataset: Any, epoch: int, shuffle: bool, world_size: int) -> R
             "leave out split_dataset_by_node"
         )
     has_buffer = datasets.has_shuffle_buffer(dataset)
-    epoch = dataset.epoch + (epoch if shuffle or has_buffer else 0)  # any later epoch shuffles its shards
+    # A later epoch shuffles its shards. After `take` or `skip`, that could move held-out rows into training.
+    is_reordered = (shuffle or has_buffer) and not datasets.is_sliced(dataset)
+    epoch = dataset.epoch + (epoch if is_reordered else 0)
     if "input_ids" in (dataset.features or ()) and datasets.is_plain_arrow(dataset) and not has_buffer:
         return ArrowReader(datasets.own_copy(dataset.with_format("arrow"), epoch), has_state=True)
     return Reader(datasets.own_copy(dataset, epoch), has_state=not has_buffer)

@@ -22,7 +22,8 @@ from fastfeed.source.refusals import Empty, NothingToLearn
 from fastfeed.source.tables.columns import Column
 from fastfeed.source.values.flat import Tokens
 
-ONCE = "later windows are not reported"
+ONCE = "its figures are for that window, and later windows are not reported"
+WITHOUT_CHATS = "A stream takes no chats(), so map each of its records to {'messages': [...]} instead"
 
 
 class Window(NamedTuple):
@@ -66,10 +67,11 @@ class Builder:
             except NothingToLearn as error:
                 notices.append(f"a window is left out: {error}")
             except (ValueError, TypeError) as error:
-                error.add_note(f"Places are counted {where}.")
-                raise
+                kind = TypeError if isinstance(error, TypeError) else ValueError
+                raise kind(f"{_for_streams(str(error))} (places are counted {where})") from error
         identity = Identity(cut.start, cut.checksum, pipeline.fingerprint if pipeline else {})
-        return Window(identity, pipeline, Epoch(self.epoch, key, 0), [f"{text} ({where}; {ONCE})" for text in notices])
+        told = [f"{_for_streams(text)} ({where}; {ONCE})" for text in notices]
+        return Window(identity, pipeline, Epoch(self.epoch, key, 0), told)
 
     def _pipeline(self, cut: Cut, seed: int) -> TokenPipeline:
         read_options = self.read_options
@@ -84,6 +86,10 @@ class Builder:
             if lengths.any() and not lengths[lengths <= options.seq_len].any():
                 raise NothingToLearn(f"overflow='drop' leaves no token to learn in seq_len={options.seq_len}; raise it")
         return TokenPipeline(tokens, options, seed)
+
+
+def _for_streams(message: str) -> str:
+    return f"{message}. {WITHOUT_CHATS}" if "chats(" in message or "`fields`" in message else message
 
 
 def _is_of_one_length(data: object) -> bool:

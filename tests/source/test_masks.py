@@ -140,6 +140,7 @@ def test_generation_marks_that_disagree_are_named():
         (TEMPLATES["tags"], turns("Q", " ", "Q", "A"), "are empty"),
         (TEMPLATES["forgets earlier thoughts"], turns("Q", "<think>T</think>A", "Q", "A"), "from earlier turns"),
         (TEMPLATES["no control tokens"], [Q, A], "learns no stop"),
+        ("{% for m in messages %}\n\n{{ m.role }}: {{ m.content }}{% endfor %}", [Q, A, LATER, LAST], "learns no stop"),
         (
             each_turn("{{ m.content }}<|end|>") + "{{ '<|turn|>assistant:<think>' if add_generation_prompt }}",
             [Q, A],

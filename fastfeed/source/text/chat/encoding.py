@@ -18,7 +18,7 @@ from fastfeed.source.text.tokenizing import in_batches
 SURROGATE = re.compile("[\ud800-\udfff]")
 NO_STOP = Reason(
     "conversation",
-    "end their last answer with no token that stops generation, so from it the model learns no stop",
+    "end an answer with no token that stops generation, so from it the model learns no stop",
     "make that answer the last turn, or end it with eos_token in the chat template",
 )
 NO_PROMPT = Reason(
@@ -75,7 +75,8 @@ class Encoder:
     def _count_last_answer(self, conversation: Conversation, layout: Layout) -> None:
         """Templates write earlier answers as history, which is not how a model gives them."""
         for turn, start, stop in layout.spans[-1:]:
-            if not layout.text.endswith(self._stops, 0, stop):
+            has_ends = len(layout.spans) == 1 or self.tokens.added.fullmatch(self._template.framing.of_answer.earlier)
+            if not (has_ends and layout.text.endswith(self._stops, 0, stop)):
                 self._account.add(NO_STOP, conversation.place)
             role = conversation.messages[turn - 1]["role"]
             prompts = tuple(self._template.framing.leads(role).prompts)

@@ -46,7 +46,7 @@ def saved_record(checkpoint: Any, feed: Feed, args: TrainingArguments) -> Record
         return None
     callbacks = json.loads(path.read_text("utf-8")).get("stateful_callbacks") or {}
     record: Record = callbacks.get(RECORD, _record(feed, args))
-    if record.get("version") not in (1, VERSION):
+    if record.get("version") != (VERSION if "chat_rules" in record else 1):
         raise ValueError(f"{path} has fastfeed's record in version {record.get('version')}; upgrade fastfeed")
     return record
 

@@ -87,11 +87,15 @@ def _open_base(run: SavedRun, dtype: torch.dtype | str) -> PreTrainedModel:
     if not getattr(model, "is_quantized", False):
         return model
     try:
-        return model.dequantize()
+        model = model.dequantize()
     except NotImplementedError as error:
         raise ValueError(
             f"adapters cannot be merged into the quantized weights of {run.base}; train on its 16-bit form, with --4bit"
         ) from error
+    # transformers 5.17 cannot save a model that it has dequantized, so the weights go into a new one.
+    plain = type(model).from_pretrained(None, config=model.config, state_dict=model.state_dict(), dtype=model.dtype)
+    plain.generation_config = model.generation_config
+    return plain
 
 
 def _adapted(run: SavedRun, frozen: PreTrainedModel, adapters: dict[str, torch.Tensor]) -> Any:

@@ -127,7 +127,7 @@ class Cutter:
                     f"item {start.items + len(taken):,} of the source is {item!r:.60}; give only items of one kind: "
                     "ids, sequences of ids, dicts with such a sequence as `input_ids`, text, records or paths"
                 ) from None
-            taken.append(items.own_copy(item))
+            taken.append(items.kept(item, kind))
             if room <= 0 and len(taken) >= least:
                 return taken, True
         return taken, False

@@ -56,6 +56,22 @@ def own_copy(item: Any) -> Any:
     return item.clone() if isinstance(item, torch.Tensor) else item
 
 
+def kept(item: Any, kind: Kind) -> Any:
+    """A copy to keep until its window is built. Lists of ids become arrays, which are cheaper to hold and to free."""
+    if kind is Kind.ROW and type(item) is dict:
+        return {name: _kept_ids(value) for name, value in item.items()}
+    return _kept_ids(item) if kind is Kind.DOCUMENT else own_copy(item)
+
+
+def _kept_ids(value: Any) -> Any:
+    if type(value) is list:
+        try:
+            return _flattened([value])
+        except (OverflowError, TypeError):
+            pass  # the reader names what is wrong with it
+    return own_copy(value)
+
+
 def _characters(value: Any) -> int:
     if isinstance(value, str):
         return len(value)

@@ -23,3 +23,4 @@ NEGLIGIBLE = -1e4  # a logit this far below the largest has a probability of 0. 
 
 DROPOUT_BITS = 24  # as in a uniform float32
 MAX_SEQ_LEN = 1 << 24  # columns are int32, and a launch grid holds 65,535 runs of 1024
+OVERFLOWS = ("split", "truncate", "drop", "error")  # what may become of a document that is longer than a row

@@ -14,7 +14,8 @@ from typer import Argument, Option
 from fastfeed import atomic
 from fastfeed.cli import hub
 from fastfeed.cli.terminal import one_line
-from fastfeed.cli.train.settings import OVERFLOWS, Settings
+from fastfeed.cli.train.settings import Settings
+from fastfeed.constants import OVERFLOWS
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 

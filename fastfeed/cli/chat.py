@@ -13,7 +13,7 @@ from fastfeed.backends.devices import choose_device, precision_for
 from fastfeed.cli.run import formats
 from fastfeed.cli.run.folder import SETTINGS
 from fastfeed.cli.terminal import printable, write
-from fastfeed.cli.train import lora
+from fastfeed.cli.train import lora, stops
 from fastfeed.cli.train.model import open_model
 from fastfeed.cli.train.settings import Settings
 from fastfeed.models.context import context_of
@@ -49,10 +49,8 @@ class Replier:
         self._max_tokens = min(max_tokens, self._context // 2)
         sampling = {"do_sample": True, "temperature": temperature, "top_p": TOP_P}
         self._options: dict[str, Any] = sampling if temperature else {"do_sample": False}
-        usual = model.generation_config.eos_token_id
-        stops = [*self._template.stop_ids, tokenizer.eos_token_id]
-        stops += usual if isinstance(usual, list) else [usual]
-        self._stops = [stop for stop in stops if stop is not None]
+        ends = [*self._template.stop_ids, tokenizer.eos_token_id, *stops.listed(model.generation_config)]
+        self._stops = [end for end in ends if end is not None]
 
     def prompt(self, conversation: Conversation) -> list[int]:
         """Drops the oldest exchanges from its messages, until there is room for a reply."""
@@ -85,10 +83,10 @@ class Replier:
 
 
 class _Streamer(TextStreamer):
-    def __init__(self, tokenizer: Any, show: Callable[[str], None], stops: list[int]) -> None:
+    def __init__(self, tokenizer: Any, show: Callable[[str], None], stop_ids: list[int]) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
         self._show = show
-        self._stops = stops
+        self._stops = stop_ids
         self.text = ""
 
     def put(self, value: torch.Tensor) -> None:

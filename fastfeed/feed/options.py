@@ -8,7 +8,7 @@ import torch
 from fastfeed import arguments, backends
 from fastfeed.arguments import integer, one_of, optional_integer
 from fastfeed.backends import Backend
-from fastfeed.constants import MAX_SEQ_LEN
+from fastfeed.constants import MAX_SEQ_LEN, OVERFLOWS
 from fastfeed.source.options import ReadOptions
 from fastfeed.source.values.ids import WIDE_IDS
 
@@ -59,7 +59,7 @@ def checked_options(
         token_dtype=arguments.token_dtype(token_dtype),
         seq_len=optional_integer("seq_len", seq_len, 1, MAX_SEQ_LEN),
         pack=bool(pack),
-        overflow=None if overflow is None else one_of("overflow", overflow, "split", "truncate", "drop", "error"),
+        overflow=None if overflow is None else one_of("overflow", overflow, *OVERFLOWS),
         ignore_index=integer("ignore_index", ignore_index, -(2**63), 2**63 - 1),
     )
     return read_options, Options(

@@ -14,8 +14,8 @@ from fastfeed import FastFeed, arguments, chats, pretrained, source
 from fastfeed.cli import hub
 from fastfeed.cli.terminal import printable
 from fastfeed.cli.train.model import keeps_documents_apart, vocab_size_of
-from fastfeed.cli.train.settings import OVERFLOWS, Settings
-from fastfeed.constants import MAX_SEQ_LEN
+from fastfeed.cli.train.settings import Settings
+from fastfeed.constants import MAX_SEQ_LEN, OVERFLOWS
 from fastfeed.notices import notice, tentatively
 from fastfeed.source.documents import overflow
 from fastfeed.source.files import paths
@@ -79,7 +79,7 @@ def read(settings: Settings, tokenizer: Any, names: list[str], seq_len: int | No
         notice(f"--pad-id has no effect on {', '.join(names) or 'text'}: it is for rows of ids with no attention_mask")
     if reading.chats:
         return Data(tokens, reading.chats, Prompting(settings.system, reading.chats.has_reasoning))
-    prompting = _prompting_of(data) if names else None
+    prompting = _prompting_of(data) if tokens.loss_mask is not None else None  # prepared chats have a mask
     if settings.system not in (None, prompting and prompting.system):
         notice(
             f"--system has no effect on {', '.join(names) or 'the default data'}, which is not read as conversations"

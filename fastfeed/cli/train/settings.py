@@ -7,7 +7,6 @@ import torch
 from fastfeed.source.revisions import CURRENT_RULES
 
 DEMO_STEPS = 20  # with no data given: under three minutes on two CPU cores
-OVERFLOWS = ("split", "truncate", "drop", "error")
 
 
 @dataclass(frozen=True)

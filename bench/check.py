@@ -48,18 +48,22 @@ def parts(rehearse: bool) -> dict[str, list[Stage]]:
     return {
         "tests": [Stage("tests", 460, ["tests", *chosen, "-n", workers, "--dist", "worksteal"])],
         "step": [
-            _benchmarks("eager", 160, "card_step", "not compiled"),
-            _benchmarks("compiled", 300, "card_step", "compiled"),
+            _benchmarks("usual", 130, "card_step", "usual_batch"),
+            _benchmarks("kernels", 40, "card_step", "device_time"),
+            _benchmarks("compiled", 200, "card_step", "test_compiled"),
+            _benchmarks("others", 90, "card_step", "other_cases"),
         ],
         "pieces": [
-            _benchmarks("loss", 60, "loss", "not compile"),
+            _benchmarks("optimizer", 55, "optimizer"),
+            _benchmarks("loss-paths", 35, "loss_paths"),
+            _benchmarks("loss", 55, "loss", "not compile"),
             _benchmarks("feed", 55, "feed"),
-            _benchmarks("packing", 75, "packing"),
-            _benchmarks("attention", 35, "attention"),
-            _benchmarks("compiled-loss", 100, "loss", "compile"),
-            _benchmarks("sweep", 50, "sweep"),
-            _benchmarks("mixing", 30, "mixing"),
-            _benchmarks("columns", 55, "columns"),
+            _benchmarks("packing", 60, "packing"),
+            _benchmarks("attention", 30, "attention"),
+            _benchmarks("compiled-loss", 60, "loss", "compile"),
+            _benchmarks("sweep", 40, "sweep"),
+            _benchmarks("mixing", 25, "mixing"),
+            _benchmarks("columns", 45, "columns"),
         ],
     }
 

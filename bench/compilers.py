@@ -114,6 +114,6 @@ def _compile_and_time(case: step.Case, pipe: Connection) -> step.Record:
 
     model, _ = step.prepared(case.model, case.weights, case.variant)
     model = torch.compile(model, backend=compile_and_wait, fullgraph=True, dynamic=False)
-    one_step = step.fed(training.stepper(model), case)
+    one_step = step.fed(training.stepper(model, case.variant in variants.WITH_FUSE), case)
     record = step.times(one_step) | step.device_time(one_step) | figures
     return record | {"peak_bytes": None} if has_graphs else record  # a replay allocates nothing

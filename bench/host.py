@@ -20,7 +20,7 @@ import transformers
 from triton.runtime import driver as triton_driver
 
 from bench import models, variants
-from fastfeed import FastFeed
+from fastfeed import FastFeed, fuse
 from fastfeed.backends import fast_paths, toolchain
 from fastfeed.backends.devices import CPU
 from fastfeed.loss import compaction, linear, products, targets
@@ -119,11 +119,12 @@ def _replay_nothing() -> None:
     def nothing(*_: object, **__: object) -> int:
         return 0
 
-    for name in ("graph_pool_handle", "empty_cache", "memory_reserved", "set_sync_debug_mode", "synchronize"):
+    for name in ("graph_pool_handle", "empty_cache", "set_sync_debug_mode", "synchronize"):
         setattr(torch.cuda, name, nothing)
+    torch.cuda.memory_reserved = torch.cuda.memory_allocated = torch.cuda.max_memory_allocated = nothing
     torch.cuda.CUDAGraph = lambda: SimpleNamespace(capture_begin=nothing, capture_end=nothing, replay=nothing)
     torch.cuda.current_stream = nothing
-    torch.cuda.Stream = lambda device: SimpleNamespace(device=device)
+    torch.cuda.Stream = lambda device, priority: SimpleNamespace(device=device)
     torch.cuda.stream = torch.cuda.device = contextlib.nullcontext
     torch.cuda.get_rng_state = lambda device: torch.get_rng_state()
     torch.cuda.set_rng_state = lambda state, device: torch.set_rng_state(state)
@@ -135,6 +136,8 @@ def _replay_nothing() -> None:
 def _step(case: Case, device: str) -> Callable[[], float]:
     model = models.thin(case.model).to(device)
     scope = variants.apply(case.variant, model)
+    if case.variant == variants.GRAPHED:
+        fuse(model, graphs=True)  # so that a step that is not replayed warns
     model = models.with_weights(model, case.weights)
     ids = torch.randint(0, model.config.vocab_size, (2, 2), device=device)
     batch = {"input_ids": ids, "labels": ids}

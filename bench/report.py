@@ -74,6 +74,7 @@ def _group_table(rows: list[Row]) -> str:
         "launches": ("launches", "{:,}".format),
         "compiling": ("compile_seconds", duration),
         "peak memory": ("peak_bytes", megabytes),
+        "loses updates": ("loses_updates", str),
         "gradient error": ("error", "{:.1e}".format),
         "cells that are targets": ("fill", "{:.1%}".format),
         "note": ("note", str),
@@ -98,7 +99,7 @@ def _target_tables(run: Run, with_unmeasured: bool) -> list[str]:
     topics = {is_loading(row["group"]) for row in run["results"]} or {False}
     targets = [target for target in TARGETS if is_loading(target.group) in topics]
     tables = []
-    for device, title in (("cpu", "Target on a CPU"), ("cuda", "Target on an H100")):
+    for device, title in (("cpu", "Target on a CPU"), ("cuda", "Target on an H100 or H200")):
         rows = [_target_row(target, run) for target in targets if target.device == device]
         if rows := [row for row in rows if with_unmeasured or row[-1] != UNMEASURED]:
             tables.append(table([title, "Goal", "Measured", ""], rows))

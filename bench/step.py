@@ -14,12 +14,14 @@ from torch.utils.data import DataLoader
 from bench import machine, models, targets, training, variants
 from bench.machine import DEVICE, ON_GPU, sized
 from fastfeed import FastFeed
+from fastfeed.models.fusion import graphs_in
 
 SEQ_LEN = sized(512, 16)
 BATCHES_AN_EPOCH = 128  # more than any case takes
 WARM_UP = 2  # steps. The next one captures any CUDA graphs, and so shows their memory
 ROUNDS = sized(3, 1)
-STEPS_A_ROUND = sized(2, 1)
+STEPS_A_ROUND = sized(8, 1)  # at most
+ROUND_SECONDS = 0.3
 
 Batches = Iterator[Mapping[str, Any]]
 Step = Callable[[], None]
@@ -34,7 +36,8 @@ class Case(NamedTuple):
 
     def record(self, **figures: Any) -> Record:
         group = targets.card_group(self.model, self.weights, self.rows)
-        return {"group": group, "name": variants.LABELS[self.variant], "unit": "step", **figures}
+        lossy = {"loses_updates": variants.loses_updates(self.variant, self.weights)}
+        return {"group": group, "name": variants.LABELS[self.variant], "unit": "step", **lossy, **figures}
 
 
 def _tokens(rows: int) -> torch.Tensor:
@@ -69,16 +72,19 @@ def times(step: Step) -> Record:
         step()
     peak = machine.peak_bytes(step)
     gc.collect()
+    step()  # the first after a capture, which takes its memory from the driver again
     whole, host = [], []
     for _ in range(ROUNDS):
         machine.synchronize()
         start = time.perf_counter()
         step()
         host.append(time.perf_counter() - start)
-        for _ in range(STEPS_A_ROUND - 1):
+        count = 1
+        while count < STEPS_A_ROUND and (count < 2 or time.perf_counter() - start < ROUND_SECONDS):
             step()
+            count += 1
         machine.synchronize()
-        whole.append((time.perf_counter() - start) / STEPS_A_ROUND)
+        whole.append((time.perf_counter() - start) / count)
     medians = {"seconds": statistics.median(whole), "host_seconds": statistics.median(host)}
     return medians | {"spread": machine.spread(whole), "peak_bytes": peak}
 
@@ -99,6 +105,20 @@ def device_time(step: Step) -> Record:
 def _is_a_label(event: Any) -> bool:
     """Such as the optimizer's, which spans kernels that are counted already."""
     return event.is_user_annotation()
+
+
+def about_graphs(model: Any) -> Record:
+    """A note, if a model that could replay its steps has not."""
+    idle = [each.tally.cause for each in graphs_in(model) if ON_GPU and not each.tally.replays]
+    return {"note": f"not replayed, since {idle[0]}"} if idle else {}
+
+
+def free_the_device() -> None:
+    """Also of the last case's peak, by which a model judges whether its graphs would fit."""
+    gc.collect()
+    if ON_GPU:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
 
 
 def unless_out_of_memory(case: Case, measure: Callable[[], Record]) -> Record:

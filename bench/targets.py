@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from bench.models import FP32, GPT2, LLAMA_1B, LORA, QWEN3, SMOLLM2
+from bench.models import FP32, GPT2, LLAMA_1B, LLAMA_8B, LORA, QWEN3, SMOLLM2
 
 OURS = "fastfeed"
 
@@ -37,11 +37,24 @@ def card_group(model: str, weights: str, rows: int) -> str:
     return f"step of {model}, {weights}, {rows} x 512"
 
 
+def optimizer_group(model: str) -> str:
+    return f"clipping and AdamW for {model}"
+
+
+def paths_group(model: str) -> str:
+    return f"loss in bf16 at the head of {model}"
+
+
 USUAL_ROWS, SMALL_ROWS, LORA_ROWS = 16, 4, 8
 GPT2_CARD, LLAMA_CARD = (card_group(model, FP32, USUAL_ROWS) for model in (GPT2, SMOLLM2))
 SMALL_LLAMA_CARD = card_group(SMOLLM2, FP32, SMALL_ROWS)
 HOST_SHARES = {GPT2: (1.15, 0.9), SMOLLM2: (1.0, 0.7), QWEN3: (1.0, 0.7)}  # of stock's: the target, and the goal
-GRAPHED = "fastfeed, graphs"
+EAGER = "fastfeed, no graphs"
+OURS_IN_FP32 = "fastfeed, fp32 weights"
+TORCHS_ADAMW = "torch's fused, fp32 weights"
+UNCLIPPED = "AdamW without clipping, fp32 weights"
+PRODUCTS = "the three products alone"
+HEADS = {GPT2: (768, 50_257), QWEN3: (1024, 151_936), LLAMA_8B: (4096, 128_256)}
 GRAPHED_HOST_SHARES = {GPT2: 0.4, SMOLLM2: 0.15}
 GPT2_STEP = "whole step of GPT-2 small"
 LLAMA_STEP = "whole step of a Llama, SmolLM2-135M"
@@ -81,7 +94,14 @@ TARGETS = [
     ),
     Target("A whole step of GPT-2 small, against stock", GPT2_STEP, "stock, eager", 1.47),
     *(
-        Target(f"The host's time for {model}, against stock{rank}", host_group(model), "stock", 1 / share, as_time=True)
+        Target(
+            f"The host's time for {model} without graphs, against stock{rank}",
+            host_group(model),
+            "stock",
+            1 / share,
+            ours=EAGER,
+            as_time=True,
+        )
         for model, shares in HOST_SHARES.items()
         for rank, share in zip(("", ": the further goal"), shares, strict=True)
     ),
@@ -91,7 +111,6 @@ TARGETS = [
             host_group(model, is_packed=True),
             "stock",
             1 / share,
-            ours=GRAPHED,
             as_time=True,
         )
         for model, share in GRAPHED_HOST_SHARES.items()
@@ -101,8 +120,10 @@ TARGETS = [
         host_group(SMOLLM2, weights=LORA),
         "stock",
         1 / 0.9,
+        ours=EAGER,
         as_time=True,
     ),
+    Target("AdamW on fp32 weights, against torch's fused one", UNCLIPPED, TORCHS_ADAMW, 1),
     Target("Planning the packs of a million documents", "planning packs", None, 2, ours=TENTH),
     Target("Planning the packs of ten times as many", "planning packs", TENTH, 1 / 12),
     Target("Packed messages, against padding to 512", "training on messages", "padded to 512", 12),
@@ -149,15 +170,26 @@ TARGETS = [
     Target("The loss, against eager", "loss", "eager", 2, "cuda"),
     Target("The loss, against Liger", "loss", "Liger", 2, "cuda"),
     Target("The loss, against torch.compile", "loss", "compile", 1, "cuda"),
-    Target("A whole step of GPT-2 small, against stock", GPT2_CARD, "stock, eager", 2.2, "cuda"),
+    Target("A whole step of GPT-2 small, against stock", GPT2_CARD, "stock, eager", 3, "cuda"),
     Target("The same, both compiled", GPT2_CARD, "stock, compiled", 1.1, "cuda", ours="fastfeed, compiled"),
     Target("A whole step of SmolLM2, against stock", LLAMA_CARD, "stock, eager", 2.2, "cuda"),
     Target("A whole step of SmolLM2, against Liger", LLAMA_CARD, "all its patches", 1.1, "cuda"),
-    Target(
-        "SmolLM2 at 4 x 512 with graphs, against stock", SMALL_LLAMA_CARD, "stock, eager", 3.5, "cuda", ours=GRAPHED
+    Target("SmolLM2 at 4 x 512, against stock", SMALL_LLAMA_CARD, "stock, eager", 3.5, "cuda"),
+    Target("GPT-2 small at 400k tokens/s", GPT2_CARD, None, USUAL_ROWS * 512 / 400e3, "cuda"),
+    *(
+        Target(
+            f"Clipping and AdamW for {model} in bf16, against torch's in fp32",
+            optimizer_group(model),
+            TORCHS_ADAMW,
+            1 / 0.6,
+            "cuda",
+            as_time=True,
+        )
+        for model in (GPT2, QWEN3)
     ),
-    Target(
-        "GPT-2 small with graphs, at 400k tokens/s", GPT2_CARD, None, USUAL_ROWS * 512 / 400e3, "cuda", ours=GRAPHED
+    *(
+        Target(f"The loss of {model}, against its three products", paths_group(model), PRODUCTS, 1 / 1.15, "cuda")
+        for model in HEADS
     ),
     Target("Llama 1B with LoRA, against peft", card_group(LLAMA_1B, LORA, LORA_ROWS), "stock, eager", 2, "cuda"),
     Target("The host's time for a batch", "feed, host time", None, 5e-6, "cuda"),

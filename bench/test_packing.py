@@ -64,7 +64,7 @@ def compare(measure_in_turn, group, layouts, **options):
 
 @pytest.mark.headline
 def test_training(measure_in_turn, plain):
-    step = training.stepper(fuse(training.model()))
+    step = training.stepper(fuse(training.model()), is_ours=True)
     documents = [np.random.randint(0, training.VOCAB, length) for length in message_lengths(sized(8000, 400))]
     names = [name for name in LAYOUTS if not (plain and name.startswith("fastfeed,"))]
     layouts = {name: typical_steps(step, LAYOUTS[name](documents)) for name in names}
@@ -99,9 +99,11 @@ def test_chats(measure_in_turn):
 
     stock = training.model(models.SMOLLM2)
     stock.config.use_cache = False
-    stock_step = training.stepper(stock)
+    stock_step = training.stepper(stock, is_ours=False)
     layouts = {
-        "fastfeed": typical_steps(training.stepper(fuse(training.model(models.SMOLLM2))), feed(rows, 1, pack=True)),
+        "fastfeed": typical_steps(
+            training.stepper(fuse(training.model(models.SMOLLM2)), is_ours=True), feed(rows, 1, pack=True)
+        ),
         f"stock, padded to the longest of {CHATS_A_STEP}": typical_steps(stock_step, padded(CHATS_A_STEP)),
         "stock, one conversation a step": typical_steps(stock_step, padded(1)),
     }

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.cpu_only
 
 
 def step_of(source, model):
-    batches, train = source(BATCH), training.stepper(model)
+    batches, train = source(BATCH), training.stepper(model, is_ours=source is step.from_fastfeed)
     return lambda: train(next(batches))
 
 

@@ -9,6 +9,7 @@ from bench import epochs, heads
 from bench.machine import PRECISION, autocast
 from fastfeed import FastFeed, linear_cross_entropy
 from fastfeed.feed import prefetch
+from fastfeed.loss import folded
 from fastfeed.loss.plan import VOCAB_ALIGN
 
 pytestmark = pytest.mark.card_only
@@ -35,6 +36,7 @@ def test_chunk(measure, step, rows):
 @pytest.mark.parametrize(("warps", "warp_bytes"), list(itertools.product([4, 8, 16, 32], [512, 1024, 2048])))
 def test_row_kernel(measure, step, monkeypatch, warps, warp_bytes):
     kernel = pytest.importorskip("fastfeed.kernels.cross_entropy")
+    monkeypatch.setattr(folded, "OLDEST_GPU", (99, 0))
     monkeypatch.setattr(kernel, "MAX_WARPS", warps)
     monkeypatch.setattr(kernel, "WARP_BYTES", warp_bytes)
     measure("sweep of the row kernel", f"{warps} warps of {warp_bytes} bytes", step, rounds=20)

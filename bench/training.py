@@ -7,6 +7,7 @@ import torch
 
 from bench import models
 from bench.machine import DEVICE, PRECISION, autocast, sized
+from fastfeed import AdamW
 
 VOCAB = sized(49_152, 1001)  # ids that every model here has
 TOY = {"vocab_size": VOCAB, "hidden_size": 72, "num_hidden_layers": 1}
@@ -18,14 +19,19 @@ def model(name: str = models.GPT2) -> Any:
         return models.build(name, **sized({}, TOY | TOY_HEADS.get(name, {})))
 
 
-def stepper(model: Any, **adamw: Any) -> Callable[[Mapping[str, Any]], None]:
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, **{"fused": True, **adamw})
+def stepper(model: Any, is_ours: bool) -> Callable[[Mapping[str, Any]], None]:
+    """With clipping and AdamW: fastfeed's, or else torch's fused one."""
+    trained = [each for each in model.parameters() if each.requires_grad]
+    optimizer = AdamW(trained, 1e-5, max_grad_norm=1.0) if is_ours else torch.optim.AdamW(trained, 1e-5, fused=True)
     scaler = torch.amp.GradScaler(DEVICE.type, enabled=torch.float16 == PRECISION)
 
     def step(batch: Mapping[str, Any]) -> None:
         with autocast():
             loss = model(**batch).loss
         scaler.scale(loss).backward()
+        if not is_ours:
+            scaler.unscale_(optimizer)
+            torch.nn.utils.clip_grad_norm_(trained, 1.0, foreach=True)
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()

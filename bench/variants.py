@@ -19,8 +19,8 @@ COMPILED = "compiled"
 LIGER = "Liger"  # all its patches, at their defaults
 LIGER_FUSED = "Liger, then fused"  # its layers, and our loss
 LIGERS = (LIGER, LIGER_FUSED)
-FUSED = "fused"
-GRAPHED = "fused, graphs"
+FUSED = "fused"  # with graphs=False
+GRAPHED = "fused, graphs"  # the default
 REDUCE_OVERHEAD = "compiled, reduce-overhead"  # torch.compile's own CUDA graphs
 FUSED_COMPILED = "fused, compiled"
 FUSED_LOSS = "fused, with the stock layers"
@@ -33,13 +33,18 @@ LABELS = {
     REDUCE_OVERHEAD: "stock, compiled with reduce-overhead",
     LIGER: "Liger, all its patches",
     LIGER_FUSED: "Liger's layers, fastfeed's loss",
-    FUSED: "fastfeed",
-    GRAPHED: "fastfeed, graphs",
+    FUSED: "fastfeed, no graphs",
+    GRAPHED: "fastfeed",
     FUSED_COMPILED: "fastfeed, compiled",
     FUSED_LOSS: "fastfeed, with the stock layers",
 }
 
 Scope = Callable[[], contextlib.AbstractContextManager[Any]]
+
+
+def loses_updates(variant: str, weights: str) -> str:
+    """A peer's step has torch's AdamW, which rounds a bf16 weight in each step."""
+    return "yes" if weights == models.BF16 and variant not in WITH_FUSE else "no"
 
 
 def eager(model: str) -> list[str]:
@@ -63,7 +68,7 @@ def apply(variant: str, model: Any) -> Scope:
             patches = dict(home)
     if variant in WITH_FUSE:
         with warnings.catch_warnings(action="ignore"):  # that Liger's loss is set aside
-            fuse(model, graphs=variant == GRAPHED)
+            fuse(model, graphs=None if variant == GRAPHED else False)
     if variant == FUSED_LOSS:
         layers.restore(model)
     return functools.partial(mock.patch.dict, home, patches) if patches else contextlib.nullcontext

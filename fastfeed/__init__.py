@@ -3,6 +3,7 @@
 from fastfeed.feed import FastFeed, StreamFeed
 from fastfeed.loss import CrossEntropyLoss, LinearCrossEntropyLoss, cross_entropy, linear_cross_entropy, log_probs
 from fastfeed.models import fuse, unfuse
+from fastfeed.optim import AdamW
 from fastfeed.source.compose.builders import as_columns, by_length, in_16_bits, masked, windows
 from fastfeed.source.compose.mix import mix
 from fastfeed.source.compose.split import split
@@ -12,6 +13,7 @@ from fastfeed.watching import watch
 __version__ = "0.1.0"
 
 __all__ = [
+    "AdamW",
     "CrossEntropyLoss",
     "FastFeed",
     "LinearCrossEntropyLoss",

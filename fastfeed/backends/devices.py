@@ -52,8 +52,9 @@ def precision_for(device: torch.device) -> torch.dtype:
 def free_bytes(device: torch.device) -> int | None:
     """What a new allocation on `device` could take, where that is known."""
     if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
+        free, total = torch.cuda.mem_get_info(device)
+        allowed = int(torch.cuda.get_per_process_memory_fraction(device) * total)
+        return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)
     return psutil.virtual_memory().available if device.type in ("cpu", "mps") else None
 
 

@@ -115,13 +115,20 @@ class FastPath:
 class Kernel(FastPath):
     """A Triton kernel, named as "module:function" so that Triton is imported only where it is used."""
 
-    def __init__(self, name: str, launcher: str, reference: Function, trial: Trial) -> None:
+    def __init__(
+        self,
+        name: str,
+        launcher: str,
+        reference: Function,
+        trial: Trial,
+        suits: Callable[[torch.device], bool] = toolchain.suits,
+    ) -> None:
         resolve = functools.cache(pkgutil.resolve_name)
 
         def launch(*arguments: Any) -> Any:
             return resolve(launcher)(*arguments)
 
-        super().__init__(f"{name} kernel", launch, reference, trial, toolchain.suits)
+        super().__init__(f"{name} kernel", launch, reference, trial, suits)
 
     def _try(self, device: torch.device) -> Obstacle | None:
         if obstacle := toolchain.obstacle(device):

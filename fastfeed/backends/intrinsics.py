@@ -32,3 +32,13 @@ def copy_bytes(_: Any, destination: Any, source: Any, count: Any) -> Any:
         cgutils.raw_memcpy(builder, *pointers, arguments[2], 1)
 
     return types.void(types.intp, types.intp, types.intp), generate
+
+
+@intrinsic
+def as_pointer(_: Any, address: Any) -> Any:
+    """An address, as `numba.carray` takes it."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], cgutils.voidptr_t)
+
+    return types.voidptr(types.intp), generate

@@ -11,19 +11,24 @@ import torch
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def compiled(function: Function) -> Function:
+def compiled(function: Function, **options: Any) -> Function:
     """`numba.njit`, cached on disk wherever a folder can be written.
 
     numba notices changes to the function's own file only. So a compiled function takes nothing from another file
     but what a saved format fixes for good.
     """
     try:
-        dispatcher = numba.njit(cache=True, nogil=True)(function)
+        dispatcher = numba.njit(cache=True, nogil=True, **options)(function)
     except (RuntimeError, OSError):  # a read-only install and a read-only home
-        return cast(Function, numba.njit(nogil=True)(function))
+        return cast(Function, numba.njit(nogil=True, **options)(function))
     if hasattr(dispatcher, "_cache"):
         dispatcher._cache = _ForgivingCache(dispatcher._cache)
     return cast(Function, dispatcher)
+
+
+def vectorized(function: Function) -> Function:
+    """`compiled`, for a loop that may add in any order, and in which a division by zero gives infinity."""
+    return compiled(function, error_model="numpy", fastmath={"reassoc"})
 
 
 class _ForgivingCache:

@@ -228,6 +228,23 @@ class Rows:
     entropies: torch.Tensor | None = None  # out: like `losses`; needed for `weights.entropies`
 
 
+class Folded(NamedTuple):
+    """Rows of hidden states and a head, both bf16 and contiguous.
+
+    out[i] * shares[i] = d (weights[i] * losses[i]) / d logits[i]. That product and the loss are 0 for an ignored row.
+    """
+
+    hidden: torch.Tensor  # [N, D]
+    weight: torch.Tensor  # [vocab or more, D]
+    vocab: int
+    targets: torch.Tensor  # int64 [N], contiguous
+    ignore_index: int
+    losses: torch.Tensor  # out: fp32 [N]
+    weights: torch.Tensor | None  # fp32 [N]
+    out: torch.Tensor | None  # out: bf16 [N, width], with 0 from column `vocab` on; None if no gradient is wanted
+    shares: torch.Tensor | None  # out: fp32 [N], with `out`
+
+
 class Norm(NamedTuple):
     """`y * (offset + weight) + bias`, where y is a row divided by its root mean square."""
 

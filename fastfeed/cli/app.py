@@ -77,7 +77,9 @@ def train(
     seed: Annotated[int | None, Option(help="For the order and dropout.  [default: 0]")] = None,
     pack: Annotated[bool | None, Option("--pack/--no-pack", help="Several documents a row.  [default: pack]")] = None,
     compile: Annotated[bool | None, Option("--compile/--no-compile", help="Use torch.compile; slow to start.")] = None,
-    graphs: Annotated[bool | None, Option("--graphs/--no-graphs", help="Replay the layers as CUDA graphs.")] = None,
+    graphs: Annotated[
+        bool | None, Option("--graphs/--no-graphs", help="Replay the layers as CUDA graphs.  [default: where it helps]")
+    ] = None,
     pad_id: PadId = None,
     token_dtype: TokenDtype = None,
     column: TextColumn = None,

@@ -26,15 +26,17 @@ def weight_gradient(
     dtype: torch.dtype,
     backend: str,
 ) -> torch.Tensor:
-    """`scale * logits.T @ hidden[rows]`. The scale goes into `hidden`, which is the smallest of the three."""
+    """`logits.T @ (scale * hidden)[rows]`. `scale` is one number, or [N, 1]."""
     used = getattr(logits.untyped_storage(), ROWS_IN_USE, len(logits))
+    in_order = used == len(hidden) and hasattr(logits.untyped_storage(), ROWS_IN_USE)
     depth = hidden.shape[1]
     out = logits.new_empty((logits.shape[1], depth), dtype=dtype if dtype == logits.dtype else wide_dtype(logits.dtype))
     chosen = backend_for(LossOptions(backend=backend), out.device, logits.dtype)
 
     def multiply(columns: slice) -> None:
-        scaled = hidden[:, columns].index_select(0, rows[:used]).to(torch.promote_types(hidden.dtype, logits.dtype))
-        product(out[:, columns], logits[:used].T, scaled.mul_(scale.reshape(1)).to(logits.dtype), chosen)
+        part = hidden[:, columns]
+        scaled = torch.mul(part, scale.reshape(-1, 1), out=part.new_empty(part.shape, dtype=logits.dtype))
+        product(out[:, columns], logits[:used].T, scaled if in_order else scaled[rows[:used]], chosen)
 
     # With few rows and a 16-bit dW, a whole scaled copy of `hidden` is all that this would hold beyond eager's peak.
     step = round_up(depth // 2, ROW_ALIGN) if out.itemsize == 2 and 0 < 2 * used < depth else depth

@@ -55,7 +55,7 @@ def op(*inputs: Any, **options: Any) -> tuple[torch.Tensor, ...]:
         work = compaction.within_bound(work)
     size = rows_for(len(work.targets), bound, device)
     results, gradients = sweep.run(work, plan, size, backend)
-    if plan.defers and size < plan.rows:
+    if plan.defers:
         deferred.mark_rows_in_use(gradients.logits, size)
     return *reduce(results, work.targets, work.weights, work.options), *gradients
 
@@ -113,19 +113,22 @@ def _scaled(
         scale = scale / sweep.gain(work.dtype, work.options)
         scale = scale * gradients["unit"] if gradients["unit"].ndim == 0 else scale
 
+    of_rows = gradients["shares"][:, None] * scale if gradients["shares"].shape[0] else scale
+
     def scaled(name: str, like: torch.Tensor | None) -> torch.Tensor | None:
         if like is None or not getattr(work.wanted, name):
             return None
         gradient = gradients.pop(name)
         if name == "weight" and gradients["logits"].ndim == 2:
             kept = gradients.pop("logits"), work.hidden, gradients["rows"]
-            return deferred.weight_gradient(*kept, scale, like.dtype, work.options.backend)[: like.shape[0]]
+            return deferred.weight_gradient(*kept, of_rows, like.dtype, work.options.backend)[: like.shape[0]]
         gradient = gradient[: like.shape[0]]
+        factor = of_rows if name == "hidden" else scale
         if not in_place:
-            return (gradient * scale).to(like.dtype)
+            return (gradient * factor).to(like.dtype)
         if gradient.dtype == like.dtype:
-            return gradient.mul_(scale)
-        return torch.mul(gradient, scale, out=gradient.new_empty(like.shape, dtype=like.dtype))
+            return gradient.mul_(factor)
+        return torch.mul(gradient, factor, out=gradient.new_empty(like.shape, dtype=like.dtype))
 
     return [scaled("hidden", work.hidden), scaled("weight", work.weight), scaled("bias", work.bias)]
 

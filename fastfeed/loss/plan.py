@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from fastfeed.backends.operands import LossOptions, Weights
+from fastfeed.loss import folded
 
 VOCAB_ALIGN = 64  # keeps cuBLAS on its aligned kernels
 ROW_ALIGN = 64  # the same, for the rows of a chunk
@@ -20,6 +21,7 @@ MIN_ROWS = 2048  # with fewer, moving dW takes a large share of the time
 MAX_ROWS = 4096
 CPU_ROWS = 1024
 CARD_SHARE = 32  # on a small card, a chunk takes no more than this fraction of its memory
+DEPTH_ALIGN = 16  # the softmax product needs this of the hidden states' width
 SMALL_HEAD = 4 << 20  # bytes; a copy of so few costs less than the launches that would avoid it
 
 
@@ -51,6 +53,7 @@ class Plan(NamedTuple):
     width: int  # of the logits, with their padding
     copies_head: bool
     defers: bool  # whether the one chunk's gradient is kept, for backward to make dW from
+    folds: bool  # whether the softmax is folded into the head's product
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -82,11 +85,24 @@ def plan_for(sweep: Sweep) -> Plan:
     chunk = rows if rows <= most + spare else _even_chunk(rows, most)
     is_small = vocab * depth * sweep.dtype.itemsize <= SMALL_HEAD
     centres_cheaply = sweep.dtype.itemsize == 2 and 2 * depth <= chunk  # see head.py
-    copies_head = bool(needs_cast or is_small or centres_cheaply)
+    folds = _folds(sweep)
+    copies_head = bool(needs_cast or (not folds and (is_small or centres_cheaply)))
     width = padded if copies_head or device.type != "cpu" else vocab
     # fp16 has too little range to fold the scale into a product.
     defers = bool(sweep.wanted.weight and chunk == rows and sweep.dtype != torch.float16)
-    return Plan(rows, chunk, width, copies_head, defers)
+    return Plan(rows, chunk, width, copies_head, defers, folds)
+
+
+def _folds(sweep: Sweep) -> bool:
+    """Only bf16 has the range for it, and any other option needs the logits themselves."""
+    options = sweep.options
+    plain = LossOptions(options.ignore_index, reduction=options.reduction, backend=options.backend)
+    if options != plain or any(
+        each is not None for each in (sweep.bias, sweep.weights.classes, sweep.weights.entropies)
+    ):
+        return False
+    is_aligned = sweep.weight.shape[1] % DEPTH_ALIGN == 0
+    return sweep.dtype == torch.bfloat16 and is_aligned and folded.suits(sweep.hidden.device)
 
 
 def _most_rows(row_bytes: int, fewest: int, device: torch.device, budget: int | None) -> int:

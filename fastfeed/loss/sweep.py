@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 
 from fastfeed.backends import Backend
-from fastfeed.backends.operands import LossOptions, Rows, Weights
-from fastfeed.loss import rows
+from fastfeed.backends.operands import Folded, LossOptions, Rows, Weights
+from fastfeed.loss import folded, rows
 from fastfeed.loss.compaction import Compaction
 from fastfeed.loss.head import Head
 from fastfeed.loss.plan import Plan, Sweep
@@ -26,6 +26,7 @@ class Gradients(NamedTuple):
     bias: torch.Tensor  # [width]
     logits: torch.Tensor  # [rows, width], if the plan defers dW
     rows: torch.Tensor  # int64 [rows]: the row of `hidden` for each of those
+    shares: torch.Tensor  # [N], if the plan folds: the factor that each row of `hidden` and `logits` still lacks
     unit: torch.Tensor  # what the weights were divided by, if they were
 
 
@@ -47,6 +48,7 @@ def gradient_buffers(sweep: Sweep, plan: Plan) -> Gradients:
         bias=buffer(sweep.wanted.bias, plan.width),
         logits=buffer(plan.defers, plan.rows, plan.width, dtype=sweep.dtype),
         rows=buffer(plan.defers, plan.rows, dtype=torch.int64),
+        shares=buffer(plan.folds and any(sweep.wanted), sweep.hidden.shape[0]),
         unit=buffer(_needs_unit(sweep)),
     )
 
@@ -86,6 +88,8 @@ def run(sweep: Sweep, plan: Plan, size: int, backend: Backend) -> tuple[PerRow, 
     (losses, hits, entropies), gradients = _run(fewer, plan, backend)
     if sweep.wanted.hidden:
         gradients = gradients._replace(hidden=compaction.spread(gradients.hidden))
+    if len(gradients.shares):
+        gradients = gradients._replace(shares=compaction.spread(gradients.shares))
     if plan.defers:
         gradients.rows[:size].copy_(compaction.rows)
         gradients.rows[size:].zero_()
@@ -106,6 +110,9 @@ def _run(sweep: Sweep, plan: Plan, backend: Backend) -> tuple[PerRow, Gradients]
     weights = _in_units(sweep, gradients.unit) if _needs_unit(sweep) else sweep.weights
     head = Head(sweep, plan, backend)
     hidden = sweep.hidden.to(sweep.dtype).contiguous()
+    if plan.folds:
+        _run_folded(replace(sweep, hidden=folded.aligned(hidden)), plan, backend, head, results.losses, gradients)
+        return results, gradients
     scratch = gradients.logits if plan.defers else hidden.new_empty((min(plan.chunk, len(hidden)), plan.width))
     for start in range(0, len(hidden), plan.chunk):
         chunk = slice(start, start + plan.chunk)
@@ -134,3 +141,23 @@ def _run(sweep: Sweep, plan: Plan, backend: Backend) -> tuple[PerRow, Gradients]
         if sweep.wanted.bias:
             gradients.bias.add_(logits.sum(0, dtype=gradients.bias.dtype))
     return results, gradients
+
+
+def _run_folded(
+    sweep: Sweep, plan: Plan, backend: Backend, head: Head, losses: torch.Tensor, gradients: Gradients
+) -> None:
+    room = min(plan.chunk, len(losses)) if any(sweep.wanted) else 0
+    scratch = gradients.logits if plan.defers else sweep.hidden.new_empty((room, plan.width))
+    for start in range(0, len(losses), plan.chunk):
+        chunk = slice(start, start + plan.chunk)
+        hidden, targets, weights = sweep.hidden[chunk], sweep.targets[chunk], sweep.weights.of_rows(chunk).tokens
+        powers, shares = scratch[: len(hidden)], gradients.shares[chunk]
+        outputs = (powers, shares) if room else (None, None)
+        vocab, ignored = len(sweep.weight), sweep.options.ignore_index
+        step = Folded(hidden, head.weight, vocab, targets, ignored, losses[chunk], weights, *outputs)
+        folded.SOFTMAX_PRODUCT.run(backend, hidden.device, step)
+        if sweep.wanted.hidden:
+            head.hidden_gradient(gradients.hidden[chunk], powers)
+        if sweep.wanted.weight and not plan.defers:
+            scaled = torch.mul(hidden, shares[:, None], out=torch.empty_like(hidden))
+            product(gradients.weight, powers.T, scaled, backend, add=start > 0)

@@ -54,10 +54,10 @@ def _run(model: Any, traits: Traits, kwargs: dict[str, Any], call: Call) -> Any:
 
 def _run_backbone(model: Any, traits: Traits, kwargs: dict[str, Any], call: Call) -> Any:
     graphs = model._fusion.graphs
-    if graphs is not None and torch.compiler.is_compiling():
-        tally.warn(model, 'the model is compiled; torch.compile has mode="reduce-overhead" for that')
-    elif graphs is not None:
+    if graphs is not None and not torch.compiler.is_compiling():
         return graphs.run(model, traits, kwargs, call)
+    if graphs is not None and graphs.is_asked_for:
+        tally.warn(model, 'the model is compiled; torch.compile has mode="reduce-overhead" for that')
     return backbone.run(model, traits, kwargs, call)
 
 

@@ -7,7 +7,7 @@ import torch
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 
-def fuse(model: Model, *, graphs: bool = False) -> Model:
+def fuse(model: Model, *, graphs: bool | None = None) -> Model:
     """Give a transformers model faster layers, a forward that does not synchronize, and the fused loss.
 
     A classifier or a bare backbone gets the first two. The model is changed in place and returned; no other model
@@ -15,11 +15,14 @@ def fuse(model: Model, *, graphs: bool = False) -> Model:
     model returns no logits, except in eval mode under `no_grad`; `skip_logits=True` or `False` in the call overrides
     that. `print(model)` shows what was fused and what was not.
 
-    With `graphs=True`, a training step on a CUDA GPU replays the layers' forward and backward as CUDA graphs. A step
-    that cannot be replayed runs eagerly. For a model that is fused already, the latest call decides.
+    On a CUDA GPU, a training step replays the layers' forward and backward as CUDA graphs, wherever that is faster and
+    memory allows. `graphs=False` stops that. `graphs=True` captures them wherever it can, and warns where it cannot.
+    For a model that is fused already, the latest call decides.
     """
     from fastfeed.models import subclass  # it imports transformers, which takes seconds
 
+    if graphs not in (None, True, False):
+        raise TypeError(f"graphs={graphs!r} is no choice; pass True, False or None")
     inner = inside_peft(model)
     if not is_fused(inner):
         subclass.convert(inner)

@@ -31,7 +31,7 @@ class Fusion:
     told: set[str] = field(default_factory=set)  # the topics of the warnings given
     verdicts: dict[Any, Any] = field(default_factory=dict)  # on packing, for each kind of call
     displaced_hub_kernels: bool = False
-    graphs: Any = None  # a backbone's `Graphs`, if they were asked for
+    graphs: Any = None  # a backbone's `Graphs`, unless they are switched off
 
 
 def attach(model: Any, head: str | None, backbones: Sequence[Any]) -> None:

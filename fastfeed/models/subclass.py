@@ -28,7 +28,7 @@ from fastfeed.upstream.transformers import forward_slot, has_assigned_loss, impl
 
 PADDING_WARNING = "warn_if_padding_and_no_attention_mask"
 LIGERS_FORWARD = "_ligers_forward"
-WANTS_GRAPHS = "_wants_graphs"  # of a backbone. Copies and pickles keep this, and capture their own
+WANTS_GRAPHS = "_wants_graphs"  # of a backbone: `graphs`, if given. Copies and pickles keep this, and capture their own
 
 
 def convert(model: Any) -> None:
@@ -62,8 +62,8 @@ def revert(model: Any) -> None:
     for module in model.modules():
         if "_stock_class" in vars(type(module)):  # a backbone that FSDP has sharded keeps its class, and runs as stock
             _change_class(module, module._stock_class)
-        vars(module).pop("_fusion", None)
-        vars(module).pop(PADDING_WARNING, None)
+        for name in ("_fusion", PADDING_WARNING, WANTS_GRAPHS):
+            vars(module).pop(name, None)
     layers.restore(model)
     hooks.remove(model)
     if had_hub_kernels and model.use_kernels:
@@ -72,13 +72,16 @@ def revert(model: Any) -> None:
         vars(model)[forward_slot(model)] = vars(model).pop(LIGERS_FORWARD).__get__(model)
 
 
-def set_graphs(model: Any, wanted: bool) -> None:
+def set_graphs(model: Any, wanted: bool | None) -> None:
     backbones = _backbones(model)
     for each in backbones:
-        if wanted:
-            vars(each)[WANTS_GRAPHS] = True
+        vars(each).pop(WANTS_GRAPHS, None)
+        if wanted is not None:
+            vars(each)[WANTS_GRAPHS] = bool(wanted)
+        if wanted or wanted is None:
             each._fusion.graphs = each._fusion.graphs or Graphs()
-        elif vars(each).pop(WANTS_GRAPHS, False):
+            each._fusion.graphs.is_asked_for = bool(wanted)
+        elif each._fusion.graphs:
             each._fusion.graphs.release()
             each._fusion.graphs = None
     if wanted and not backbones:
@@ -125,8 +128,7 @@ def _attach(model: Any) -> None:
     for module in model.modules():
         if isinstance(module, transformers.PreTrainedModel):
             setattr(module, PADDING_WARNING, masks.no_padding_warning)
-    if any(WANTS_GRAPHS in vars(each) for each in backbones):
-        set_graphs(model, True)
+    set_graphs(model, next((vars(each).get(WANTS_GRAPHS) for each in backbones), None))
 
 
 def _describe(model: Any) -> list[str]:

@@ -1,6 +1,7 @@
 """The private names of torch that fastfeed uses. tests/upstream/test_torch.py fails when one moves."""
 
 import contextlib
+import sys
 from datetime import timedelta
 from typing import Any
 
@@ -96,6 +97,25 @@ def is_in_func_transform() -> bool:
 def is_unused(scaler: torch.amp.GradScaler) -> bool:
     """Whether it has neither scaled a loss nor loaded a state."""
     return scaler._scale is None and not scaler._init_growth_tracker
+
+
+class UnscalesInStep:
+    """For an optimizer that takes a GradScaler's scale and verdict as tensors, so that nothing synchronizes."""
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Lightning refuses to clip for such an optimizer. Told otherwise, it unscales first, which works as well."""
+        return not sys._getframe(1).f_globals.get("__name__", "").startswith(("lightning", "pytorch_lightning"))
+
+    def scaling_on(self, device: torch.device) -> list[torch.Tensor | None]:
+        """The loss scale and the overflow flag, which a scaler sets for the length of a step."""
+        given = [getattr(self, name, None) for name in ("grad_scale", "found_inf")]
+        return [None if each is None else each.to(device).reshape(()) for each in given]
+
+
+def is_flattened_by_fsdp1(weight: torch.Tensor) -> bool:
+    """Such a weight is a plain tensor that holds one rank's part."""
+    return getattr(weight, "_fsdp_flattened", False) or getattr(weight, "_is_flat_param", False)
 
 
 def timeout_of(group: Any) -> timedelta:

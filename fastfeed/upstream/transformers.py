@@ -12,10 +12,13 @@ HUB_FUNCTIONS = "_kernel_funcs"  # of a layer
 HUB_REPOSITORY = "_kernel_repo"  # the `kernels` package leaves it beside the forward that it set
 
 TRAINER_METHODS = (
+    "_clip_grad_norm",
     "_get_dataloader",
     "_get_eval_sampler",
+    "_get_grad_norm",
     "_get_num_items_in_batch",
     "_get_train_sampler",
+    "_maybe_log_save_evaluate",
     "_prepare_inputs",
     "_set_signature_columns_if_needed",
     "_track_num_input_tokens",

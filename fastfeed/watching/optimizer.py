@@ -43,6 +43,11 @@ class OptimizerProbe:
                 f"{callers()[1]}: the optimizer is stepped twice on the same gradients. scaler.step(optimizer) steps "
                 "it already, and the second step applies an fp16 overflow that the scaler had skipped. Remove it."
             )
+        if id(optimizer) not in self._last_step and (dtype := _rounding_dtype(optimizer)):
+            self._found["lost_updates"] = (
+                f"torch's {type(optimizer).__name__} steps {str(dtype).removeprefix('torch.')} weights, so each update "
+                "that is small beside its weight is rounded away, and most are. Use fastfeed.AdamW, which keeps them."
+            )
         if self._fresh_scaler and not self._last_step and optimizer.state:
             self._found["new_scaler"] = (
                 "The GradScaler is new though training is not, so its scale starts again and steps are skipped. "
@@ -94,3 +99,15 @@ class OptimizerProbe:
                 "Size the schedule as optimizer steps an epoch times epochs."
             )
         return [Finding(*item) for item in found.items()]
+
+
+def _rounding_dtype(optimizer: torch.optim.Optimizer) -> torch.dtype | None:
+    """That of a 16-bit weight which one of torch's own algorithms steps. Other libraries' may keep a master copy."""
+    if not any(kind.__module__.startswith("torch.optim.") for kind in type(optimizer).__mro__ if _is_algorithm(kind)):
+        return None
+    weights = (weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None)
+    return next((weight.dtype for weight in weights if weight.itemsize == 2), None)
+
+
+def _is_algorithm(kind: type) -> bool:
+    return kind is not torch.optim.Optimizer and issubclass(kind, torch.optim.Optimizer)

@@ -43,7 +43,7 @@ class Report:
             f"The loop is {self.verdict}: {meaning}. A faster loader could gain at most {self.loader_gain:.2f}x.",
         ]
         if self.needs_graphs:
-            lines.append("The GPU waits for Python to launch its kernels. Try fuse(model, graphs=True).")
+            lines.append("The GPU waits for Python to launch its kernels. fuse(model) replays them as CUDA graphs.")
         if self.padding is not None:
             lines.append(f"Padding is {self.padding:.0%} of the tokens.")
         return "\n".join(lines + ([f"- {finding.text}" for finding in self.findings] or ["No fault was found."]))

@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -16,13 +17,27 @@ from fastfeed.backends.operands import (
     Branch,
     Corpus,
     Field,
+    Folded,
     LossOptions,
     Masker,
     Norm,
     Samples,
 )
+from fastfeed.backends.updates import Updates
 from fastfeed.feed.tokens.gather import PACKED, PAIR, UNPACKED
-from fastfeed.kernels import columns, dropout, gate, gather, mixing, norm, order, rotary, targets
+from fastfeed.kernels import (
+    adamw,
+    columns,
+    dropout,
+    gate,
+    gather,
+    mixing,
+    norm,
+    order,
+    rotary,
+    softmax_product,
+    targets,
+)
 from fastfeed.loss import linear, logits
 from fastfeed.models.ops.norm import WIDEST, WIDEST_WITH_BIASES
 from tests.gpusim.driver import TARGETS, access_widths, compiling_for, spilled_bytes
@@ -185,6 +200,21 @@ def adapter_dropouts(count=8192):
         dropout.run(meta(*shape, dtype=torch.bfloat16), branch, 3)
 
 
+def adamw_steps(count=2):
+    for moments, loss_scale in ((torch.float32, None), (torch.bfloat16, meta(dtype=torch.float32))):
+        given = Updates(torch.device("meta"), True, moments, loss_scale, loss_scale, [None] * count)
+        given.uploaded, given.chunks = meta(count * 17), 7 * count
+        adamw.step(given, adamw.norms(given) if loss_scale is None else None, 1.0)
+
+
+def folded_head(count=8192, vocab=50257, tiles=softmax_product.LARGE):
+    hidden, weight, out = (meta(*shape, dtype=torch.bfloat16) for shape in ((count, 768), (vocab, 768), (count, 50304)))
+    losses = meta(count, dtype=torch.float32)
+    with mock.patch.object(softmax_product, "_layout", lambda device: (tiles, 132)):
+        for outputs in ((out, losses), (None, None)):
+            softmax_product.run(Folded(hidden, weight, vocab, meta(count), -100, losses, None, *outputs))
+
+
 def merged_targets():
     for ids in (meta(16, 512), None):
         targets.merge(meta(16, 512), meta(16, 512), ids, -100, False)
@@ -206,9 +236,12 @@ def kernels_of(*calls, target=90):
 
 @pytest.mark.parametrize("target", [t if t == 90 else pytest.param(t, marks=pytest.mark.slow) for t in TARGETS])
 def test_every_kernel_compiles(target):
-    kernels = kernels_of(*GATHERS, *LOSSES, *LAYERS, merged_targets, target=target)
+    tiles = {90: softmax_product.LARGE, 100: softmax_product.LARGE, 120: softmax_product.SMALL}.get(target)
+    folded = [lambda: folded_head(tiles=tiles)] if tiles else []
+    kernels = kernels_of(*GATHERS, *LOSSES, *LAYERS, merged_targets, adamw_steps, *folded, target=target)
     assert all(kernel.asm["hsaco" if isinstance(target, str) else "cubin"] for kernel in kernels)
     modules = [importlib.import_module(f"fastfeed.kernels.{path.stem}") for path in (ROOT / "kernels").glob("*.py")]
+    modules = [each for each in modules if tiles or each is not softmax_product]
     launched = {name for m in modules for name, value in vars(m).items() if getattr(value, "do_not_specialize", None)}
     assert {kernel.name for kernel in kernels} == launched
     spills = {
@@ -217,7 +250,7 @@ def test_every_kernel_compiles(target):
     assert not any(spills.values()), spills
 
 
-@pytest.mark.parametrize("call", [*GATHERS, *LOSSES, merged_targets])
+@pytest.mark.parametrize("call", [*GATHERS, *LOSSES, merged_targets, adamw_steps, folded_head])
 def test_nothing_spills_on_an_h100(call):
     assert {spilled_bytes(kernel) for kernel in kernels_of(call)} == {0}
 
@@ -271,3 +304,8 @@ def test_feeds_of_any_row_length_share_a_few_compiles():
 
     names = [kernel.name for kernel in kernels_of(*(lambda length=length: feeds(length) for length in range(1, 257)))]
     assert (names.count("gather_tokens"), names.count("take_rows")) == (4, 1)  # rows of whole 128-bit loads, and others
+
+
+def test_no_number_of_tensors_rows_or_classes_compiles_the_optimizer_or_the_folded_loss_again():
+    calls = [lambda n=n: (adamw_steps(n), folded_head(n, 3 * n)) for n in (1, 16, 333)]
+    assert len(kernels_of(*calls)) == len(kernels_of(adamw_steps, folded_head))

@@ -25,7 +25,9 @@ def test_publishing_shows_a_loss_as_a_loss_and_no_gpu_figure_from_a_cpu(tmp_path
     (tmp_path / "a.json").write_text(json.dumps({"fastfeed": {"machine": machine, "results": results}}))
     lines = publish.publish([tmp_path / "a.json"], tmp_path)[0].read_text().splitlines()
     assert "| The loss, against eager | at least 1.15x the speed | 0.5x the speed | **missed** |" in lines
-    on_a_card = lines[lines.index("| Target on an H100 | Goal | Measured |  |") + 2 : lines.index("### Loss") - 1]
+    on_a_card = lines[
+        lines.index("| Target on an H100 or H200 | Goal | Measured |  |") + 2 : lines.index("### Loss") - 1
+    ]
     assert {line.split("|")[-2] for line in on_a_card} == {" unmeasured "}
     assert (tmp_path / "results-cpu.png").stat().st_size > 1000
     (tmp_path / "a.json").write_text(json.dumps({"machine": machine | {"rehearsal": True}, "results": results}))

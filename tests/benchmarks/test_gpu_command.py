@@ -89,7 +89,7 @@ def test_a_signal_ends_the_stage_too_and_the_report_says_so(tmp_path, name):
     time.sleep(1)
     process.send_signal(getattr(signal, name))
     assert b"Traceback" not in process.communicate()[1] and process.returncode == 128 + getattr(signal, name)
-    assert "| eager | interrupted |" in (tmp_path / "step.md").read_text()
+    assert "| usual | interrupted |" in (tmp_path / "step.md").read_text()
     with contextlib.suppress(psutil.NoSuchProcess):
         assert stages[0].status() == psutil.STATUS_ZOMBIE
 

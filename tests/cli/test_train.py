@@ -50,6 +50,7 @@ def test_the_triton_kernels_give_the_losses_of_the_cpu(train, tmp_path, gpu, mon
 def test_the_command_learns_with_every_kernel_and_no_fallback(command, tokenizer, tmp_path, gpu, monkeypatch, family):
     """Real text, in documents for which the rule picks variable-length attention."""
     from fastfeed.backends import fast_paths
+    from fastfeed.loss import folded
     from fastfeed.models.attention import varlen
 
     ran, run, attend = collections.Counter(), fast_paths.FastPath.run, varlen.attend
@@ -68,7 +69,7 @@ def test_the_command_learns_with_every_kernel_and_no_fallback(command, tokenizer
     if family == "GPT-2":
         model = tiny_gpt2(**ids, n_layer=1, n_positions=256, resid_pdrop=0.1)
     else:
-        model = tiny_llama(**ids, num_hidden_layers=1, hidden_size=32)
+        model = tiny_llama(**ids, num_hidden_layers=1, hidden_size=32).bfloat16()
     model.save_pretrained(tmp_path / "model")
     tokenizer.save_pretrained(tmp_path / "model")
     passages = textwrap.wrap(topics["specialnames"][:6000], 120)
@@ -91,8 +92,13 @@ def test_the_command_learns_with_every_kernel_and_no_fallback(command, tokenizer
 
     before, after = map(float, re.search(r"validation loss (\S+) -> (\S+);", out).groups())
     assert (status, err) == (0, "") and after < 0.85 * before
-    kernels = ["shuffle", "token gather", "targets", "cross-entropy", "norm", "norm's gradient", "activation"]
-    kernels += ["activation's gradient", *["rotary embedding"] * (family == "Llama")]
+    kernels = ["shuffle", "token gather", "targets", "gradient norm", "AdamW", "norm", "norm's gradient", "activation"]
+    kernels += [
+        "activation's gradient",
+        "rotary embedding" if family == "Llama" else "cross-entropy",
+    ]  # a probe in fp32
+    kernels += ["softmax product" if folded.suits(gpu) else "cross-entropy"]
+    assert "6 of 8 training steps replayed" in out
     assert set(+ran) == {"attention", *(f"{name} kernel" for name in kernels)}
 
 

@@ -1,7 +1,7 @@
 """Run GPU code with no GPU. docs/contributing.md says what each part proves, and what it cannot.
 
 driver    Triton's real launch path, compiling for any target
-ptx       that PTX, translated to C and run on the CPU (runtime.c)
+ptx       that PTX, translated to C and run on the CPU (runtime.c, hopper.c)
 streams   happens-before checking, for streams and the caching allocator
 tensors   CPU tensors that answer as CUDA tensors, and refuse what those refuse
 autocast  the ops that CUDA's autocast runs in fp32

@@ -1,6 +1,8 @@
 """A machine with two simulated cards: stand-ins for torch.cuda, over simulated tensors, streams and kernels."""
 
 import contextlib
+import ctypes
+import functools
 import inspect
 import itertools
 import time
@@ -9,11 +11,13 @@ from concurrent import futures
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import torch
 import torch._dynamo  # on import it looks for cards, and must not find these
 import torch.utils.checkpoint
 
 from fastfeed.backends import fast_paths, toolchain
+from fastfeed.backends.updates import ROW
 from tests.gpusim import autocast, graphs, ptx
 from tests.gpusim.driver import compiling_for
 from tests.gpusim.generators import Generator
@@ -22,9 +26,15 @@ from tests.gpusim.streams import Checker, Timeline
 from tests.gpusim.tensors import UNKNOWN, Tensors
 
 CARDS = 2
+POOLED_STREAMS = 32  # of each priority. torch hands out the same ones again and again
 
 with torch.device("meta"):  # its first use lists torch's factories for good, and must not find the stand-ins
     torch.empty(0)
+
+
+def table_of(launch):
+    table = launch.arguments[0][1]
+    return np.frombuffer(ctypes.string_at(table.data_ptr(), table.nbytes), ROW)
 
 
 class Stream(Timeline):
@@ -145,9 +155,14 @@ class Card:
         capture.note_launch(launch) if capture else self.run_kernel(launch)
 
     def run_kernel(self, launch):
-        moved = ptx.execute(launch, self._reverse)
+        moved = ptx.execute(launch, self._reverse, reachable=self.reachable(launch))
         reads, writes = [t for t, loaded, _ in moved if loaded], [t for t, _, stored in moved if stored]
         Card.ran(self, launch.kernel.name, (), {}, self._device, reads, writes)
+
+    def reachable(self, launch, rows=slice(None)):
+        if not launch.follows_addresses:
+            return []
+        return self.tensors.holding(table_of(launch)[rows].view("i8").tolist(), self._device)
 
     # Graphs
 
@@ -235,9 +250,13 @@ class Card:
         return submit
 
     def _stream_class(self):
+        @functools.cache
+        def in_turn(index, is_urgent):
+            self._streams += (made := [Stream(self, index) for _ in range(POOLED_STREAMS)])
+            return itertools.cycle(made)
+
         def new(cls, device=None, priority=0, **kwargs):
-            self._streams.append(Stream(self, self.index(device)))
-            return self._streams[-1]
+            return next(in_turn(self.index(device), priority < 0))
 
         return type("Stream", (), {"__new__": new})
 
@@ -280,6 +299,8 @@ class Card:
             "is_bf16_supported": lambda including_emulation=True: including_emulation or self.capability >= (8, 0),
             "mem_get_info": lambda device=None: (self.memory - self.allocated, self.memory),
             "memory_allocated": self._memory_allocated,
+            "max_memory_allocated": lambda device=None: self.peak,
+            "get_per_process_memory_fraction": lambda device=None: 1.0,
             "memory_reserved": lambda device=None: self.allocated,
             "Stream": self._stream_class(),
             "stream": self.on_stream,
@@ -309,6 +330,7 @@ class Card:
             *((torch, name, on_cpu(getattr(torch, name))) for name in autocast),
             (futures.ThreadPoolExecutor, "submit", self._submit(futures.ThreadPoolExecutor.submit)),
             (torch.utils.checkpoint, "_get_device_module", started(torch.utils.checkpoint._get_device_module)),
+            (torch.backends.cuda, "is_flash_attention_available", lambda: True),
             (torch.accelerator, "current_stream", self.current_stream),
             (torch.accelerator, "is_available", lambda: False),  # the optimizer would ask it about graph capture
         ]

@@ -16,6 +16,26 @@ TARGETS = list(SHARED_MEMORY)
 
 
 @dataclass(frozen=True)
+class TensorMap:
+    """In place of Triton's type, for a tensor that is passed as a descriptor."""
+
+    box: tuple
+    swizzle: int
+
+
+def _with_descriptors_expanded(arguments, metadata):
+    """As Triton's launcher passes them: a map, the shape and the strides."""
+    maps = iter(getattr(metadata, "tensordesc_meta", None) or ())
+    for kind, value in arguments:
+        if not str(kind).startswith("tensordesc"):
+            yield kind, value
+            continue
+        meta = next(maps)
+        yield TensorMap(tuple(meta["block_size"]), meta["swizzle"]), value.base
+        yield from [*(("i32", size) for size in value.shape), *(("i64", stride) for stride in value.strides)]
+
+
+@dataclass(frozen=True)
 class Launch:
     kernel: object  # a triton CompiledKernel
     grid: tuple
@@ -24,6 +44,11 @@ class Launch:
     @property
     def threads(self):
         return self.kernel.metadata.num_warps * 32
+
+    @property
+    def follows_addresses(self):
+        """Whether it finds tensors through a table, which is then its first argument."""
+        return "tt.int_to_ptr" in self.kernel.asm["ttir"]
 
 
 class Driver:
@@ -53,7 +78,7 @@ class Driver:
             arguments = [pair for pair in zip(source.signature.values(), values, strict=True) if pair[0] != "constexpr"]
             active = driver.active  # a kernel keeps its launcher after the driver that made it has gone
             active.launches.append(Launch(kernel, (x, y, z), []))  # without arguments, so that their memory is freed
-            active.on_launch(Launch(kernel, (x, y, z), arguments))
+            active.on_launch(Launch(kernel, (x, y, z), list(_with_descriptors_expanded(arguments, metadata))))
 
         return launch
 

@@ -47,6 +47,8 @@ class Capture:
 
     def note_op(self, func, args, kwargs, place):
         """Returns what the op would, with no values in it."""
+        if func.overloadpacket.__name__ in ("mm", "addmm", "bmm"):
+            self.pool.take_workspace()
         if written := written_by(func, args, kwargs):
             result, fresh = written[0] if func._schema.returns else None, []
         else:
@@ -162,6 +164,10 @@ class CUDAGraph:
             card.checker.access(card.current_stream(), "a replay", [], [self._pool.memory])
             for step in self._steps:
                 step(*start)
+
+    def __del__(self):
+        if self._steps is not None and (capture := self._card.capture) and capture.thread is threading.current_thread():
+            capture.is_invalid = True
 
     def pool(self):
         return self._handle

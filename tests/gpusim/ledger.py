@@ -1,6 +1,7 @@
 """A card that counts instead of computing, so that production sizes take seconds."""
 
 import contextlib
+import ctypes
 import itertools
 import math
 from dataclasses import dataclass
@@ -14,7 +15,8 @@ from fastfeed.backends import fast_paths
 from fastfeed.models.graphs import check
 from fastfeed.models.packing import verdict
 from tests.gpusim import flash, ptx
-from tests.gpusim.cuda import Card
+from tests.gpusim.cuda import Card, table_of
+from tests.gpusim.driver import TensorMap
 from tests.gpusim.tensors import blank, on_meta, tensors_in, written_by
 
 SMALL = 1 << 16  # values; ops on no more floats than this are computed, since code may branch on their results
@@ -52,6 +54,10 @@ class Counts:
 
 def size_of(tensor):
     return tensor.itemsize * math.prod(size for size, step in zip(tensor.shape, tensor.stride(), strict=True) if step)
+
+
+def _bytes(moved):
+    return sum(loaded + stored for _, loaded, stored in moved)
 
 
 def _flops(name, inputs):
@@ -169,14 +175,43 @@ class Ledger(Card):
 
         The feed's kernels run whole: later work depends on their ids.
         """
+        if any(isinstance(kind, TensorMap) for kind, _ in launch.arguments):
+            return self._count_product(launch)
+        if launch.follows_addresses and launch.grid[0] > 1:
+            return self._count_chunks(launch)
         on_floats = any(tensor.is_floating_point() for tensor in tensors_in([value for _, value in launch.arguments]))
         length = launch.grid[0]
 
         def moved(programs=None):
-            return sum(loaded + stored for _, loaded, stored in ptx.execute(launch, programs=programs))
+            return _bytes(ptx.execute(launch, programs=programs, reachable=self.reachable(launch)))
 
         def along(first):
             last = first + length - 1
             return (length - 1) * moved(range(first, first + 1)) + moved(range(last, last + 1))
 
-        self.counts.launch(sum(map(along, range(0, math.prod(launch.grid), length))) if on_floats else moved())
+        is_sampled = on_floats and math.prod(launch.grid) > 1
+        self.counts.launch(sum(map(along, range(0, math.prod(launch.grid), length))) if is_sampled else moved())
+
+    def _count_product(self, launch):
+        """As one of torch's, which moves each tensor once, unless it returns before it has read a tile."""
+        tensors = tensors_in([value for _, value in launch.arguments])
+        runs = ptx.reaches_a_tensor_copy(launch)
+        self.counts.launch(runs * sum(map(size_of, tensors)), runs * 2 * tensors[0].numel() * len(tensors[1]))
+
+    def _count_chunks(self, launch):
+        """For each kind of tensor in the table, its first program stands for all but its last."""
+        table = table_of(launch)
+        arguments = tensors_in([value for _, value in launch.arguments])
+        ends = [*table["first_chunk"][1:].tolist(), launch.grid[0]]
+        kinds, total = {}, sum(map(size_of, arguments))
+        for at, (row, end) in enumerate(zip(table, ends, strict=True)):
+            if (kind := (row["size"], row["rest"] != 0, row["has_bf16_gradient"])) not in kinds:
+                reachable = self.reachable(launch, slice(at, at + 1))
+                first, last = (
+                    _bytes(ptx.execute(launch, programs=range(each, each + 1), reachable=reachable)[len(arguments) :])
+                    for each in (int(row["first_chunk"]), end - 1)
+                )
+                kinds[kind] = (end - 1 - int(row["first_chunk"])) * first + last
+            total += kinds[kind]
+        ctypes.memset(arguments[-1].data_ptr(), 0, arguments[-1].nbytes)  # the norms of garbage would skip the step
+        self.counts.launch(total)

@@ -14,10 +14,11 @@ from tests.gpusim.ptx import Fault
 from tests.gpusim.streams import Memory
 
 POISON = 0xFF  # NaN in every float, and -1 in every signed integer
+WORKSPACE = 32 << 20  # bytes, on an H100 or H200
 empty = torch._C._VariableFunctions.empty  # `torch.empty` has a stand-in
 
 
-def _over(storage, dtype, offset, shape, strides):
+def over(storage, dtype, offset, shape, strides):
     with _disable_current_modes():
         return empty(0, dtype=dtype).set_(storage, offset, shape, strides)
 
@@ -27,6 +28,7 @@ class Pool:
         self.card, self.graphs, self.free = card, weakref.WeakSet(), []
         self.live = self.reserved = 0  # bytes. As elsewhere on this card, fragmentation is not counted
         self.capture = None
+        self.has_workspace = False
         self.is_recording = False  # in torch 2.11, a capture that fails leaves it so
         self.memory = Memory(None)  # to the race checker, all of it is one allocation
         self.blocks = {}  # of the storages that are alive
@@ -43,7 +45,14 @@ class Pool:
         self._reserve(max(self.live, self.reserved))
         self.card.poison(block)
         self.capture.note_poison(block)
-        return _over(storage, like.dtype, like.storage_offset(), like.shape, like.stride())
+        return over(storage, like.dtype, like.storage_offset(), like.shape, like.stride())
+
+    def take_workspace(self):
+        """cuBLAS takes one at the first product on a stream. In a capture, it comes from the pool."""
+        if not self.has_workspace:
+            self.has_workspace = True
+            self.live += WORKSPACE
+            self._reserve(max(self.live, self.reserved))
 
     def _release(self, key, size):
         self.free.append(block := self.blocks.pop(key))
@@ -58,6 +67,8 @@ class Pool:
     def empty_cache(self):
         if not self.graphs:
             self.free.clear()
+            self.live -= WORKSPACE * self.has_workspace
+            self.has_workspace = False
             self._reserve(self.live)
 
 
@@ -84,5 +95,5 @@ class Address(NamedTuple):
         storage = self.storage()
         if storage is None or storage.data_ptr() != self.pointer:
             raise Fault("a replayed graph uses memory that has been freed since its capture")
-        tensor = _over(storage, *self.layout)
+        tensor = over(storage, *self.layout)
         return tensor.conj() if self.is_conj else tensor

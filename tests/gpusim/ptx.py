@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from tests.gpusim.driver import TensorMap
 from tests.gpusim.translate import translate
 
 FAULTS = {-1: "illegal address", -2: "misaligned address", -3: "endless loop"}
@@ -22,8 +23,9 @@ class Fault(RuntimeError):
 @functools.cache
 def _build(ptx, shared_bytes):
     step, registers = translate(ptx)
+    parts = ["runtime.c", *["hopper.c"] * ("cp.async.bulk.tensor" in ptx)]
     source = f"#define REGISTERS {registers}\n#define SHARED_BYTES {shared_bytes}\n"
-    source += Path(__file__).with_name("runtime.c").read_text() + step
+    source += "".join(Path(__file__).with_name(name).read_text() for name in parts) + step
     with tempfile.TemporaryDirectory() as folder:
         library = f"{folder}/kernel{abs(hash(source))}.so"  # the loader tells libraries apart by name
         flags = ["-O0", "-w", "-fwrapv", "-ffp-contract=off", "-shared", "-fPIC"]
@@ -31,7 +33,14 @@ def _build(ptx, shared_bytes):
         return ctypes.CDLL(library)
 
 
+def _tensor_map(kind, tensor, is_null):
+    base = 0 if is_null else tensor.data_ptr()
+    return (ctypes.c_uint64 * 7)(base, *tensor.shape, tensor.stride(0) * tensor.itemsize, *kind.box, kind.swizzle)
+
+
 def _parameter(kind, value):
+    if isinstance(kind, TensorMap):
+        return ctypes.addressof(value)
     if isinstance(value, torch.Tensor):
         return value.data_ptr()
     if kind == "fp32":
@@ -48,13 +57,27 @@ def _span(tensor):
     return [low, low + (tensor.itemsize * (last + 1) if tensor.numel() else 0), 0, 0]
 
 
-def execute(launch, reverse=False, programs=None):
+def reaches_a_tensor_copy(launch):
+    """Whether its first program gets that far. It is stopped there, by descriptors that point nowhere."""
+    try:
+        execute(launch, programs=range(1), has_null_maps=True)
+    except Fault:
+        return True
+    return False
+
+
+def execute(launch, reverse=False, programs=None, reachable=(), has_null_maps=False):
     """Returns (tensor, bytes loaded, bytes stored) for each tensor. `reverse` turns programs and warps around.
 
-    `programs` is a range of them to run, counted along the grid's first axis first.
+    `programs` is a range of them to run, counted along the grid's first axis first. `reachable` are the tensors
+    that it may find through a table of addresses.
     """
-    tensors = [value for _, value in launch.arguments if isinstance(value, torch.Tensor)]
-    values = [_parameter(*argument) for argument in launch.arguments] + [0, 0]  # and Triton's two scratch pointers
+    tensors = [value for _, value in launch.arguments if isinstance(value, torch.Tensor)] + list(reachable)
+    arguments = [
+        (kind, _tensor_map(kind, value, has_null_maps) if isinstance(kind, TensorMap) else value)
+        for kind, value in launch.arguments
+    ]
+    values = [_parameter(*argument) for argument in arguments] + [0, 0]  # and Triton's two scratch pointers
     spans = (ctypes.c_uint64 * (4 * len(tensors)))(*(number for tensor in tensors for number in _span(tensor)))
     programs = programs or range(math.prod(launch.grid))
     status = _build(launch.kernel.asm["ptx"], launch.kernel.metadata.shared).run(

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import operator
 import weakref
+from bisect import bisect_left
 from traceback import walk_stack
 
 import torch
@@ -16,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tests.gpusim import flash, generators
+from tests.gpusim.pools import over
 from tests.gpusim.streams import Memory
 
 aten = torch.ops.aten
@@ -86,10 +88,19 @@ def wide_product(card, func, args, out_dtype, out):
     return result if out is None else out.copy_(result)
 
 
+def short_sum(addend, left, right, beta=1, alpha=1, out=None):
+    """`addmm` in 16 bits. On an H200, cuBLAS rounded the product before it added a matrix to it."""
+    with torch.autocast("cpu", enabled=False):
+        result = torch.addmm(addend, left, right, beta=0, alpha=alpha)
+        result = result.add_(addend, alpha=beta) if beta else result
+    return result if out is None else out.copy_(result)
+
+
 class Tensors(TorchDispatchMode):
     def __init__(self, card):
         super().__init__()
         self.card, self._places, self._memory, self._making = card, {}, {}, None
+        self._storages = weakref.WeakValueDictionary()
         self.leaves = WeakIdKeyDictionary()  # that take a gradient, with the stream that last used each
 
     def place_of(self, tensor):
@@ -103,12 +114,21 @@ class Tensors(TorchDispatchMode):
         keys = (tensor.untyped_storage()._cdata for tensor in tensors)
         return [self._memory[key] for key in keys if key in self._memory]
 
+    def holding(self, addresses, place):
+        """The bytes of each allocation there that holds one of these addresses."""
+        addresses = sorted(addresses)
+        storages = [storage for key, storage in self._storages.items() if self._places.get(key) == place]
+        spans = ((each, each.data_ptr(), each.data_ptr() + each.nbytes()) for each in storages)
+        found = [each for each, low, high in spans if bisect_left(addresses, low) < bisect_left(addresses, high)]
+        return [over(storage, torch.uint8, 0, (storage.nbytes(),), (1,)) for storage in found]
+
     def _place(self, tensor, place):
         storage = tensor.untyped_storage()
         pool = self.card.pool_of(storage)
         if storage._cdata not in self._places:
             weakref.finalize(storage, self._free, storage._cdata, None if pool else storage.nbytes()).atexit = False
         self._places[storage._cdata] = place
+        self._storages[storage._cdata] = storage
         if pool:
             self._memory[storage._cdata] = pool.memory
         elif place == PINNED:
@@ -174,6 +194,8 @@ class Tensors(TorchDispatchMode):
         def work():
             if on_card and name in ("mm", "addmm") and "dtype" in func._overloadname:
                 return wide_product(self.card, func, args[:-1], args[-1], kwargs.get("out"))
+            if on_card and name in ("addmm", "addmm_") and args[0].ndim == 2 and args[0].itemsize == 2:
+                return short_sum(*args, **kwargs | {"out": args[0]} if name == "addmm_" else kwargs)
             if on_card and name == "histc":  # only CUDA's takes integers
                 return func(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
             if on_card and func in flash.OPS:

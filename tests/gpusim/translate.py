@@ -7,7 +7,7 @@ INTEGER, INTEGER_TYPE = r"([bsu])(8|16|32|64)", r"[su](?:8|16|32|64)"
 OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "and": "&", "or": "|", "xor": "^"}
 COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 FUNCTIONS = {"max": "fmaxf", "min": "fminf", "fma": "fmaf", "ex2": "exp2f", "lg2": "log2f", "abs": "fabsf", "neg": "-"}
-FUNCTIONS |= {"rsqrt": "1 / sqrtf"}
+FUNCTIONS |= {"rsqrt": "1 / sqrtf", "sqrt": "sqrtf"}
 RULES = []
 
 
@@ -33,6 +33,8 @@ class Translator:
             return f"0x{operand[2:]}ull"
         if re.fullmatch(r"-?(0x[0-9a-fA-F]+|\d+)U?", operand):
             return f"{int(operand.rstrip('U'), 0) % 2**64}ull"
+        if parameter := re.fullmatch(r"\w+_param_(\d+)", operand):  # a tensor map, which stands for its own address
+            return f"parameters[{parameter[1]}]"
         if operand not in ("%tid.x", "global_smem"):
             raise UnknownInstruction(f"operand {operand}")
         return "tid" if operand == "%tid.x" else "0"
@@ -76,6 +78,7 @@ def translate(ptx):
     """Returns the C function step(), and the number of registers that it uses."""
     body = ptx[ptx.index("{", ptx.index(".reqntid")) + 1 : ptx.index("$L__func_end0:")]
     body = re.sub(r"//.*|^\s*\.(loc|reg|pragma)\b.*", "", body, flags=re.MULTILINE)
+    body = re.sub(r"\{\s*waitLoop:\s*(mbarrier[^;]*;)\s*@!complete bra(?:\.uni)? waitLoop;\s*\}", r"\1", body)
     c = Translator()
     texts = filter(None, map(operator.methodcaller("strip"), re.sub(r"(\$L\w+:)", r"\1;", body).split(";")))
     lines = [c.statement(text) for text in texts]
@@ -217,16 +220,21 @@ def _compare_floats(c, o, name, or_unordered):
 # Arithmetic. The approximate instructions are computed exactly.
 
 
-@rule(r"(add|sub|mul|div|max|min|fma|ex2|lg2|abs|neg|rsqrt)(?:\.rn|\.full|\.approx)?(\.ftz)?\.f32")
+@rule(r"(add|sub|mul|div|max|min|fma|ex2|lg2|abs|neg|r?sqrt)(?:\.rn|\.full|\.approx)?(\.ftz)?\.f32")
 def _float(c, o, name, ftz):
     flush = "flush" if ftz else ""
     values = [f"{flush}({c.real(operand)})" for operand in o[1:]]
     return c.assign(o[0], f"to_f32({flush}({_arithmetic(name, values)}))")
 
 
-@rule(r"cvt\.rni\.f32\.f32")
-def _nearest_whole(c, o):
-    return c.assign(o[0], f"to_f32(rintf({c.real(o[1])}))")
+@rule(r"cvt\.r([np])i(?:\.ftz)?\.f32\.f32")
+def _whole(c, o, way):
+    return c.assign(o[0], f"to_f32({'rintf' if way == 'n' else 'ceilf'}({c.real(o[1])}))")
+
+
+@rule(r"cvt\.rzi\.u32\.f32")
+def _float_to_integer(c, o):
+    return c.assign(o[0], f"fminf(fmaxf({c.real(o[1])}, 0), 0xffffff00)", 32)
 
 
 def _arithmetic(name, values):
@@ -289,3 +297,51 @@ def _bit_field(c, o, sign, bits):
 @rule(r"prmt\.b32")
 def _permute(c, o):
     return c.assign(o[0], f"permute_bytes({', '.join(map(c.value, o[1:]))})")
+
+
+# Hopper's asynchronous instructions, which hopper.c runs
+
+
+@rule(r"wgmma\.(?:fence|commit_group|wait_group)\.sync\.aligned|fence\.proxy\.async.*|mbarrier\.inval\..*")
+@rule(r"cp\.async\.bulk\.(?:commit_group|wait_group(?:\.read)?)")
+def _ordering(c, o):
+    return ""
+
+
+@rule(r"cvta\.param\.u64")
+def _generic_address(c, o):
+    return c.assign(o[0], c.value(o[1]))
+
+
+@rule(r"elect\.sync")
+def _elect(c, o):
+    return c.assign(o[0].split("|")[1], "tid % 32 == 0")
+
+
+@rule(r"mbarrier\.(init|arrive\.expect_tx|try_wait\.parity)\.shared(?:::cta)?\.b64")
+def _memory_barrier(c, o, kind):
+    address, value = c.address(o[-2]), c.value(o[-1])
+    return {
+        "init": f"*barrier_at({address}) = (Barrier){{0, {value}, {value}, 0}};",
+        "arrive.expect_tx": f"barrier_update({address}, 1, {value});",
+        "try_wait.parity": f"if (barrier_at({address})->phase == ({value} & 1)) return ENDLESS;",
+    }[kind]
+
+
+@rule(
+    r"cp\.async\.bulk\.tensor\.2d\.(shared::\w+\.global\.mbarrier::complete_tx::bytes|global\.shared::cta\.bulk_group)"
+)
+def _tensor_copy(c, o, way):
+    store = way.startswith("global")
+    tensor_map, x, y = map(c.value, re.findall(r"[^][{},\s]+", o[not store]))
+    copy = f"int bytes = copy_box((TensorMap *){tensor_map}, {x}, {y}, {c.address(o[store])}, {int(store)});"
+    return f"{copy} if (bytes < 0) return bytes;" + ("" if store else f"barrier_update({c.address(o[2])}, 0, -bytes);")
+
+
+@rule(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k16\.f32\.bf16\.bf16")
+def _warpgroup_product(c, o, columns):
+    if o[4:] != ["1", "1", "0", "0"] or o[1].startswith("{"):
+        raise UnknownInstruction(f"a product that negates, transposes or reads registers: {o[1:]}")
+    sums = ", ".join(register[2:-1] for register in c.vector(o[0]))
+    call = f"multiply(tid, r, sums, {columns}, {', '.join(map(c.value, o[1:4]))})"
+    return f"static const int sums[] = {{{sums}}}; int fault = {call}; if (fault) return fault;"

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from fastfeed import FastFeed, as_columns, fuse, hints, masked
-from fastfeed.loss import plan, sweep
+from fastfeed.loss import folded, plan, sweep
 from tests.support import census, toys
 from tests.support.loss_checks import TOLERANCE, check, differentiate, fused, problem
 from tests.support.oracles import IGNORE, bert_tokenizer, error, no_waits, tiny_gpt2
@@ -43,7 +43,8 @@ def test_a_head_that_is_not_copied_matches_float64(device, large_heads, dtype, v
     check(functools.partial(fused, memory_budget=budget), inputs, device, TOLERANCE[dtype])
 
 
-def test_logits_far_from_zero_keep_their_bits_without_a_copy(device, large_heads):
+def test_logits_far_from_zero_keep_their_bits_without_a_copy(device, large_heads, monkeypatch):
+    monkeypatch.setattr(folded, "OLDEST_GPU", (99, 0))
     inputs = problem(9, 150, 64)
     inputs = inputs | {"hidden": (inputs["hidden"] + 1).bfloat16(), "weight": (inputs["weight"] / 2 - 1.5).bfloat16()}
     assert (inputs["hidden"] @ inputs["weight"].T).mean() < -80

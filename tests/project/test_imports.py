@@ -20,7 +20,7 @@ FLOORS = [
         "progress",
         "upstream",
     },
-    {"source", "loss"},
+    {"source", "loss", "optim"},
     {"feed", "models"},
     {"integrations", "watching"},
     {"cli", "__init__", "__main__"},

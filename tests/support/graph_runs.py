@@ -69,11 +69,11 @@ def held(model):
     return sum(map(int, re.findall(r"fastfeed graphs: (\d+) held", repr(model))))
 
 
-def same_as_eager(start, device, loop, tolerance=1e-4):
+def same_as_eager(start, device, loop, tolerance=1e-4, graphs=True):
     """`loop(model)` returns tensors. Both runs also have to leave the same random state."""
     results, draws = [], []
-    for graphs in (False, True):
-        model = fuse(copy.deepcopy(start).to(device), graphs=graphs).train()
+    for choice in (False, graphs):
+        model = fuse(copy.deepcopy(start).to(device), graphs=choice).train()
         torch.manual_seed(1)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")

@@ -27,7 +27,7 @@ class Launches(NamedTuple):
             return "CUDA graphs work here, but this host is predicted to keep the GPU busy without them."
         return (
             f"A small model such as SmolLM2-135M is predicted to be bound by this host below {self.host_bound_below:,} "
-            "tokens a batch.\n  CUDA graphs work here, and cure that: fuse(model, graphs=True), or train --graphs."
+            "tokens a batch.\n  CUDA graphs work here, so a fused model replays them, which cures that."
         )
 
 
@@ -43,7 +43,9 @@ def _measure(device: torch.device) -> Launches:
     from transformers import LlamaConfig, LlamaModel
 
     sizes = {"vocab_size": 16, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
-    model: Any = fuse(LlamaModel(LlamaConfig(num_hidden_layers=LAYERS, use_cache=False, **sizes)).to(device))
+    model: Any = fuse(
+        LlamaModel(LlamaConfig(num_hidden_layers=LAYERS, use_cache=False, **sizes)).to(device), graphs=False
+    )
     ids = torch.zeros((1, 16), dtype=torch.int64, device=device)
 
     def step() -> None:

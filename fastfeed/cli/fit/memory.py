@@ -10,7 +10,8 @@ from fastfeed.cli.fit.sizes import Sizes
 from fastfeed.cli.train.settings import Settings
 from fastfeed.loss.plan import CARD_SHARE, Sweep, Wanted, plan_for
 
-FP32 = 4  # bytes. Trained weights, their gradients and AdamW's two moments are all in fp32
+FP32 = 4  # bytes
+REST = 2  # bytes of a trained bf16 weight that the optimizer holds
 SCALE_BITS = 0.127  # for each quantized weight: 8 bits for a block of 64, and 32 for 256 such blocks
 WITHOUT_KERNELS = 1.5  # times the activations, where torch's own ops keep what the fused kernels compute again
 
@@ -31,11 +32,14 @@ def need_of(sizes: Sizes, settings: Settings, machine: Machine) -> Need:
     """A step's memory peaks at one of three moments: in the loss, or as backward begins, or as it ends."""
     tokens = settings.batch_size * settings.seq_len
     trained = settings.lora * sizes.adapter_weights if settings.lora else sizes.parameters
-    table = 0 if settings.lora else FP32 * sizes.vocab * sizes.hidden  # the gradient of the embedding, or of the head
+    gradient_bytes = FP32 if settings.lora or settings.accumulate > 1 else _weight_bytes(settings, machine)
+    table = (
+        0 if settings.lora else gradient_bytes * sizes.vocab * sizes.hidden
+    )  # the gradient of the embedding, or of the head
 
     weights = _weights(sizes, settings, machine, trained)
-    gradients = FP32 * trained
-    optimizer = 2 * gradients
+    gradients = gradient_bytes * trained
+    optimizer = (2 * FP32 + REST * settings.bf16_weights) * trained
     buckets = gradients if machine.ranks > 1 else 0  # DDP's copy
     earlier = gradients if settings.accumulate > 1 else 0  # from the step's other batches
     tied = table if sizes.is_tied else 0  # a tied weight gets two gradients, which are then added
@@ -51,7 +55,8 @@ def need_of(sizes: Sizes, settings: Settings, machine: Machine) -> Need:
     activations = kept + casts + working
     loss = _loss(sizes, settings, machine, tokens)
 
-    if settings.graphs:  # a graph keeps its activations and the layers' gradients to itself, all the time
+    # A graph keeps its activations and the layers' gradients to itself. Unasked, it takes only what is spare.
+    if settings.graphs:
         graphed = gradients - (2 * table - tied)
         step = activations + graphed + max(earlier + loss, gradients + 2 * tied)
     else:
@@ -122,7 +127,7 @@ def _loss(sizes: Sizes, settings: Settings, machine: Machine, tokens: int) -> in
         sweep = Sweep(
             hidden, head, None, hidden[:, 0], Weights(), wanted, machine.precision, budget, None, LossOptions()
         )
-        return plan_for(sweep)[1:]
+        return plan_for(sweep)[1:5]
 
     chunk, width, copies_head, defers = plan_within(None)
     share = max(machine.free // CARD_SHARE, width * each)

@@ -12,8 +12,8 @@ import torch
 from fastfeed.cli.train.settings import History, Settings
 from fastfeed.source.revisions import CURRENT_RULES, FIRST_RULES
 
-SETTINGS_VERSION = 5
-CHECKPOINT_VERSION = 2
+SETTINGS_VERSION = 6
+CHECKPOINT_VERSION = 3
 # The settings that each version added, as a run that began before it has them
 ADDED_SETTINGS: dict[int, dict[str, Any]] = {
     2: {"rules": FIRST_RULES, "most_held_out": None},
@@ -28,6 +28,7 @@ ADDED_SETTINGS: dict[int, dict[str, Any]] = {
         "first_precision": None,
     },
     5: {"system": None, "fields": [], "overflow": None, "reasoning": None},
+    6: {"bf16_weights": False},
 }
 PARTS = ("model", "optimizer", "scaler", "feed")
 LEAST = {
@@ -72,6 +73,8 @@ def read_settings(path: Path) -> Settings:
         values = {}
     for later in range(version + 1, SETTINGS_VERSION + 1):
         values = ADDED_SETTINGS[later] | values
+    if version < 6 and values.get("graphs") is False:  # which was the default, and no choice
+        values["graphs"] = None
     _check_settings(values)
     if values["rules"] > CURRENT_RULES:
         raise ValueError(f"{path} reads its data by rules {values['rules']}, which are newer; upgrade fastfeed")

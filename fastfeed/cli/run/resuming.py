@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from transformers import AutoModelForCausalLM
 
 from fastfeed import pretrained
@@ -17,6 +18,7 @@ from fastfeed.cli.run.formats import Checkpoint
 from fastfeed.cli.train import lora
 from fastfeed.cli.train.settings import History
 from fastfeed.feed.state import OtherData
+from fastfeed.optim.with_torch import joined
 from fastfeed.source.values.flat import Tokens, chunks
 
 ACROSS_PRECISIONS = 2e-2  # how far rounding a frozen model to 16 bits can move its loss, relatively
@@ -66,6 +68,7 @@ def restore(folder: RunFolder, parts: dict[str, Any], validate: Callable[[], flo
     for name in ("model", "optimizer", "scaler"):
         if checkpoint.states[name]:  # a run that began without fp16 has no scaler state
             _load(folder, parts[name], checkpoint.states[name])
+    _take_rests(parts["optimizer"], checkpoint.states["optimizer"])
     loss = validate()
     if not math.isfinite(loss):
         raise ValueError(f"the model in {folder.path / CHECKPOINT} gives a loss of {loss}; {folder.recovery}")
@@ -76,6 +79,14 @@ def restore(folder: RunFolder, parts: dict[str, Any], validate: Callable[[], flo
     else:
         folder.write_settings()
     return history
+
+
+def _take_rests(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    """A run that held its weights in bf16 goes on in fp32 where there is no bf16, with the bits that they lacked."""
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    for at, state in saved["state"].items():
+        if "rest" in state and weights[at].dtype == torch.float32:
+            weights[at].data = joined(weights[at].detach().bfloat16(), state["rest"].to(weights[at].device))
 
 
 def restore_feed(folder: RunFolder, feed: Any, checkpoint: Checkpoint) -> None:

@@ -34,6 +34,12 @@ class Ranks:
             dist.all_reduce(tensor)
         return tensor
 
+    def average(self, gradients: list[torch.Tensor]) -> None:
+        """In place. DDP cannot, for gradients in another dtype than their weights."""
+        if self.world_size > 1:
+            for work in [dist.all_reduce(each.div_(self.world_size), async_op=True) for each in gradients]:
+                work.wait()
+
     def any(self, flag: bool) -> bool:
         """Reduced on the CPU, so it does not synchronize with the GPU. It is a barrier too."""
         if self.world_size == 1:

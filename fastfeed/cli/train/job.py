@@ -90,6 +90,10 @@ def prepare(given: dict[str, Any], device: torch.device, folder: RunFolder, rank
         settings = replace(settings, first_precision=str(precision_for(device)))
     elif not settings.first_precision and saved["most_held_out"] == HELD_OUT_TOKENS_ELSEWHERE:
         settings = replace(settings, first_precision=str(torch.float32))  # it did not begin on CUDA
+    began_in_bf16 = settings.bf16_weights if folder.has_checkpoint else config.dtype == torch.bfloat16
+    holds_bf16 = began_in_bf16 and not settings.lora and machine.precision == torch.bfloat16
+    is_only_planned = machine.device.type != device.type and not given["dry_run"]  # --memory on a CPU
+    settings = replace(settings, bf16_weights=holds_bf16 and not is_only_planned)
     keeps_old_rule = settings.checkpointing is None
     if keeps_old_rule:  # batches of chats with over twice the usual tokens
         is_large = settings.batch_size * settings.seq_len > 2 * math.prod(data.default_batch_shape(device))

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +9,7 @@ from functools import partial
 import torch
 from transformers import PreTrainedModel
 
-from fastfeed import FastFeed
+from fastfeed import AdamW, FastFeed
 from fastfeed.backends.devices import precision_for
 from fastfeed.cli.run import resuming
 from fastfeed.cli.run.folder import RunFolder
@@ -22,13 +21,11 @@ from fastfeed.cli.train.report import Display
 from fastfeed.cli.train.settings import History, Settings
 from fastfeed.cli.train.validation import mean_loss, validate
 from fastfeed.feed.permutation import hash_key
-from fastfeed.models import inside_peft, is_fused
-from fastfeed.watching.pace import is_host_bound
 
 WARM_UP = 0.05  # of the run
 FINAL_RATE = 0.1  # of the peak
 LOG_EVERY = 10  # steps; reading the loss is the only synchronization with the GPU
-WARM_STEPS = 3  # that compile kernels, and so say nothing of the pace
+MAX_GRAD_NORM = 1.0
 ROUNDING = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 2e-3}  # of a validation loss, relatively
 
 
@@ -76,7 +73,7 @@ def train(
     autocast = torch.autocast(device.type, precision, enabled=precision != torch.float32)
     scaler = torch.amp.GradScaler(device.type, enabled=precision == torch.float16)  # one, for the whole run
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW([p for p in trained if p.ndim > 1], fused=True)
+    optimizer = AdamW([p for p in trained if p.ndim > 1], max_grad_norm=MAX_GRAD_NORM)
     optimizer.add_param_group({"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0})
     parts = {
         "model": Adapters(model) if settings.lora else model,
@@ -112,11 +109,14 @@ def train(
     display.start(history, steps)
     if not first_step:
         record("loss/validation", history.validation[0][1], 0)
+    widens = (
+        settings.bf16_weights and settings.accumulate > 1
+    )  # a sum in bf16 would drop the later batches' small parts
+    for parameter in trained if widens else ():
+        parameter.grad_dtype = torch.float32
     wrapped = ranks.wrap(model.train())
     forward = torch.compile(wrapped) if settings.compile else wrapped
-    may_gain = device.type == "cuda" and is_fused(inside_peft(model)) and not (settings.graphs or settings.compile)
     while history.step < steps:
-        began = time.perf_counter()
         if history.out_of_patience(settings.patience) or ranks.any(display.interrupted):
             break
         torch.manual_seed(hash_key("dropout", settings.seed, history.step, ranks.rank))  # a resumed run draws the same
@@ -129,15 +129,15 @@ def train(
         # Every batch divides by the whole step's targets, since a mean of means is another loss. DDP then averages.
         items = ranks.sum(targets.clone()).clamp(min=1) / ranks.world_size
         for batch in batches:
-            with ranks.syncing(wrapped, now=batch is batches[-1]):
+            with ranks.syncing(wrapped, now=batch is batches[-1] and not widens):
                 with autocast:
                     loss = batch_loss(model, forward, batch, items)
                 scaler.scale(loss).backward()
             totals[0] += loss.detach() * items
             totals[2] += count_served(batch)
         totals[1] += targets
-        scaler.unscale_(optimizer)
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        if widens:
+            ranks.average([parameter.grad for parameter in trained if parameter.grad is not None])
         scaler.step(optimizer)  # this steps the optimizer; do not step it again
         scaler.update()
         optimizer.zero_grad()
@@ -146,12 +146,7 @@ def train(
 
         validating = history.step % settings.steps_between_validations(steps) == 0 or history.step == steps
         if validating or history.step % LOG_EVERY == 0:
-            launched = time.perf_counter()
             loss_sum, counted, served = ranks.sum(totals).tolist()
-            is_warm = first_step + WARM_STEPS < history.step < steps
-            if may_gain and is_warm and is_host_bound(launched - began, time.perf_counter() - launched):
-                display.say("the GPU is waiting for Python to launch each step; --graphs should make it faster")
-                may_gain = False
             totals.zero_()
             divergence.check_finite("the loss", loss_sum, folder)
             history.training.append((history.step, loss_sum / max(counted, 1)))

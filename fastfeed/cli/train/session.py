@@ -122,7 +122,7 @@ def _conclude(job: Job, model: PreTrainedModel, outcome: loop.Outcome, display: 
     if job.ranks.rank:
         return 0
 
-    for graphs in graphs_in(model):
+    for graphs in graphs_in(model) if job.device.type == "cuda" else ():
         display.say(f"CUDA graphs: {graphs.describe()}")
     if not summary.tell(outcome, folder, display):
         return INTERRUPTED

@@ -35,7 +35,7 @@ class Settings:
     plain: bool = False  # whether to read as plain text whatever can be read so
     began: str | None = None  # the date, which some chat templates print
     holds_out_end: bool = False  # as runs did before there was `split`
-    graphs: bool = False
+    graphs: bool | None = None  # as for `fuse`
     four_bit: bool = False
     checkpointing: bool | None = False  # None for a run that began before the option, and keeps the rule of its time
     tensorboard: bool = False
@@ -46,6 +46,7 @@ class Settings:
     fields: list[str] = field(default_factory=list)  # each as ROLE=NAME
     overflow: str | None = None
     reasoning: bool | None = None  # whether the answers reason first; None without chats, and for older runs
+    bf16_weights: bool = False  # whether the trained weights are in bf16, with the rest of their bits in the optimizer
 
     @property
     def columns_by_role(self) -> dict[str, str]:
@@ -67,8 +68,8 @@ class Settings:
         return self.steps
 
     def weights_dtype(self, precision: torch.dtype) -> torch.dtype:
-        """Of the model's own weights. Only frozen ones can do without fp32."""
-        is_narrow = self.lora and (precision != torch.float16 or self.fp16_base)
+        """Of the model's own weights. A checkpoint in fp32 stays so: GPT-2's head does not survive rounding."""
+        is_narrow = (precision != torch.float16 or self.fp16_base) if self.lora else self.bf16_weights
         return precision if is_narrow else torch.float32
 
     def steps_between_validations(self, total_steps: int) -> int:

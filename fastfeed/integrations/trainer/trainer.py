@@ -11,7 +11,7 @@ import transformers
 
 from fastfeed.feed import Feed, StreamFeed
 from fastfeed.integrations.accelerate import Loader
-from fastfeed.integrations.trainer import batches, collators, handover, packing, resume, settings, streams
+from fastfeed.integrations.trainer import batches, collators, handover, optimizer, packing, resume, settings, streams
 from fastfeed.integrations.trainer.eval_loss import MeanOverTargets
 from fastfeed.models import inside_peft, is_fused
 from fastfeed.models.head import counts
@@ -44,6 +44,7 @@ class Trainer(transformers.Trainer):
     gather_function: Any
     _evaluating: Any = None  # the loader of the evaluation in progress
     _mean: MeanOverTargets | None = None
+    _adamw: Any = None  # the optimizer, if it is fastfeed's in place of the default
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         held_out = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
@@ -229,6 +230,36 @@ class Trainer(transformers.Trainer):
                 mask &= inputs["input_ids"] != pad_id  # rows that came padded
             inputs = inputs | {"attention_mask": mask}
         super()._track_num_input_tokens(inputs)
+
+    # The optimizer
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        chosen = None if self._overrides("get_optimizer_cls_and_kwargs") else optimizer.in_place_of_default(self)
+        if chosen is None:
+            return super().create_optimizer(*args, **kwargs)
+        with _replaced(self, "optimizer_cls_and_kwargs", chosen):
+            self._adamw = super().create_optimizer(*args, **kwargs)
+        return self._adamw
+
+    def _clips_in_step(self) -> bool:
+        """It also tells the optimizer."""
+        in_use = getattr(self.optimizer, "optimizer", self.optimizer)  # inside accelerate's wrapper
+        if in_use is not self._adamw or self._adamw is None:
+            return False
+        in_step = not (self._overrides("_clip_grad_norm", "_get_grad_norm") or optimizer.has_gradient_callback(self))
+        self._adamw.max_grad_norm = self.args.max_grad_norm if in_step and self.args.max_grad_norm > 0 else None
+        return in_step
+
+    def _clip_grad_norm(self, model: Any) -> Any:
+        return None if self._clips_in_step() else super()._clip_grad_norm(model)
+
+    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
+        return None if self._clips_in_step() else super()._get_grad_norm(model, grad_norm)
+
+    def _maybe_log_save_evaluate(self, loss: Any, grad_norm: Any, *args: Any, **kwargs: Any) -> Any:
+        if grad_norm is None and self._adamw is not None:
+            grad_norm = self._adamw.grad_norm
+        return super()._maybe_log_save_evaluate(loss, grad_norm, *args, **kwargs)
 
     # Evaluation
 

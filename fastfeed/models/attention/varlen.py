@@ -99,7 +99,10 @@ def flash_arguments(positions: torch.Tensor) -> dict[str, Any]:
 
 
 def suits(device: torch.device) -> bool:
-    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= OLDEST_CARD
+    """torch's builds for Windows have no flash attention, though they report it as enabled."""
+    if device.type != "cuda" or torch.version.hip or not torch.backends.cuda.is_flash_attention_available():
+        return False
+    return torch.cuda.get_device_capability(device) >= OLDEST_CARD
 
 
 def has_flash(dtype: torch.dtype, device: torch.device) -> bool:

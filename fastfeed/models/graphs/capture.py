@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -22,6 +23,8 @@ class Graph:
     def __init__(self, program: Program, operands: Sequence[torch.Tensor], is_random: bool, pool: Any) -> None:
         self.program = program
         self._is_random = is_random
+        torch.cuda.empty_cache()  # or the pool would come on top of an eager run's memory
+        reserved, allocated = _memory(program.device)
         given = leaves(operands)
         self._operands = [each.detach() for each in given]  # they keep the captured addresses from being freed
         self._weights = list(program.model.parameters())
@@ -38,6 +41,9 @@ class Graph:
             if is_random:  # torch hands the generator's state only to a graph that advances it
                 torch.rand(1, device=program.device)
         torch.cuda.synchronize(program.device)
+        now_reserved, now_allocated = _memory(program.device)
+        self.reserved_bytes = now_reserved - reserved
+        self.allocated_bytes = now_allocated - allocated  # the operands, the output and the gradients
 
     def has_weights_in_place(self) -> bool:
         return self._addresses == _addresses(self._weights)
@@ -67,6 +73,10 @@ def drawing_from(state: torch.Tensor | None, device: torch.device) -> Iterator[N
         yield
 
 
+def _memory(device: torch.device) -> tuple[int, int]:
+    return torch.cuda.memory_reserved(device), torch.cuda.memory_allocated(device)
+
+
 def _addresses(tensors: Sequence[torch.Tensor]) -> list[int]:
     return list(map(torch.Tensor.data_ptr, tensors))
 
@@ -75,7 +85,10 @@ def _addresses(tensors: Sequence[torch.Tensor]) -> list[int]:
 def _recording(handle: Any, stream: torch.cuda.Stream) -> Iterator[torch.cuda.CUDAGraph]:
     """`torch.cuda.graph` would leave its stream current after a failure."""
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(stream):
+    with torch.cuda.stream(stream), contextlib.ExitStack() as undo:
+        if gc.isenabled():  # collecting a dropped model would destroy its graphs, which spoils this capture
+            gc.disable()
+            undo.callback(gc.enable)
         graph.capture_begin(handle, capture_error_mode="thread_local")  # loaders and NCCL go on in their threads
         try:
             yield graph

@@ -5,20 +5,20 @@ wrong here, the user's step is untouched.
 """
 
 import contextlib
-import pickle
-import random
+import functools
 import threading
+import time
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
 from fastfeed.backends.fast_paths import SYNC_WARNING, checking
 from fastfeed.models.graphs.capture import Graph, drawing_from
 from fastfeed.models.graphs.gradients import Gradients
-from fastfeed.models.graphs.obstacles import NotReplayable
+from fastfeed.models.graphs.obstacles import DRAWS_ON_THE_HOST, NotReplayable
 from fastfeed.models.graphs.pool import Pool
 from fastfeed.models.graphs.program import Program, leaves
 
@@ -28,6 +28,10 @@ TOLERANCE = 3e-3  # which allows for TF32
 NOISE_FLOOR = 0.1  # of the mean norm. A gradient that is 0 in theory, as that of the keys' bias, is all rounding
 PIECE = 1 << 22  # values that are compared at once, so that an embedding takes no memory of its own size
 UPSTREAM_SCALE = 1e-2  # so that fp16 neither overflows nor underflows
+BUSY_SHARE = (
+    0.5  # of the time that the host takes to launch a backward. A GPU that ends later than that bounds the step
+)
+LEAST_LAG = 0.02  # seconds. Another process on the GPU can cause less
 
 
 class Reference(NamedTuple):
@@ -35,19 +39,18 @@ class Reference(NamedTuple):
     upstream: torch.Tensor
     gradients: Gradients
     is_random: bool
+    keeps_gpu_busy: bool
 
 
-def checked_graph(program: Program, kwargs: dict[str, Any], pool: Pool) -> tuple[Graph, int]:
-    """The graph, and the bytes by which the pool has grown."""
+def checked_graph(program: Program, kwargs: dict[str, Any], pool: Pool, only_if_faster: bool) -> Graph:
     device = program.device
     state = torch.cuda.get_rng_state(device)
     with checking(device), torch.cuda.device(device), torch.autocast(device.type, enabled=False):
         with drawing_from(state, device):
             eager = _reference(program, kwargs)
-        torch.cuda.empty_cache()  # or the pool would come on top of the eager run's memory
-        reserved = torch.cuda.memory_reserved(device)
+        if only_if_faster and eager.keeps_gpu_busy:  # a graph would only take memory, and delay DDP's all-reduce
+            raise NotReplayable("the GPU is busy without them")
         graph = Graph(program, program.operands(kwargs), eager.is_random, pool)
-        size = torch.cuda.memory_reserved(device) - reserved
 
         is_short = program.autocasts or any(weight.itemsize == 2 for weight in program.model.parameters())
         tolerance = TOLERANCE_IN_16_BITS if is_short else TOLERANCE
@@ -56,7 +59,7 @@ def checked_graph(program: Program, kwargs: dict[str, Any], pool: Pool) -> tuple
             gradients = graph.backward(eager.upstream, random_state)
             if not (agree([hidden], [eager.hidden], tolerance) and agree(gradients, eager.gradients, tolerance)):
                 raise NotReplayable("the first replay gave other results than an eager run")
-    return graph, size
+    return graph
 
 
 def _reference(program: Program, kwargs: dict[str, Any]) -> Reference:
@@ -65,13 +68,18 @@ def _reference(program: Program, kwargs: dict[str, Any]) -> Reference:
     operands = leaves(program.operands(kwargs))
     buffers = [buffer.clone() for buffer in program.model.buffers()]
     state = torch.cuda.get_rng_state(device)
-    with refusing_host_randomness(), refusing_waits():
-        hidden = program(operands, buffers).hidden
+    with refusing_waits():
+        with refusing_host_randomness():
+            hidden = program(operands, buffers).hidden
         is_random = not torch.equal(state, torch.cuda.get_rng_state(device))
         if not hidden.requires_grad:
             raise NotReplayable("nothing in the backbone is trained")
         upstream = torch.randn_like(hidden) * UPSTREAM_SCALE
+        began = time.perf_counter()
         hidden.backward(upstream)
+        launched = time.perf_counter()
+    torch.cuda.synchronize(device)
+    is_busy = time.perf_counter() - launched > max(BUSY_SHARE * (launched - began), LEAST_LAG)
     if not agree(buffers, list(program.model.buffers()), 0):
         raise NotReplayable("a layer changes its buffers, as batch normalization does")
 
@@ -79,7 +87,7 @@ def _reference(program: Program, kwargs: dict[str, Any]) -> Reference:
     gradients = [each.grad for each in operands]
     used = [at for at, gradient in enumerate(gradients) if at < inputs or gradient is not None]
     program.weights = [program.weights[at - inputs] for at in used[inputs:]]
-    return Reference(hidden.detach(), upstream, [gradients[at] for at in used], is_random)
+    return Reference(hidden.detach(), upstream, [gradients[at] for at in used], is_random, is_busy)
 
 
 def agree(actual: Sequence[torch.Tensor | None], expected: Sequence[torch.Tensor | None], tolerance: float) -> bool:
@@ -105,21 +113,23 @@ def _error_and_size(ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
     return torch.stack([(ours - theirs).masked_fill_(is_same, 0).norm(), theirs.nan_to_num(0, 0, 0).norm()])
 
 
-@contextlib.contextmanager
-def refusing_host_randomness() -> Iterator[None]:
-    def states() -> tuple[Any, ...]:
-        return torch.get_rng_state().numpy(), random.getstate(), np.random.get_state()
+class refusing_host_randomness(TorchFunctionMode):
+    """It looks at this thread's calls, and not at the generator, which a loader's thread may be drawing from."""
 
-    before = states()
-    try:
-        yield
-    finally:
-        if has_drawn := pickle.dumps(before) != pickle.dumps(states()):
-            torch.set_rng_state(torch.from_numpy(before[0]))
-            random.setstate(before[1])
-            np.random.set_state(before[2])
-    if has_drawn:
-        raise NotReplayable("a layer draws random numbers on the host, as LayerDrop does")
+    def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        state = torch.get_rng_state() if _may_draw(getattr(function, "__name__", "")) else None
+        result = function(*args, **kwargs or {})
+        if state is not None and isinstance(result, torch.Tensor) and result.is_cpu:
+            torch.set_rng_state(state)
+            raise NotReplayable(DRAWS_ON_THE_HOST)
+        return result
+
+
+@functools.cache
+def _may_draw(name: str) -> bool:
+    op = getattr(torch.ops.aten, name, None)
+    overloads = op.overloads() if op is not None and hasattr(op, "overloads") else ()
+    return any(torch.Tag.nondeterministic_seeded in getattr(op, overload).tags for overload in overloads)
 
 
 @contextlib.contextmanager

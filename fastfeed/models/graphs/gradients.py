@@ -35,16 +35,16 @@ def backward(output: torch.Tensor, upstream: torch.Tensor, operands: list[torch.
 
 
 def copied(gradients: Gradients, operands: Sequence[torch.Tensor]) -> Gradients:
-    """New tensors, in the operands' dtypes."""
+    """New tensors, in the dtypes that the operands keep their gradients in."""
     copies: Gradients = []
     groups: dict[Any, tuple[list[torch.Tensor], list[torch.Tensor]]] = collections.defaultdict(lambda: ([], []))
     for gradient, operand in zip(gradients, operands, strict=True):
         if gradient is None:
             copies.append(None)
             continue
-        copy = torch.empty_like(gradient, dtype=operand.dtype)
+        copy = torch.empty_like(gradient, dtype=operand.grad_dtype if operand.is_leaf else operand.dtype)
         copies.append(copy)
-        targets, sources = groups[gradient.dtype, operand.dtype]
+        targets, sources = groups[gradient.dtype, copy.dtype]
         targets.append(copy)
         sources.append(gradient)
     for targets, sources in groups.values():

@@ -10,12 +10,14 @@ import torch
 
 from fastfeed.models import fusion
 from fastfeed.models.graphs.snapshot import Snapshot, has_own_memory
+from fastfeed.models.modules import words_in
 from fastfeed.models.ops.running import is_eager
 from fastfeed.upstream.torch import global_hooks, has_saved_tensors_hooks, hooks_of, is_in_backward
 
 KNOWN_PACKAGES = {"transformers", "kernels", "peft", "bitsandbytes", "torch", "fastfeed", *sys.stdlib_module_names}
 KNOWN_HOOKS = {"transformers", "fastfeed"}
 SHARDED = "the model is sharded, as by FSDP"
+DRAWS_ON_THE_HOST = "a layer draws random numbers on the host, as LayerDrop does"
 
 
 class NotReplayable(Exception):
@@ -57,6 +59,8 @@ def in_model(backbone: Any, snapshot: Snapshot, device: torch.device) -> str | N
             return (
                 f"a {type(module).__name__} is not from transformers, peft or torch, and a replay would skip its Python"
             )
+        if "random" in words_in(module.__class__):  # Python's module or numpy's. `check` notices torch's own draws
+            return DRAWS_ON_THE_HOST
     if _has_unknown(snapshot.code, KNOWN_PACKAGES):
         return "a function that the layers call has been patched, and a replay would skip its Python"
     for tensor in snapshot.tensors:

@@ -1,7 +1,7 @@
 """The graphs of one backbone, and the memory that they share.
 
-That memory is about what an eager step takes for its activations, and nothing else can use it. So the graphs are
-released before a large eager call, such as a short last batch or a validation pass, and captured again afterwards.
+That memory is about what an eager step takes for its activations, and nothing else can use it. So a graph that no one
+asked for is captured only if a whole eager step still fits beside it. All are released before a call that would not.
 """
 
 import contextlib
@@ -15,11 +15,13 @@ import torch
 from fastfeed.backends.devices import free_bytes
 from fastfeed.models.graphs.capture import Graph
 
-NEGLIGIBLE_BYTES = 32 << 20  # a tenth of what CUDA's own context takes
-SMALL_CALL = 0.1  # of a graph's tokens. Such a call fits beside it
-REPLAYS_TO_PAY = 4  # a capture and its check cost about as many eager steps
-MIXES_AFTER = 3  # releases in a row that came before that. The loop then has eager calls all the time
+USABLE = 0.9  # of the free memory. The rest is for the allocator's gaps
+WITHOUT_GRADIENTS = 0.25  # of a training call's memory: one layer's activations, and a key-value cache
+LOGIT_BYTES = 12  # in 16 bits, and then in fp32 for the loss and for the caller
 MOST_TURNED_AWAY = 2  # forwards, while one waits for its backward. It may never come, if a loss is only kept
+CAPTURE_PRIORITY = -1  # torch hands out 32 streams of each priority in turn, and a feed's has the default one
+
+_pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 
 
 class Loan:
@@ -43,23 +45,33 @@ class Loan:
 class Pool:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.stream = torch.cuda.Stream(device)  # for captures. Each new one would get a workspace from cuBLAS
+        self.stream = torch.cuda.Stream(device, CAPTURE_PRIORITY)  # just one, since each gets a workspace from cuBLAS
         self.graphs: dict[Hashable, Graph] = {}
-        self.early_releases = 0
         self._loan: Any = lambda: None
         self._replayed_on = torch.cuda.current_stream(device)
         self._reset()
+        _pools.add(self)
 
     def _reset(self) -> None:
         """The graphs go together, since torch frees their stream's cuBLAS workspace with the first."""
         self.graphs.clear()
         self.handle = torch.cuda.graph_pool_handle()
-        self._bytes = self._tokens = self._replays = 0
+        self._bytes = 0
+        self._idle_bytes = 0  # of those: what torch reports as cached, though it cannot hand it out
+        self._step_bytes = 0  # that an eager step takes, with its head and its optimizer
+        self._shape = 0, 0  # the most tokens in a graph, and the longest row
 
-    def add(self, key: Hashable, graph: Graph, tokens: int, size: int) -> None:
+    def add(self, key: Hashable, graph: Graph, shape: torch.Size, step_bytes: int) -> None:
         self.graphs[key] = graph
-        self._tokens = max(self._tokens, tokens)
-        self._bytes += size
+        self._bytes += graph.reserved_bytes
+        self._idle_bytes += graph.reserved_bytes - graph.allocated_bytes
+        self._step_bytes = max(self._step_bytes, step_bytes, self._bytes)
+        self._shape = max(self._shape[0], shape.numel()), max(self._shape[1], shape[-1])
+
+    def room(self) -> float:
+        """The bytes that an eager call can count on."""
+        idle = sum(pool._idle_bytes for pool in list(_pools) if pool.device == self.device)
+        return USABLE * ((free_bytes(self.device) or 0) - idle)
 
     @property
     def is_busy(self) -> bool:
@@ -78,22 +90,24 @@ class Pool:
 
     def lend(self, graph: Graph) -> Loan:
         self._loan = weakref.ref(loan := Loan(graph))
-        self._replays += 1
         if (stream := torch.cuda.current_stream(self.device)) != self._replayed_on:
             stream.wait_stream(self._replayed_on)
             self._replayed_on = stream
         return loan
 
-    def make_room(self, tokens: int) -> None:
-        """Before an eager call on this many tokens."""
-        if self._bytes <= NEGLIGIBLE_BYTES or tokens < SMALL_CALL * self._tokens or self.is_busy:
+    def make_room(self, shape: torch.Size, vocab: int) -> None:
+        """Before an eager call on rows of this shape, which may build logits of `vocab` columns."""
+        if not self.graphs or self.is_busy:
             return
-        # The pool's own memory counts as free, so this leaves as much again.
-        if self.early_releases < MIXES_AFTER or (free_bytes(self.device) or 0) < 2 * self._bytes:
+        tokens, length = self._shape
+        times = max(shape.numel() / tokens, 1) * max(shape[-1] / length, 1)  # attention may grow with the square
+        if torch.is_grad_enabled():
+            need = self._step_bytes + (times - 1) * self._bytes
+        else:
+            need = WITHOUT_GRADIENTS * times * self._bytes
+        if need + LOGIT_BYTES * shape.numel() * vocab > self.room():
             self.release()
 
     def release(self) -> None:
-        if self.graphs:
-            self.early_releases = self.early_releases + 1 if self._replays < REPLAYS_TO_PAY else 0
         self._reset()
         torch.cuda.empty_cache()

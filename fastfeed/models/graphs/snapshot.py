@@ -17,6 +17,7 @@ from fastfeed.upstream.torch import global_hooks
 from fastfeed.upstream.transformers import implementation_of
 
 VALUES = (bool, int, float, str, torch.dtype, torch.device, type(None))
+SET_BY_SAVING = ("architectures", "dtype", "transformers_version")  # in a config. No forward depends on them
 
 
 class Snapshot:
@@ -57,6 +58,8 @@ class Snapshot:
         if id(value) in self._seen:
             return _Same(value)
         self._seen.add(id(value))
+        if isinstance(value, PreTrainedConfig):
+            return _SameConfig(type(value), self._pattern_of(_settings(value)))
         return _SameState(type(value), self._pattern_of(vars(value)))
 
 
@@ -100,6 +103,15 @@ class _SameState:
 
     def __eq__(self, other: object) -> bool:
         return type(other) is self.kind and self.pattern == other.__dict__
+
+
+class _SameConfig(_SameState):
+    def __eq__(self, other: object) -> bool:
+        return type(other) is self.kind and self.pattern == _settings(other)
+
+
+def _settings(config: object) -> dict[str, Any]:
+    return {name: value for name, value in vars(config).items() if name not in SET_BY_SAVING}
 
 
 class _SameTensor:

@@ -20,12 +20,13 @@ class Tally:
         self.replays += 1
         self._latest.append(None)
 
-    def ran_eagerly(self, model: Any, cause: str, patience: int) -> None:
+    def ran_eagerly(self, cause: str, patience: int) -> bool:
+        """Returns whether the cause has lasted."""
         self.steps += 1
         self._latest.append(cause)
-        if self._latest.count(cause) >= patience:
+        if has_lasted := self._latest.count(cause) >= patience:
             self.cause = cause
-            warn(model, cause)
+        return has_lasted
 
     def describe(self, held: int) -> str:
         share = f"{self.replays:,} of {self.steps:,} training steps replayed ({self.replays / (self.steps or 1):.0%})"

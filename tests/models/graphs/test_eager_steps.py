@@ -332,16 +332,15 @@ def test_a_few_shapes_share_a_pool_and_a_shape_that_has_gone_gives_up_its_place(
 @slow
 @pytest.mark.parametrize("has_room", [True, False])
 def test_a_loop_with_an_eager_call_in_every_step_keeps_its_graphs_if_both_fit(gpu, monkeypatch, has_room):
-    monkeypatch.setattr(pool, "NEGLIGIBLE_BYTES", -1)
     monkeypatch.setattr(pool, "free_bytes", lambda device: 1 << 40 if has_room else -1)
 
     def loop(model):
         score = torch.no_grad()(lambda step: model(**rows(gpu)))
-        return train(model, [rows(gpu)] * 10, before=score)
+        return train(model, [rows(gpu)] * 12, before=score)
 
     run = same_as_eager(llama(), gpu, loop)
-    assert (run.replays, held(run.model)) == ((8, 1) if has_room else (5, 0))
-    assert ["lack of memory" in each for each in run.said] == [True] * (not has_room)
+    assert (run.replays, held(run.model)) == ((10, 1) if has_room else (cache.FIRST_CAPTURES, 0))
+    assert ["too seldom" in each for each in run.said] == [True] * (not has_room)
 
 
 def waiting_layer():
@@ -373,7 +372,7 @@ def frozen_backbone():
 
 REFUSALS = {
     waiting_layer: "a layer synchronizes",
-    waiting_and_drawing: "synchronizes with the GPU",
+    waiting_and_drawing: "draws random numbers",
     layer_drop: "random numbers on the host",
     running_statistics: "changes its buffers",
     frozen_backbone: "nothing in the backbone is trained",

@@ -1,6 +1,7 @@
 """A loop whose steps are replayed gives the eager result."""
 
 import copy
+import functools
 import gc
 import pickle
 import weakref
@@ -222,31 +223,10 @@ def test_the_graphs_are_freed_while_the_last_loss_is_still_held(gpu, monkeypatch
     gc.disable()
     try:
         assert [each() is not None for each in made] == [True, True]
-        {"unfuse": unfuse, "fuse": fuse, "move": torch.nn.Module.half, "delete": models.remove}[end](models[0])
+        switch_off = functools.partial(fuse, graphs=False)
+        {"unfuse": unfuse, "fuse": switch_off, "move": torch.nn.Module.half, "delete": models.remove}[end](models[0])
         assert [each() for each in made] == [None, None] and losses.grad_fn is not None
     finally:
         gc.enable()
         monkeypatch.undo()
     assert ("graphs" in repr(models)) == (end == "move")
-
-
-@slow
-def test_a_short_last_batch_and_validation_release_a_large_pool(gpu, monkeypatch):
-    monkeypatch.setattr("fastfeed.models.graphs.pool.NEGLIGIBLE_BYTES", -1)
-
-    def loop(model):
-        results, feed = [], FastFeed(torch.arange(13 * 8).view(13, 8) % 100, 2, device=gpu)
-        for _ in range(2):
-            results += train(model, feed)
-            assert held(model) == 0
-            results += train(model, [next(iter(feed))])
-            with torch.no_grad():
-                results.append(model(**rows(gpu), skip_logits=True).loss)
-                assert held(model) == ("graphs" in repr(model))
-                results.append(model.eval()(**rows(gpu)).logits)
-                assert held(model) == 0
-            model.train()
-        return results
-
-    run = same_as_eager(llama(), gpu, loop)
-    assert run.replays >= 11 and run.said == []

@@ -27,7 +27,10 @@ def card():
 def in_captures(monkeypatch, action):
     """The embedding's result goes through `action`, in a capture only."""
     embed = F.embedding
-    planted = lambda *args: action(embed(*args)) if is_capturing(args[0].device) else embed(*args)  # noqa: E731
+
+    def planted(*args, **options):
+        return action(embed(*args, **options)) if is_capturing(args[0].device) else embed(*args, **options)
+
     monkeypatch.setattr(F, "embedding", planted)
 
 

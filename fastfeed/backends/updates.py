@@ -1,0 +1,103 @@
+"""What AdamW's kernels take: many tensors, as one table of their addresses.
+
+A bf16 weight has a signed 16-bit *rest*. Added to the weight's bits, it gives those of the fp32 *master* weight.
+"""
+
+import functools
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+CHUNK = 16_384  # values that one program updates
+LARGEST_REST = 0x7FFF  # half a step of bf16, less one. So a rest never changes what its weight rounds to
+STEP_STRIDE = 0x3779B1  # odd, so that each step rounds the moments with other random bits
+CLIP_EPS = 1e-6  # as in torch's clip_grad_norm_
+
+# What the host knows of each tensor. An address is 0 where there is no such tensor.
+PLACES = ("size", "weight", "step", "mean", "square", "rest", "gradient", "has_bf16_gradient")
+OPTIONS = ("lr", "weight_decay", "eps", "beta1", "beta2", "gain1", "gain2", "log_beta1", "log_beta2")
+DERIVED = ("next_step", "step_size", "unbias", "shrink", "clip")  # from those, on the device, in each step
+ROW = np.dtype(
+    [(name, np.int64) for name in (*PLACES, "first_chunk", "lr_address")]
+    + [(name, np.float32) for name in (*OPTIONS, *DERIVED)]
+)
+
+
+class Update(NamedTuple):
+    """One weight with its gradient and state. Of a sharded weight, this rank's part."""
+
+    weight: torch.Tensor
+    gradient: torch.Tensor
+    step: torch.Tensor  # fp32 []
+    mean: torch.Tensor  # of the gradient
+    square: torch.Tensor  # the mean of its square
+    rest: torch.Tensor | None
+
+
+def places_of(update: Update) -> tuple[int, ...]:
+    """Its PLACES."""
+    weight, gradient, *state = update
+    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in state]
+    return weight.numel(), weight.data_ptr(), *addresses, gradient.data_ptr(), gradient.dtype is torch.bfloat16
+
+
+@dataclass
+class Updates:
+    """Those on one device. If `is_flat`, each one's tensors are dense and laid out alike, so the kernels take them."""
+
+    device: torch.device
+    is_flat: bool
+    moments: torch.dtype
+    loss_scale: torch.Tensor | None = None  # fp32 []: a GradScaler's, which the gradients are divided by
+    overflow: torch.Tensor | None = None  # fp32 []: nonzero if the scaler has found a gradient that is not finite
+    tensors: list[Update] = field(default_factory=list)
+    groups: list[dict[str, Any]] = field(default_factory=list)  # each tensor's options
+    places: list[int] = field(default_factory=list)  # each tensor's PLACES, end to end
+
+    def add(self, update: Update, group: dict[str, Any], places: tuple[int, ...]) -> None:
+        self.tensors.append(update)
+        self.groups.append(group)
+        self.places += places
+
+    @functools.cached_property
+    def table(self) -> np.ndarray:
+        """A ROW for each tensor."""
+        table = np.zeros(len(self.tensors), ROW)
+        table.view(np.int64).reshape(len(table), -1)[:, : len(PLACES)] = np.reshape(self.places, (len(table), -1))
+        chunks = _chunks(table["size"])
+        table["first_chunk"] = chunks.cumsum() - chunks
+        owners = np.array(list(map(id, self.groups)))
+        for owner, group in {id(group): group for group in self.groups}.items():
+            table[["lr_address", *OPTIONS]][owners == owner] = self._options(group)
+        return table
+
+    @functools.cached_property
+    def chunks(self) -> int:
+        return int(_chunks(self.table["size"]).sum())
+
+    @functools.cached_property
+    def staged(self) -> torch.Tensor:
+        """The table in pinned memory. A CUDA graph that has captured the upload reads it again in each replay."""
+        return torch.from_numpy(self.table.view(np.int64)).pin_memory()
+
+    @functools.cached_property
+    def uploaded(self) -> torch.Tensor:
+        return self.staged.to(self.device, non_blocking=True)
+
+    def _options(self, group: dict[str, Any]) -> tuple[Any, ...]:
+        """A learning rate on the device is read there, so that nothing synchronizes."""
+        lr = group["lr"]
+        is_on_device = isinstance(lr, torch.Tensor) and lr.device == self.device and lr.dtype == torch.float32
+        rate = (lr.data_ptr(), 0.0) if is_on_device else (0, float(lr))
+        betas = [float(beta) for beta in group["betas"]]
+        gains = [1 - beta for beta in betas]
+        logarithms = [math.log(beta) if beta else -math.inf for beta in betas]
+        return *rate, float(group["weight_decay"]), float(group["eps"]), *betas, *gains, *logarithms
+
+
+def _chunks(sizes: np.ndarray) -> np.ndarray:
+    """An empty shard has one too, which counts its steps."""
+    return np.maximum(-(-sizes // CHUNK), 1)

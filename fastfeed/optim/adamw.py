@@ -1,0 +1,242 @@
+"""The optimizer: its options, its state, and the sorting of weights into batches that one launch can step."""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from fastfeed.backends.devices import is_capturing
+from fastfeed.backends.updates import Update, Updates, places_of
+from fastfeed.optim import sharding, stepping
+from fastfeed.optim.sharding import Sharding
+from fastfeed.upstream.torch import UnscalesInStep, is_flattened_by_fsdp1
+
+KERNEL_DTYPES = (torch.float32, torch.bfloat16)
+PLAIN = (torch.Tensor, torch.nn.Parameter)
+REST_DTYPES = {torch.bfloat16: torch.int16, torch.float16: torch.float32}
+STATE = ("step", "exp_avg", "exp_avg_sq", "rest")  # torch's names, and one more
+OTHER_ALGORITHMS = ("amsgrad", "maximize", "differentiable")
+FOR_ALL_GROUPS = ("max_grad_norm", "moments")
+
+Batches = dict[tuple[torch.device, bool, Sharding | None], Updates]
+
+
+class AdamW(UnscalesInStep, torch.optim.Optimizer):
+    """`torch.optim.AdamW`, in at most four launches, and with no update lost to a bf16 or fp16 weight's rounding.
+
+    The state of such a weight holds the bits that it lacks, so it follows the fp32 weight that torch would reach.
+
+    `max_grad_norm` clips all of this optimizer's gradients together, as `clip_grad_norm_` does, and leaves `.grad` as
+    it is. A step whose norm is not finite then changes nothing. `moments=torch.bfloat16` halves the moments' memory.
+
+    `grad_norm` is the last step's norm before clipping, as a tensor on the device, or None before the first.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | torch.Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        *,
+        max_grad_norm: float | None = None,
+        moments: torch.dtype = torch.float32,
+    ) -> None:
+        if max_grad_norm is not None and not max_grad_norm > 0:
+            raise ValueError(f"max_grad_norm={max_grad_norm} would allow no step; pass a positive number, or None")
+        if moments not in KERNEL_DTYPES:
+            raise ValueError(f"moments={moments!r} is not supported; pass torch.float32 or torch.bfloat16")
+        self.max_grad_norm = max_grad_norm
+        self.moments = moments
+        self.grad_norm: torch.Tensor | None = None
+        self._conformed: dict[int, Any] = {}  # by a weight's id: its dtype and addresses when it was last checked
+        self._captured: list[torch.Tensor] = []  # the tables that CUDA graphs upload
+        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in (*FOR_ALL_GROUPS, "grad_norm")}
+        return super().__getstate__() | own | {"_conformed": {}, "_captured": []}
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        _check_group(self.defaults | param_group)
+        super().add_param_group(param_group)
+
+    def state_dict(self) -> dict[str, Any]:
+        saved = super().state_dict()
+        for key, state in saved["state"].items():
+            if sharding.is_sharded(rest := state.get("rest")) and rest.dtype == torch.int16:
+                saved["state"][key] = state | {"rest": rest.int()}  # neither NCCL nor gloo can gather int16
+        return saved
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """It also takes the state of torch's AdamW. `max_grad_norm` and `moments` stay as they were given here."""
+        states: dict[torch.Tensor, dict[str, Any]] = {}
+
+        def set_aside(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
+            """torch would cast the state to each weight's dtype."""
+            for group in saved["param_groups"]:
+                _check_group(group)
+            if _sizes(saved["param_groups"]) == _sizes(self.param_groups):  # or torch raises
+                for key, weight in zip(_params(saved["param_groups"]), _params(self.param_groups), strict=True):
+                    if state := saved["state"].get(key):
+                        _check_keys(state, STATE[:3])
+                        states[weight] = self._state_for(weight, state, copy=True)
+            return saved | {"state": {}}
+
+        with (
+            self.register_load_state_dict_pre_hook(set_aside),
+            self.register_load_state_dict_post_hook(lambda _: self.state.update(states), prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    @torch.compiler.disable
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        with torch.no_grad():
+            if batches := self._batches():
+                self.grad_norm = self._step(batches)
+        return loss
+
+    def _step(self, batches: Batches) -> torch.Tensor:
+        if self.max_grad_norm is None:
+            norm = _whole(batches, stepping.step)
+        else:
+            norms = _whole(batches, stepping.norms).reshape(-1)
+            limit = float(self.max_grad_norm)
+            norm, *_ = [stepping.step(each, norms.to(each.device), limit) for each in batches.values()]
+        for each in batches.values():
+            torch.autograd.graph.increment_version([update.weight for update in each.tensors])
+            if each.is_flat and is_capturing(each.device):
+                self._captured.append(each.staged)
+        return norm
+
+    def _batches(self) -> Batches:
+        batches: Batches = {}
+        for group in self.param_groups:
+            for weight in group["params"]:
+                if (gradient := weight.grad) is None:
+                    continue
+                if gradient.layout is not torch.strided:
+                    raise RuntimeError(
+                        "fastfeed.AdamW takes no sparse gradients; build the embedding with sparse=False, "
+                        "or give its weight to torch.optim.SparseAdam"
+                    )
+                update, places, spread = self._update_of(weight, gradient)
+                key = update.weight.device, places is not None, spread
+                if key not in batches:
+                    loss_scale, overflow = self.scaling_on(key[0])
+                    batches[key] = Updates(*key[:2], self.moments, loss_scale, overflow)
+                batches[key].add(update, group, places or ())
+        return batches
+
+    def _update_of(
+        self, weight: torch.Tensor, gradient: torch.Tensor
+    ) -> tuple[Update, tuple[int, ...] | None, Sharding | None]:
+        """With its places, if the kernels can take it. They trust addresses, so a state that moved is checked again."""
+        tensors = weight, gradient, *map(self.state[weight].get, STATE)
+        spread = None if type(weight) in PLAIN else sharding.of(weight)
+        update = Update(*(tensors if spread is None else [sharding.local(each, weight) for each in tensors]))
+        places = places_of(update) if type(update.weight) in PLAIN else ()
+        facts = weight.dtype, places[:-2]  # all but the gradient's
+        if update.step is None or self._conformed.get(id(weight)) != facts:
+            state = self._state_for(weight, self.state[weight], copy=False)
+            if state.keys() != self.state[weight].keys() or any(state[k] is not self.state[weight][k] for k in state):
+                self.state[weight] = state
+                return self._update_of(weight, gradient)
+            self._conformed[id(weight)] = facts
+        return update, places if places and _is_flat(update) else None, spread
+
+    def _state_for(self, weight: torch.Tensor, given: dict[str, Any], copy: bool) -> dict[str, Any]:
+        """`given`, in the dtypes and the layout that a step needs, with zeros for what it lacks."""
+        if self.max_grad_norm is not None and is_flattened_by_fsdp1(weight):
+            raise ValueError(
+                "under FullyShardedDataParallel, max_grad_norm would see one rank's gradients alone; "
+                "leave it out and call model.clip_grad_norm_, or shard with fully_shard"
+            )
+        if not given and is_capturing(weight.device):
+            raise RuntimeError("each replay would clear the optimizer's new state; take one step before the capture")
+        moments = self.moments if weight.itemsize <= 4 else weight.dtype
+        dtypes = {"exp_avg": moments, "exp_avg_sq": moments}
+        state = dict(given)
+        if weight.dtype in REST_DTYPES:
+            dtypes["rest"] = REST_DTYPES[weight.dtype]
+        if "rest" in state and weight.dtype != (torch.float16 if state["rest"].is_floating_point() else torch.bfloat16):
+            del state["rest"]  # the weight had another dtype then
+
+        for name, dtype in dtypes.items():
+            value = state.get(name)
+            if value is None:
+                state[name] = torch.zeros_like(weight, dtype=dtype)
+            elif value.shape != weight.shape:
+                raise ValueError(
+                    f"the optimizer's {name} is {list(value.shape)} for a weight of {list(weight.shape)}; "
+                    "load the state that was saved for these parameters, in this order"
+                )
+            elif copy or not _is_like(value, weight, dtype):
+                state[name] = torch.empty_like(weight, dtype=dtype).copy_(value)
+        count = torch.empty((), dtype=torch.float32, device=weight.device)
+        saved = state.get("step", 0)
+        if copy or not _is_like(saved, count, count.dtype):
+            state["step"] = count.copy_(saved.reshape(())) if isinstance(saved, torch.Tensor) else count.fill_(saved)
+        return state
+
+
+def _is_like(value: Any, model: torch.Tensor, dtype: torch.dtype) -> bool:
+    if not isinstance(value, torch.Tensor) or (value.dtype, value.device) != (dtype, model.device):
+        return False
+    return value.stride() == torch.empty_like(model, device="meta").stride()
+
+
+def _is_flat(update: Update) -> bool:
+    weight, gradient = update[:2]
+    if weight.dtype not in KERNEL_DTYPES or gradient.dtype not in KERNEL_DTYPES or type(gradient) not in PLAIN:
+        return False
+    if weight.is_contiguous():
+        return gradient.is_contiguous()
+    return weight.stride() == gradient.stride() == update.mean.stride()  # the state is dense, whatever the weight is
+
+
+def _whole(batches: Batches, norms_of: Callable[[Updates], torch.Tensor]) -> torch.Tensor:
+    """The norm over all batches and ranks. For one batch on one rank, it is whatever `norms_of` gives."""
+    parts = [(norms_of(each), spread) for (*_, spread), each in batches.items()]
+    if len(parts) == 1 and parts[0][1] is None:
+        return parts[0][0]
+    norms = [sharding.whole_norm(*part) for part in parts]
+    return torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms]))
+
+
+def _check_group(group: dict[str, Any]) -> None:
+    """Other keys are left alone, since schedulers and frameworks keep their own there."""
+    for name in OTHER_ALGORITHMS:
+        if group.get(name):
+            raise ValueError(f"fastfeed.AdamW has no {name}={group[name]!r}; leave it out, or use torch.optim.AdamW")
+    if not group.get("decoupled_weight_decay", True) and group["weight_decay"]:
+        raise ValueError("these options are those of Adam with an L2 penalty, not of AdamW; use torch.optim.Adam")
+    for name in FOR_ALL_GROUPS:
+        if name in group:
+            raise ValueError(f"{name} holds for all parameter groups; pass it to AdamW itself")
+    _check_keys(group, ("lr", "betas", "eps", "weight_decay"))
+    for name in ("lr", "eps", "weight_decay"):
+        if not isinstance(group[name], torch.Tensor) and not 0 <= group[name] < math.inf:
+            raise ValueError(f"{name}={group[name]} is out of range; pass 0 or more")
+    if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
+        raise ValueError(f"betas={group['betas']} is out of range; pass two numbers from 0 to below 1")
+
+
+def _check_keys(saved: dict[str, Any], names: tuple[str, ...]) -> None:
+    for name in names:
+        if name not in saved:
+            raise ValueError(f"this state has no {name}, so it is another optimizer's; load it into that one")
+
+
+def _sizes(groups: list[dict[str, Any]]) -> list[int]:
+    return [len(group["params"]) for group in groups]
+
+
+def _params(groups: list[dict[str, Any]]) -> list[Any]:
+    return list(itertools.chain.from_iterable(group["params"] for group in groups))

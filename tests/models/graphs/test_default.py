@@ -1,0 +1,169 @@
+"""`fuse(model)` replays unasked, and costs nothing where that cannot help."""
+
+import copy
+import gc
+import pickle
+import random
+import threading
+import time
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fastfeed import FastFeed, fuse
+from fastfeed.models.graphs import cache, check, pool
+from tests.support.graph_runs import gpt2, held, llama, packed, replays, rows, same_as_eager, train
+from tests.support.oracles import no_warnings
+
+pytestmark = [pytest.mark.model, pytest.mark.slow_when_simulated]
+
+
+@pytest.fixture
+def captures(monkeypatch):
+    """One entry for each that was tried."""
+    tried, capture = [], check.checked_graph
+    monkeypatch.setattr(check, "checked_graph", lambda *given, **options: tried.append(1) or capture(*given, **options))
+    return tried
+
+
+def test_it_replays_on_a_gpu_and_is_silent_on_a_cpu(device):
+    with no_warnings():
+        run = same_as_eager(llama(), device, lambda model: train(model, packed(device)), graphs=None)
+    assert (run.replays, run.said) == (3 if device.type == "cuda" else 0, [])
+
+
+def test_a_cause_that_lasts_is_printed_and_not_warned_of(gpu):
+    def loop(model):
+        model.model.norm.register_forward_hook(lambda *call: call[-1] * 2)
+        return train(model, packed(gpu))
+
+    run = same_as_eager(llama(), gpu, loop, graphs=None)
+    assert (run.replays, run.said) == (0, []) and "`norm` has a hook" in repr(run.model)
+
+
+@pytest.mark.parametrize("graphs", [None, True, False])
+def test_copies_and_pickles_keep_the_choice(graphs):
+    model = fuse(llama(), graphs=graphs)
+    for each in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        found = each.model._fusion.graphs
+        assert (found and found.is_asked_for) == {None: False, True: True, False: None}[graphs]
+    with pytest.raises(TypeError, match="True, False or None"):
+        fuse(model, graphs="auto")
+
+
+def test_a_short_last_batch_a_validation_and_a_save_force_no_new_capture(gpu, captures, tmp_path):
+    def loop(model):
+        results, feed = [], FastFeed(torch.arange(9 * 8).view(9, 8) % 100, 2, device=gpu)
+        for _ in range(2):
+            results += train(model, feed)
+            with torch.no_grad():
+                results.append(model.eval()(**rows(gpu, 16)).logits)
+            model.save_pretrained(tmp_path, state_dict={})
+            model.train()
+        return results
+
+    run = same_as_eager(llama(), gpu, loop, graphs=None)
+    assert (run.replays, len(captures)) == (6, 1)
+
+
+@pytest.mark.parametrize("graphs", [None, True])
+def test_with_no_room_for_an_eager_step_beside_them_only_asking_captures(gpu, monkeypatch, graphs):
+    monkeypatch.setattr(pool, "free_bytes", lambda device: 1000)
+    run = same_as_eager(llama(), gpu, lambda model: train(model, packed(gpu)), graphs=graphs)
+    assert (run.replays, run.said) == (3 if graphs else 0, [])
+    assert ("would no longer fit" in repr(run.model)) == (not graphs)
+
+
+@pytest.mark.parametrize("call", ["training", "validation"])
+def test_a_call_that_would_not_fit_beside_them_releases_them(gpu, monkeypatch, call):
+    model = fuse(llama().to(gpu))
+    train(model, [rows(gpu)] * 3)
+    assert held(model) == 1
+    monkeypatch.setattr(pool, "free_bytes", lambda device: 1000)
+    with torch.set_grad_enabled(call == "training"):
+        model(**rows(gpu, 16))
+    assert held(model) == 0
+
+
+def test_shapes_that_come_and_go_earn_no_more_captures(gpu, captures):
+    widths = [width for width in range(3, 9) for _ in range(3)]
+    run = same_as_eager(gpt2(), gpu, lambda model: train(model, [rows(gpu, each) for each in widths]), 1e-3, None)
+    assert len(captures) == run.replays == cache.FIRST_CAPTURES
+
+
+@pytest.mark.parametrize("graphs", [None, True])
+def test_a_gpu_that_is_busy_without_them_gets_them_only_by_asking(gpu, monkeypatch, graphs):
+    synchronize = torch.cuda.synchronize
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device=None: synchronize(device) or time.sleep(0.05))
+    monkeypatch.setattr(check, "BUSY_SHARE", 0)
+    run = same_as_eager(llama(), gpu, lambda model: train(model, packed(gpu)), graphs=graphs)
+    assert (run.replays, "the GPU is busy" in repr(run.model)) == ((3, False) if graphs else (0, True))
+
+
+def test_a_feeds_stream_is_never_the_captures(gpu):
+    """torch hands out the same few streams in turn."""
+    capturing = pool.Pool(gpu).stream
+    feeds = [FastFeed(torch.ones(4, 8, dtype=torch.int64), 2, device=gpu) for _ in range(40)]
+    streams = {feed._prefetch._stream.stream_id for feed in feeds}
+    assert len(streams) < len(feeds) and capturing.stream_id not in streams
+
+
+def test_the_collector_frees_no_old_graph_during_a_capture(gpu, monkeypatch):
+    dropped = [fuse(llama().to(gpu))]
+    train(dropped[0], packed(gpu, 3))
+    embed = F.embedding
+
+    def embed_and_collect(*given, **options):
+        """The collector may run at any allocation, unless it is paused."""
+        if torch.cuda.is_current_stream_capturing():
+            cycle = [*dropped]
+            cycle.append(cycle)
+            dropped.clear()
+            del cycle
+            if gc.isenabled():
+                gc.collect()
+        return embed(*given, **options)
+
+    monkeypatch.setattr(F, "embedding", embed_and_collect)
+    train(model := fuse(llama().to(gpu)), packed(gpu, 4))
+    assert replays(model) == 2 and gc.isenabled()
+
+
+def test_another_threads_random_numbers_are_neither_rewound_nor_blamed(gpu, monkeypatch):
+    drawn, embed = [], F.embedding
+
+    def draw():
+        drawn.append((random.random(), np.random.rand(), torch.rand(1, device="cpu").item()))
+
+    def embed_while_a_loader_draws(*given, **options):
+        (thread := threading.Thread(target=draw)).start()
+        thread.join()
+        return embed(*given, **options)
+
+    monkeypatch.setattr(F, "embedding", embed_while_a_loader_draws)
+    train(model := fuse(llama().to(gpu)), [rows(gpu)] * 4)
+    assert replays(model) == 2 and all(len(set(values)) == len(drawn) for values in zip(*drawn, strict=True))
+
+
+def test_a_layer_that_draws_from_pythons_generator_is_not_captured(gpu):
+    from transformers.models.musicgen.modeling_musicgen import MusicgenDecoder
+
+    model = fuse(llama().to(gpu))
+    model.model.spare = MusicgenDecoder.__new__(MusicgenDecoder)
+    torch.nn.Module.__init__(model.model.spare)
+    train(model, packed(gpu, 3))
+    assert replays(model) == 0 and "random numbers on the host" in repr(model)
+
+
+def test_gradients_that_are_kept_in_fp32_come_so_from_a_replay(gpu):
+    def loop(model):
+        for weight in model.parameters():
+            weight.grad_dtype = torch.float32
+        for batch in packed(gpu):
+            model(**batch).loss.backward()
+        assert {weight.grad.dtype for weight in model.parameters()} == {torch.float32}
+        return [weight.grad for weight in model.parameters()]
+
+    assert same_as_eager(llama().bfloat16(), gpu, loop, 1e-2, None).replays == 3

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from bench import models, report, variants
+from bench import models, report, training, variants
 from fastfeed import FastFeed
 from tests.gpusim.ledger import Counts, Ledger
 
@@ -14,9 +14,9 @@ FULL_STEPS = 8  # of an epoch, before its short last one
 
 
 class Run(NamedTuple):
-    step: Counts  # forward and backward of the last full batch
+    step: Counts  # of the last full batch
     peak: int  # bytes, of everything
-    captures: int  # CUDA graphs in the first epoch: one for forward and one for backward
+    captures: int  # CUDA graphs in the run: one for forward and one for backward
 
 
 def chats(tokens: int) -> dict[str, list[list[int]]]:
@@ -29,11 +29,13 @@ def chats(tokens: int) -> dict[str, list[list[int]]]:
     return {"input_ids": ids, "labels": [[-100] * cut + each[cut:] for each, cut in zip(ids, cuts, strict=True)]}
 
 
-def run(variant: str, rows: int, seq_len: int, name: str = models.SMOLLM2, **changes: Any) -> Run:
-    """An epoch with fused AdamW and a short last batch, a validation that returns its logits, and one more step."""
-    with Ledger() as card:
+def run(
+    variant: str, rows: int, seq_len: int, name: str = models.SMOLLM2, memory: int = 80 << 30, **changes: Any
+) -> Run:
+    """An epoch with a short last batch, a validation that returns its logits, and one more step."""
+    with Ledger(memory=memory) as card:
         model, _ = variants.without_values(name, variant, models.FP32, "cuda", **changes)
-        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        update = training.updater(model, is_ours=True)
         feed = FastFeed(chats((FULL_STEPS + 2) * rows * seq_len), rows, seq_len=seq_len, pack=True, pad_id=0)
         batches = list(feed)[: FULL_STEPS + 1]
         batches[-1] = {key: value[:-1] if torch.is_tensor(value) else value for key, value in batches[-1].items()}
@@ -45,17 +47,15 @@ def run(variant: str, rows: int, seq_len: int, name: str = models.SMOLLM2, **cha
                 with torch.autocast("cuda", torch.bfloat16):
                     loss = model(**batch).loss
                 loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
+                update()
             return counts
 
         counted = [step(batch) for batch in batches]
-        captures = len(card.graphs)
         with torch.no_grad(), torch.autocast("cuda", torch.bfloat16):
             model.eval()(**batches[0])
         model.train()
         step(batches[0])
-        return Run(counted[-2], max(*peaks, card.peak), captures)
+        return Run(counted[-2], max(*peaks, card.peak), len(card.graphs))
 
 
 def table() -> str:
@@ -69,7 +69,7 @@ def table() -> str:
                 f"{counts.flops / 1e12:.2f}",
                 str(counts.waits),
             ]
-            rest = [f"{peak / 1e9:.2f}", str(captures), f"{counts.h100_seconds * 1e3:.1f}"]
+            rest = [f"{peak / 1e9:.2f}", str(captures)]
             rows.append(["{} x {}".format(*shape), variant, *work, *rest])
-    counted = ["launches", "GB moved", "TFLOP", "host waits", "peak GB of the run", "CUDA graphs in the epoch"]
-    return report.table([models.SMOLLM2, "", *counted, "**predicted** H100 ms"], rows)
+    counted = ["launches", "GB moved", "TFLOP", "host waits", "peak GB of the run", "CUDA graphs captured"]
+    return report.table([models.SMOLLM2, "", *counted], rows)

@@ -1,4 +1,4 @@
-"""The host's time for a step's forward and backward, measured with no GPU.
+"""The host's time for a step, with clipping and AdamW, measured with no GPU.
 
 Models have their real depth, and are so thin that their arithmetic takes no time. They take the CUDA path on CPU
 tensors, through Triton's real Python and a launcher that does nothing. What the driver would add is charged for.
@@ -19,14 +19,16 @@ import torch
 import transformers
 from triton.runtime import driver as triton_driver
 
-from bench import models, variants
+from bench import models, training, variants
 from fastfeed import FastFeed, fuse
-from fastfeed.backends import fast_paths, toolchain
+from fastfeed.backends import Backend, fast_paths, toolchain
 from fastfeed.backends.devices import CPU
-from fastfeed.loss import compaction, linear, products, targets
+from fastfeed.kernels import softmax_product
+from fastfeed.loss import compaction, folded, linear, products, targets
 from fastfeed.models.attention import varlen
 from fastfeed.models.graphs import check, obstacles
 from fastfeed.models.packing import verdict
+from fastfeed.optim import stepping
 from tests.gpusim import driver
 from tests.gpusim.ledger import Ledger
 
@@ -65,7 +67,7 @@ def measure(cases: Sequence[Case], rounds: int = 30) -> dict[Case, Timing]:
 def _launches(case: Case) -> int:
     with Ledger() as card:
         step = _step(case, "cuda")
-        for _ in range(WARM_UP * (case.variant == variants.GRAPHED)):
+        for _ in range(WARM_UP if case.variant == variants.GRAPHED else 1):
             step()
         with card.counting() as counts:
             step()
@@ -104,6 +106,10 @@ def _pass_for_a_card() -> None:
     varlen.has_flash = lambda dtype, device: True
     varlen.VARLEN.suits = toolchain.suits
     varlen.VARLEN.verdicts[CPU] = None
+    folded.suits = toolchain.suits
+    softmax_product._layout = lambda device: (softmax_product.LARGE, 132)
+    stepping.feed_backend = lambda name, device: Backend.AUTO
+    torch.Tensor.pin_memory = torch.Tensor.clone
     _replay_nothing()
 
     torch.set_num_threads(1)
@@ -145,14 +151,15 @@ def _step(case: Case, device: str) -> Callable[[], float]:
         chats = {"input_ids": [[1, 2]] * 4, "labels": [[-100, 2]] * 4}
         batch = next(iter(FastFeed(chats, 2, seq_len=4, pack=True, device=device, backend="torch")))
 
+    update = training.updater(model, is_ours=case.variant in variants.WITH_FUSE)
+
     def step() -> float:
         with scope():
             start = time.thread_time()
             with torch.autocast(device, torch.bfloat16):
                 loss = model(**batch).loss
             loss.backward()
-            seconds = time.thread_time() - start
-        model.zero_grad()
-        return seconds
+            update()
+            return time.thread_time() - start
 
     return step

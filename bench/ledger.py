@@ -3,7 +3,6 @@
 import dataclasses
 import importlib.metadata
 import itertools
-import platform
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 
@@ -17,8 +16,9 @@ from transformers import (
     LlamaForCausalLM,
 )
 
-from bench import graphs, host, models, peers, report, sft, variants
+from bench import graphs, models, peers, report, sft, training, variants
 from fastfeed import FastFeed, fuse, masked, mix
+from fastfeed.models.graphs.cache import CAPTURE_AT
 from tests.gpusim.ledger import Counts, Ledger
 from tests.support.oracles import bert_tokenizer
 
@@ -47,32 +47,32 @@ PAGE = """\
 
 Written by `python -m bench.ledger`, with {versions}. See [the method](README.md#the-ledger).
 
-**Nothing here was timed on a GPU.** Every figure is counted on a simulated GPU, except in two columns of the step's \
-tables. The H100's time is predicted from the counts. The host's time is measured on one core ({processor}), and \
-includes an assumed cost for each launch.
+Every figure is counted on a simulated GPU, and none is timed.
 
 ## The step
 
-Forward and backward at 16 x 512, under bf16 autocast. A step takes at least the longer of the last two columns.
+Forward, backward, clipping and AdamW at 16 x 512, under bf16 autocast. *Fused* rows have fastfeed's AdamW, and the \
+others torch's fused one. *Fused, graphs* is the default, and a replay is one launch.
 
 {}
 {}
 {}
 ## More with LoRA
 
-Two and three layers are counted, and each further one counts as the third.
+Two and three layers are counted, and each further one counts as the third. No row loses updates.
 
 {}
 ## Under TRL
 
-`compute_loss` and backward of TRL 1.20's SFTTrainer, with its gradient checkpointing, on SmolLM2-135M. The rows are \
-16 x 512, packed from documents of about 128 tokens, of which the second half is learnt.
+`compute_loss`, backward, clipping and AdamW of TRL's SFTTrainer, with its gradient checkpointing and no graphs, on \
+SmolLM2-135M. No row loses updates. The rows are 16 x 512, packed from documents of about 128 tokens, of \
+which the second half is learnt.
 
 {}
 ## CUDA graphs
 
-A step on packed chats with fp32 weights. The run is an epoch with fused AdamW and a short last batch, a validation \
-that returns its logits, and one more step. A replay is one launch.
+A step on packed chats with fp32 weights. The run is an epoch with a short last batch, a validation that returns \
+its logits, and one more step. With 80 GB, the graph stays throughout.
 
 {}
 ## The feed
@@ -127,20 +127,35 @@ def step(
     rows: int = BATCH,
     **changes: int,
 ) -> Counts:
-    """Forward and backward under bf16 autocast."""
+    """Forward and backward under bf16 autocast, and perhaps clipping and AdamW. With graphs, of a replayed step."""
     if variant == variants.COMPILED:
-        return _compiled_step(name, weights)
+        counts = _at_full_depth(name, lambda layers: compiled_layers(name, weights, layers))
+        return _plus(counts, optimizer_step(name, weights, is_ours=False)) if with_optimizer else counts
     with Ledger() as card:
         model, scope = variants.without_values(name, variant, weights, "cuda", **changes)
-        optimizer = _adamw(model) if with_optimizer else None
+        update = training.warm_updater(model, variant in variants.WITH_FUSE) if with_optimizer else model.zero_grad
         ids = torch.randint(0, model.config.vocab_size, (rows, SEQ_LEN), device="cuda")
-        with scope(), card.counting() as counts:
-            with torch.autocast("cuda", torch.bfloat16):
-                result = model(input_ids=ids, labels=ids).loss
-            result.backward()
-            if optimizer:
-                optimizer.step()
+        for _ in range(1 + CAPTURE_AT * (variant == variants.GRAPHED)):
+            with scope(), card.counting() as counts:
+                with torch.autocast("cuda", torch.bfloat16):
+                    result = model(input_ids=ids, labels=ids).loss
+                result.backward()
+                update()
     return counts
+
+
+def optimizer_step(name: str, weights: str, is_ours: bool) -> Counts:
+    with Ledger() as card:
+        model, _ = variants.without_values(name, variants.STOCK, weights, "cuda")
+        update = training.warm_updater(model, is_ours)
+        training.give_gradients(model)
+        with card.counting() as counts:
+            update()
+    return counts
+
+
+def _plus(first: Counts, second: Counts) -> Counts:
+    return Counts(*map(sum, zip(dataclasses.astuple(first), dataclasses.astuple(second), strict=True)))
 
 
 def compiled_layers(name: str, weights: str, layers: int) -> Counts:
@@ -151,18 +166,16 @@ def compiled_layers(name: str, weights: str, layers: int) -> Counts:
     return inductor.count(lambda **inputs: model(**inputs).loss, input_ids=ids, labels=ids.clone())
 
 
-def _compiled_step(name: str, weights: str) -> Counts:
-    return _at_full_depth(name, lambda layers: compiled_layers(name, weights, layers))
-
-
-def lora_step(variant: str, name: str, weights: str, rows: int) -> Counts:
-    return _at_full_depth(name, lambda layers: step(variant, name, weights, rows=rows, num_hidden_layers=layers))
+def lora_step(variant: str, name: str, weights: str, rows: int, with_optimizer: bool = False) -> Counts:
+    return _at_full_depth(
+        name, lambda layers: step(variant, name, weights, with_optimizer, rows, num_hidden_layers=layers)
+    )
 
 
 def sft_table() -> str:
     """At full depth: under checkpointing, the peak of a few layers does not lead to that of many."""
     cases = itertools.product((models.FP32, models.LORA), sft.VARIANTS)
-    return table("SFT step", {f"{weights}, {variant}": sft.step(variant, weights) for weights, variant in cases})
+    return table("SFT step", {f"{weights}, {variant}": sft.step(variant, weights, True) for weights, variant in cases})
 
 
 def _at_full_depth(name: str, count: Callable[[int], Counts]) -> Counts:
@@ -172,30 +185,18 @@ def _at_full_depth(name: str, count: Callable[[int], Counts]) -> Counts:
     return Counts(*(first + more * (second - first) for first, second in zip(two, three, strict=True)))
 
 
-def _adamw(model: torch.nn.Module) -> torch.optim.Optimizer:
-    """With its state made already, as in every step but the first."""
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    for parameter in model.parameters():
-        parameter.grad = torch.empty_like(parameter)
-    optimizer.step()
-    optimizer.zero_grad()
-    return optimizer
-
-
 def step_table(name: str) -> str:
-    """The host's column is measured by bench/host.py, which cannot run what a compiler generates."""
     eager = variants.eager(name)
-    timed = host.measure([host.Case(name, variant, weights) for weights in models.WEIGHTS for variant in eager])
     rows = []
-    for weights, variant in itertools.product(models.WEIGHTS, [eager[0], variants.COMPILED, *eager[1:]]):
-        c = step(variant, name, weights)
-        row = [weights, variant, f"{c.launches:,}", f"{c.bytes / 1e9:.1f}", "", "", f"{c.h100_seconds * 1e3:.1f}", ""]
-        if timing := timed.get(host.Case(name, variant, weights)):
-            row[4:6] = f"{c.peak / 1e9:.1f}", str(c.waits)
-            row[7] = f"{timing.charged * 1e3:.0f}"
-        rows.append(row)
-    counted = ["launches", "GB moved", "peak GB", "host waits"]
-    return report.table([name, "", *counted, "**predicted** H100 ms", "**measured** host ms"], rows)
+    for weights, variant in itertools.product(
+        models.WEIGHTS, [eager[0], variants.COMPILED, *eager[1:], variants.GRAPHED]
+    ):
+        c = step(variant, name, weights, with_optimizer=True)
+        peak = "" if variant in (variants.COMPILED, variants.GRAPHED) else f"{c.peak / 1e9:.1f}"
+        waits = "" if variant == variants.COMPILED else str(c.waits)
+        counted = [f"{c.launches:,}", f"{c.bytes / 1e9:.1f}", peak, waits]
+        rows.append([weights, variant, variants.loses_updates(variant, weights), *counted])
+    return report.table([name, "", "loses updates", "launches", "GB moved", "peak GB", "host waits"], rows)
 
 
 def sparse_head_share(case: str) -> tuple[float, int]:
@@ -302,7 +303,9 @@ def tables() -> Iterator[str]:
     """In the order of PAGE."""
     yield from map(step_table, models.SHAPES)
     cases = itertools.product(LORA_STEPS, (variants.STOCK, variants.FUSED))
-    yield table("step", {"{}, {}, {} x 512, {}".format(*case, each): lora_step(each, *case) for case, each in cases})
+    yield table(
+        "step", {"{}, {}, {} x 512, {}".format(*case, each): lora_step(each, *case, True) for case, each in cases}
+    )
     yield sft_table()
     yield graphs.table()
     feeds = ("fastfeed", "fastfeed, a mixture of 8", "indexing")
@@ -319,8 +322,8 @@ def tables() -> Iterator[str]:
     yield grid_table()
 
 
-def page(counted: Iterable[str], versions: str, processor: str) -> str:
-    return PAGE.format(*counted, versions=versions, processor=processor)
+def page(counted: Iterable[str], versions: str) -> str:
+    return PAGE.format(*counted, versions=versions)
 
 
 def _versions() -> str:
@@ -333,15 +336,12 @@ def _versions() -> str:
 
 
 def main() -> None:
-    import cpuinfo
-
     warnings.filterwarnings("ignore", "dynamo_pgo force disabled")  # with the compiler's caches
-    processor = cpuinfo.get_cpu_info().get("brand_raw", platform.machine())
     counted = []
     for text in tables():
         print(text, flush=True)
         counted.append(text)
-    PATH.write_text(page(counted, _versions(), processor), encoding="utf-8")
+    PATH.write_text(page(counted, _versions()), encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Count the call that TRL's SFTTrainer makes for one batch: its own `compute_loss`, and backward."""
+"""Count the call that TRL's SFTTrainer makes for one batch: its own `compute_loss`, backward, and the update."""
 
 import os
 import tempfile
@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-from bench import models, variants
+from bench import models, training, variants
 from fastfeed import FastFeed, fuse
 from fastfeed.upstream.transformers import use_one_gpu
 from tests.gpusim.ledger import Counts, Ledger
@@ -22,7 +22,7 @@ ROWS, SEQ_LEN = 16, 512
 LENGTHS = (96, 112, 144, 160)  # of the documents that fill each row
 
 
-def step(variant: str, weights: str, **changes: int) -> Counts:
+def step(variant: str, weights: str, with_optimizer: bool = False, **changes: int) -> Counts:
     from tests.support.trl_runs import fresh_accelerate
 
     with Ledger() as card, fresh_accelerate(), tempfile.TemporaryDirectory() as folder:
@@ -33,10 +33,12 @@ def step(variant: str, weights: str, **changes: int) -> Counts:
         batch = next(iter(trainer.get_train_dataloader()))
         items = (batch["labels"] != IGNORE).sum()
         assert batch["input_ids"].shape == (ROWS, SEQ_LEN)
+        update = training.warm_updater(model, is_ours=variant == ON_A_FEED) if with_optimizer else model.zero_grad
         with card.counting() as counts:
             with torch.autocast("cuda", torch.bfloat16):
                 loss = trainer.compute_loss(model, batch, num_items_in_batch=items)
             loss.backward()
+            update()
     return counts
 
 

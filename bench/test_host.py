@@ -1,4 +1,4 @@
-"""The host's time for forward and backward on the CUDA path, with no card. A card's is in test_card_step.py."""
+"""The host's time for a step on the CUDA path, with no card. A card's is in test_card_step.py."""
 
 import shutil
 

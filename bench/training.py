@@ -19,21 +19,44 @@ def model(name: str = models.GPT2) -> Any:
         return models.build(name, **sized({}, TOY | TOY_HEADS.get(name, {})))
 
 
-def stepper(model: Any, is_ours: bool) -> Callable[[Mapping[str, Any]], None]:
-    """With clipping and AdamW: fastfeed's, or else torch's fused one."""
+def updater(model: Any, is_ours: bool, scaler: Any = None) -> Callable[[], None]:
+    """Clipping and AdamW: fastfeed's, or else torch's fused one. It also drops the gradients."""
     trained = [each for each in model.parameters() if each.requires_grad]
     optimizer = AdamW(trained, 1e-5, max_grad_norm=1.0) if is_ours else torch.optim.AdamW(trained, 1e-5, fused=True)
-    scaler = torch.amp.GradScaler(DEVICE.type, enabled=torch.float16 == PRECISION)
+    scaler = scaler or torch.amp.GradScaler(enabled=False)
 
-    def step(batch: Mapping[str, Any]) -> None:
-        with autocast():
-            loss = model(**batch).loss
-        scaler.scale(loss).backward()
+    def update() -> None:
         if not is_ours:
             scaler.unscale_(optimizer)
             torch.nn.utils.clip_grad_norm_(trained, 1.0, foreach=True)
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
+
+    return update
+
+
+def warm_updater(model: Any, is_ours: bool) -> Callable[[], None]:
+    """With its state made already, as in every step but the first."""
+    update = updater(model, is_ours)
+    give_gradients(model)
+    update()
+    return update
+
+
+def give_gradients(model: Any) -> None:
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
+
+
+def stepper(model: Any, is_ours: bool) -> Callable[[Mapping[str, Any]], None]:
+    scaler = torch.amp.GradScaler(DEVICE.type, enabled=torch.float16 == PRECISION)
+    update = updater(model, is_ours, scaler)
+
+    def step(batch: Mapping[str, Any]) -> None:
+        with autocast():
+            loss = model(**batch).loss
+        scaler.scale(loss).backward()
+        update()
 
     return step

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from fastfeed import FastFeed, as_columns, log_probs
+from fastfeed import AdamW, FastFeed, as_columns, log_probs
 
 BETA = 0.1
 SEQ_LEN = 512
@@ -62,7 +62,7 @@ def main(path, name):
     policy = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     policy.to(feed.device).eval()  # no dropout
     reference = copy.deepcopy(policy).requires_grad_(False)
-    optimizer = torch.optim.AdamW(policy.parameters(), 1e-6)
+    optimizer = AdamW(policy.parameters(), 1e-6)
     for step, batch in enumerate(feed, 1):
         loss = dpo_loss(policy, reference, batch)
         loss.backward()

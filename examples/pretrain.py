@@ -18,7 +18,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
-from fastfeed import FastFeed, linear_cross_entropy, mix, split
+from fastfeed import AdamW, FastFeed, linear_cross_entropy, mix, split
 
 STEPS = int(sys.argv[1]) if sys.argv[1:] else 40
 ROWS = 8  # a batch, over all ranks
@@ -77,7 +77,7 @@ class GPT(nn.Module):
 torch.manual_seed(0)
 gpt = GPT().to(device)
 model = nn.parallel.DistributedDataParallel(gpt) if world_size > 1 else gpt
-optimizer = torch.optim.AdamW(gpt.parameters(), 3e-3)
+optimizer = AdamW(gpt.parameters(), 3e-3)
 
 
 def sum_over_ranks(value):

@@ -1,4 +1,4 @@
-"""accelerate, with `prepare` and `accumulate`. Two lines differ: the import of `loader`, and the feed."""
+"""accelerate, with `prepare` and `accumulate`. The feed goes in through `loader`."""
 
 import itertools
 import math
@@ -7,14 +7,14 @@ import torch
 from accelerate import Accelerator
 from transformers import GPT2Config, GPT2LMHeadModel, get_linear_schedule_with_warmup
 
-from fastfeed import FastFeed, fuse
+from fastfeed import AdamW, FastFeed, fuse
 from fastfeed.integrations.accelerate import loader
 
 EPOCHS, ACCUMULATION = 2, 2
 accelerator = Accelerator(gradient_accumulation_steps=ACCUMULATION)
 model = fuse(GPT2LMHeadModel(GPT2Config(vocab_size=64, n_layer=1, n_embd=24)))
 batches = loader(FastFeed(torch.arange(2000) % 61, 4, seq_len=32), accelerator=accelerator)
-optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+optimizer = AdamW(model.parameters(), 1e-2)
 # len(batches) counts one rank's steps, and a prepared scheduler takes a step for each rank.
 steps = EPOCHS * math.ceil(len(batches) / ACCUMULATION)
 scheduler = get_linear_schedule_with_warmup(optimizer, 0, steps * accelerator.num_processes)

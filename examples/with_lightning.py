@@ -4,7 +4,7 @@ import lightning
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from fastfeed import FastFeed, fuse
+from fastfeed import AdamW, FastFeed, fuse
 
 
 class LanguageModel(lightning.LightningModule):
@@ -22,7 +22,7 @@ class LanguageModel(lightning.LightningModule):
         return loss
 
     def configure_optimizers(self):
-        return torch.optim.AdamW(self.parameters(), 1e-2)
+        return AdamW(self.parameters(), 1e-2)
 
 
 module = LanguageModel()

@@ -6,13 +6,13 @@ import ray.train.torch
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from fastfeed import FastFeed, fuse
+from fastfeed import AdamW, FastFeed, fuse
 
 
 def train():
     feed = FastFeed(torch.arange(2000) % 61, 4, seq_len=32, device=ray.train.torch.get_device())
     model = ray.train.torch.prepare_model(fuse(GPT2LMHeadModel(GPT2Config(vocab_size=64, n_layer=1, n_embd=24))))
-    optimizer, losses = torch.optim.AdamW(model.parameters(), 1e-2), []
+    optimizer, losses = AdamW(model.parameters(), 1e-2), []
     for _ in range(2):
         for batch in feed:
             torch.distributed.all_reduce(targets := (batch["shift_labels"] != -100).sum())

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from fastfeed import FastFeed, fuse
+from fastfeed import AdamW, FastFeed, fuse
 
 world_size = int(os.environ.get("WORLD_SIZE", 1))
 feed = FastFeed(torch.arange(2000) % 61, 8 // world_size, seq_len=32)  # it takes this rank's card, and shards itself
@@ -42,7 +42,7 @@ def sum_over_ranks(value):
     return value
 
 
-optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+optimizer = AdamW(model.parameters(), 1e-2)
 losses = []
 for _ in range(2):
     for batch in feed:

@@ -34,7 +34,7 @@ def with_torch(rows: Folded) -> None:
     for start in range(0, len(rows.targets), size):
         tile = slice(start, start + size)
         logits = rows.losses.new_empty((len(rows.targets[tile]), len(rows.weight)))
-        product(logits, rows.hidden[tile], rows.weight.T, Backend.AUTO)
+        product(logits, rows.hidden[tile], rows.weight.T, Backend.TORCH)
         weights = Weights(tokens=rows.weights).of_rows(tile)
         out = None if rows.out is None else rows.out[tile].zero_()
         row_step.with_torch(

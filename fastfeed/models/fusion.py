@@ -88,7 +88,7 @@ this_thread = _Thread()
 
 
 @contextlib.contextmanager
-def inside(call: Call) -> Iterator[None]:
+def inside(call: Call | None) -> Iterator[None]:
     before = this_thread.call
     this_thread.call = call
     try:

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 from torch.nn.modules import module as every_module
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 # Keys of a module's `__dict__`, which is quicker to read than its attributes.
 CHILDREN = "_modules"
@@ -76,6 +78,12 @@ def is_in_backward() -> bool:
 
 def has_saved_tensors_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def active_modes() -> list[Any]:
+    """The function modes and dispatch modes that this thread is in, but for that of `with torch.device(...)`."""
+    modes = [*torch.overrides._get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()]
+    return [mode for mode in modes if not isinstance(mode, DeviceContext)]
 
 
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:

@@ -10,7 +10,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from fastfeed import FastFeed, cross_entropy, fuse, masked, mix, watch
+from fastfeed import AdamW, FastFeed, cross_entropy, fuse, masked, mix, watch
 from fastfeed.backends import fast_paths, toolchain
 from fastfeed.loss import products
 from fastfeed.models.head import targets
@@ -23,7 +23,8 @@ pytestmark = pytest.mark.kernels
 
 OF_DATA = ["order_rows", "interleave_rows", "gather_tokens", "take_rows", "mask_tokens", "cross_entropy_rows"]
 KERNELS = [*OF_DATA, "add_norm_forward", "add_norm_backward", "gate_forward", "gate_backward", "rotate_heads"]
-KERNELS += ["merge_targets", "dropouts"]
+KERNELS += ["merge_targets", "dropouts", "exp_product", "gradient_norms", "adamw_update"]
+LAUNCHED_WITH = {"exp_product": {"target_logits", "row_losses"}, "adamw_update": {"adamw_scalars"}}
 SOURCES = [
     lambda: numbered(9),
     lambda: mix([numbered(150)] * 2, [1, 2]),
@@ -57,6 +58,11 @@ def use_every_kernel(device="cuda:0"):
     layer_checks.check_gate(device, torch.float32, (70, 13))
     layer_checks.check_rotation(device, torch.float32, 2, 6, 2)
     layer_checks.check_dropouts(device)
+    loss_checks.check(loss_checks.fused, loss_checks.problem(6, 77, 16, torch.bfloat16), device, 1.5e-2)
+    weight = torch.zeros(3, device=device, requires_grad=True)
+    weight.grad = torch.ones_like(weight)
+    AdamW([weight], 0.5, max_grad_norm=1).step()
+    assert error(weight, torch.full((3,), -0.5)) < 1e-6
     ids = numbered(3, 8).to(device)
     assert (targets.of(ids.masked_fill(ids > 3, -1), ids.roll(-1, 1), ids, -1) >= 0).sum() == (ids[:, 1:] <= 3).sum()
 
@@ -79,7 +85,7 @@ class Faulty(Card):
             return super().run_kernel(launch)
         if self.fault == "launch":
             raise RuntimeError("Triton Error [CUDA]: too many resources requested for launch")
-        written = next(tensor for tensor, _, stored in ptx.execute(launch) if stored)
+        written = next(tensor for tensor, _, stored in ptx.execute(launch, reachable=self.reachable(launch)) if stored)
         written[(slice(1),) * written.ndim].add_(1)
 
 
@@ -103,7 +109,8 @@ def test_sound_kernels_are_checked_once_and_then_never_wait(gpu, said, monkeypat
     assert torch.equal(torch.get_rng_state(), generator_state)
     use_every_kernel(gpu)
     kernels = [path for path in fast_paths.ALL if isinstance(path, fast_paths.Kernel)]
-    assert [path.verdicts for path in kernels] == [{gpu: None}] * len(KERNELS) and said() == []
+    assert [path.verdicts for path in kernels] == [{gpu: None} if path.suits(gpu) else {} for path in kernels]
+    assert len(kernels) == len(KERNELS) and said() == []
     for path in kernels:
         monkeypatch.setattr(path, "trial", None)  # a second check would fail on this
     use_every_kernel(gpu)
@@ -131,7 +138,8 @@ def test_torch_takes_over_from_a_faulty_kernel_alone_with_one_warning(said, kern
         use_every_kernel()
         card.launches.clear()
         use_every_kernel()
-        assert launched(card) == set(KERNELS) - {kernel}
+        others = set(KERNELS) - {kernel}
+        assert launched(card) == others.union(*(LAUNCHED_WITH.get(each, ()) for each in others))
     [message] = said()
     assert cause in message and "pip install" in message and "FASTFEED_BACKEND=torch" in message
 

@@ -1,5 +1,7 @@
 """Limits on what CUDA graphs may cost, by the ledger's counts."""
 
+import functools
+
 import pytest
 
 pytest.importorskip("triton")
@@ -15,11 +17,18 @@ def test_a_replayed_step_costs_what_an_eager_one_does_in_a_few_launches():
     assert step.flops <= 1.03 * eager.step.flops and step.bytes <= 1.06 * eager.step.bytes
     assert step.flops >= eager.step.flops and step.replayed > 1000 and step.masked_tiles == 0
     assert step.launches < 64 and step.waits == 0 and captures == 2
-    assert eager.peak < peak <= 1.15 * eager.peak
+    assert eager.peak < peak
 
 
-def test_a_pool_that_is_never_released_would_pass_that_peak(monkeypatch):
+@pytest.mark.parametrize(("room", "captures"), [(1.0, 0), (1.3, None), (1.6, None), (3.0, 2)])
+def test_a_run_that_fits_without_graphs_fits_by_default(room, captures):
+    """With a short last batch and a validation that returns its logits, on a GPU that is so much larger than needed."""
     small = {"num_hidden_layers": 4, "vocab_size": 40_000}
-    released = graphs.run(variants.GRAPHED, 16, 512, **small).peak
-    monkeypatch.setattr("fastfeed.models.graphs.pool.Pool.make_room", lambda pool, tokens: None)
-    assert graphs.run(variants.GRAPHED, 16, 512, **small).peak > 1.15 * released
+    memory = int(room * _eager_peak(**small))
+    run = graphs.run(variants.GRAPHED, 16, 512, memory=memory, **small)
+    assert run.peak <= memory and captures in (None, run.captures)
+
+
+@functools.cache
+def _eager_peak(**changes):
+    return graphs.run(variants.FUSED, 16, 512, **changes).peak

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 pytest.importorskip("triton")
 
 from bench import ledger, models, peers, sft, variants
+from fastfeed import AdamW
 from tests.gpusim.ledger import Ledger
 
 pytestmark = pytest.mark.kernels
@@ -157,9 +158,34 @@ def test_each_further_layer_of_a_compiled_model_counts_alike():
 
 @pytest.mark.slow
 @pytest.mark.model
-def test_the_optimizer_reads_four_values_for_each_weight_and_writes_three():
-    without, whole = (ledger.step("fused", with_optimizer=flag) for flag in (False, True))
-    assert whole.bytes - without.bytes == pytest.approx(7 * 4 * 124_439_808, rel=1e-3) and whole.waits == 0
+@pytest.mark.parametrize(("weights", "ours", "torchs"), [(models.BF16, 28, 20), (models.FP32, 32, 40)])
+def test_clipping_and_adamw_take_four_launches_and_move_each_value_once(weights, ours, torchs):
+    counts, theirs = (ledger.optimizer_step(models.GPT2, weights, is_ours) for is_ours in (True, False))
+    assert (counts.launches, counts.waits) == (4, 0)
+    assert [each.bytes / 124_439_808 for each in (counts, theirs)] == pytest.approx([ours, torchs], rel=1e-3)
+
+
+@pytest.mark.parametrize("limit", [None, 1.0])
+def test_no_mixture_of_groups_and_dtypes_takes_more_launches(limit):
+    with Ledger() as card:
+        dtypes = [torch.float32, torch.bfloat16] * 150
+        weights = [torch.zeros(9, dtype=dtype, device="cuda", requires_grad=True) for dtype in dtypes]
+        weights[1].grad_dtype = torch.float32
+        optimizer = AdamW([{"params": weights[at::3], "lr": at} for at in range(3)], max_grad_norm=limit)
+        for weight in weights:
+            weight.grad = torch.ones_like(weight, dtype=weight.grad_dtype)
+        optimizer.step()
+        with card.counting() as counts:
+            optimizer.step()
+    assert (counts.launches, card.waits) == (4, [])
+
+
+@pytest.mark.slow
+@pytest.mark.model
+@pytest.mark.parametrize(("name", "gigabytes"), [(models.SMOLLM2, 45), (models.QWEN3, 121)])
+def test_a_default_step_on_bf16_weights_meets_its_traffic_with_clipping_and_adamw(name, gigabytes):
+    counts = ledger.step(variants.GRAPHED, name, models.BF16, with_optimizer=True)
+    assert counts.bytes <= gigabytes * 1e9 and counts.waits == 0 and counts.launches < 64 and counts.replayed > 1000
 
 
 @pytest.mark.parametrize("name", ["fastfeed", pytest.param("fastfeed, a mixture of 8", marks=pytest.mark.slow)])
@@ -191,10 +217,9 @@ def test_no_packed_shape_takes_more_tiles_than_a_mask_and_long_rows_take_a_quart
 def test_writing_the_ledger_from_the_same_counts_gives_the_published_page(tmp_path, monkeypatch):
     published = ledger.PATH.read_text("utf-8")
     tables = re.findall(r"(?:^\|.*\n)+", published, re.MULTILINE)
-    versions, processor = re.search(r"with (.*?)\. See.*one core \((.*?)\), and", published, re.DOTALL).groups()
+    versions = re.search(r"with (.*?)\. See", published)[1]
     monkeypatch.setattr(ledger, "PATH", tmp_path / "ledger.md")
     monkeypatch.setattr(ledger, "tables", lambda: tables)
     monkeypatch.setattr(ledger, "_versions", lambda: versions)
-    monkeypatch.setattr("cpuinfo.get_cpu_info", lambda: {"brand_raw": processor})
     ledger.main()
     assert ledger.PATH.read_text("utf-8") == published

@@ -9,6 +9,7 @@ import torch
 from fastfeed.backends import devices, toolchain
 from fastfeed.cli.doctor import checks as doctor
 from fastfeed.cli.doctor import launches, selftest
+from fastfeed.loss import folded
 
 
 @pytest.mark.slow
@@ -17,7 +18,9 @@ def test_it_names_the_device_and_checks_each_kernel(command, device, monkeypatch
     status, out, _ = command("doctor", "--json")
     facts = json.loads(out)
     assert status == 0 and set(facts["checks"].values()) == {"ok"} and set(selftest.CHECKS) <= set(facts["checks"])
-    assert sum(name.endswith("kernel") for name in facts["checks"]) == (0 if device.type == "cpu" else 13)
+    assert sum(name.endswith("kernel") for name in facts["checks"]) == (
+        0 if device.type == "cpu" else 15 + folded.suits(device)
+    )
     assert (facts["device"], facts["backend"]) == (str(device), "numba" if device.type == "cpu" else "triton")
     assert facts["launches"] is None if device.type == "cpu" else facts["launches"]["graphs"] == "ok"
 
@@ -42,7 +45,7 @@ def test_it_suggests_graphs_where_the_host_is_slow_for_the_gpu(gpu, command, mon
     monkeypatch.setattr(launches, "_best_seconds", lambda *arguments: real(*arguments) and next(times))
     monkeypatch.setattr(selftest, "CHECKS", {})
     status, out, _ = command("doctor")
-    assert status == 0 and advice in out and ("graphs=True" in out) == (step_seconds > 1e-3)
+    assert status == 0 and advice in out and ("replays them" in out) == (step_seconds > 1e-3)
 
 
 def test_it_says_why_graphs_cannot_be_used(monkeypatch):

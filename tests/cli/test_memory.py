@@ -39,7 +39,10 @@ def counted_peak(config, settings):
         if settings.checkpointing:
             save_memory(model)
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        moments = [torch.empty_like(parameter) for parameter in 2 * trained]  # AdamW's
+        moments = [torch.empty_like(parameter, dtype=torch.float32) for parameter in 2 * trained]  # AdamW's
+        moments += [torch.empty_like(parameter) for parameter in trained if settings.bf16_weights]
+        for parameter in trained if settings.accumulate > 1 else ():
+            parameter.grad_dtype = torch.float32
         batches = list(FastFeed(rows.flatten(), settings.batch_size, seq_len=settings.seq_len))
         gc.collect()
         card.peak = card.allocated
@@ -49,7 +52,7 @@ def counted_peak(config, settings):
                     loss = batch_loss(model, model, batch, 1)
                 loss.backward()
             model.zero_grad()
-        assert bool(card.replays) == settings.graphs
+        assert bool(card.replays) == bool(settings.graphs)
         del moments
         return card.peak
 
@@ -70,6 +73,11 @@ def test_the_prediction_is_within_15_percent_of_the_counted_peak(name, rank, che
 @pytest.mark.parametrize("name", [models.GPT2, models.SMOLLM2])
 def test_so_it_is_for_one_row_where_the_gradients_decide(name, accumulate):
     assert_predicted(models.config(name), Settings(1, 512, accumulate=accumulate))
+
+
+@pytest.mark.parametrize(("rows", "accumulate"), [(16, 1), (1, 1), (1, 2)])
+def test_so_it_is_for_weights_in_bf16(rows, accumulate):
+    assert_predicted(models.config(models.SMOLLM2), Settings(rows, 512, accumulate=accumulate, bf16_weights=True))
 
 
 @pytest.mark.parametrize("options", [{}, {"lora": 16, "checkpointing": True}], ids=["whole", "LoRA"])

@@ -18,6 +18,8 @@ import torch.utils.checkpoint
 
 from fastfeed.backends import fast_paths, toolchain
 from fastfeed.backends.updates import ROW
+from fastfeed.models.graphs import obstacles
+from fastfeed.upstream.torch import active_modes
 from tests.gpusim import autocast, graphs, ptx
 from tests.gpusim.driver import compiling_for
 from tests.gpusim.generators import Generator
@@ -331,6 +333,7 @@ class Card:
             (futures.ThreadPoolExecutor, "submit", self._submit(futures.ThreadPoolExecutor.submit)),
             (torch.utils.checkpoint, "_get_device_module", started(torch.utils.checkpoint._get_device_module)),
             (torch.backends.cuda, "is_flash_attention_available", lambda: True),
+            (obstacles, "active_modes", lambda: [mode for mode in active_modes() if mode is not self.tensors]),
             (torch.accelerator, "current_stream", self.current_stream),
             (torch.accelerator, "is_available", lambda: False),  # the optimizer would ask it about graph capture
         ]

@@ -88,8 +88,12 @@ def wide_product(card, func, args, out_dtype, out):
     return result if out is None else out.copy_(result)
 
 
+def _rounds_before_adding(addend, left, right):
+    """Whether cuBLAS is known to round a 16-bit product before `addmm` adds a matrix to it, as it did on an H200."""
+    return addend.ndim == 2 and addend.itemsize == 2 and left.shape[1] % 64 == right.shape[1] % 64 == 0
+
+
 def short_sum(addend, left, right, beta=1, alpha=1, out=None):
-    """`addmm` in 16 bits. On an H200, cuBLAS rounded the product before it added a matrix to it."""
     with torch.autocast("cpu", enabled=False):
         result = torch.addmm(addend, left, right, beta=0, alpha=alpha)
         result = result.add_(addend, alpha=beta) if beta else result
@@ -194,7 +198,7 @@ class Tensors(TorchDispatchMode):
         def work():
             if on_card and name in ("mm", "addmm") and "dtype" in func._overloadname:
                 return wide_product(self.card, func, args[:-1], args[-1], kwargs.get("out"))
-            if on_card and name in ("addmm", "addmm_") and args[0].ndim == 2 and args[0].itemsize == 2:
+            if on_card and name in ("addmm", "addmm_") and _rounds_before_adding(*args):
                 return short_sum(*args, **kwargs | {"out": args[0]} if name == "addmm_" else kwargs)
             if on_card and name == "histc":  # only CUDA's takes integers
                 return func(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)

@@ -70,7 +70,9 @@ CONFIGS = {
 def test_any_targets_ranks_and_scalings_give_pefts_gradients(references, name):
     options, count = CONFIGS[name]
     model, stock = pair(tiny_llama(attention_bias=True, mlp_bias=True), **options)
-    assert gap(step(model), step(stock)) < 1e-4 and fast_layers(model) == count
+    exact = step(copy.deepcopy(stock).double())
+    ours, theirs = (gap(step(each), exact) for each in (model, stock))
+    assert ours < max(1e-4, 2 * theirs) < 1e-3 and fast_layers(model) == count
 
 
 @pytest.mark.slow

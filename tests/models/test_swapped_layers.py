@@ -15,6 +15,7 @@ from fastfeed import FastFeed, fuse, unfuse
 from fastfeed.models.layers import recognition, steps
 from fastfeed.models.ops import gate, norm, rotary
 from tests.support import census, toys
+from tests.support.graph_runs import replays
 from tests.support.oracles import error, gap, no_waits, swapped_layers_on_the_cpu, tiny_gpt2, tiny_llama
 
 pytestmark = pytest.mark.model
@@ -102,7 +103,7 @@ def test_in_16_bits_it_is_as_near_the_exact_gradient_as_stock(gpu, name, weights
 def test_a_hundred_steps_on_real_text_follow_the_stock_loss_curve(gpu, name, calls):
     text = torch.tensor(list(topics["specialnames"].encode("ascii", "ignore")))
     curves = []
-    for model in pair(toy(name, depth=1), gpu):
+    for model in (models := pair(toy(name, depth=1), gpu)):
         optimizer = torch.optim.AdamW(model.parameters(), 3e-3, eps=1e-5)
         losses = []
         for _, batch in zip(range(100), FastFeed(text, 2, seq_len=16, device=gpu), strict=False):
@@ -113,7 +114,7 @@ def test_a_hundred_steps_on_real_text_follow_the_stock_loss_curve(gpu, name, cal
         curves.append(torch.stack(losses).detach().cpu())
     fused, stock = curves
     assert stock[-10:].mean() < 0.7 * stock[0] and (fused - stock).abs().max() < 1e-3
-    assert calls.keys() == FAMILIES[name].keys() and min(calls.values()) >= 100
+    assert calls.keys() == FAMILIES[name].keys() and replays(models[0]) == 98
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

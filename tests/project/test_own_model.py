@@ -32,5 +32,5 @@ def test_the_converted_loop_gives_the_unconverted_loops_loss_at_every_step(tmp_p
     unconverted, changes = re.subn(r"# was: (.*\n).*\n", r"\1", converted)
     unconverted = re.sub(r"from fastfeed import .*", "", unconverted)
     actual, expected = losses(converted), losses(unconverted)
-    assert changes == 2 and actual[-1] < actual[0] / 2
+    assert changes == 3 and actual[-1] < actual[0] / 2
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=0)

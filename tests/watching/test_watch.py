@@ -174,7 +174,7 @@ def test_graphs_are_suggested_if_the_gpu_waits_for_the_host(monkeypatch, gpu_sec
             card.now += 10
             card.busy_until = max(card.busy_until + gpu_seconds, card.now + 1)
         assert graph_runs.replays(model) == 4 * graphs  # the last three steps are no longer hooked, and capture anew
-    assert ("graphs=True" in str(watched.report)) == suggests and watched.report.findings == []
+    assert ("fuse(model)" in str(watched.report)) == suggests and watched.report.findings == []
 
 
 def test_waits_on_a_card_are_found_inside_ops_too(gpu):

@@ -9,7 +9,7 @@ import torch
 
 from fastfeed.backends import toolchain
 from fastfeed.backends.devices import is_capturing
-from fastfeed.models import backbone
+from fastfeed.models import backbone, fusion
 from fastfeed.models.attention import varlen
 from fastfeed.models.fusion import Call
 from fastfeed.models.graphs import check, keys, obstacles, replay, tally
@@ -186,7 +186,8 @@ class Graphs:
         pool.make_room(shape, 0)
         self._captures += 1
         try:
-            graph = check.checked_graph(program, kwargs, pool, only_if_faster=not self.is_asked_for)
+            with fusion.inside(None):  # a checkpoint's second forward is no part of the user's call
+                graph = check.checked_graph(program, kwargs, pool, only_if_faster=not self.is_asked_for)
         except NotReplayable as obstacle:
             cause = str(obstacle)
         except Exception as error:  # if the call itself is at fault, the eager run raises it again

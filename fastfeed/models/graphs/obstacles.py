@@ -12,7 +12,7 @@ from fastfeed.models import fusion
 from fastfeed.models.graphs.snapshot import Snapshot, has_own_memory
 from fastfeed.models.modules import words_in
 from fastfeed.models.ops.running import is_eager
-from fastfeed.upstream.torch import global_hooks, has_saved_tensors_hooks, hooks_of, is_in_backward
+from fastfeed.upstream.torch import active_modes, global_hooks, has_saved_tensors_hooks, hooks_of, is_in_backward
 
 KNOWN_PACKAGES = {"transformers", "kernels", "peft", "bitsandbytes", "torch", "fastfeed", *sys.stdlib_module_names}
 KNOWN_HOOKS = {"transformers", "fastfeed"}
@@ -39,6 +39,8 @@ def in_call(device: torch.device) -> str | None:
         return "the model runs under torch.func or a tracer"
     if torch.is_anomaly_enabled():
         return "anomaly detection is on"
+    if modes := active_modes():
+        return f"a {type(modes[0]).__name__} is looking at each op, and a replay would skip it"
     if has_saved_tensors_hooks() or is_in_backward():
         return "activations are offloaded, or the whole model is inside a checkpoint"
     return None

@@ -93,7 +93,17 @@ def anomaly_detection(model, undo):
     undo.enter_context(torch.autograd.set_detect_anomaly(True, check_nan=False))
 
 
+def function_mode(model, undo):
+    class Doubling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            return 2 * result if function is torch.nn.functional.embedding else result
+
+    undo.enter_context(Doubling())
+
+
 CAUSES = {
+    function_mode: "a Doubling is looking at each op",
     hook: "`layers.0.mlp` has a hook",
     global_hook: "a hook is registered for every module",
     patched_layer: "`layers.0.mlp` has been patched",

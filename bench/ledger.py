@@ -104,10 +104,11 @@ def loss(
     depth: int = DEPTH,
     dtype: torch.dtype = torch.float32,
     frozen: bool = False,
+    capability: tuple[int, int] = (9, 0),
     **options: object,
 ) -> Counts:
     """Forward and backward under bf16 autocast, from hidden states and weights in `dtype`."""
-    with Ledger() as card:
+    with Ledger(capability) as card:
         loss_of = peers.LOSSES[name]()
         hidden = torch.empty(rows, depth, device="cuda", dtype=dtype, requires_grad=True)
         weight = torch.empty(vocab, depth, device="cuda", dtype=dtype, requires_grad=not frozen)
@@ -313,7 +314,11 @@ def tables() -> Iterator[str]:
     yield attention_table()
     names = [name for name in TRACEABLE if peers.is_installed(name)]
     for rows in (8192, 81_920):
-        yield table(f"loss, {rows:,} x {DEPTH} x 50,257", {name: loss(name, rows, 50257) for name in names})
+        counted = {name: loss(name, rows) for name in names}
+        yield table(
+            f"loss, {rows:,} x {DEPTH} x 50,257",
+            counted | {"fastfeed, before sm_90": loss("fastfeed", rows, capability=(8, 0))},
+        )
     shares = {case: sparse_head_share(case) for case in SPARSE_CASES}
     yield report.table(
         ["a fifth of the targets counted", "share of the FLOPs", "host waits"],

@@ -22,6 +22,7 @@ from fastfeed.kernels.launching import Launcher
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
 LARGEST_SUM = tl.constexpr(2.0**50)  # a loss of 35. Far above it, a row's share of the gradient would underflow
+SMALLEST_SUM = tl.constexpr(2.0**-100)  # that is safely not 0 in bf16
 BAND = tl.constexpr(16)  # tiles down the rows that are finished first, so that each tile of the head is read from L2
 ROWS = tl.constexpr(16)  # a program's, in the two small kernels
 LANES = tl.constexpr(256)
@@ -164,7 +165,9 @@ def row_losses(
     loss = tl.where(top == 0, near_one, top * LN_2 + tl.log(total))
     tl.store(losses + row, tl.where(counted, tl.where(known, loss, float("nan")), 0.0), mask=inside)
     if out is not None:
-        share = 1 / total
+        # The target's value is the row's largest, so the share takes up its rounding.
+        rounded = others.to(tl.bfloat16).to(tl.float32)
+        share = tl.where(others > SMALLEST_SUM, others / rounded, 1.0) / total
         if weights is not None:
             share *= tl.load(weights + row, mask=inside, other=0.0)
         tl.store(shares + row, tl.where(counted, tl.where(known, share, float("nan")), 0.0), mask=inside)
@@ -175,7 +178,7 @@ def row_losses(
                 at, within = out + row[:, None] * width + column, inside[:, None] & (column < width)
                 tl.store(at, tl.load(at, mask=within).to(tl.float32) * factor[:, None], mask=within)
             tl.debug_barrier()
-        tl.store(out + row * width + target, -others, mask=counted & known)
+        tl.store(out + row * width + target, -rounded, mask=counted & known)
 
 
 _TARGETS, _LOSSES = map(Launcher, (target_logits, row_losses))

@@ -19,6 +19,9 @@ WORTH_SKIPPING = 16  # ignored rows are skipped if at least one row in this many
 LOGITS_BYTES = 288 << 20  # 8192 rows of GPT-2 in three chunks: more chunks move dW more often, fewer take more memory
 MIN_ROWS = 2048  # with fewer, moving dW takes a large share of the time
 MAX_ROWS = 4096
+# Without the row kernel's passes, chunking is most of what a narrow trained head costs beyond its three products.
+FOLDED_ROWS = 8192
+NARROW_HEAD = 2048  # values
 CPU_ROWS = 1024
 CARD_SHARE = 32  # on a small card, a chunk takes no more than this fraction of its memory
 DEPTH_ALIGN = 16  # the softmax product needs this of the hidden states' width
@@ -69,8 +72,8 @@ def rows_for(count: int, bound: int | None, device: torch.device) -> int:
     return rows if rows <= count - count // WORTH_SKIPPING else count
 
 
-def plan_for(sweep: Sweep) -> Plan:
-    """It depends on shapes alone, so that a trace can know it."""
+def plan_for(sweep: Sweep, may_fold: bool | None = None) -> Plan:
+    """It depends on shapes alone, so that a trace can know it. `may_fold` answers for a GPU that is not there."""
     vocab, depth = sweep.weight.shape
     device = sweep.hidden.device
     rows = rows_for(sweep.hidden.shape[0], sweep.bound, device)
@@ -78,6 +81,9 @@ def plan_for(sweep: Sweep) -> Plan:
     needs_cast = sweep.weight.dtype != sweep.dtype
     # A head that needs no cast leaves room for chunks as large as itself, which move dW less often.
     fewest = max(MIN_ROWS, depth) if sweep.wanted.weight and not needs_cast else MIN_ROWS
+    folds = _can_fold(sweep) and (folded.suits(device) if may_fold is None else may_fold)
+    if folds and sweep.wanted.weight and depth <= NARROW_HEAD:
+        fewest = FOLDED_ROWS
     most = _most_rows(padded * sweep.dtype.itemsize, fewest, device, sweep.budget)
 
     # Up to `depth` more rows of logits take less than the sum of dW that they make needless.
@@ -85,7 +91,6 @@ def plan_for(sweep: Sweep) -> Plan:
     chunk = rows if rows <= most + spare else _even_chunk(rows, most)
     is_small = vocab * depth * sweep.dtype.itemsize <= SMALL_HEAD
     centres_cheaply = sweep.dtype.itemsize == 2 and 2 * depth <= chunk  # see head.py
-    folds = _folds(sweep)
     copies_head = bool(needs_cast or (not folds and (is_small or centres_cheaply)))
     width = padded if copies_head or device.type != "cpu" else vocab
     # fp16 has too little range to fold the scale into a product.
@@ -93,7 +98,7 @@ def plan_for(sweep: Sweep) -> Plan:
     return Plan(rows, chunk, width, copies_head, defers, folds)
 
 
-def _folds(sweep: Sweep) -> bool:
+def _can_fold(sweep: Sweep) -> bool:
     """Only bf16 has the range for it, and any other option needs the logits themselves."""
     options = sweep.options
     plain = LossOptions(options.ignore_index, reduction=options.reduction, backend=options.backend)
@@ -101,8 +106,7 @@ def _folds(sweep: Sweep) -> bool:
         each is not None for each in (sweep.bias, sweep.weights.classes, sweep.weights.entropies)
     ):
         return False
-    is_aligned = sweep.weight.shape[1] % DEPTH_ALIGN == 0
-    return sweep.dtype == torch.bfloat16 and is_aligned and folded.suits(sweep.hidden.device)
+    return sweep.dtype == torch.bfloat16 and sweep.weight.shape[1] % DEPTH_ALIGN == 0
 
 
 def _most_rows(row_bytes: int, fewest: int, device: torch.device, budget: int | None) -> int:

@@ -26,14 +26,19 @@ def test_the_ledger_counts_a_known_program():
     assert counts.h100_seconds == pytest.approx(20e6 / 3.35e12, rel=1e-3)  # the product too is bound by memory
 
 
-def test_the_loss_takes_three_products_little_traffic_and_no_wait():
+@pytest.mark.parametrize(
+    ("capability", "traffic", "peak", "launches"),
+    [((8, 0), 6.9e9, 0.55e9, 26), ((9, 0), 3.3e9, 1.05e9, 20)],
+    ids=["the row kernel, in three chunks", "folded, in one"],
+)
+def test_the_loss_takes_three_products_little_traffic_and_no_wait(capability, traffic, peak, launches):
     """The floors are what any exact loss must do, so only a ledger that misses work can go below them."""
-    counts = ledger.loss("fastfeed")
+    counts = ledger.loss("fastfeed", capability=capability)
     flops_a_token_id = 3 * 2 * 8192 * 768
     assert flops_a_token_id * 50257 <= counts.flops <= flops_a_token_id * 50304
     operands = 4 * 768 * (8192 + 50257)  # the hidden states and the weight: read once, and their gradients written once
-    assert 2 * operands <= counts.bytes < 6.9e9
-    assert counts.peak < 0.55e9 and counts.waits == 0 and counts.launches <= 26
+    assert 2 * operands <= counts.bytes < traffic
+    assert counts.peak < peak and counts.waits == 0 and counts.launches <= launches
 
 
 @pytest.mark.slow
@@ -74,8 +79,11 @@ def test_trls_step_moves_under_half_its_bytes_when_fused_and_on_a_feed_has_no_wa
     assert stock.waits >= fused.waits > on_a_feed.waits == 0 and on_a_feed.flops < fused.flops
 
 
-def test_options_add_no_pass_over_the_logits_and_a_budget_lowers_the_peak():
-    usual, options = ledger.loss("fastfeed"), ledger.loss("fastfeed", z_loss=1e-4, return_accuracy=True)
+def test_options_add_no_pass_to_the_row_kernels_and_a_budget_lowers_the_peak():
+    usual, options = (
+        ledger.loss("fastfeed", capability=(8, 0)),
+        ledger.loss("fastfeed", z_loss=1e-4, return_accuracy=True),
+    )
     assert options.flops == usual.flops and options.bytes <= usual.bytes and options.waits == 0
     assert ledger.loss("fastfeed", memory_budget=64 << 20).peak <= min(usual.peak, 0.34e9)
 

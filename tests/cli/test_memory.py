@@ -17,7 +17,7 @@ from fastfeed.cli.train.settings import Settings
 
 pytestmark = [pytest.mark.model, pytest.mark.kernels, pytest.mark.slow]
 
-MACHINE = Machine(torch.device("cuda"), torch.bfloat16, 80 << 30)
+MACHINE = Machine(torch.device("cuda"), torch.bfloat16, 80 << 30, folds=True)
 TOLERANCE = 0.15
 
 

@@ -143,3 +143,15 @@ def test_older_gpus_fp16_and_options_that_need_the_logits_keep_the_row_kernel(ca
     with Card(capability):
         check(fused, problem(9, 77, 16, dtype), "cuda:1", 1.5e-2, **options)
     assert not calls
+
+
+@pytest.mark.slow
+@pytest.mark.pretrained
+def test_real_gpt2_under_autocast_stays_under_half_a_percent(hopper):
+    inputs = gpt2s_head()
+    exact = differentiate(fused, {name: t.double() if t.ndim > 1 else t for name, t in inputs.items()}, "cpu")
+    with torch.autocast("cuda", torch.bfloat16):
+        found = differentiate(fused, inputs, hopper)
+    errors = [error(*pair) for pair in zip(found[1:], exact[1:], strict=True)]
+    print(f"gradient errors of the folded loss: {errors[0]:.2%}, {errors[1]:.2%}")
+    assert max(errors) < 0.005

@@ -127,7 +127,7 @@ def _loss(sizes: Sizes, settings: Settings, machine: Machine, tokens: int) -> in
         sweep = Sweep(
             hidden, head, None, hidden[:, 0], Weights(), wanted, machine.precision, budget, None, LossOptions()
         )
-        return plan_for(sweep)[1:5]
+        return plan_for(sweep, may_fold=machine.folds)[1:5]
 
     chunk, width, copies_head, defers = plan_within(None)
     share = max(machine.free // CARD_SHARE, width * each)

@@ -17,7 +17,7 @@ from fastfeed.models.graphs.capture import Graph
 
 USABLE = 0.9  # of the free memory. The rest is for the allocator's gaps
 WITHOUT_GRADIENTS = 0.25  # of a training call's memory: one layer's activations, and a key-value cache
-LOGIT_BYTES = 12  # in 16 bits, and then in fp32 for the loss and for the caller
+LOGIT_BYTES = 10  # in 16 bits, and then twice in fp32 if the caller takes a loss of them
 MOST_TURNED_AWAY = 2  # forwards, while one waits for its backward. It may never come, if a loss is only kept
 CAPTURE_PRIORITY = -1  # torch hands out 32 streams of each priority in turn, and a feed's has the default one
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fastfeed.loss import folded
-from tests.support.loss_checks import check, differentiate, fused, problem
+from tests.support.loss_checks import check, differentiate, fused, gpt2s_head, problem
 from tests.support.oracles import IGNORE, error, no_waits
 
 LIMIT = 6e-3  # two roundings to bf16

@@ -2,16 +2,14 @@
 
 import copy
 import functools
-import pydoc_data.topics
 
 import pytest
 import torch
-import transformers
 
 from fastfeed import FastFeed, as_columns, fuse, hints, masked
 from fastfeed.loss import folded, plan, sweep
 from tests.support import census, toys
-from tests.support.loss_checks import TOLERANCE, check, differentiate, fused, problem
+from tests.support.loss_checks import TOLERANCE, check, differentiate, fused, gpt2s_head, problem
 from tests.support.oracles import IGNORE, bert_tokenizer, error, no_waits, tiny_gpt2
 
 IDS = torch.randint(5, 15, (12, 40), generator=torch.Generator().manual_seed(0))
@@ -53,13 +51,7 @@ def test_logits_far_from_zero_keep_their_bits_without_a_copy(device, large_heads
 
 @pytest.mark.pretrained
 def test_real_gpt2_with_bf16_weights_stays_under_one_percent(hardware):
-    name = "openai-community/gpt2"
-    model = transformers.AutoModelForCausalLM.from_pretrained(name)
-    text = " ".join(pydoc_data.topics.topics["execmodel"].split())
-    ids = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids[:, :257]
-    with torch.no_grad():
-        hidden = model.transformer(ids[:, :-1]).last_hidden_state[0]
-    inputs = {"hidden": hidden.bfloat16(), "weight": model.lm_head.weight.detach().bfloat16(), "targets": ids[0, 1:]}
+    inputs = {name: t.bfloat16() if t.ndim > 1 else t for name, t in gpt2s_head().items()}
     exact = differentiate(fused, {name: t.double() if t.ndim > 1 else t for name, t in inputs.items()}, "cpu")
     errors = [error(*pair) for pair in zip(differentiate(fused, inputs, hardware)[1:], exact[1:], strict=True)]
     print(f"gradient errors with bf16 weights: {errors[0]:.2%}, {errors[1]:.2%}")

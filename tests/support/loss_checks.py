@@ -1,5 +1,7 @@
 """Both losses as functions of (hidden, weight, targets), held against torch's own in float64."""
 
+import pydoc_data.topics
+
 import torch
 import torch.nn.functional as F
 
@@ -22,6 +24,19 @@ def problem(rows=6, vocab=77, depth=8, dtype=torch.float32):
     targets[:3] = torch.tensor([0, IGNORE, vocab - 1])[:rows]
     hidden, weight = torch.randn(rows, depth).to(dtype), (torch.randn(vocab, depth) / 2).to(dtype)
     return {"hidden": hidden, "weight": weight, "targets": targets}
+
+
+def gpt2s_head():
+    """The real one, with its hidden states for 256 tokens of Python's manual."""
+    import transformers
+
+    name = "openai-community/gpt2"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name)
+    text = " ".join(pydoc_data.topics.topics["execmodel"].split())
+    ids = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids[:, :257]
+    with torch.no_grad():
+        hidden = model.transformer(ids[:, :-1]).last_hidden_state[0]
+    return {"hidden": hidden, "weight": model.lm_head.weight.detach(), "targets": ids[0, 1:]}
 
 
 def differentiate(function, inputs, device, after=lambda loss: loss, **options):

@@ -18,6 +18,7 @@ CLIP_EPS = 1e-6  # as in torch's clip_grad_norm_
 
 # What the host knows of each tensor. An address is 0 where there is no such tensor.
 PLACES = ("size", "weight", "step", "mean", "square", "rest", "gradient", "has_bf16_gradient")
+LASTING_PLACES = PLACES.index("gradient")  # the first ones, which stay from step to step
 OPTIONS = ("lr", "weight_decay", "eps", "beta1", "beta2", "gain1", "gain2", "log_beta1", "log_beta2")
 DERIVED = ("next_step", "step_size", "unbias", "shrink", "clip")  # from those, on the device, in each step
 ROW = np.dtype(

@@ -9,7 +9,7 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from fastfeed.backends.devices import is_capturing
-from fastfeed.backends.updates import Update, Updates, places_of
+from fastfeed.backends.updates import LASTING_PLACES, Update, Updates, places_of
 from fastfeed.optim import sharding, stepping
 from fastfeed.optim.sharding import Sharding
 from fastfeed.upstream.torch import UnscalesInStep, is_flattened_by_fsdp1
@@ -126,30 +126,22 @@ class AdamW(UnscalesInStep, torch.optim.Optimizer):
                         "fastfeed.AdamW takes no sparse gradients; build the embedding with sparse=False, "
                         "or give its weight to torch.optim.SparseAdam"
                     )
-                update, places, spread = self._update_of(weight, gradient)
-                key = update.weight.device, places is not None, spread
+                update, places = self._update_of(weight, gradient)
+                key = update.weight.device, bool(places) and _is_flat(update), sharding.of(weight)
                 if key not in batches:
                     loss_scale, overflow = self.scaling_on(key[0])
                     batches[key] = Updates(*key[:2], self.moments, loss_scale, overflow)
-                batches[key].add(update, group, places or ())
+                batches[key].add(update, group, places)
         return batches
 
-    def _update_of(
-        self, weight: torch.Tensor, gradient: torch.Tensor
-    ) -> tuple[Update, tuple[int, ...] | None, Sharding | None]:
-        """With its places, if the kernels can take it. They trust addresses, so a state that moved is checked again."""
-        tensors = weight, gradient, *map(self.state[weight].get, STATE)
-        spread = None if type(weight) in PLAIN else sharding.of(weight)
-        update = Update(*(tensors if spread is None else [sharding.local(each, weight) for each in tensors]))
-        places = places_of(update) if type(update.weight) in PLAIN else ()
-        facts = weight.dtype, places[:-2]  # all but the gradient's
-        if update.step is None or self._conformed.get(id(weight)) != facts:
-            state = self._state_for(weight, self.state[weight], copy=False)
-            if state.keys() != self.state[weight].keys() or any(state[k] is not self.state[weight][k] for k in state):
-                self.state[weight] = state
-                return self._update_of(weight, gradient)
-            self._conformed[id(weight)] = facts
-        return update, places if places and _is_flat(update) else None, spread
+    def _update_of(self, weight: torch.Tensor, gradient: torch.Tensor) -> tuple[Update, tuple[int, ...]]:
+        """With its places. The kernels trust addresses, so a state is checked again whenever one has changed."""
+        update, places = _located(weight, gradient, self.state[weight])
+        if update.step is None or self._conformed.get(id(weight)) != (weight.dtype, places[:LASTING_PLACES]):
+            self.state[weight] = self._state_for(weight, self.state[weight], copy=False)
+            update, places = _located(weight, gradient, self.state[weight])
+            self._conformed[id(weight)] = weight.dtype, places[:LASTING_PLACES]
+        return update, places
 
     def _state_for(self, weight: torch.Tensor, given: dict[str, Any], copy: bool) -> dict[str, Any]:
         """`given`, in the dtypes and the layout that a step needs, with zeros for what it lacks."""
@@ -186,6 +178,15 @@ class AdamW(UnscalesInStep, torch.optim.Optimizer):
         return state
 
 
+def _located(weight: torch.Tensor, gradient: torch.Tensor, state: dict[str, Any]) -> tuple[Update, tuple[int, ...]]:
+    """A subclass of Tensor may have no memory of its own, and so gets no places."""
+    tensors: Any = weight, gradient, *map(state.get, STATE)
+    if type(weight) not in PLAIN:
+        tensors = [sharding.local(each, weight) for each in tensors]
+    update = Update(*tensors)
+    return update, places_of(update) if type(update.weight) in PLAIN and type(update.gradient) in PLAIN else ()
+
+
 def _is_like(value: Any, model: torch.Tensor, dtype: torch.dtype) -> bool:
     if not isinstance(value, torch.Tensor) or (value.dtype, value.device) != (dtype, model.device):
         return False
@@ -194,7 +195,7 @@ def _is_like(value: Any, model: torch.Tensor, dtype: torch.dtype) -> bool:
 
 def _is_flat(update: Update) -> bool:
     weight, gradient = update[:2]
-    if weight.dtype not in KERNEL_DTYPES or gradient.dtype not in KERNEL_DTYPES or type(gradient) not in PLAIN:
+    if weight.dtype not in KERNEL_DTYPES or gradient.dtype not in KERNEL_DTYPES:
         return False
     if weight.is_contiguous():
         return gradient.is_contiguous()

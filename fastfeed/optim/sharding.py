@@ -1,6 +1,5 @@
 """Weights that FSDP2 or tensor parallelism has spread over ranks. Each rank steps its own part."""
 
-import sys
 from typing import Any
 
 import torch
@@ -9,8 +8,8 @@ Sharding = tuple[Any, tuple[bool, ...]]  # the mesh, and along which of its axes
 
 
 def is_sharded(tensor: Any) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")  # importing it takes long, and not every build has it
-    return module is not None and isinstance(tensor, module.DTensor)
+    """Whether it is a DTensor. Importing that class takes long, and not every build of torch has it."""
+    return hasattr(type(tensor), "device_mesh")
 
 
 def of(weight: Any) -> Sharding | None:

@@ -212,3 +212,53 @@ def test_autocast_gives_the_dtypes_that_cudas_own_rules_give(case):
         expected = AUTOCAST_CASES[case](torch.empty(4, 4, dtype=torch.bfloat16, device="cuda")).dtype
     with Card(), torch.autocast("cuda", torch.bfloat16):
         assert AUTOCAST_CASES[case](torch.ones(4, 4, dtype=torch.bfloat16, device="cuda")).dtype == expected
+
+
+@triton.jit
+def one_product(left, right, out):
+    out.store([0, 0], tl.dot(left.load([0, 0]), right.load([0, 0]).T).to(tl.bfloat16))
+
+
+def multiplied(run):
+    """Whole numbers, in tensors that are smaller than their tiles."""
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    left, right = (torch.randint(-2, 3, (rows, 48)).bfloat16() for rows in (50, 40))
+    out = torch.zeros(50, 40).bfloat16()
+    with compiling_for(90, run):
+        one_product[(1,)](*(TensorDescriptor.from_tensor(each, [64, 64]) for each in (left, right, out)))
+    return torch.equal(out, left @ right.T)
+
+
+def test_hoppers_tensor_copies_and_products_give_torchs_result():
+    assert multiplied(ptx.execute)
+
+
+def test_a_tensor_copy_that_never_arrives_is_caught():
+    with pytest.raises(ptx.Fault, match="endless"):
+        multiplied(edited(r"(expect_tx\S* _, \[[^]]*\]), \d+", r"\1, 16"))
+
+
+def test_an_address_in_a_table_that_points_at_no_tensor_is_caught():
+    from fastfeed.optim import stepping
+
+    with Card():
+        given = stepping._sample(torch.device("cuda", 1), torch.float32)
+        given.table["size"][-1] += 1
+        with pytest.raises(ptx.Fault, match="illegal address"):
+            stepping.NORMS.fast(given)
+
+
+def test_a_16_bit_addmm_rounds_its_product_first_as_an_h200_does():
+    with Card():
+        left, right = torch.ones(1, 64, device="cuda").bfloat16(), torch.full((64, 64), 4.0, device="cuda").bfloat16()
+        right[0].fill_(5)  # so the product is 257, which bf16 lacks
+        assert not torch.addmm(left * -256, left, right).any()
+
+
+def test_a_captured_product_takes_a_workspace_from_its_graphs_pool():
+    with Card() as card:
+        x, graph = torch.ones(2, 2, device="cuda"), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            x @ x
+        assert card.allocated > 32 << 20

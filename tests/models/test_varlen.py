@@ -11,7 +11,7 @@ from fastfeed import FastFeed, fuse
 from fastfeed.backends import fast_paths
 from fastfeed.models.attention import varlen
 from tests.support import census, toys
-from tests.support.oracles import error, no_waits
+from tests.support.oracles import error, no_waits, no_warnings, tiny_llama
 
 pytestmark = [pytest.mark.model, pytest.mark.filterwarnings("ignore::FutureWarning")]
 
@@ -166,3 +166,23 @@ def test_only_cards_with_the_shared_memory_take_heads_wider_than_192(capability,
         layout = varlen.layout_of(torch.arange(4, device="cuda")[None])
         heads = {width: torch.empty(1, 2, 4, width, device="cuda").bfloat16() for width in (192, 256, 264)}
         assert max(width for width, x in heads.items() if varlen.takes(x, x, x, layout)) == widest
+
+
+@pytest.mark.slow_when_simulated
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_a_torch_without_flash_attention_gets_no_grouped_keys_and_no_warning(gpu, monkeypatch, is_packed):
+    """As on Windows, where grouped keys would send an older sdpa to the kernel that stores every score."""
+    grouped, sdpa = [], torch.nn.functional.scaled_dot_product_attention
+
+    def noting(query, key, *given, **options):
+        grouped.append(query.shape[1] != key.shape[1])
+        return sdpa(query, key, *given, **options)
+
+    model = fuse(tiny_llama(hidden_size=32, num_attention_heads=4, num_key_value_heads=2, max_position_embeddings=384))
+    batch = next(iter(FastFeed(DOCUMENTS, 2, seq_len=384, pack=is_packed, device=gpu)))
+    with monkeypatch.context() as patch, counting(patch) as calls, no_warnings():
+        patch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: False)
+        patch.setattr("fastfeed.models.attention.function.EFFICIENT_KERNEL_TAKES_GROUPS", False)
+        patch.setattr(torch.nn.functional, "scaled_dot_product_attention", noting)
+        model.to(gpu, torch.bfloat16)(**batch)
+    assert grouped[-2:] == [False, False] and not calls

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.nn.modules import module as every_module
+from torch.utils.flop_counter import FlopCounterMode
 
 from fastfeed.upstream import torch as names
 
@@ -124,3 +125,21 @@ def test_many_tensors_are_copied_and_cast_at_once():
 @pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build")
 def test_the_allocator_can_be_told_that_a_capture_is_over():
     assert callable(torch._C._cuda_endAllocateToPool) and callable(torch._C._cuda_releasePool)
+
+
+def test_both_kinds_of_mode_are_found_and_a_default_device_is_none():
+    with torch.device("cpu"):
+        assert names.active_modes() == []
+        with torch.overrides.BaseTorchFunctionMode(), FlopCounterMode(display=False):
+            assert len(names.active_modes()) == 2
+
+
+def test_a_grad_scaler_hands_its_scale_and_verdict_to_the_step():
+    class Noting(names.UnscalesInStep, torch.optim.SGD):
+        def step(self):
+            self.given = self.scaling_on(torch.device("cpu"))
+
+    weight, scaler = torch.ones(1, requires_grad=True), torch.amp.GradScaler("cpu", init_scale=8)
+    scaler.scale(weight.sum() * torch.inf).backward()
+    scaler.step(optimizer := Noting([weight]))
+    assert optimizer.given == [8, 1] and optimizer.scaling_on(torch.device("cpu")) == [None, None]

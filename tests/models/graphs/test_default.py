@@ -167,3 +167,12 @@ def test_gradients_that_are_kept_in_fp32_come_so_from_a_replay(gpu):
         return [weight.grad for weight in model.parameters()]
 
     assert same_as_eager(llama().bfloat16(), gpu, loop, 1e-2, None).replays == 3
+
+
+@pytest.mark.kernels
+def test_a_limit_on_the_processs_share_of_the_gpu_counts(monkeypatch):
+    from tests.gpusim.cuda import Card
+
+    with Card(memory=1 << 30), monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda device: 0.25)
+        assert pool.Pool(torch.device("cuda", 0)).room() == pool.USABLE * (1 << 28)

@@ -199,3 +199,11 @@ def test_agreement_allows_for_rounding_overflow_and_a_gradient_that_is_all_noise
     assert agree([large * 1.001, -noise, overflow, None], [large, noise, overflow, None]) and agree([], [])
     assert not any(agree([each], [large]) for each in (large * 1.1, large * torch.nan, None))
     assert not agree([large, large * 0], [large, large * 0.01]) and not agree([overflow.flip(0)], [overflow])
+
+
+@pytest.mark.parametrize("piece", [3, 8, 99])
+def test_one_wrong_gradient_among_many_of_its_shape_is_found(monkeypatch, piece):
+    monkeypatch.setattr(check, "PIECE", piece)
+    right = [*torch.ones(9, 4), torch.ones(()), torch.ones(0)]
+    assert check.agree(right, right, 0)
+    assert not any(check.agree([*right[:at], right[at] * 1.02, *right[at + 1 :]], right, 1e-2) for at in range(10))

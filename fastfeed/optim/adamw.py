@@ -20,6 +20,9 @@ REST_DTYPES = {torch.bfloat16: torch.int16, torch.float16: torch.float32}
 STATE = ("step", "exp_avg", "exp_avg_sq", "rest")  # torch's names, and one more
 OTHER_ALGORITHMS = ("amsgrad", "maximize", "differentiable")
 FOR_ALL_GROUPS = ("max_grad_norm", "moments")
+SKIPPED = (
+    "a gradient was not finite, so fastfeed's AdamW skipped that step; if the loss stalls, lower the learning rate"
+)
 
 Batches = dict[tuple[torch.device, bool, Sharding | None], Updates]
 
@@ -64,6 +67,10 @@ class AdamW(UnscalesInStep, torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         _check_group(self.defaults | param_group)
         super().add_param_group(param_group)
+        weights = self.param_groups[-1]["params"]
+        if len(set(weights)) < len(weights):
+            self.param_groups.pop()
+            raise ValueError("a parameter is in this group twice, as a tied weight can be; pass each one once")
 
     def state_dict(self) -> dict[str, Any]:
         saved = super().state_dict()

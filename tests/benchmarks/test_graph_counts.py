@@ -3,10 +3,12 @@
 import functools
 
 import pytest
+import torch
 
 pytest.importorskip("triton")
 
-from bench import graphs, variants
+from bench import graphs, models, variants
+from tests.gpusim.ledger import Ledger
 
 pytestmark = [pytest.mark.kernels, pytest.mark.slow]
 
@@ -34,3 +36,23 @@ def test_a_run_that_fits_without_graphs_fits_by_default(room, captures):
 @functools.cache
 def _eager_peak(**changes):
     return graphs.run(variants.FUSED, 16, 512, **changes).peak
+
+
+def test_so_does_a_validation_that_keeps_its_logits_and_joins_them():
+    """As Trainer's does for `compute_metrics`."""
+
+    def run(variant, memory):
+        with Ledger(memory=memory) as card:
+            sizes = {"num_hidden_layers": 4, "vocab_size": 4000}
+            model, _ = variants.without_values(models.SMOLLM2, variant, models.BF16, "cuda", **sizes)
+            ids = torch.zeros(4, 512, dtype=torch.int64, device="cuda")
+            for _ in range(3):
+                model(ids, labels=ids).loss.backward()
+                model.zero_grad()
+            with torch.no_grad():
+                torch.cat([model.eval()(ids, use_cache=False).logits for _ in range(20)])
+            return card.peak, card.replays
+
+    memory = int(1.05 * run(variants.FUSED, 80 << 30)[0])
+    peak, replays = run(variants.GRAPHED, memory)
+    assert replays and peak <= memory

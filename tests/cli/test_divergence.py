@@ -84,3 +84,18 @@ def test_the_model_of_an_early_ctrl_c_is_not_replaced_by_a_worse_one(train, resu
     best = files(tmp_path / "run", "model.safetensors")
     after_step(monkeypatch, 1, lambda model: model.transformer.ln_f.weight.mul_(0.5))
     assert resume(tmp_path / "run")[0] == 0 and files(tmp_path / "run", "model.safetensors") == best
+
+
+def test_a_step_whose_gradient_is_not_finite_is_skipped_and_named(train, monkeypatch):
+    from fastfeed.cli.train import loop
+
+    losses, batch_loss = [], loop.batch_loss
+
+    def spoiling_the_first(*given):
+        losses.append(batch_loss(*given))
+        losses[-1].register_hook(lambda gradient: gradient * (float("nan") if len(losses) == 1 else 1))
+        return losses[-1]
+
+    monkeypatch.setattr(loop, "batch_loss", spoiling_the_first)
+    status, _, err = train("--steps", 3)
+    assert status == 0 and err.count("skipped that step") == 1

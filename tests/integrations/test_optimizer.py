@@ -25,9 +25,8 @@ def norms(trainer):
     return [entry["grad_norm"] for entry in trainer.state.log_history if "grad_norm" in entry]
 
 
-class SeesGradients(transformers.TrainerCallback):
-    def on_pre_optimizer_step(self, *_, model, **__):
-        self.norm = torch.nn.utils.get_total_norm([each.grad for each in model.parameters()])
+def note_the_norm(callback, *_, model, **__):
+    callback.norm = torch.nn.utils.get_total_norm([each.grad for each in model.parameters()])
 
 
 @pytest.mark.model
@@ -42,8 +41,10 @@ def test_trainers_default_is_fastfeeds_with_the_same_weights_and_logs(tmp_path, 
 
 
 @pytest.mark.model
-def test_a_callback_still_sees_clipped_gradients(tmp_path):
-    settings, callback = DEFAULT | {"max_grad_norm": 0.1}, SeesGradients()
+@pytest.mark.parametrize("event", ["on_pre_optimizer_step", "on_optimizer_step"])
+def test_a_callback_still_sees_clipped_gradients(tmp_path, event):
+    settings = DEFAULT | {"max_grad_norm": 0.1}
+    callback = type("SeesGradients", (transformers.TrainerCallback,), {event: note_the_norm})()
     watched = trained(tmp_path, gpt2(), feed(), settings=settings, callbacks=[callback])
     usual = trained(tmp_path, gpt2(), feed(), settings=settings)
     assert callback.norm == pytest.approx(0.1, rel=1e-3) and error(weights(watched.model), weights(usual.model)) < 1e-5
@@ -68,6 +69,15 @@ def test_trainer_resumes_from_its_own_optimizer_and_from_torchs(tmp_path, dtype,
     whole = trained(tmp_path, gpt2().to(dtype), feed(), settings=settings | {"optim": first})
     resumed = trained(tmp_path, gpt2().to(dtype), feed(), settings=settings, resume=str(tmp_path / "checkpoint-2"))
     assert error(weights(resumed.model), weights(whole.model)) <= (0 if dtype == torch.bfloat16 else 1e-5)
+
+
+@pytest.mark.model
+def test_trainer_says_when_it_skips_a_step(tmp_path):
+    model = gpt2()
+    model.transformer.ln_f.bias.register_hook(lambda gradient: gradient * torch.nan)
+    with pytest.warns(UserWarning, match="skipped that step"):
+        trained(tmp_path, model, feed(), settings=DEFAULT | {"max_grad_norm": 1})
+    assert torch.equal(weights(model), weights(gpt2()))
 
 
 def regression():

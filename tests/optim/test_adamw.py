@@ -337,3 +337,9 @@ def test_a_sparse_gradient_is_refused_before_anything_changes():
     with pytest.raises(RuntimeError, match="no sparse gradients"):
         AdamW([dense, embedding.weight]).step()
     assert (dense == 1).all()
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_a_weight_that_is_given_twice_is_refused():
+    with pytest.raises(ValueError, match="pass each one once"):
+        AdamW(parameters("cpu")[:1] * 2)

@@ -21,6 +21,8 @@ from fastfeed.cli.train.report import Display
 from fastfeed.cli.train.settings import History, Settings
 from fastfeed.cli.train.validation import mean_loss, validate
 from fastfeed.feed.permutation import hash_key
+from fastfeed.notices import notice
+from fastfeed.optim.adamw import SKIPPED
 
 WARM_UP = 0.05  # of the run
 FINAL_RATE = 0.1  # of the peak
@@ -104,7 +106,8 @@ def train(
     steps = planned_steps(settings, feed, history.step)
     first_step = history.step
     diagnosis = None
-    totals = torch.zeros(3, device=device)  # the loss, the targets and the tokens since the last log
+    has_skipped = False
+    totals = torch.zeros(4, device=device)  # the loss, the targets, the tokens and the skipped steps since the last log
     groups = accumulation_groups(feed, settings.accumulate)
     display.start(history, steps)
     if not first_step:
@@ -140,15 +143,18 @@ def train(
             ranks.average([parameter.grad for parameter in trained if parameter.grad is not None])
         scaler.step(optimizer)  # this steps the optimizer; do not step it again
         scaler.update()
+        if optimizer.grad_norm is not None:
+            totals[3] += ~optimizer.grad_norm.isfinite()
         optimizer.zero_grad()
         history.step += 1
         display.advance()
 
         validating = history.step % settings.steps_between_validations(steps) == 0 or history.step == steps
         if validating or history.step % LOG_EVERY == 0:
-            loss_sum, counted, served = ranks.sum(totals).tolist()
+            loss_sum, counted, served, skipped = ranks.sum(totals).tolist()
             totals.zero_()
             divergence.check_finite("the loss", loss_sum, folder)
+            has_skipped = has_skipped or skipped > 0
             history.training.append((history.step, loss_sum / max(counted, 1)))
             speed = display.log(history, served)
             record("loss/training", history.training[-1][1], history.step)
@@ -163,6 +169,8 @@ def train(
     if history.step != folder.saved_step and not history.is_validated:
         # Not recorded in the history: an interruption must not use up patience.
         diagnosis = save_unless_diverged(validation_loss(), batches)
+    if has_skipped and not (diagnosis or scaler.is_enabled()):  # a scaler overflows on purpose
+        notice(SKIPPED)
     return Outcome(history, first_step, steps, diagnosis)
 
 

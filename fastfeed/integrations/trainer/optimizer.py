@@ -8,6 +8,7 @@ from accelerate import DistributedType
 from fastfeed.optim import AdamW
 
 WITH_OWN_OPTIMIZERS = (DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM, DistributedType.XLA)
+SEE_GRADIENTS = ("on_pre_optimizer_step", "on_optimizer_step")
 
 
 def in_place_of_default(trainer: Any) -> tuple[type, dict[str, Any]] | None:
@@ -26,6 +27,9 @@ def in_place_of_default(trainer: Any) -> tuple[type, dict[str, Any]] | None:
 
 def has_gradient_callback(trainer: Any) -> bool:
     """Trainer promises such a callback gradients that are unscaled and clipped already."""
-    stock = transformers.TrainerCallback.on_pre_optimizer_step
     callbacks = trainer.callback_handler.callbacks
-    return any(getattr(each.on_pre_optimizer_step, "__func__", None) is not stock for each in callbacks)
+    return any(
+        getattr(getattr(callback, event), "__func__", None) is not getattr(transformers.TrainerCallback, event)
+        for callback in callbacks
+        for event in SEE_GRADIENTS
+    )

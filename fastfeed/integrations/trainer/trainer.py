@@ -16,6 +16,7 @@ from fastfeed.integrations.trainer.eval_loss import MeanOverTargets
 from fastfeed.models import inside_peft, is_fused
 from fastfeed.models.head import counts
 from fastfeed.notices import notice
+from fastfeed.optim.adamw import SKIPPED
 from fastfeed.upstream.transformers import set_train_batch_size, train_batch_size, use_one_gpu
 
 __all__ = ["Seq2SeqTrainer", "Trainer"]
@@ -259,6 +260,11 @@ class Trainer(transformers.Trainer):
     def _maybe_log_save_evaluate(self, loss: Any, grad_norm: Any, *args: Any, **kwargs: Any) -> Any:
         if grad_norm is None and self._adamw is not None:
             grad_norm = self._adamw.grad_norm
+            is_read = (
+                self.control.should_log and grad_norm is not None and not self.args.fp16
+            )  # where overflows are usual
+            if is_read and self._adamw.max_grad_norm and not grad_norm.isfinite():
+                self._warn(SKIPPED)
         return super()._maybe_log_save_evaluate(loss, grad_norm, *args, **kwargs)
 
     # Evaluation

@@ -40,6 +40,7 @@ NEW_SHAPE = "the batch's shape is new, and a graph is for one that repeats", (CA
 MANY_SHAPES = f"the batches come in more than {MOST_GRAPHS} shapes", LATEST // 2
 BUSY = "a forward came before the backward of the one before it", 3
 CHANGED = "the model's settings, hooks or tensors kept being replaced, so graphs are tried only now and then"
+EVALUATING = "the model is in eval mode, and they were captured in training mode", LATEST
 UNEARNED = "the earlier ones were replayed too seldom to pay for another capture", LATEST // 2
 NO_ROOM = "an eager step would no longer fit beside them; graphs=True captures them anyway"
 
@@ -114,7 +115,7 @@ class Graphs:
                     call.kernels[kernel] = call.kernels.get(kernel, 0) + count
                 return replay.run(graph, self._pool, given)
         if self._pool and name:
-            skips_logits = torch.is_grad_enabled() if call.skip_logits is None else call.skip_logits
+            skips_logits = model.training and torch.is_grad_enabled() if call.skip_logits is None else call.skip_logits
             self._pool.make_room(kwargs[name].shape[:2], 0 if skips_logits else getattr(model.config, "vocab_size", 0))
         return None
 
@@ -159,6 +160,12 @@ class Graphs:
             raise NotReplayable(self._obstacle)
         if self._pool and self._pool.turns_away():
             raise NotReplayable(*BUSY)
+        if (
+            not model.training
+            and self._pool
+            and any(each.program.model.training for each in self._pool.graphs.values())
+        ):
+            raise NotReplayable(*EVALUATING)  # a validation without `no_grad`, after which training goes on
         has_changed = self.forget_if_changed(model)
         if self._snapshot is None:
             self._snapshot = Snapshot(model)

@@ -18,6 +18,7 @@ from fastfeed.models.graphs.capture import Graph
 USABLE = 0.9  # of the free memory. The rest is for the allocator's gaps
 WITHOUT_GRADIENTS = 0.25  # of a training call's memory: one layer's activations, and a key-value cache
 LOGIT_BYTES = 10  # in 16 bits, and then twice in fp32 if the caller takes a loss of them
+PILE_COPIES = 2  # of what a validation has kept so far, such as logits, which it may join and convert
 MOST_TURNED_AWAY = 2  # forwards, while one waits for its backward. It may never come, if a loss is only kept
 CAPTURE_PRIORITY = -1  # torch hands out 32 streams of each priority in turn, and a feed's has the default one
 
@@ -48,6 +49,7 @@ class Pool:
         self.stream = torch.cuda.Stream(device, CAPTURE_PRIORITY)  # just one, since each gets a workspace from cuBLAS
         self.graphs: dict[Hashable, Graph] = {}
         self._loan: Any = lambda: None
+        self._first_room: float | None = None  # at the first eager call since the latest replay
         self._replayed_on = torch.cuda.current_stream(device)
         self._reset()
         _pools.add(self)
@@ -90,6 +92,7 @@ class Pool:
 
     def lend(self, graph: Graph) -> Loan:
         self._loan = weakref.ref(loan := Loan(graph))
+        self._first_room = None
         if (stream := torch.cuda.current_stream(self.device)) != self._replayed_on:
             stream.wait_stream(self._replayed_on)
             self._replayed_on = stream
@@ -105,7 +108,10 @@ class Pool:
             need = self._step_bytes + (times - 1) * self._bytes
         else:
             need = WITHOUT_GRADIENTS * times * self._bytes
-        if need + LOGIT_BYTES * shape.numel() * vocab > self.room():
+        room = self.room()
+        self._first_room = self._first_room or room
+        piled_up = max(self._first_room - room, 0) / USABLE
+        if need + LOGIT_BYTES * shape.numel() * vocab + PILE_COPIES * piled_up > room:
             self.release()
 
     def release(self) -> None:

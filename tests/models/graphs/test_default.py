@@ -53,13 +53,14 @@ def test_copies_and_pickles_keep_the_choice(graphs):
         fuse(model, graphs="auto")
 
 
-def test_a_short_last_batch_a_validation_and_a_save_force_no_new_capture(gpu, captures, tmp_path):
+@pytest.mark.parametrize("forgets_no_grad", [False, True])
+def test_a_short_last_batch_a_validation_and_a_save_force_no_new_capture(gpu, captures, tmp_path, forgets_no_grad):
     def loop(model):
         results, feed = [], FastFeed(torch.arange(9 * 8).view(9, 8) % 100, 2, device=gpu)
         for _ in range(2):
             results += train(model, feed)
-            with torch.no_grad():
-                results.append(model.eval()(**rows(gpu, 16)).logits)
+            with torch.set_grad_enabled(forgets_no_grad):
+                results += [model.eval()(**rows(gpu, 16), skip_logits=False).logits.detach() for _ in range(3)]
             model.save_pretrained(tmp_path, state_dict={})
             model.train()
         return results

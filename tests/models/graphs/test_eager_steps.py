@@ -155,13 +155,14 @@ def new_buffer(model):
     model.model.rotary_emb.inv_freq = model.model.rotary_emb.inv_freq * 3
 
 
-def eval_mode(model):
-    model.eval()
+def layer_in_eval_mode(model):
+    model.model.layers[0].eval()
 
 
 @slow
 @pytest.mark.parametrize(
-    "change", [new_parameter, new_memory, frozen_weight, new_setting, new_config, new_layer, new_buffer, eval_mode]
+    "change",
+    [new_parameter, new_memory, frozen_weight, new_setting, new_config, new_layer, new_buffer, layer_in_eval_mode],
 )
 def test_a_changed_model_is_captured_again(gpu, change):
     def loop(model):

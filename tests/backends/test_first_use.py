@@ -73,6 +73,10 @@ def launched(card):
     return names
 
 
+def with_their_helpers(kernels):
+    return set(kernels).union(*(LAUNCHED_WITH.get(each, ()) for each in kernels))
+
+
 class Faulty(Card):
     """One kernel cannot be launched, or leaves one value wrong."""
 
@@ -138,8 +142,7 @@ def test_torch_takes_over_from_a_faulty_kernel_alone_with_one_warning(said, kern
         use_every_kernel()
         card.launches.clear()
         use_every_kernel()
-        others = set(KERNELS) - {kernel}
-        assert launched(card) == others.union(*(LAUNCHED_WITH.get(each, ()) for each in others))
+        assert launched(card) == with_their_helpers(set(KERNELS) - {kernel})
     [message] = said()
     assert cause in message and "pip install" in message and "FASTFEED_BACKEND=torch" in message
 
@@ -203,7 +206,7 @@ def test_running_out_of_memory_is_not_held_against_a_kernel(past_the_check, said
             use_every_kernel()
         del card.run_kernel
         use_every_kernel()
-        assert launched(card) == set(KERNELS) and said() == []
+        assert launched(card) == with_their_helpers(KERNELS) and said() == []
 
 
 def test_triton_by_name_is_not_checked_and_its_errors_are_raised():

@@ -303,6 +303,7 @@ class Card:
             "memory_allocated": self._memory_allocated,
             "max_memory_allocated": lambda device=None: self.peak,
             "get_per_process_memory_fraction": lambda device=None: 1.0,
+            "get_allocator_backend": lambda: "native",
             "memory_reserved": lambda device=None: self.allocated,
             "Stream": self._stream_class(),
             "stream": self.on_stream,

@@ -43,9 +43,8 @@ def _measure(device: torch.device) -> Launches:
     from transformers import LlamaConfig, LlamaModel
 
     sizes = {"vocab_size": 16, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
-    model: Any = fuse(
-        LlamaModel(LlamaConfig(num_hidden_layers=LAYERS, use_cache=False, **sizes)).to(device), graphs=False
-    )
+    config = LlamaConfig(num_hidden_layers=LAYERS, use_cache=False, **sizes)
+    model: Any = fuse(LlamaModel(config).to(device), graphs=False)
     ids = torch.zeros((1, 16), dtype=torch.int64, device=device)
 
     def step() -> None:

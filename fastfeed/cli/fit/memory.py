@@ -33,9 +33,7 @@ def need_of(sizes: Sizes, settings: Settings, machine: Machine) -> Need:
     tokens = settings.batch_size * settings.seq_len
     trained = settings.lora * sizes.adapter_weights if settings.lora else sizes.parameters
     gradient_bytes = FP32 if settings.lora or settings.accumulate > 1 else _weight_bytes(settings, machine)
-    table = (
-        0 if settings.lora else gradient_bytes * sizes.vocab * sizes.hidden
-    )  # the gradient of the embedding, or of the head
+    table = 0 if settings.lora else gradient_bytes * sizes.vocab * sizes.hidden  # of the embedding, or of the head
 
     weights = _weights(sizes, settings, machine, trained)
     gradients = gradient_bytes * trained

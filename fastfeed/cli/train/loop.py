@@ -112,9 +112,8 @@ def train(
     display.start(history, steps)
     if not first_step:
         record("loss/validation", history.validation[0][1], 0)
-    widens = (
-        settings.bf16_weights and settings.accumulate > 1
-    )  # a sum in bf16 would drop the later batches' small parts
+    # A sum in bf16 would drop the small parts of later batches.
+    widens = settings.bf16_weights and settings.accumulate > 1
     for parameter in trained if widens else ():
         parameter.grad_dtype = torch.float32
     wrapped = ranks.wrap(model.train())

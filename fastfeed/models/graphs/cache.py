@@ -160,11 +160,8 @@ class Graphs:
             raise NotReplayable(self._obstacle)
         if self._pool and self._pool.turns_away():
             raise NotReplayable(*BUSY)
-        if (
-            not model.training
-            and self._pool
-            and any(each.program.model.training for each in self._pool.graphs.values())
-        ):
+        held = self._pool.graphs.values() if self._pool else ()
+        if not model.training and any(graph.program.model.training for graph in held):
             raise NotReplayable(*EVALUATING)  # a validation without `no_grad`, after which training goes on
         has_changed = self.forget_if_changed(model)
         if self._snapshot is None:

@@ -50,6 +50,8 @@ def in_model(backbone: Any, snapshot: Snapshot, device: torch.device) -> str | N
     owner = fusion.model_of(backbone._fusion.owner) or backbone
     if any(_is_sharded(type(module)) for module in owner.modules()):
         return SHARDED
+    if device.type == "cuda" and torch.cuda.get_allocator_backend() == "pluggable":
+        return "torch's memory allocator has been replaced"
     if _has_unknown(global_hooks(), KNOWN_HOOKS):
         return "a hook is registered for every module, and a replay would skip it"
     for name, module in backbone.named_modules():

@@ -177,3 +177,10 @@ def test_a_limit_on_the_processs_share_of_the_gpu_counts(monkeypatch):
     with Card(memory=1 << 30), monkeypatch.context() as patch:
         patch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda device: 0.25)
         assert pool.Pool(torch.device("cuda", 0)).room() == pool.USABLE * (1 << 28)
+
+
+def test_an_allocator_that_reports_no_memory_keeps_the_step_eager(gpu, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "get_allocator_backend", lambda: "pluggable")
+        train(model := fuse(llama().to(gpu)), [rows(gpu)] * 3)
+    assert replays(model) == 0 and "allocator has been replaced" in repr(model)

@@ -260,10 +260,8 @@ class Trainer(transformers.Trainer):
     def _maybe_log_save_evaluate(self, loss: Any, grad_norm: Any, *args: Any, **kwargs: Any) -> Any:
         if grad_norm is None and self._adamw is not None:
             grad_norm = self._adamw.grad_norm
-            is_read = (
-                self.control.should_log and grad_norm is not None and not self.args.fp16
-            )  # where overflows are usual
-            if is_read and self._adamw.max_grad_norm and not grad_norm.isfinite():
+            may_skip = self._adamw.max_grad_norm and not self.args.fp16  # in fp16, overflows are usual
+            if may_skip and self.control.should_log and grad_norm is not None and not grad_norm.isfinite():
                 self._warn(SKIPPED)
         return super()._maybe_log_save_evaluate(loss, grad_norm, *args, **kwargs)
 

@@ -16,6 +16,7 @@ from fastfeed.upstream.torch import active_modes, global_hooks, has_saved_tensor
 
 KNOWN_PACKAGES = {"transformers", "kernels", "peft", "bitsandbytes", "torch", "fastfeed", *sys.stdlib_module_names}
 KNOWN_HOOKS = {"transformers", "fastfeed"}
+TORCHS_ALLOCATORS = ("native", "cudaMallocAsync")  # another reports no memory
 SHARDED = "the model is sharded, as by FSDP"
 DRAWS_ON_THE_HOST = "a layer draws random numbers on the host, as LayerDrop does"
 
@@ -50,7 +51,7 @@ def in_model(backbone: Any, snapshot: Snapshot, device: torch.device) -> str | N
     owner = fusion.model_of(backbone._fusion.owner) or backbone
     if any(_is_sharded(type(module)) for module in owner.modules()):
         return SHARDED
-    if device.type == "cuda" and torch.cuda.get_allocator_backend() == "pluggable":
+    if device.type == "cuda" and torch.cuda.get_allocator_backend() not in TORCHS_ALLOCATORS:
         return "torch's memory allocator has been replaced"
     if _has_unknown(global_hooks(), KNOWN_HOOKS):
         return "a hook is registered for every module, and a replay would skip it"

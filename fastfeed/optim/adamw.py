@@ -204,6 +204,8 @@ def _is_flat(update: Update) -> bool:
     weight, gradient = update[:2]
     if weight.dtype not in KERNEL_DTYPES or gradient.dtype not in KERNEL_DTYPES:
         return False
+    if not weight.is_same_size(gradient) or weight.get_device() != gradient.get_device():  # `.data` was replaced since
+        return False
     if weight.is_contiguous():
         return gradient.is_contiguous()
     return weight.stride() == gradient.stride() == update.mean.stride()  # the state is dense, whatever the weight is

@@ -2,13 +2,13 @@ import copy
 import inspect
 import json
 import pickle
-import pydoc_data.topics
 
 import pytest
 import torch
 import transformers
 
 from fastfeed import FastFeed, fuse, unfuse
+from tests.support.loss_checks import gpt2s_head
 from tests.support.model_calls import CALLS, IDS, RIGHT, call
 from tests.support.oracles import IGNORE, error, gradients, tiny_gpt2, tiny_llama
 
@@ -191,19 +191,14 @@ def test_a_head_changed_after_fusing_stays_exact(build, change):
 def test_real_gpt2_under_bf16_has_a_third_of_the_stock_gradient_error(hardware):
     from fastfeed import linear_cross_entropy
 
-    name = "openai-community/gpt2"
-    model = transformers.AutoModelForCausalLM.from_pretrained(name)
-    text = " ".join(pydoc_data.topics.topics["execmodel"].split())
-    ids = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids[:, :257]
-    with torch.no_grad():
-        hidden = model.transformer(ids[:, :-1]).last_hidden_state[0]
-    targets = ids[0, 1:].to(hardware)
+    hidden, weight, targets = gpt2s_head().values()
+    targets = targets.to(hardware)
 
     def stock(hidden, weight, targets):
         return torch.nn.functional.cross_entropy(hidden @ weight.T, targets)
 
     def run(loss_of, dtype):
-        leaves = [t.detach().to(hardware, dtype).requires_grad_() for t in (hidden, model.lm_head.weight)]
+        leaves = [t.detach().to(hardware, dtype).requires_grad_() for t in (hidden, weight)]
         with torch.autocast(hardware.type, torch.bfloat16):  # it leaves float64 alone
             loss = loss_of(*leaves, targets)
         return torch.autograd.grad(loss, leaves)

@@ -343,3 +343,11 @@ def test_a_sparse_gradient_is_refused_before_anything_changes():
 def test_a_weight_that_is_given_twice_is_refused():
     with pytest.raises(ValueError, match="pass each one once"):
         AdamW(parameters("cpu")[:1] * 2)
+
+
+def test_a_gradient_from_before_its_weight_grew_is_not_read_past_its_end(device):
+    [weight] = parameters(device, [FP32], [(3,)])
+    weight.grad = torch.ones_like(weight)
+    weight.data = torch.ones(5, device=device)
+    with pytest.raises(RuntimeError, match="size"):
+        AdamW([weight]).step()

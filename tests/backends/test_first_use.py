@@ -89,8 +89,9 @@ class Faulty(Card):
             return super().run_kernel(launch)
         if self.fault == "launch":
             raise RuntimeError("Triton Error [CUDA]: too many resources requested for launch")
-        written = next(tensor for tensor, _, stored in ptx.execute(launch, reachable=self.reachable(launch)) if stored)
-        written[(slice(1),) * written.ndim].add_(1)
+        written = [tensor for tensor, _, stored in ptx.execute(launch, reachable=self.reachable(launch)) if stored]
+        if written:  # the product's second launch stores only where the first one overflowed
+            written[0][(slice(1),) * written[0].ndim].add_(1)
 
 
 @pytest.fixture

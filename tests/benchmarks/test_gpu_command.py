@@ -83,9 +83,12 @@ def test_a_stage_that_runs_out_of_time_keeps_what_finished_and_leaves_no_process
 def test_a_signal_ends_the_stage_too_and_the_report_says_so(tmp_path, name):
     command = [sys.executable, "-m", "bench.check", tmp_path, "--part", "step", "--rehearse"]
     process = psutil.Popen(command, cwd=check.ROOT, stderr=subprocess.PIPE)
-    while not (stages := [child for child in process.children() if "pytest" in child.cmdline()]):
+    stages = []
+    while not stages:
         assert process.poll() is None
         time.sleep(0.1)
+        with contextlib.suppress(psutil.NoSuchProcess):  # a short-lived child has ended since it was listed
+            stages = [child for child in process.children() if "pytest" in child.cmdline()]
     time.sleep(1)
     process.send_signal(getattr(signal, name))
     assert b"Traceback" not in process.communicate()[1] and process.returncode == 128 + getattr(signal, name)

@@ -12,11 +12,11 @@ import torch
 from fastfeed.arguments import integer
 from fastfeed.watching.model import ModelProbe
 from fastfeed.watching.optimizer import OptimizerProbe
-from fastfeed.watching.pace import is_host_bound
 from fastfeed.watching.report import INPUT_BOUND, Finding, Report
 from fastfeed.watching.waits import WaitProbe
 
 WARM_UP = 2  # steps that start workers and compile kernels, and so are not timed
+MOST_LAG = 0.2  # of a step. A GPU that is the slower one falls a whole launch queue behind, which is most of a step
 
 _hooked = threading.Lock()  # the hooks are global, so a second watch only passes batches through while one is at work
 
@@ -99,7 +99,8 @@ def _report(steps: list[tuple[float, float, float]], model: ModelProbe, findings
     shares = data / total, 1 - (data + device) / total, device / total
     is_on_gpu = model.device is not None and model.device.type == "cuda"
     could_replay = is_on_gpu and model.trains_transformers and not model.has_graphs and len(steps) > WARM_UP
-    needs_graphs = could_replay and shares[0] < INPUT_BOUND and is_host_bound(total / len(timed), steps[-1][2])
+    lag = steps[-1][2] if could_replay else 0.0  # how long the GPU went on after the host's last launch
+    needs_graphs = could_replay and shares[0] < INPUT_BOUND and lag < MOST_LAG * (total / len(timed))
     return Report(len(steps), total / len(timed), *shares, model.padding(), findings, needs_graphs)
 
 

@@ -29,9 +29,7 @@ TOLERANCE = 3e-3  # which allows for TF32
 NOISE_FLOOR = 0.1  # of the mean norm. A gradient that is 0 in theory, as that of the keys' bias, is all rounding
 PIECE = 1 << 22  # values that are compared at once, so that an embedding takes no memory of its own size
 UPSTREAM_SCALE = 1e-2  # so that fp16 neither overflows nor underflows
-BUSY_SHARE = (
-    0.5  # of the time that the host takes to launch a backward. A GPU that ends later than that bounds the step
-)
+BUSY_SHARE = 0.5  # of the host's time to launch a backward. A GPU that ends later than that bounds the step
 LEAST_LAG = 0.02  # seconds. Another process on the GPU can cause less
 
 

@@ -23,7 +23,7 @@ SIDES = ("chosen", "rejected")
 
 
 def tokenize(records, tokenizer):
-    """Columns of ids and labels for both sides. Only the answers are learnt."""
+    """Returns columns of ids and labels for the chosen and the rejected side. Only the answers are learnt."""
     table = {f"{side}_{name}": [] for side in SIDES for name in ("input_ids", "labels", "attention_mask")}
     for record in records:
         turns = [{"role": ROLES[turn["from"]], "content": turn["value"]} for turn in record["conversations"]]
@@ -41,7 +41,7 @@ def tokenize(records, tokenizer):
 
 
 def answer_log_prob(model, ids, labels):
-    """For a model whose logits are just its head's output. Gemma 2 would need `softcap` here too."""
+    """Assumes that the logits are just the output layer's result. Gemma 2 would need `softcap` here too."""
     hidden = model.base_model(input_ids=ids, use_cache=False).last_hidden_state  # right padding needs no mask
     return log_probs(hidden[:, :-1], model.lm_head.weight, labels[:, 1:]).sum(1, dtype=torch.float64)
 

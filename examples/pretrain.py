@@ -35,7 +35,7 @@ sources = {name: [list(text.encode()) for text in documents] for name, documents
 train, held_out = split(mix(sources, {"prose": 70, "code": 30}), 0.02)
 
 rank, world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-feed = FastFeed(train, ROWS // world_size, seq_len=SEQ_LEN, output="pair")  # it takes this rank's card, and shards
+feed = FastFeed(train, ROWS // world_size, seq_len=SEQ_LEN, output="pair")  # it takes this rank's GPU, and shards
 validation = FastFeed(held_out, ROWS, seq_len=SEQ_LEN, output="pair", shuffle=False)
 device = feed.device
 if world_size > 1:
@@ -68,7 +68,7 @@ class GPT(nn.Module):
         self.head = nn.Linear(WIDTH, VOCAB, bias=False)
 
     def forward(self, inputs, targets):
-        """The sum of the targets' losses. It is computed here, inside forward, so that DDP sees the head."""
+        """Returns the summed loss. It is computed inside forward, so that DDP sees the output layer."""
         with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
             hidden = self.blocks(self.tokens(inputs) + self.positions)
             return linear_cross_entropy(hidden, self.head.weight, targets, reduction="sum")
@@ -116,7 +116,7 @@ while len(losses) < STEPS:
         step_loss += loss.detach()
     optimizer.step()
     optimizer.zero_grad()
-    losses.append(sum_over_ranks(step_loss))  # it stays on the device, so the host never waits
+    losses.append(sum_over_ranks(step_loss))  # it stays on the device, so the loop never synchronizes
 after = validate()
 
 if rank == 0:

@@ -1,4 +1,4 @@
-"""accelerate, with `prepare` and `accumulate`. The feed goes in through `loader`."""
+"""Train under accelerate, with `prepare` and `accumulate`. `loader` wraps the feed as a DataLoader."""
 
 import itertools
 import math
@@ -25,12 +25,13 @@ losses = []
 for _ in range(EPOCHS):
     epoch = iter(batches)
     while step := list(itertools.islice(epoch, ACCUMULATION)):
-        # Count the whole step's targets first, over all ranks: a mean of means is another loss.
+        # Count the whole step's targets first, over all ranks: a mean of means would be the wrong loss.
         targets = accelerator.reduce(sum((batch["shift_labels"] != -100).sum() for batch in step), "sum").clamp(min=1)
         for batch in step:
             with accelerator.accumulate(model):
-                loss = model(**batch, num_items_in_batch=targets).loss * accelerator.num_processes  # ranks average
-                accelerator.backward(loss * ACCUMULATION)  # backward divides by it
+                # The ranks' gradients are averaged, so multiply by their number.
+                loss = model(**batch, num_items_in_batch=targets).loss * accelerator.num_processes
+                accelerator.backward(loss * ACCUMULATION)  # backward divides by ACCUMULATION
                 optimizer.step()
                 scheduler.step()
                 optimizer.zero_grad()

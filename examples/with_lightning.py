@@ -17,7 +17,8 @@ class LanguageModel(lightning.LightningModule):
 
     def training_step(self, batch):
         targets = self.trainer.strategy.reduce((batch["shift_labels"] != -100).sum(), reduce_op="sum").clamp(min=1)
-        loss = self.model(**batch, num_items_in_batch=targets).loss * self.trainer.world_size  # ranks average
+        # The ranks' gradients are averaged, so multiply by their number.
+        loss = self.model(**batch, num_items_in_batch=targets).loss * self.trainer.world_size
         self.losses.append(loss.detach())
         return loss
 

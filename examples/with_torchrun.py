@@ -1,4 +1,4 @@
-"""A plain loop that runs alone, or on several ranks with DDP or FSDP2. It uses only public names, so copy it.
+"""A plain loop that runs alone, or on several ranks with DDP or FSDP2. It uses only public names.
 
 python with_torchrun.py
 torchrun --nproc-per-node 2 with_torchrun.py
@@ -16,7 +16,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 from fastfeed import AdamW, FastFeed, fuse
 
 world_size = int(os.environ.get("WORLD_SIZE", 1))
-feed = FastFeed(torch.arange(2000) % 61, 8 // world_size, seq_len=32)  # it takes this rank's card, and shards itself
+feed = FastFeed(torch.arange(2000) % 61, 8 // world_size, seq_len=32)  # it takes this rank's GPU, and shards itself
 device = feed.device
 
 torch.manual_seed(0)

@@ -1,4 +1,4 @@
-"""Every relative link and anchor in the manual and the result pages, and every page that the code names."""
+"""Check every relative link in the manual and the result pages, and every page that the code names."""
 
 import re
 
@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.processes import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), *sorted((ROOT / "bench/results").glob("*.md"))]
+PAGES = [page for folder in (".", "docs", "bench/results") for page in sorted((ROOT / folder).glob("*.md"))]
 
 
 def prose(page):
@@ -14,7 +14,7 @@ def prose(page):
 
 
 def anchors(page):
-    """As GitHub makes them from headings: in lower case, without punctuation, and with hyphens for spaces."""
+    """Returns the anchors that GitHub makes of headings: in lower case, without punctuation, hyphenated."""
     headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 

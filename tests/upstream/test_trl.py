@@ -44,5 +44,5 @@ def test_sft_trainer_logs_the_batches_that_we_record(tmp_path):
 
 
 def test_the_manual_names_the_version_that_is_tested():
-    tested = re.search(r"tested with TRL (\d+\.\d+)", (ROOT / "docs/trl.md").read_text("utf-8"))[1]
+    tested = re.search(r"tested with TRL (\d+\.\d+)", (ROOT / "docs/frameworks.md").read_text("utf-8"))[1]
     assert f'"trl>={tested}"' in (ROOT / "pyproject.toml").read_text("utf-8")

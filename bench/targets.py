@@ -164,7 +164,6 @@ TARGETS = [
         Target("Parsing ten times the messages", "loading a chat export", "a tenth", 1 / 12, metric=metric)
         for metric in ("seconds", MEMORY)
     ),
-    Target("Reading chats with checked masks, against the unchecked way", "loading chats", "unchecked", 1 / 1.5),
     Target("Reading a chat of ten times the turns", "loading a long chat with calls", "a tenth", 1 / 12),
     Target("The loss at GPT-2's shape", "loss", None, 3.5e-3, "cuda"),
     Target("The loss, against eager", "loss", "eager", 2, "cuda"),

@@ -8,7 +8,6 @@ import transformers
 from bench.machine import sized
 from fastfeed import chats, source
 from fastfeed.source.options import ReadOptions
-from fastfeed.source.revisions import CURRENT_RULES, SECOND_RULES
 from tests.support.chat_samples import EXCHANGES, turns
 from tests.support.real_templates import calling, result
 
@@ -29,12 +28,12 @@ def reader(records, tokenizer, **options):
     return read
 
 
-@pytest.mark.parametrize(("name", "rules"), [("fastfeed", CURRENT_RULES), ("unchecked masks", SECOND_RULES)])
-def test_ordinary_chats(measure, tokenizer, name, rules):
+@pytest.mark.parametrize("name", ["fastfeed", "apply_chat_template, with no masks"])
+def test_ordinary_chats(measure, tokenizer, name):
     """Short turns are the hardest case, since tokenizing hides little of the rest."""
     texts = [text for exchange in EXCHANGES for text in exchange]
     records = [turns(*texts[: 2 * (1 + number % len(EXCHANGES))]) for number in range(CONVERSATIONS)]
-    read = reader(records, tokenizer, rules=rules)
+    read = reader(records, tokenizer) if name == "fastfeed" else lambda: tokenizer.apply_chat_template(records)
     measure("loading chats", name, read, rounds=5, shape=f"{CONVERSATIONS:,} conversations of 2 to 10 short turns")
 
 

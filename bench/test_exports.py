@@ -5,9 +5,9 @@ import tracemalloc
 import pytest
 
 from bench.machine import sized
+from fastfeed.chat import exports
+from fastfeed.chat.account import Account
 from fastfeed.source.options import ReadOptions
-from fastfeed.source.text.chat import exports
-from fastfeed.source.text.chat.account import Account
 from tests.support.chat_samples import made_up_export
 
 MESSAGES = sized(1_000_000, 1000)

@@ -1,5 +1,7 @@
 """A GPU-resident data feed and a fused cross-entropy for language-model training."""
 
+from typing import TYPE_CHECKING, Any
+
 from fastfeed.feed import FastFeed, StreamFeed
 from fastfeed.loss import CrossEntropyLoss, LinearCrossEntropyLoss, cross_entropy, linear_cross_entropy, log_probs
 from fastfeed.models import fuse, unfuse
@@ -7,8 +9,10 @@ from fastfeed.optim import AdamW
 from fastfeed.source.compose.builders import as_columns, by_length, in_16_bits, masked, windows
 from fastfeed.source.compose.mix import mix
 from fastfeed.source.compose.split import split
-from fastfeed.source.text.chat.builder import chats
 from fastfeed.watching import watch
+
+if TYPE_CHECKING:
+    from fastfeed.chat.builder import chats
 
 __version__ = "0.1.0"
 
@@ -33,3 +37,12 @@ __all__ = [
     "watch",
     "windows",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Import the chat package only when it is used."""
+    if name != "chats":
+        raise AttributeError(f"module 'fastfeed' has no attribute {name!r}")
+    from fastfeed.chat.builder import chats
+
+    return chats

@@ -10,6 +10,9 @@ from transformers import PreTrainedModel, TextStreamer
 
 from fastfeed import pretrained
 from fastfeed.backends.devices import choose_device, precision_for
+from fastfeed.chat.answers import WrongMask
+from fastfeed.chat.conversation import REASONING, Conversation, Message
+from fastfeed.chat.template import Template
 from fastfeed.cli.run import formats
 from fastfeed.cli.run.folder import SETTINGS
 from fastfeed.cli.terminal import printable, write
@@ -18,9 +21,6 @@ from fastfeed.cli.train.model import open_model
 from fastfeed.cli.train.settings import Settings
 from fastfeed.models.context import context_of
 from fastfeed.notices import notice
-from fastfeed.source.text.chat.answers import WrongMask
-from fastfeed.source.text.chat.conversation import REASONING, Conversation, Message
-from fastfeed.source.text.chat.template import Template
 
 SAMPLE_TOKENS = 64
 TEMPERATURE = 0.7

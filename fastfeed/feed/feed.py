@@ -6,7 +6,7 @@ from typing import Any, NoReturn, Self
 
 import torch
 
-from fastfeed import arguments
+from fastfeed import arguments, migrations
 from fastfeed.arguments import integer, optional_integer
 from fastfeed.backends.devices import choose_device
 from fastfeed.backends.operands import Block
@@ -22,8 +22,7 @@ from fastfeed.feed.residency import HOST
 from fastfeed.feed.schedule import Epoch, Schedule, Tail
 from fastfeed.feed.state import State
 from fastfeed.feed.tokens import TokenPipeline
-from fastfeed.notices import notice
-from fastfeed.source.revisions import SECOND_RULES
+from fastfeed.notices import notice, tentatively
 
 
 class FastFeed:
@@ -39,7 +38,7 @@ class FastFeed:
     """
 
     batch_sampler = None  # Lightning reads it from any loader that has a `sampler`
-    _chats: loading.ChatSource | None = None
+    _traits: frozenset[str] = frozenset()
     _given = collating.Given()
     _left_out: frozenset[str] = frozenset()
 
@@ -101,9 +100,7 @@ class FastFeed:
         self._left_out = frozenset(reading.left_out)
         with torch.inference_mode(False):
             self._use(pipeline)
-        if reading.chat_checksums:
-            self._chats = loading.ChatSource(read_options.rules, reading.chat_checksums, (tokens, read_options))
-        self._revisions = reading.revisions
+        self._traits = frozenset(reading.traits)
         self._tail = Tail.DROPPED if drop_last else self._pipeline.tail
         len(self)  # refuses data that makes no step
 
@@ -191,17 +188,15 @@ class FastFeed:
         mixing = self._pipeline.mixing
         weights = mixing.phases if mixing else ()
         data = self._pipeline.fingerprint
-        return State(
-            self._seed, self._shuffle, cursor.epoch, cursor.position, data, weights, self.chat_rules()
-        ).to_dict()
+        return State(self._seed, self._shuffle, cursor.epoch, cursor.position, data, weights).to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from `state`, with its seed. Batch size and weights may differ; the data not."""
-        saved = State.from_dict(state)
-        reread = self._chats and self._chats.under(saved.chat_rules, self._options, self._seed)
-        pipeline, chats = reread if reread and reread[0].fingerprint == saved.data else (self._pipeline, self._chats)
-        revisions = self._revisions | (chats.revisions_since(saved.chat_rules) if chats else set())
-        saved.check_fits(pipeline.fingerprint, self._shuffle, revisions)
+        State.from_dict(state)  # refuses a damaged state before it is upgraded
+        pipeline = self._pipeline
+        with tentatively():
+            saved = State.from_dict(migrations.feed_state(state, pipeline.fingerprint, pipeline.count, self._traits))
+            saved.check_fits(pipeline.fingerprint, self._shuffle)
         pipeline = pipeline if saved.seed == self._seed else pipeline.reseeded(saved.seed)
         integer("the state's position", saved.position, 0, pipeline.count)
         if pipeline.mixing:
@@ -216,7 +211,6 @@ class FastFeed:
             )
         if pipeline is not self._pipeline:
             self._use(pipeline)
-        self._follow(chats)
         cursor = self._cursor
         has_skipped = cursor.skipped_from is not None and not cursor.started
         if has_skipped and (cursor.epoch, cursor.position) != (saved.epoch, saved.position):
@@ -270,6 +264,7 @@ class FastFeed:
             ignore_index=self._options.ignore_index,
             collated=self._pipeline.is_collated,
             left_out=self._left_out,
+            traits=self._traits,
         )
 
     def given(self) -> collating.Given:
@@ -296,19 +291,6 @@ class FastFeed:
         other._tail = Tail.DROPPED if sampling.drop_last else self._pipeline.tail
         if sampling.seed != self._seed:
             other._use(self._pipeline.reseeded(sampling.seed))
-        return other
-
-    def chat_rules(self) -> int:
-        """By which its chats were read. For any other data, today's rules are the last release's."""
-        return self._chats.rules if self._chats else SECOND_RULES
-
-    def with_chat_rules(self, rules: int) -> Self:
-        """This feed if those rules change nothing. Otherwise another, at its start, whose chats are read by them."""
-        if not (reread := self._chats and self._chats.under(rules, self._options, self._seed)):
-            return self
-        other = self._restarted()
-        other._use(reread[0])
-        other._follow(reread[1])
         return other
 
     def with_past_weights(self, state: Mapping[str, Any]) -> Self:
@@ -343,11 +325,6 @@ class FastFeed:
         pipeline.placement.check(SHUFFLE)
         self._pipeline = pipeline
         self._prefetch = prefetcher(pipeline, self.device)
-
-    def _follow(self, chats: loading.ChatSource | None) -> None:
-        if chats and chats.rules < self.chat_rules():
-            notice(loading.AS_IT_BEGAN)
-        self._chats = chats
 
     def _agree(self, schedule: Schedule, start: Cursor) -> None:
         facts = {

@@ -33,3 +33,4 @@ class Contents(NamedTuple):
     ignore_index: int
     collated: bool = False  # made by a `collate_fn`
     left_out: frozenset[str] = frozenset()  # the table's other inputs, such as images, which causal batches lack
+    traits: frozenset[str] = frozenset()  # of `Reading`

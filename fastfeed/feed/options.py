@@ -9,7 +9,7 @@ from fastfeed import arguments, backends
 from fastfeed.arguments import integer, one_of, optional_integer
 from fastfeed.backends import Backend
 from fastfeed.constants import MAX_SEQ_LEN, OVERFLOWS
-from fastfeed.source.options import ReadOptions
+from fastfeed.source.options import Reading, ReadOptions
 from fastfeed.source.values.ids import WIDE_IDS
 
 
@@ -61,6 +61,7 @@ def checked_options(
         pack=bool(pack),
         overflow=None if overflow is None else one_of("overflow", overflow, *OVERFLOWS),
         ignore_index=integer("ignore_index", ignore_index, -(2**63), 2**63 - 1),
+        text_reader=read_text,
     )
     return read_options, Options(
         device=device,
@@ -74,3 +75,10 @@ def checked_options(
         ignore_index=read_options.ignore_index,
         pad_candidates=read_options.pad_candidates,
     )
+
+
+def read_text(data: Any, options: ReadOptions, reading: Reading) -> Any:
+    """Read a source that may hold chats. Only data with a tokenizer imports the chat package."""
+    from fastfeed.chat import builder
+
+    return builder.read_text(data, options, reading)

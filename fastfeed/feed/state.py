@@ -4,18 +4,16 @@ import hashlib
 import math
 import operator
 import reprlib
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 
+from fastfeed import migrations
 from fastfeed.feed.mixing import Phase
-from fastfeed.source.revisions import CURRENT_RULES, SECOND_RULES, Revision
 from fastfeed.source.tables.table import Table
 from fastfeed.source.values.flat import Sliceable, Tokens, probes
-
-VERSION = 3  # A state is written in the first version that can hold it: 2 has `weights`, and 3 has `chat_rules`
 
 
 class OtherData(ValueError):
@@ -32,33 +30,29 @@ class State:
     position: int  # samples of this epoch that all ranks together have handed out
     data: dict[str, Any]
     weights: tuple[Phase, ...] = ()
-    chat_rules: int = SECOND_RULES
 
     def to_dict(self) -> dict[str, Any]:
-        saved = {"version": 1, **asdict(self)}
-        del saved["weights"], saved["chat_rules"]
+        saved = {"version": migrations.FEED_STATE, **asdict(self)}
+        del saved["weights"]
         if self.weights:
-            saved |= {"version": 2, "weights": [[start, list(weights)] for start, weights in self.weights]}
-        if self.chat_rules != SECOND_RULES:
-            saved |= {"version": 3, "chat_rules": self.chat_rules}
+            saved["weights"] = [[start, list(weights)] for start, weights in self.weights]
         return saved
 
     @staticmethod
     def from_dict(saved: Mapping[str, Any]) -> "State":
+        """Check the form of a state, which is the same in every version."""
         if not isinstance(saved, Mapping):
             raise TypeError(f"the state is a {type(saved).__name__}; pass the dict that state_dict() returned")
-        if saved.get("version", 1) not in ((VERSION,) if "chat_rules" in saved else (1, 2)):
+        if saved.get("version", 1) not in range(1, migrations.FEED_STATE + 1):
             raise ValueError(f"the state has version {saved.get('version')!r}, in an unknown form; upgrade fastfeed")
         kinds = {"version": int, "seed": int, "shuffle": bool, "epoch": int, "position": int, "data": dict}
         for name, kind in kinds.items():
             if type(saved.get(name)) is not kind or (name in ("epoch", "position") and saved[name] < 0):
                 raise ValueError(f"the state's {name!r} is {saved.get(name)!r}; pass what state_dict() returned")
         weights = _phases(saved.get("weights"), saved["data"].get("sources")) if "sources" in saved["data"] else ()
-        if (rules := saved.get("chat_rules", SECOND_RULES)) not in range(SECOND_RULES, CURRENT_RULES + 1):
-            raise ValueError(f"the state reads its chats by rules {rules!r}, which are not known; upgrade fastfeed")
-        return State(saved["seed"], saved["shuffle"], saved["epoch"], saved["position"], saved["data"], weights, rules)
+        return State(saved["seed"], saved["shuffle"], saved["epoch"], saved["position"], saved["data"], weights)
 
-    def check_fits(self, data: dict[str, Any], shuffle: bool, revisions: Collection[Revision]) -> None:
+    def check_fits(self, data: dict[str, Any], shuffle: bool) -> None:
         saved = {**self.data, "shuffle": self.shuffle}
         here = {**data, "shuffle": shuffle}
         if saved == here:
@@ -68,12 +62,8 @@ class State:
         message = f"the state was saved for other data ({changes}); build the feed as it was built then"
         if "sources" in self.data and "sources" in names:
             message += ". A source that joins later must be in the mixture from the start, with a weight of 0"
-        elif revisions and names != ["shuffle"]:
-            message += (
-                ". If the feed is the same, the state is from a release that read this data otherwise: "
-                f"{'; '.join(sorted(revision.value for revision in revisions))}. To go on, do not load the state, but "
-                f"pass seed={self.seed} and call set_epoch({self.epoch}), which serves that epoch from its start"
-            )
+        elif names != ["shuffle"]:
+            message += f". Or, to serve that epoch of this data, pass seed={self.seed} and call set_epoch({self.epoch})"
         error = OtherData(message)
         error.changes = changes
         raise error

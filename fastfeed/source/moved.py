@@ -13,7 +13,6 @@ MOVED = {
     "files": ("formats", "formats.prepared", "formats.stored"),
     "memory": ("arrays", "arrow", "lists"),
     "tables": ("as_table", "columns", "table"),
-    "text": ("chat", "chat.builder"),
     "values": ("flat", "picked", "stamps"),
 }
 
@@ -31,3 +30,5 @@ def register() -> None:
             alias = ModuleType(f"fastfeed.source.{name}")
             vars(alias)["__getattr__"] = functools.partial(_member, f"fastfeed.source.{folder}.{name}")
             sys.modules[alias.__name__] = alias
+    revisions = sys.modules["fastfeed.source.revisions"] = ModuleType("fastfeed.source.revisions")
+    vars(revisions)["Revision"] = str

@@ -4,30 +4,29 @@ import collections
 import datetime
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from fastfeed.constants import IGNORE_INDEX
-from fastfeed.source.revisions import CURRENT_RULES, FIRST_RULES, SECOND_RULES, Revision
-from fastfeed.source.text.chat.conversation import ChatStats
 from fastfeed.source.values.spool import Spool
 
 ROW_OPTIONS = frozenset({"seq_len", "overflow", "pack"})  # most data is read without them, and cut by the feed
+
+Trait = Literal["chats", "padding", "packed rows", "text in parts", "special tokens", "bare quotes", "linked files"]
 
 
 @dataclass
 class Reading:
     """What one read collects over all its shards, so that each warning is given, and each spool opened, once."""
 
-    revisions: set[Revision] = field(default_factory=set)  # those that this data has met
+    traits: set[Trait] = field(default_factory=set)  # tell migrations.py whether the data was once read otherwise
     unused_fields: collections.Counter[Any] = field(default_factory=collections.Counter)  # records, by field
     left_out: set[str] = field(default_factory=set)  # inputs beside a table's token ids, such as images
     used_options: set[str] = field(default_factory=set)  # of ROW_OPTIONS, "pad_id" and "token_dtype"
     ids: Spool = field(default_factory=lambda: Spool("<u4"))
     loss_mask: Spool = field(default_factory=lambda: Spool("u1"))
-    chats: ChatStats | None = None  # if it was read as conversations
-    chat_checksums: list[int] = field(default_factory=list)  # of the tokens and masks of each source of chats
+    chats: Any = None  # the ChatStats of data that was read as conversations
     advance: Callable[[int], None] = lambda characters: None  # moves the progress bar
 
 
@@ -47,17 +46,8 @@ class ReadOptions:
     context: int | None = None  # from the commands: the longest row that `chats` may choose
     today: datetime.date | None = None  # from the commands: what a chat template prints as the date
     suggests_chats: bool = True  # whether to say so when text looks like conversations
-    rules: int = CURRENT_RULES
-
-    @property
-    def as_released(self) -> bool:
-        """Whether to read as release c21d359 did, for a run that it began."""
-        return self.rules == FIRST_RULES
-
-    @property
-    def has_released_chats(self) -> bool:
-        """Whether to read chats as release 67afed9 did, for a run or a feed state that it began."""
-        return self.rules <= SECOND_RULES
+    # Reads a source that comes with a tokenizer. The feeds and commands pass one that recognizes chats.
+    text_reader: "Callable[[Any, ReadOptions, Reading], Any] | None" = None
 
     @property
     def end_of_text(self) -> int | None:

@@ -21,9 +21,6 @@ from fastfeed.source.tables import columns, table
 from fastfeed.source.tables.columns import Column, Columns
 from fastfeed.source.tables.dataset import from_dataset
 from fastfeed.source.tables.table import Table
-from fastfeed.source.text.chat.builder import chats
-from fastfeed.source.text.chat.kinds import is_plain_text, kind_of
-from fastfeed.source.text.chat.records import Kind
 from fastfeed.source.text.passages import passages_of, text_columns
 from fastfeed.source.text.tokenizing import check_tokenizer, limited, tokenize
 from fastfeed.source.values.flat import Tokens
@@ -53,20 +50,16 @@ def warn_of_unused(options: ReadOptions, reading: Reading) -> None:
 
 
 def read_part(data: Any, options: ReadOptions, reading: Reading) -> Tokens | Table:
-    """One of a feed's sources. Whatever can be read as plain text is, as in release c21d359."""
+    """Read one of a feed's sources."""
     if isinstance(data, Description):
         return data.read(options, reading)
-    kind = None if options.tokenizer is None or options.column else kind_of(data, options)
-    if kind is Kind.CHATS or (kind is Kind.EXPORT and not is_plain_text(data, options)):
-        return chats(data, options.tokenizer).read(options, reading)  # for an export, it asks for `me`
-    found = _interpret(load(data, options, reading), options, reading)
-    if kind and options.suggests_chats and (kind is not Kind.PROMPTS or options.tokenizer.chat_template):
-        speaker = ", me=NAME" if kind is Kind.EXPORT else ""
-        notice(
-            f"the data is read as plain text, and it looks like {kind.value}; to learn only the answers, "
-            f"in the model's chat template, pass chats(data, tokenizer{speaker})"
-        )
-    return found
+    has_text = options.tokenizer is not None and not options.column
+    return (options.text_reader if has_text and options.text_reader else read_plain)(data, options, reading)
+
+
+def read_plain(data: Any, options: ReadOptions, reading: Reading) -> Tokens | Table:
+    """Read a source without looking for chats in it."""
+    return _interpret(load(data, options, reading), options, reading)
 
 
 def is_paths_or_text(data: Any) -> bool:

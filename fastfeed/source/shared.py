@@ -4,8 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from fastfeed.source.options import ROW_OPTIONS, Reading, ReadOptions
-from fastfeed.source.revisions import Revision
+from fastfeed.source.options import ROW_OPTIONS, Reading, ReadOptions, Trait
 from fastfeed.source.text.tokenizing import identity
 
 Found = TypeVar("Found")
@@ -16,8 +15,7 @@ class _Result(Generic[Found]):
     found: Found
     options: tuple[Any, ...]  # those that mattered
     used_options: set[str]
-    revisions: set[Revision]
-    chat_checksums: list[int]
+    traits: set[Trait]
     left_out: set[str]
 
 
@@ -33,12 +31,11 @@ class SharedRead(Generic[Found]):
             own = Reading()
             found = read(options, own)
             relevant = _relevant(options, own.used_options)
-            result = _Result(found, relevant, own.used_options, own.revisions, own.chat_checksums, own.left_out)
+            result = _Result(found, relevant, own.used_options, own.traits, own.left_out)
             self._results.append(result)
             reading.unused_fields += own.unused_fields
         reading.used_options |= result.used_options
-        reading.revisions |= result.revisions
-        reading.chat_checksums += result.chat_checksums
+        reading.traits |= result.traits
         reading.left_out |= result.left_out
         return result.found
 

@@ -11,11 +11,10 @@ import torch
 import transformers
 
 from fastfeed import FastFeed, chats
+from fastfeed.chat.conversation import Conversation
 from fastfeed.cli import chat as replies
-from fastfeed.cli.run.formats import ADDED_SETTINGS
 from fastfeed.cli.train import held_out, session
 from fastfeed.cli.train.model import load_model, save_memory
-from fastfeed.source.text.chat.conversation import Conversation
 from tests.support.chat_samples import QUIRKS, chat_tokenizer, made_up_export, turns
 from tests.support.oracles import error, tiny_gpt2, tiny_llama
 from tests.support.runs import as_version, checkpoint, interrupt_at
@@ -109,31 +108,14 @@ def test_checkpointing_gives_the_same_weights(train, folder, monkeypatch):
     assert max(error(*pair) for pair in pairs) < 1e-4
 
 
-@pytest.mark.parametrize(("rows", "is_checkpointed"), [(4, False), (5, True)])
-def test_a_released_run_checkpoints_batches_of_chats_with_over_twice_the_usual_tokens(
-    train, command, folder, monkeypatch, rows, is_checkpointed
-):
-    train("data.json", "--steps", 1, "--seq-len", 256, "--batch-size", rows)
-    as_version(folder / "run", 3)
-    checkpointed = []
-    monkeypatch.setattr(session, "save_memory", checkpointed.append)
-    for steps, options in ((2, ()), (3, ("--batch-size", 9 - rows))):
-        assert command("train", "--resume", "--out", "run", "--device", "cpu", "--steps", steps, *options)[0] == 0
-        assert len(checkpointed) == (is_checkpointed or steps == 3)
-
-
 @pytest.mark.kernels
-@pytest.mark.parametrize(
-    ("capability", "stored", "dtype"),
-    [((9, 0), {}, torch.bfloat16), ((7, 5), {}, torch.float16), ((7, 5), ADDED_SETTINGS[4], torch.float32)],
-    ids=["with bf16", "without", "a released run without"],
-)
-def test_on_a_card_the_frozen_base_is_in_16_bits_and_the_adapters_in_fp32(folder, capability, stored, dtype):
+@pytest.mark.parametrize(("capability", "dtype"), [((9, 0), torch.bfloat16), ((7, 5), torch.float16)])
+def test_on_a_gpu_the_frozen_base_is_in_16_bits_and_the_adapters_in_fp32(folder, capability, dtype):
     from fastfeed.cli.train.settings import Settings
     from tests.gpusim.cuda import Card
 
     with Card(capability):
-        model = load_model(Settings(1, 8, model="llama", lora=2, **stored), torch.device("cuda", 1))
+        model = load_model(Settings(1, 8, model="llama", lora=2), torch.device("cuda", 1))
     assert {(p.requires_grad, p.dtype) for p in model.parameters()} == {(True, torch.float32), (False, dtype)}
 
 
@@ -143,7 +125,7 @@ def test_rows_fit_the_examples_and_whole_conversations_are_held_out(train, folde
     (folder / "long.json").write_text(json.dumps([turns(*[f"{n:02}" * 10] * 6) for n in range(30)]))
     assert "rows of 192 tokens" in train("long.json", "--steps", 1)[1]
     train("long.json", "--steps", 1, "--seq-len", 70, out="cut")
-    numbers = [set(re.findall(r"\d\d", chat_tokenizer().decode(part.ids[:]))) for part in parts[1]]
+    numbers = [set(re.findall(r"\d\d", chat_tokenizer().decode(part.ids[:]))) for part in parts[1][:2]]
     assert numbers[1] == {"24"} and len(numbers[0] - numbers[1]) == len(numbers[0]) == 29
     (folder / "one.json").write_text(json.dumps([turns(*"QA" * 20)]))
     assert "only its end is held out" in train("one.json", "--steps", 1, "--seq-len", 50, out="one")[2]
@@ -154,10 +136,7 @@ def test_an_export_needs_me_and_a_released_run_reads_it_as_it_did(train, command
     assert re.search(r"--me NAME.*'[AB]' \(\d+ messages", train("chat.txt")[2])
     assert "--me is for" in train("llama/tokenizer_config.json", "--me", "B")[2]
     assert train("chat.txt", "--plain", "--steps", 2)[::2] == (0, "")
-    saved = json.loads((folder / "run/run.json").read_text())["settings"]
-    added = ("rules", "most_held_out", "validation", "lora", "me", "plain", "began", *ADDED_SETTINGS[4])
-    released = {"version": 1, "settings": {name: value for name, value in saved.items() if name not in added}}
-    (folder / "run/run.json").write_text(json.dumps(released))
+    as_version(folder / "run", 1)
     status, out, _ = command("train", "--resume", "--out", "run", "--steps", 3, "--device", "cpu")
     assert status == 0 and "resuming after step 2 of 3" in out
 

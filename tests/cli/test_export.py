@@ -172,7 +172,7 @@ def test_a_base_that_is_stored_in_4_bits_is_dequantized(train, export):
     torch.testing.assert_close(logits(load("out")), expected, atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["c21d359/run", "67afed9/run", "67afed9/run_with_lora"])
+@pytest.mark.parametrize("name", ["c21d359/run", "67afed9/run", "67afed9/run_with_lora", "b392015/run_with_lora"])
 def test_released_runs_are_exported(export, tmp_path, monkeypatch, name):
     release, run = name.split("/")
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/released" / release, tmp_path / "copy"))

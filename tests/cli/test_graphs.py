@@ -8,7 +8,7 @@ from fastfeed.cli.train import session
 from tests.support import runs
 from tests.support.graph_runs import replays
 from tests.support.oracles import error
-from tests.support.runs import final_weights, interrupt_at
+from tests.support.runs import as_version, final_weights, interrupt_at
 
 pytestmark = pytest.mark.model
 
@@ -39,10 +39,7 @@ def test_a_run_replays_unasked_across_its_saves_and_ends_as_an_eager_one(train, 
 def test_a_run_keeps_its_choice_but_an_older_default_was_none(train, tmp_path, version, option, choice):
     assert train("--steps", 1, option)[0] == 0
     file = tmp_path / "run/run.json"
-    saved = json.loads(file.read_text())
-    if version == 5:
-        del saved["settings"]["bf16_weights"]
-    file.write_text(json.dumps(saved | {"version": version}))
+    as_version(tmp_path / "run", version)
     assert train("--steps", 2, "--resume")[0] == 0 and json.loads(file.read_text())["settings"]["graphs"] is choice
 
 

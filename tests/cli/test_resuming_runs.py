@@ -7,8 +7,7 @@ import zipfile
 import pytest
 import torch
 
-from fastfeed.cli.train import data, job
-from fastfeed.source.revisions import CURRENT_RULES, FIRST_RULES
+from fastfeed.cli.train import job
 from tests.support import runs
 from tests.support.oracles import tiny_gpt2
 from tests.support.runs import checkpoint, files, interrupt_at, refusal
@@ -149,8 +148,8 @@ def test_a_damaged_run_json_is_one_line(run, resume, trains_on):
     settings = json.loads(whole)["settings"]
     edits = [{name: wrong} for name in settings for wrong in ({}, [1])]
     edits += [{"lr": "0.1"}, {"steps": True}, {"accumulate": 0}, {"steps": 10**400}, {"model": None}, {"new": 1}]
-    contents = [{"version": 6, "settings": settings | edit} for edit in edits]
-    contents += [{"version": 6, "settings": {k: v for k, v in settings.items() if k != name}} for name in settings]
+    contents = [{"version": 7, "settings": settings | edit} for edit in edits]
+    contents += [{"version": 7, "settings": {k: v for k, v in settings.items() if k != name}} for name in settings]
     contents += [None, [], {"version": 1}, {"version": "1"}, {"version": 1, "settings": []}]
     for text in ("", whole[:40], "\0" * 99, "[" * 200_000, *map(json.dumps, contents)):
         (run / "run.json").write_text(text)
@@ -158,13 +157,5 @@ def test_a_damaged_run_json_is_one_line(run, resume, trains_on):
         assert "run.json is damaged" in message and len(message) < 600
     assert trains_on(run, message)
     (run / "run.json").write_text(whole)
-    edit_json(run / "run.json", lambda content: content["settings"].update(rules=CURRENT_RULES + 1))
+    edit_json(run / "run.json", lambda content: content.update(version=8))
     assert "upgrade fastfeed" in refusal(resume(run))
-
-
-def test_a_run_keeps_the_rules_by_which_its_data_was_read(run, released, resume, monkeypatch):
-    read, rules = data.read, []
-    monkeypatch.setattr(data, "read", lambda settings, *rest: rules.append(settings.rules) or read(settings, *rest))
-    assert [resume(folder)[::2] for folder in (run, released, released)] == [(0, "")] * 3
-    assert rules == [CURRENT_RULES, FIRST_RULES, FIRST_RULES]
-    assert json.loads((released / "run.json").read_text())["version"] == 6 and checkpoint(released)["version"] == 3

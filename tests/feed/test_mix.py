@@ -160,15 +160,15 @@ def test_earlier_steps_are_looked_up_under_the_weights_of_their_time():
     assert plain(list(second)) == plain(seen)
 
 
-def test_only_a_mixture_has_a_new_version_and_its_state_does_not_grow_under_the_same_shares():
-    assert FastFeed(numbered(9), 2).state_dict()["version"] == 1
+def test_only_a_mixture_saves_weights_and_its_state_does_not_grow_under_the_same_shares():
+    assert "weights" not in FastFeed(numbered(9), 2).state_dict()
     data = dict(zip("ab", sources([9, 9]), strict=True))
     first = FastFeed(mix(data, [7, 3]), 2)
     next(iter(first))
     second = FastFeed(mix(dict(reversed(data.items())), {"a": 0.7, "b": 0.3}), 2)
     second.load_state_dict(first.state_dict())
     assert second.state_dict() == first.state_dict()
-    assert (second.state_dict()["version"], second.state_dict()["weights"]) == (2, [[0, [7, 3]]])
+    assert second.state_dict()["weights"] == [[0, [7, 3]]]
 
 
 def test_a_packed_mixture_takes_the_seed_of_its_state():
@@ -185,7 +185,7 @@ def test_a_packed_mixture_takes_the_seed_of_its_state():
         ({"weights": [[3, [1, 1]]]}, "'weights' is"),
         ({"weights": [[0, [1]]]}, "'weights' is"),
         ({"weights": [[0, [0, 0]]]}, "'weights' is"),
-        ({"version": 3}, "upgrade"),
+        ({"version": 5}, "upgrade"),
     ],
 )
 def test_a_damaged_state_is_refused(edit, message):

@@ -88,7 +88,7 @@ def test_a_version_1_state_still_opens():
         (FastFeed(ROWS + 1, 3), {}, "sample was"),
         (FastFeed(ROWS.flatten(), 3, seq_len=4), {}, "documents was 11"),
         (FastFeed(ROWS, 3, shuffle=False), {}, "shuffle was True"),
-        (FastFeed(ROWS, 3), {"version": 3}, "upgrade"),
+        (FastFeed(ROWS, 3), {"version": 5}, "upgrade"),
         (FastFeed(ROWS, 3), {"position": 12}, "position"),
         (FastFeed(ROWS, 3), {"epoch": None}, "epoch"),
     ],

@@ -128,8 +128,38 @@ def trainer_run(folder, weights, steps, resume=None):
     return trained(folder, gpt2(n_embd=8), feed, settings=settings, resume=resume).seen
 
 
-def revised_inputs(folder):
-    """Writes an input for each way in which rules 2 read otherwise. Returns (path, FastFeed's options) by name."""
+def chats_under_trainer(folder, steps, resume=None):
+    """A sum of each row that Trainer is served from chats."""
+    from tests.support.trainers import gpt2, trained
+
+    feed = FastFeed(chats(CHATS, chat_tokenizer()), 2, device="cpu")
+    settings = {"save_strategy": "steps", "save_steps": 2, "max_steps": steps}
+    model = gpt2(n_embd=8, vocab_size=300, n_positions=128)
+    sums = []
+    model.register_forward_pre_hook(
+        lambda _, __, batch: sums.extend(batch["input_ids"].sum(1).tolist()), with_kwargs=True
+    )
+    trained(folder, model, feed, settings=settings, resume=resume)
+    return sums
+
+
+def streams():
+    """A function for each kind of stream, which builds its feed."""
+    from fastfeed import StreamFeed
+
+    def of(items, **options):
+        return lambda: StreamFeed(lambda: iter(items), 3, window=40, seed=7, device="cpu", **options)
+
+    return {
+        "documents": of(DOCUMENTS, seq_len=8, pack=False),
+        "packs": of(DOCUMENTS, seq_len=12, pack=True),
+        "records": of(RECORDS, seq_len=16, tokenizer=byte_tokenizer()),
+        "chats": of([{"messages": chat} for chat in CHATS], seq_len=128, tokenizer=chat_tokenizer()),
+    }
+
+
+def misread_inputs(folder):
+    """Writes an input for each way in which c21d359 misread data. Returns (path, FastFeed's options) by name."""
     folder.mkdir(exist_ok=True)
     (folder / "answers.jsonl").write_text('{"prompt": "ask:\\n", "completion": "yes"}\n' * 3)
     (folder / "long.txt").write_text("ab\n" * 30_000)

@@ -1,4 +1,4 @@
-"""Pickled feeds and builders. `python -m tests.released.pickles FOLDER` pins those of the fastfeed that is on the path.
+"""Pickled feeds. `python -m tests.released.pickles FOLDER` pins those of the fastfeed that is on the path.
 
 Tokenizers, paths and file stamps are stored as references, since they differ between versions and between checkouts.
 """
@@ -9,6 +9,7 @@ import itertools
 import os
 import pickle
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ import torch
 import transformers
 
 import fastfeed as ff
+from tests.released import cases
 from tests.support.chat_samples import chat_tokenizer, turns
 from tests.support.oracles import plain
 
@@ -30,6 +32,8 @@ ANSWERED = {
     "attention_mask": [[1] * len(document) for document in DOCUMENTS],
     "loss_mask": [[1] * len(document) for document in DOCUMENTS],
 }
+ITEMS = [(row / 2, {"label": row[0]}) for row in ROWS]
+RAGGED = [{"input_ids": document, "label": number} for number, document in enumerate(DOCUMENTS)]
 TEXTS = [f"Text {number}." for number in range(8)]
 CHATS = [turns(f"Q{number}", f"A{number}") for number in range(8)]
 
@@ -40,32 +44,35 @@ def tokenizer():
     return both
 
 
+def padding_collator():
+    padding = tokenizer()
+    padding.pad_token = padding.eos_token
+    return transformers.DataCollatorWithPadding(padding)
+
+
 def shuffled_dataset():
     import datasets
 
     return datasets.Dataset.from_dict(CLASSIFIED).select([7, 1, 5, 3, 9, 0])
 
 
-def first_builders():
-    """(data, FastFeed's options) by name. The first release could pickle a builder only around arrays."""
+def builders(folder):
+    """(data, FastFeed's options) by name."""
+    prepared = folder / "prepared.safetensors"
+    on_disk = {"residency": "host"}
+    series = {"x": ROWS[:, 0] / 2, "day": np.arange(12)}
     return {
         "by_length": (ff.by_length({"input_ids": ROWS, "label": ROWS[:, 0]}), {}),
         "masked": (ff.masked({"input_ids": ROWS}, tokenizer(), 0.4), {}),
         "in_16_bits": (ff.in_16_bits({"x": ROWS / 3}), {}),
         "windows": (ff.windows(ROWS / 2, 3, 2), {}),
-    }
-
-
-def builders(folder):
-    prepared = folder / "prepared.safetensors"
-    on_disk = {"residency": "host"}
-    series = {"x": ROWS[:, 0] / 2, "day": np.arange(12)}
-    return first_builders() | {
         "as_columns": (ff.as_columns(CLASSIFIED), {}),
         "by_length of a list": (ff.by_length(DOCUMENTS), {}),
         "by_length of a dataset": (ff.by_length(shuffled_dataset()), {}),
         "by_length of a file": (ff.by_length(prepared), {}),
         "masked text": (ff.masked(pyarrow.table({"text": TEXTS}), tokenizer(), 0.4), {}),
+        "collated": (ITEMS, {"collate_fn": torch.utils.data.default_collate}),
+        "padded by a collator": (RAGGED, {"collate_fn": padding_collator()}),
         "named windows": (ff.windows(series, 2, 1, time="day"), {}),
         "chats": (ff.chats(CHATS, tokenizer()), {}),
         "chats of an export": (ff.chats(folder / "export.txt", tokenizer(), me="B"), {"seq_len": 96}),
@@ -116,20 +123,13 @@ def loads(pickled, folder):
 
 
 def pinned(folder):
-    """(pickle, batches) by name. Each pickle holds a feed, or a builder with FastFeed's options."""
+    """(pickle, batches) by name."""
     return pickle.loads(gzip.decompress((folder / FILE).read_bytes()))
-
-
-def feed_of(value):
-    if isinstance(value, ff.FastFeed):
-        return value
-    data, options = value
-    return ff.FastFeed(data, 3, seed=7, device="cpu", **options)
 
 
 def batches(feed):
     """What is left of the epoch, and the first batch of the next."""
-    return plain([*feed, next(iter(feed))])
+    return plain([dict(batch) if isinstance(batch, Mapping) else batch for batch in [*feed, next(iter(feed))]])
 
 
 def _pin_feed(feed, folder):
@@ -139,21 +139,11 @@ def _pin_feed(feed, folder):
 
 
 def write(folder):
-    """The first release did not offer to pickle feeds, and its feeds' classes were gone by the second."""
-    is_first = not hasattr(ff, "mix")
     entries = {}
-    for name, built in (first_builders() if is_first else builders(folder)).items():
-        unread = dumps(built, folder)
-        served = batches(feed_of(built))
-        entries[f"builder: {name}"] = unread, served
-        if not is_first:
-            entries[f"builder that a feed has read: {name}"] = dumps(built, folder), served
-            entries[f"feed of a builder: {name}"] = _pin_feed(feed_of(built), folder)
-    if not is_first:
-        from tests.released import cases
-
-        for name, build in cases.feeds(folder).items():
-            entries[f"feed: {name}"] = _pin_feed(build(seed=7, device="cpu"), folder)
+    for name, (data, options) in builders(folder).items():
+        entries[f"feed of a builder: {name}"] = _pin_feed(ff.FastFeed(data, 3, seed=7, device="cpu", **options), folder)
+    for name, build in cases.feeds(folder).items():
+        entries[f"feed: {name}"] = _pin_feed(build(seed=7, device="cpu"), folder)
     (folder / FILE).write_bytes(gzip.compress(pickle.dumps(entries), mtime=0))
 
 

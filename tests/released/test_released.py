@@ -1,24 +1,19 @@
 """The two promises: programs written for a release keep working, and what it stored still opens."""
 
-import json
 import shutil
+import warnings
 
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
-from fastfeed import FastFeed, source, unfuse, watch
-from fastfeed.source.options import ReadOptions
-from fastfeed.source.revisions import FIRST_RULES
+from fastfeed import FastFeed, unfuse, watch
 from tests.released import cases
 from tests.support.oracles import IGNORE, column, error, gradients, numbered, plain
-from tests.support.releases import FIRST, RELEASES, SECOND
+from tests.support.releases import FIRST, RELEASES, SECOND, THIRD, pinned
 
 in_each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
-
-
-def pinned(release, name):
-    return json.loads((release / name).read_text())
 
 
 def distinct(file):
@@ -40,27 +35,13 @@ def test_a_released_state_goes_on_with_the_released_batches(device, backend, rel
     assert plain([*feed, next(iter(feed))]) == saved["batches"]
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    ("name", "change"),
-    {
-        "answers.jsonl": "tokens of the whole text",
-        "long.txt": "tokens of the whole text",
-        "ended.jsonl": "no longer added again",
-        "quotes.tsv": "quotation marks",
-        "padded.pt": "padding is now stripped",
-        "packed.pt": "packed elsewhere",
-        "linked": "read once",
-    }.items(),
-)
-def test_a_state_for_data_that_is_now_read_otherwise_says_what_changed_and_how_to_go_on(tmp_path, name, change):
-    state = pinned(FIRST, "revised_states.json")[name]
-    path, options = cases.revised_inputs(tmp_path)[name]
-    with pytest.raises(ValueError, match=rf"{change}.*pass seed=7 and call set_epoch\(0\)"):
-        FastFeed(path, 1, **options).load_state_dict(state)
-    as_released = source.read(path, ReadOptions(rules=FIRST_RULES, **options))
-    FastFeed(as_released, 1, pack=options.get("pack", False)).load_state_dict(state)  # as a released run does
-    FastFeed(path, 1, **options).load_state_dict(pinned(SECOND, "revised_states.json")[name])
+@pytest.mark.parametrize("name", cases.streams())
+def test_a_released_stream_goes_on_with_the_released_batches(name):
+    saved = pinned(THIRD, "streams.json")[name]
+    feed = cases.streams()[name]()
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # of documents that are split
+        feed.load_state_dict(saved["state"])
+        assert plain(list(feed)) == saved["batches"]
 
 
 @pytest.mark.filterwarnings("ignore:.*Windows-1252")
@@ -80,25 +61,40 @@ def test_a_released_prepared_file_opens_with_its_text_and_loss_mask(tokenizer, r
 @pytest.mark.model
 @pytest.mark.parametrize(
     ("release", "variant"),
-    [(FIRST, ""), (FIRST, "_on_quoted"), (SECOND, ""), (SECOND, "_with_lora")],
-    ids=["plain text", "a file that is now read otherwise", "plain text that was split", "LoRA on a chat export"],
+    [(FIRST, ""), (SECOND, ""), (SECOND, "_with_lora"), (THIRD, ""), (THIRD, "_with_lora")],
+    ids=lambda value: getattr(value, "name", value),
 )
 def test_a_released_run_resumes_to_the_losses_that_it_would_have_had(command, tmp_path, monkeypatch, release, variant):
     if variant == "_with_lora":
         pytest.importorskip("peft")
     monkeypatch.chdir(shutil.copytree(release, tmp_path / "copy"))
     status, out, err = command("train", "--resume", "--out", f"run{variant}", "--device", "cpu")
-    assert status == 0 and "error" not in err and "resuming after step 3 of 6" in out
+    assert status == 0 and "error" not in err and "misread" not in err and "resuming after step 3 of 6" in out
     validation = dict(torch.load(f"run{variant}/checkpoint.pt")["history"]["validation"])
     assert validation == pytest.approx(dict(pinned(release, f"history{variant}.json")["validation"]), rel=1e-4)
 
 
 @pytest.mark.model
-@pytest.mark.filterwarnings("ignore")
-def test_a_released_trainer_checkpoint_goes_on_with_the_released_rows(tmp_path):
+@pytest.mark.parametrize("release", [SECOND, THIRD], ids=lambda release: release.name)
+def test_a_released_trainer_checkpoint_goes_on_with_the_released_rows(tmp_path, release):
     pytest.importorskip("accelerate")
-    folder = shutil.copytree(SECOND / "trainer", tmp_path / "trainer")
-    assert cases.trainer_run(folder, [1, 1], 12, resume=True) == pinned(SECOND, "trainer_rows.json")["rows"]
+    folder = shutil.copytree(release / "trainer", tmp_path / "trainer")
+    assert cases.trainer_run(folder, [1, 1], 12, resume=True) == pinned(release, "trainer_rows.json")["rows"]
+
+
+@pytest.mark.model
+def test_a_released_trainer_checkpoint_on_chats_goes_on_with_the_released_rows(tmp_path):
+    pytest.importorskip("accelerate")
+    folder = shutil.copytree(THIRD / "trainer_on_chats", tmp_path / "trainer")
+    assert cases.chats_under_trainer(folder, 4, resume=True) == pinned(THIRD, "trainer_chat_rows.json")["rows"]
+
+
+@pytest.mark.model
+def test_a_released_export_is_known_as_one_and_replaced(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(THIRD, tmp_path / "copy"))
+    before = load_file("export/model.safetensors")
+    assert command("export", "run_with_lora", "export")[::2] == (0, "")
+    torch.testing.assert_close(load_file("export/model.safetensors"), before)
 
 
 @pytest.mark.model
@@ -107,12 +103,10 @@ def test_a_released_trainer_checkpoint_goes_on_with_the_released_rows(tmp_path):
 def test_a_released_pickle_is_still_fused_exact_and_reversible(release, name):
     ids = numbered(3, 8)
     folder = release / f"transformers-{transformers.__version__}"
-    folder = folder if folder.exists() else max(release.glob("transformers-*"))
-    try:
-        stock = torch.load(folder / "stock.pt", weights_only=False)[name]
-        expected = stock(ids, labels=ids)
-    except (AttributeError, ImportError):
-        pytest.skip(f"this version cannot run the stock models that {folder.name} pickled")
+    if not folder.exists():
+        pytest.skip("a pickle holds transformers' own classes, and none was made with this version")
+    stock = torch.load(folder / "stock.pt", weights_only=False)[name]
+    expected = stock(ids, labels=ids)
     model = torch.load(folder / "fused.pt", weights_only=False)[name]
     actual = model(ids, labels=ids)
     (actual.loss + expected.loss).backward()
@@ -150,7 +144,8 @@ def breaks(released, now):
 def test_released_calls_still_fit(release, name):
     if "accelerate" in name:
         pytest.importorskip("accelerate")
-    assert breaks(pinned(release, "signatures.json")[name], cases.signature(name)) == []
+    announced = ["graphs"] if (release, name) == (THIRD, "fastfeed:fuse") else []  # a default, in CHANGELOG.md
+    assert breaks(pinned(release, "signatures.json")[name], cases.signature(name)) == announced
 
 
 def test_a_moved_changed_or_newly_required_parameter_is_a_break():

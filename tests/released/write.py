@@ -61,9 +61,19 @@ def write_states():
     save_json("states.json", pinned)
 
 
+def write_streams():
+    """Each state is from three steps in. The batches are the rest of that epoch."""
+    pinned = {}
+    for name, build in cases.streams().items():
+        batches = iter(feed := build())
+        list(itertools.islice(batches, 3))
+        pinned[name] = {"state": feed.state_dict(), "batches": plain(list(batches))}
+    save_json("streams.json", pinned)
+
+
 def write_readings():
     with tempfile.TemporaryDirectory() as folder:
-        inputs = cases.revised_inputs(Path(folder)).items()
+        inputs = cases.misread_inputs(Path(folder)).items()
         states = {name: FastFeed(path, 1, seed=7, **options).state_dict() for name, (path, options) in inputs}
         save_json("encodings.json", cases.encoded_texts(Path(folder)))
     save_json("revised_states.json", states)
@@ -94,8 +104,11 @@ def write_trainer():
     for folder in Path("trainer").iterdir():
         if folder.name != "checkpoint-7":
             shutil.rmtree(folder)
+    save_json("trainer_chat_rows.json", {"rows": cases.chats_under_trainer("trainer_on_chats", 4)[4:]})
+    shutil.rmtree("trainer_on_chats/checkpoint-4")
     for name in ("training_args.bin", "rng_state.pth"):  # transformers' own, which a resume does without
-        Path("trainer/checkpoint-7", name).unlink()
+        for path in Path().glob(f"trainer*/*/{name}"):
+            path.unlink()
 
 
 def write_pickles():
@@ -114,10 +127,12 @@ if __name__ == "__main__":
     if "--pickles" not in sys.argv:
         write_inputs()
         write_states()
+        write_streams()
         write_readings()
         pickles.write(Path.cwd())
         for variant, arguments in RUNS.items():
             write_run(arguments, f"run{variant}", f"history{variant}.json")
+        app(["export", "run_with_lora", "export"], standalone_mode=False)
         write_trainer()
         torch.save(LinearCrossEntropyLoss(ignore_index=0, reduction="sum"), "loss_module.pt")
         save_json("signatures.json", {name: cases.signature(name) for name in cases.PUBLIC})

@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastfeed import FastFeed, by_length, chats, source
+from fastfeed.chat import cutting
 from fastfeed.source.options import ReadOptions
-from fastfeed.source.text.chat import cutting
 from tests.support.chat_samples import TEMPLATES, chat_tokenizer, documents, turns
 from tests.support.oracles import IGNORE, no_warnings, spacing_tokenizer
 

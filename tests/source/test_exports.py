@@ -7,7 +7,7 @@ import zipfile
 import pytest
 
 from fastfeed import FastFeed, chats
-from fastfeed.source.text.chat import exports
+from fastfeed.chat import exports
 from tests.support.chat_samples import chat_tokenizer, documents, turns
 from tests.support.oracles import no_warnings
 

@@ -7,9 +7,9 @@ import random
 
 import pytest
 
+from fastfeed.chat import exports
+from fastfeed.chat.exports import telegram
 from fastfeed.source.options import ReadOptions
-from fastfeed.source.text.chat import exports
-from fastfeed.source.text.chat.exports import telegram
 from tests.support.chat_samples import turns
 from tests.support.export_reading import read_export
 

@@ -7,8 +7,8 @@ import random
 
 import pytest
 
+from fastfeed.chat import exports
 from fastfeed.source.options import ReadOptions
-from fastfeed.source.text.chat import exports
 from tests.support.chat_samples import turns
 from tests.support.export_reading import read_export
 

@@ -5,9 +5,9 @@ import itertools
 import pytest
 
 from fastfeed import FastFeed, chats, source
+from fastfeed.chat import control_tokens
+from fastfeed.chat.template import Template
 from fastfeed.source.options import Reading, ReadOptions
-from fastfeed.source.text.chat import control_tokens
-from fastfeed.source.text.chat.template import Template
 from tests.support.chat_samples import QUIRKS, TEMPLATES, chat_tokenizer, documents, quirky_tokenizer, turns
 from tests.support.oracles import no_warnings, spacing_tokenizer
 from tests.support.real_templates import TOOLS, calling, result, said

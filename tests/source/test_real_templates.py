@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from fastfeed import chats, source
+from fastfeed.chat.conversation import Conversation
+from fastfeed.chat.template import Template
 from fastfeed.source.options import ReadOptions
-from fastfeed.source.text.chat.conversation import Conversation
-from fastfeed.source.text.chat.template import Template
 from tests.support.real_templates import A1, CONVERSATIONS, FILES, Q1, record, thought, tokenizer_for
 
 pytestmark = [pytest.mark.model, pytest.mark.skipif(not FILES, reason="needs trl")]

@@ -3,9 +3,9 @@
 import re
 from typing import NamedTuple
 
+from fastfeed.chat import exports
+from fastfeed.chat.account import Account
 from fastfeed.source.options import ReadOptions
-from fastfeed.source.text.chat import exports
-from fastfeed.source.text.chat.account import Account
 from tests.support.oracles import no_warnings
 
 

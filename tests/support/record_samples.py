@@ -3,8 +3,8 @@
 from unittest import mock
 
 from fastfeed import chats
+from fastfeed.chat import builder
 from fastfeed.source.options import Reading, ReadOptions
-from fastfeed.source.text.chat import builder
 from tests.support.chat_samples import chat_tokenizer
 
 TOKENIZER = chat_tokenizer()

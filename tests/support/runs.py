@@ -7,8 +7,8 @@ import signal
 import pytest
 import torch
 
-from fastfeed.cli.run.formats import ADDED_SETTINGS
 from fastfeed.cli.train import loop, report
+from fastfeed.migrations import ADDED_SETTINGS
 from tests.support.releases import FIRST
 
 TEXT = " ".join(f"Line {number % 7} says hello." for number in range(40))
@@ -76,7 +76,8 @@ def settings_of(folder):
 def as_version(folder, version):
     """Rewrites run.json without the settings that came later."""
     later = [name for number, added in ADDED_SETTINGS.items() if number > version for name in added]
-    kept = {name: value for name, value in settings_of(folder).items() if name not in later}
+    settings = settings_of(folder) | {"rules": 2 if version < 5 else 3}
+    kept = {name: value for name, value in settings.items() if name not in (*later, "splits_fitting_chats")}
     (folder / "run.json").write_text(json.dumps({"version": version, "settings": kept}))
 
 

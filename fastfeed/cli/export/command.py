@@ -4,12 +4,12 @@ import shlex
 from pathlib import Path
 
 from fastfeed import pretrained
+from fastfeed.chat.template import Template
 from fastfeed.cli.export import converters, destination, modelfile, prompts, weights
 from fastfeed.cli.export.saved_run import open_run
 from fastfeed.cli.terminal import printable, write
 from fastfeed.cli.train import stops
 from fastfeed.models.context import context_of
-from fastfeed.source.text.chat.template import Template
 
 
 def export(run: Path, out: Path) -> None:

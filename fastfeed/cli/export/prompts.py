@@ -5,10 +5,10 @@ from typing import Any
 
 import jinja2
 
+from fastfeed.chat.conversation import Message
+from fastfeed.chat.template import Template
 from fastfeed.cli.train.settings import Settings
 from fastfeed.notices import notice
-from fastfeed.source.text.chat.conversation import Message
-from fastfeed.source.text.chat.template import Template
 
 # Lines to put before a template. Templates that have no system turn take the second, as they did in training.
 AS_A_TURN = (

@@ -43,6 +43,7 @@ class RunFolder:
             raise ValueError("--resume and --overwrite contradict each other; pass one")
         self.path = path
         self.saved_settings: Settings | None = None  # of the run that is resumed
+        self.misread: frozenset[str] = frozenset()  # traits of its data that the release which began it misread
         self.saved_step = 0  # of this run's checkpoint; 0 while it has none
         self.checkpoint_loss = math.inf  # on the validation set
         self.model_loss = math.inf  # the same for this run's exported model
@@ -59,7 +60,7 @@ class RunFolder:
     def __enter__(self) -> Self:
         """Checks that the folder may be used. One that does not exist is made only by `begin`."""
         try:
-            self.saved_settings, self.has_checkpoint = self._ranks.on_rank_zero(self._open)
+            self.saved_settings, self.misread, self.has_checkpoint = self._ranks.on_rank_zero(self._open)
         except BaseException:
             self._lock.close()
             raise
@@ -147,10 +148,10 @@ class RunFolder:
         if has_model and self._base_checksum is not None:
             base.write_checksum(staged, self._base_checksum)
 
-    def _open(self) -> tuple[Settings | None, bool]:
-        """The settings of the run to resume, if there is one, and whether it has a checkpoint."""
+    def _open(self) -> tuple[Settings | None, frozenset[str], bool]:
+        """The settings of the run to resume, if there is one, its `misread`, and whether it has a checkpoint."""
         if not self.path.exists():
-            return None, False
+            return None, frozenset(), False
         if not self.path.is_dir():
             raise NotADirectoryError(f"--out {self.path} is a file; name a folder")
         if not self._read_only:
@@ -158,15 +159,15 @@ class RunFolder:
         if not (self._resume and (self.path / SETTINGS).exists()):
             if self._resume or not self._read_only:
                 self._refuse_if_used()
-            return None, False
+            return None, frozenset(), False
         with self._reading(SETTINGS) as path:
-            settings = formats.read_settings(path)
+            settings, misread = formats.read_run(path)
         has_checkpoint = (self.path / CHECKPOINT).exists()
         if self.has_model and not has_checkpoint:
             raise FileNotFoundError(
                 f"{self.path} has no {CHECKPOINT}, and starting again would replace its trained model; {self.recovery}"
             )
-        return settings, has_checkpoint
+        return settings, misread, has_checkpoint
 
     def _claim(self) -> list[Path]:
         """Returns the files that this run is to replace."""

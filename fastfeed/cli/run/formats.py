@@ -1,4 +1,4 @@
-"""The stored forms of run.json and checkpoint.pt, and the migration of older ones. docs/formats.md describes both."""
+"""The stored forms of run.json and checkpoint.pt. docs/formats.md describes both."""
 
 import json
 import reprlib
@@ -9,27 +9,9 @@ from typing import Any, get_type_hints
 
 import torch
 
+from fastfeed import migrations
 from fastfeed.cli.train.settings import History, Settings
-from fastfeed.source.revisions import CURRENT_RULES, FIRST_RULES
 
-SETTINGS_VERSION = 6
-CHECKPOINT_VERSION = 3
-# The settings that each version added, as a run that began before it has them
-ADDED_SETTINGS: dict[int, dict[str, Any]] = {
-    2: {"rules": FIRST_RULES, "most_held_out": None},
-    3: {"validation": [], "lora": None, "me": None, "plain": True, "began": None, "holds_out_end": True},
-    4: {
-        "graphs": False,
-        "four_bit": False,
-        "checkpointing": None,
-        "tensorboard": False,
-        "fp16_base": False,
-        "trained_tokens": [],
-        "first_precision": None,
-    },
-    5: {"system": None, "fields": [], "overflow": None, "reasoning": None},
-    6: {"bf16_weights": False},
-}
 PARTS = ("model", "optimizer", "scaler", "feed")
 LEAST = {
     "batch_size": 1,
@@ -40,7 +22,7 @@ LEAST = {
     "lr": 0,
     "eval_every": 1,
     "patience": 0,
-    "rules": FIRST_RULES,
+    "held_out_count": 1,
     "most_held_out": 1,
     "lora": 1,
 }
@@ -58,32 +40,32 @@ class Checkpoint:
 
 
 def write_settings(path: Path, settings: Settings) -> None:
-    text = json.dumps({"version": SETTINGS_VERSION, "settings": asdict(settings)}, indent=2)
+    text = json.dumps({"version": migrations.RUN_SETTINGS, "settings": asdict(settings)}, indent=2)
     path.write_text(text, encoding="utf-8")
 
 
 def read_settings(path: Path) -> Settings:
+    return read_run(path)[0]
+
+
+def read_run(path: Path) -> tuple[Settings, frozenset[str]]:
+    """Returns the settings, and the traits of data that the release which began the run misread."""
     try:
         saved = json.loads(path.read_text(encoding="utf-8-sig"))
     except (ValueError, RecursionError) as error:
         raise DamagedError(str(error)) from error
-    version = _version(saved, path, SETTINGS_VERSION)
-    values = saved.get("settings")
-    if not isinstance(values, dict):
-        values = {}
-    for later in range(version + 1, SETTINGS_VERSION + 1):
-        values = ADDED_SETTINGS[later] | values
-    if version < 6 and values.get("graphs") is False:  # which was the default, and no choice
-        values["graphs"] = None
+    version = _version(saved, path, migrations.RUN_SETTINGS)
+    try:
+        values, misread = migrations.run_settings(version, saved["settings"])
+    except (KeyError, TypeError, ValueError) as error:
+        raise DamagedError(f"its settings are incomplete: {error}") from error
     _check_settings(values)
-    if values["rules"] > CURRENT_RULES:
-        raise ValueError(f"{path} reads its data by rules {values['rules']}, which are newer; upgrade fastfeed")
-    return Settings(**values)
+    return Settings(**values), misread
 
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     header = {
-        "version": CHECKPOINT_VERSION,
+        "version": migrations.RUN_CHECKPOINT,
         "history": asdict(checkpoint.history),
         "data_checksum": checkpoint.data_checksum,
     }
@@ -108,9 +90,10 @@ def read_checkpoint(path: Path) -> Checkpoint:
             saved = torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:
             raise DamagedError("torch cannot load it") from error
-    version = _version(saved, path, CHECKPOINT_VERSION)
+    _version(saved, path, migrations.RUN_CHECKPOINT)
+    saved = migrations.run_checkpoint(saved)
     try:
-        checksum = None if version == 1 else saved["data_checksum"]
+        checksum = saved["data_checksum"]
         return Checkpoint(History(**saved["history"]), {name: saved[name] for name in PARTS}, checksum)
     except (KeyError, TypeError) as error:
         raise DamagedError(f"it lacks a part: {error}") from error

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from fastfeed import pretrained
+from fastfeed import migrations, pretrained
 from fastfeed.backends.devices import precision_for
 from fastfeed.cli.run.folder import CHECKPOINT, MODEL, RunFolder
 from fastfeed.cli.run.formats import Checkpoint
@@ -42,9 +42,16 @@ def restore(folder: RunFolder, parts: dict[str, Any], validate: Callable[[], flo
     """
     checkpoint = folder.read_checkpoint()
     history = checkpoint.history
-    restore_feed(folder, parts["feed"], checkpoint)
-    if checkpoint.data_checksum not in (None, folder.data_checksum):
-        raise _other_data(folder, "its tokens have another checksum")
+    is_corrected = restore_feed(folder, parts["feed"], checkpoint)
+    if checkpoint.data_checksum not in (None, folder.data_checksum) and not is_corrected:
+        if not folder.misread:
+            raise _other_data(folder, "its tokens have another checksum")
+        is_corrected = True
+    if is_corrected:  # the recorded losses are of other targets, so each that is still needed is measured again
+        migrations.tell_of_correction(folder.misread)
+        best_step = history.best[0] if history.best else history.step
+        history.superseded += history.validation
+        history.validation = [(0, validate())]
     is_adapted = bool(folder.settings.lora)
     is_rounded_otherwise = is_adapted and folder.settings.first_precision != str(precision_for(parts["feed"].device))
 
@@ -56,12 +63,14 @@ def restore(folder: RunFolder, parts: dict[str, Any], validate: Callable[[], flo
     if (is_adapted or _names_another_model(folder)) and not starts_as_recorded():
         raise _other_model(folder)
     # Version 1 has no checksum. Its validation set is unchanged if the first or the best model gives its recorded loss.
-    is_same_data = checkpoint.data_checksum is not None or starts_as_recorded()
+    is_same_data = checkpoint.data_checksum is not None or is_corrected or starts_as_recorded()
     if folder.has_model:
         # Measured, since the checkpoint may be older than the model, and know nothing of it.
         _load(folder, parts["model"], exported_weights(folder))
         exported_loss = validate()
         folder.model_loss = exported_loss if math.isfinite(exported_loss) else math.inf
+        if is_corrected and best_step < history.step:
+            history.validation.append((best_step, folder.model_loss))
     if not (is_same_data or _best_is_as_recorded(folder, history, tolerance)):
         raise _other_data(folder, "the validation set no longer gives the recorded losses")
 
@@ -74,7 +83,9 @@ def restore(folder: RunFolder, parts: dict[str, Any], validate: Callable[[], flo
         raise ValueError(f"the model in {folder.path / CHECKPOINT} gives a loss of {loss}; {folder.recovery}")
     folder.saved_step = history.step
     folder.checkpoint_loss = loss
-    if folder.would_export(history, loss):  # the exported model is gone, or damaged
+    if is_corrected and history.superseded[-1][0] == history.step:
+        history.validation.append((history.step, loss))
+    if is_corrected or folder.would_export(history, loss):  # or the exported model is gone, or damaged
         folder.save(parts, history, loss)
     else:
         folder.write_settings()
@@ -89,11 +100,19 @@ def _take_rests(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None
             weights[at].data = joined(weights[at].detach().bfloat16(), state["rest"].to(weights[at].device))
 
 
-def restore_feed(folder: RunFolder, feed: Any, checkpoint: Checkpoint) -> None:
+def restore_feed(folder: RunFolder, feed: Any, checkpoint: Checkpoint) -> bool:
+    """Returns whether the run's release misread its data, so that the position had to move to the corrected data."""
+    state, data = checkpoint.states["feed"], feed.state_dict()["data"]
+    is_corrected = state["data"]["seq_len"] == data["seq_len"] and migrations.explains(
+        folder.misread, state["data"], data
+    )
+    if is_corrected:
+        state = migrations.on_corrected_data(state, data, feed.next_pass().samples)
     try:
-        feed.load_state_dict(checkpoint.states["feed"])
+        feed.load_state_dict(state)
     except ValueError as error:
         raise _other_data(folder, error.changes if isinstance(error, OtherData) else str(error)) from error
+    return is_corrected
 
 
 def _best_is_as_recorded(folder: RunFolder, history: History, tolerance: float) -> bool:

@@ -10,7 +10,11 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from fastfeed import FastFeed, arguments, chats, pretrained, source
+from fastfeed import FastFeed, arguments, pretrained, source
+from fastfeed.chat.builder import chats, read_text
+from fastfeed.chat.conversation import ChatStats
+from fastfeed.chat.kinds import kind_of
+from fastfeed.chat.records import Kind
 from fastfeed.cli import hub
 from fastfeed.cli.terminal import printable
 from fastfeed.cli.train.model import keeps_documents_apart, vocab_size_of
@@ -23,9 +27,6 @@ from fastfeed.source.files.formats import prepared
 from fastfeed.source.files.formats.prepared import Prompting
 from fastfeed.source.options import Reading, ReadOptions
 from fastfeed.source.read import language_only
-from fastfeed.source.text.chat.conversation import ChatStats
-from fastfeed.source.text.chat.kinds import kind_of
-from fastfeed.source.text.chat.records import Kind
 from fastfeed.source.values.flat import Numbering, Tokens, chunks
 from fastfeed.source.values.ids import check_ids
 
@@ -39,6 +40,7 @@ class Data(NamedTuple):
     tokens: Tokens
     chats: ChatStats | None  # if it was read as conversations
     prompting: Prompting | None = None  # of those, or of prepared ones
+    traits: frozenset[str] = frozenset()  # of `Reading`
 
 
 def read(settings: Settings, tokenizer: Any, names: list[str], seq_len: int | None, context: int | None) -> Data:
@@ -52,7 +54,7 @@ def read(settings: Settings, tokenizer: Any, names: list[str], seq_len: int | No
         token_dtype=arguments.token_dtype(settings.token_dtype),
         column=settings.column,
         pack=settings.pack,
-        rules=settings.rules,
+        text_reader=read_text,
         context=min(context or LONGEST_CHAT_ROW, LONGEST_CHAT_ROW),
         today=datetime.date.fromisoformat(settings.began) if settings.began else None,
         suggests_chats=not settings.plain,
@@ -78,13 +80,15 @@ def read(settings: Settings, tokenizer: Any, names: list[str], seq_len: int | No
     if settings.pad_id is not None and "pad_id" not in reading.used_options:
         notice(f"--pad-id has no effect on {', '.join(names) or 'text'}: it is for rows of ids with no attention_mask")
     if reading.chats:
-        return Data(tokens, reading.chats, Prompting(settings.system, reading.chats.has_reasoning))
+        return Data(
+            tokens, reading.chats, Prompting(settings.system, reading.chats.has_reasoning), frozenset(reading.traits)
+        )
     prompting = _prompting_of(data) if tokens.loss_mask is not None else None  # prepared chats have a mask
     if settings.system not in (None, prompting and prompting.system):
         notice(
             f"--system has no effect on {', '.join(names) or 'the default data'}, which is not read as conversations"
         )
-    return Data(tokens, None, prompting)
+    return Data(tokens, None, prompting, frozenset(reading.traits))
 
 
 def _prompting_of(given: list[Path]) -> Prompting | None:

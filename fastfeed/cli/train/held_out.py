@@ -1,5 +1,6 @@
 """Choose the part of the data that `fastfeed train` validates on."""
 
+import bisect
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +9,6 @@ from fastfeed.cli.train.data import Data
 from fastfeed.cli.train.settings import Settings
 from fastfeed.notices import notice
 from fastfeed.source.compose import partition
-from fastfeed.source.revisions import SECOND_RULES
 from fastfeed.source.values.flat import Numbering, Tokens
 
 HELD_OUT_SHARE = 0.05
@@ -16,31 +16,56 @@ SEED = 0  # not --seed, so that runs with different seeds can be compared
 TOO_MANY = 4  # times the tokens that were to be held out
 
 
-def split(data: Data, settings: Settings) -> tuple[Tokens, Tokens]:
-    """`fastfeed.split`, by whole documents or conversations unless those are too long for a quick validation."""
+def split(data: Data, settings: Settings, trained_documents: int | None = None) -> tuple[Tokens, Tokens, int | None]:
+    """Hold out whole documents or conversations, unless those are too long for a quick validation.
+
+    Returns the two parts, and how many whole ones are held out. A run that recorded no such count passes the number
+    of documents that it has trained on.
+    """
     assert settings.most_held_out is not None
     tokens = data.tokens
-    if data.chats and tokens.numbering and settings.rules > SECOND_RULES:  # only those that fit a row
+    if data.chats and tokens.numbering and settings.splits_fitting_chats:
         numbers = tokens.numbering.numbers
         tokens = replace(tokens, numbering=Numbering(numbers, np.unique(numbers)))
     size = len(tokens.ids)
     row = settings.seq_len + 1
     units = len(tokens.numbering.units) if tokens.numbering else len(tokens.boundaries()) - 1
     if settings.holds_out_end or (units == 1 and size < TOO_MANY * row):
-        return _end(data, settings.seq_len, settings.most_held_out)
+        return *_end(data, settings.seq_len, settings.most_held_out), None
+    if settings.held_out_count and settings.held_out_count < units:
+        return *partition.of_tokens(tokens, settings.held_out_count, SEED)[:2], settings.held_out_count
     wanted = min(max(min(int(size * HELD_OUT_SHARE), settings.most_held_out), row), size // 2)
     if units > 1:
         count = max(units * wanted // size, 1)
         train, held, _ = partition.of_tokens(tokens, count, SEED)
-        while len(held.ids) < wanted / 2 and (count := 2 * count) <= units / 2:  # the first ones were short
+        while len(held.ids) < wanted / 2 and 2 * count <= units / 2:  # the first ones were short
+            count *= 2
             train, held, _ = partition.of_tokens(tokens, count, SEED)
         is_modest = data.chats or tokens.loss_mask is not None or len(held.ids) <= TOO_MANY * wanted
         if is_modest and 0 < len(held.ids) <= len(train.ids):
-            return train, held
+            if trained_documents and _documents(train) != trained_documents:
+                count = _count_that_leaves(trained_documents, tokens, count, units)
+                train, held, _ = partition.of_tokens(tokens, count, SEED)
+            return train, held, count
     if tokens.loss_mask is not None:  # a block would part answers from their prompts
-        return _end(data, settings.seq_len, settings.most_held_out)
+        return *_end(data, settings.seq_len, settings.most_held_out), None
     documents = tokens.cut_at(tokens.boundaries())  # unlike a stream's, their blocks lose no token
-    return partition.by_blocks(documents, wanted, SEED)[:2]
+    return *partition.by_blocks(documents, wanted, SEED)[:2], None
+
+
+def _documents(tokens: Tokens) -> int:
+    return len(tokens.boundaries()) - 1
+
+
+def _count_that_leaves(documents: int, tokens: Tokens, count: int, units: int) -> int:
+    """Find the count near `count` that leaves so many documents to train on. A larger one holds out a superset."""
+
+    def surplus(candidate: int) -> int:
+        return documents - _documents(partition.of_tokens(tokens, candidate, SEED).train)
+
+    near = range(max(count * 3 // 4, 1), min(count * 5 // 4 + 2, units))
+    at = bisect.bisect_left(near, 0, key=surplus)
+    return near[at] if at < len(near) and surplus(near[at]) == 0 else count
 
 
 def _end(data: Data, seq_len: int, most_held_out: int) -> tuple[Tokens, Tokens]:

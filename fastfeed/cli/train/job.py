@@ -35,7 +35,6 @@ class Job:
 
     settings: Settings  # before they are fitted to the memory
     planner: Planner
-    keeps_old_rule: bool  # for checkpointing
     is_asked_to_resume: bool
     tokenizer: Any
     training: data.Data
@@ -84,20 +83,19 @@ def prepare(given: dict[str, Any], device: torch.device, folder: RunFolder, rank
         parts = training.tokens, validation.tokens
     else:
         validation = training
-        parts = held_out.split(training, settings)
+        is_corrected = folder.has_checkpoint and folder.misread & training.traits
+        trained_documents = folder.read_checkpoint().states["feed"]["data"]["documents"] if is_corrected else None
+        train, held, count = held_out.split(training, settings, trained_documents)
+        parts = train, held
+        settings = replace(settings, held_out_count=count)
+    folder.misread &= training.traits | validation.traits
 
     if not folder.has_checkpoint:
         settings = replace(settings, first_precision=str(precision_for(device)))
-    elif not settings.first_precision and saved["most_held_out"] == HELD_OUT_TOKENS_ELSEWHERE:
-        settings = replace(settings, first_precision=str(torch.float32))  # it did not begin on CUDA
     began_in_bf16 = settings.bf16_weights if folder.has_checkpoint else config.dtype == torch.bfloat16
     holds_bf16 = began_in_bf16 and not settings.lora and machine.precision == torch.bfloat16
     is_only_planned = machine.device.type != device.type and not given["dry_run"]  # --memory on a CPU
     settings = replace(settings, bf16_weights=holds_bf16 and not is_only_planned)
-    keeps_old_rule = settings.checkpointing is None
-    if keeps_old_rule:  # batches of chats with over twice the usual tokens
-        is_large = settings.batch_size * settings.seq_len > 2 * math.prod(data.default_batch_shape(device))
-        settings = replace(settings, checkpointing=bool(training.chats) and is_large and sizes.can_checkpoint)
     if settings.checkpointing and not sizes.can_checkpoint:
         notice(f"--checkpointing has no effect, since {settings.model} does not support it")
         settings = replace(settings, checkpointing=False)
@@ -105,7 +103,6 @@ def prepare(given: dict[str, Any], device: torch.device, folder: RunFolder, rank
     return Job(
         settings,
         planner,
-        keeps_old_rule,
         given["resume"],
         tokenizer,
         training,

@@ -90,7 +90,10 @@ def plot(history: History, path: Path) -> None:
 
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots(subplot_kw={"xlabel": "step", "ylabel": "loss"})
-    for label, points, style in (("training", history.training, ".-"), ("validation", history.validation, "o-")):
+    curves = [("training", history.training, ".-"), ("validation", history.validation, "o-")]
+    if history.superseded:
+        curves.append(("validation, before the data was corrected", history.superseded, "o:"))
+    for label, points, style in curves:
         axes.plot([step for step, _ in points], [loss for _, loss in points], style, label=label)
     axes.legend()
     figure.savefig(path, dpi=120)

@@ -97,11 +97,10 @@ def _train(job: Job, settings: Settings, display: report.Display) -> tuple[PreTr
     room = int(USABLE * job.planner.machine.free) - job.planner.need(settings).peak
     feed, validation_feed = data.feeds(job.training.tokens, job.parts, settings, model, room)
 
-    stored = replace(settings, checkpointing=None) if job.keeps_old_rule else settings
     if stop_ids := stops.taught(tokenizer, job.training.tokens, bool(job.training.chats)):
         stops.add(model.generation_config, stop_ids, tokenizer)
     generation = model.generation_config if stop_ids else None
-    folder.begin(stored, tokenizer, generation, job.ranks.on_rank_zero(job.checksum))
+    folder.begin(settings, tokenizer, generation, job.ranks.on_rank_zero(job.checksum))
     curves = folder.path if settings.tensorboard and job.ranks.rank == 0 else None
     with display, board.recording(curves, lambda: folder.saved_step) as record:
         display.say(f"{_headline(settings, model, job.device)}\n{feed}")

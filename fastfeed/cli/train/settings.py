@@ -4,8 +4,6 @@ from dataclasses import dataclass, field
 
 import torch
 
-from fastfeed.source.revisions import CURRENT_RULES
-
 DEMO_STEPS = 20  # with no data given: under three minutes on two CPU cores
 
 
@@ -27,25 +25,26 @@ class Settings:
     pad_id: int | None = None
     token_dtype: str | None = None
     column: str | None = None
-    rules: int = CURRENT_RULES  # by which the data is read; a run keeps those that it began with
     most_held_out: int | None = None  # tokens; the device that a run begins on decides
     validation: list[str] = field(default_factory=list)  # held-out data, in place of a part of `data`
     lora: int | None = None  # the adapters' rank
     me: str | None = None
     plain: bool = False  # whether to read as plain text whatever can be read so
     began: str | None = None  # the date, which some chat templates print
-    holds_out_end: bool = False  # as runs did before there was `split`
+    # These three fix the held-out rows, so that none that a run has trained on ever enters its validation.
+    holds_out_end: bool = False  # the end of the data is held out, in place of a random part
+    splits_fitting_chats: bool = True  # conversations that fit no row take no part in the choice
+    held_out_count: int | None = None  # the documents or conversations that are held out, if it is whole ones
     graphs: bool | None = None  # as for `fuse`
     four_bit: bool = False
-    checkpointing: bool | None = False  # None for a run that began before the option, and keeps the rule of its time
+    checkpointing: bool = False
     tensorboard: bool = False
-    fp16_base: bool = True  # whether a frozen model is in fp16 on a GPU without bf16; older runs hold it in fp32
     trained_tokens: list[str] = field(default_factory=list)  # whose rows are trained beside the adapters
     first_precision: str | None = None  # in which the loss before training was taken, where that is known
     system: str | None = None  # the system prompt of every conversation
     fields: list[str] = field(default_factory=list)  # each as ROLE=NAME
     overflow: str | None = None
-    reasoning: bool | None = None  # whether the answers reason first; None without chats, and for older runs
+    reasoning: bool | None = None  # whether the answers reason first; None without chats, or if unknown
     bf16_weights: bool = False  # whether the trained weights are in bf16, with the rest of their bits in the optimizer
 
     @property
@@ -69,8 +68,7 @@ class Settings:
 
     def weights_dtype(self, precision: torch.dtype) -> torch.dtype:
         """Of the model's own weights. A checkpoint in fp32 stays so: GPT-2's head does not survive rounding."""
-        is_narrow = (precision != torch.float16 or self.fp16_base) if self.lora else self.bf16_weights
-        return precision if is_narrow else torch.float32
+        return precision if self.lora or self.bf16_weights else torch.float32
 
     def steps_between_validations(self, total_steps: int) -> int:
         return self.eval_every or min(max(total_steps // 10, 10), 1000)
@@ -81,6 +79,7 @@ class History:
     step: int = 0
     training: list[tuple[int, float]] = field(default_factory=list)  # (step, loss)
     validation: list[tuple[int, float]] = field(default_factory=list)  # the first is from before training
+    superseded: list[tuple[int, float]] = field(default_factory=list)  # validations from before the data was corrected
 
     @property
     def is_validated(self) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from transformers import GenerationConfig, PreTrainedModel
 
-from fastfeed.source.text.chat.template import Template
+from fastfeed.chat.template import Template
 from fastfeed.source.values.flat import Tokens, chunks
 
 # Of a row's median distance to the others. SmolLM2's unused rows are 0.001 from their nearest, and trained ones 0.13.

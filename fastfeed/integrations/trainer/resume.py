@@ -8,13 +8,12 @@ from transformers import TrainerCallback, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import get_last_checkpoint
 
-from fastfeed.feed import FastFeed, Feed
+from fastfeed import migrations
+from fastfeed.feed import Feed
 from fastfeed.feed.interface import Sampling
 from fastfeed.integrations.trainer.settings import Warn
-from fastfeed.source.revisions import SECOND_RULES
 
 RECORD = "fastfeed"  # its key among the callbacks' states
-VERSION = 2  # of the record. One without `chat_rules` is still written as version 1
 ORDER = ("seed", "shuffle", "drop_last")
 
 Record = dict[str, Any]
@@ -46,9 +45,9 @@ def saved_record(checkpoint: Any, feed: Feed, args: TrainingArguments) -> Record
         return None
     callbacks = json.loads(path.read_text("utf-8")).get("stateful_callbacks") or {}
     record: Record = callbacks.get(RECORD, _record(feed, args))
-    if record.get("version") != (VERSION if "chat_rules" in record else 1):
+    if record.get("version") not in range(1, migrations.TRAINER_RECORD + 1):
         raise ValueError(f"{path} has fastfeed's record in version {record.get('version')}; upgrade fastfeed")
-    return record
+    return migrations.trainer_record(record, feed.contents().traits)
 
 
 def in_saved_order(wanted: Sampling, saved: Record, warn: Warn) -> Sampling:
@@ -58,10 +57,6 @@ def in_saved_order(wanted: Sampling, saved: Record, warn: Warn) -> Sampling:
             "once; for the order that is asked for now, start a new run from the checkpoint's model"
         )
     return wanted._replace(**{name: saved[name] for name in ORDER})
-
-
-def as_it_was_read(feed: Feed, saved: Record) -> Feed:
-    return feed.with_chat_rules(saved.get("chat_rules", SECOND_RULES)) if isinstance(feed, FastFeed) else feed
 
 
 def check_step_size(feed: Feed, args: TrainingArguments, saved: Record, warn: Warn) -> None:
@@ -75,7 +70,5 @@ def check_step_size(feed: Feed, args: TrainingArguments, saved: Record, warn: Wa
 
 def _record(feed: Feed, args: TrainingArguments) -> Record:
     order = {name: getattr(feed.sampling(), name) for name in ORDER}
-    record = order | {"version": 1, "rows_a_step": feed.next_pass().samples_a_step * args.gradient_accumulation_steps}
-    if isinstance(feed, FastFeed) and feed.chat_rules() != SECOND_RULES:
-        record |= {"version": VERSION, "chat_rules": feed.chat_rules()}
-    return record
+    rows = feed.next_pass().samples_a_step * args.gradient_accumulation_steps
+    return order | {"version": migrations.TRAINER_RECORD, "rows_a_step": rows}

@@ -89,7 +89,6 @@ class Trainer(transformers.Trainer):
         sampling = settings.for_training(feed.sampling(), feed.contents(), self.args, self._warn)
         if self._saved_order:
             sampling = resume.in_saved_order(sampling, self._saved_order, self._warn)
-            feed = resume.as_it_was_read(feed, self._saved_order)
         if not (self.args.auto_find_batch_size and self.is_in_train):
             set_train_batch_size(self, feed.batch_size)
         settings.adopt_batch_size(self.args, "per_device_train_batch_size", feed.batch_size, self._warn)

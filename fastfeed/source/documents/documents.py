@@ -8,7 +8,6 @@ import numpy as np
 from fastfeed.notices import notice
 from fastfeed.source.documents import padding
 from fastfeed.source.options import Reading, ReadOptions
-from fastfeed.source.revisions import Revision
 from fastfeed.source.values import flat
 from fastfeed.source.values.flat import CONTEXT, Numbering, Sliceable, Tokens, chunks, joined, joined_offsets
 
@@ -50,7 +49,7 @@ def split_at(tokens: Tokens, starts: np.ndarray, reading: Reading) -> Tokens:
         starts = starts[starts < last_targets[edges.searchsorted(starts, "right") - 1]]
     if not len(starts):
         return tokens
-    reading.revisions.add(Revision.PACKED_ROWS)
+    reading.traits.add("packed rows")
     return tokens.cut_at(np.union1d(edges, starts))
 
 
@@ -71,7 +70,7 @@ def split_at_end_of_text(found: Tokens, given: Tokens, options: ReadOptions, rea
     - Any other rows get a warning.
     """
     end = options.end_of_text
-    if end is None or found.tokenizer or options.as_released:
+    if end is None or found.tokenizer:
         return found
     may_be_chats = found.loss_mask is not None or getattr(options.tokenizer, "chat_template", None)
     if found.loss_mask is None and _are_packed(found, given):

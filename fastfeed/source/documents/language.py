@@ -58,7 +58,7 @@ def to_tokens(table: Columns, options: ReadOptions, reading: Reading) -> Tokens:
     maps = tuple(stamp for column in table.values() if isinstance(column, Column) for stamp in column.maps)
     found = replace(found, loss_mask=_loss_mask(table, found, options), maps=maps)
 
-    stated = [] if options.as_released else [name for name in BOUNDARIES if _states_boundaries(table, name)]
+    stated = [name for name in BOUNDARIES if _states_boundaries(table, name)]
     if stated:
         parted = documents.split_at(found, _document_starts(table, stated[0], found), reading)
         found = documents.without_lone_tokens(parted) if parted is not found and stated[0] == "position_ids" else parted
@@ -90,9 +90,7 @@ def _beside(table: Columns, name: str) -> Sliceable:
 def _loss_mask(table: Columns, found: Tokens, options: ReadOptions) -> Sliceable | None:
     """None where every token is learnt."""
     masks = [
-        mapped(functools.partial(_as_loss_mask, name, options.as_released), _beside(table, name))
-        for name in LOSS_MASKS
-        if name in table
+        mapped(functools.partial(_as_loss_mask, name), _beside(table, name)) for name in LOSS_MASKS if name in table
     ]
     if "labels" in table:
         masks.append(mapped(functools.partial(_is_target, options.ignore_index), _beside(table, "labels")))
@@ -105,8 +103,8 @@ def _loss_mask(table: Columns, found: Tokens, options: ReadOptions) -> Sliceable
     return None if count == len(loss_mask) else loss_mask
 
 
-def _as_loss_mask(name: str, takes_any_value: bool, mask: np.ndarray) -> np.ndarray:
-    if not takes_any_value and (odd := mask[(mask != 0) & (mask != 1)]).size:
+def _as_loss_mask(name: str, mask: np.ndarray) -> np.ndarray:
+    if (odd := mask[(mask != 0) & (mask != 1)]).size:
         raise ValueError(
             f"{name} holds {odd[0]}; it takes 1 for a token that is learnt and 0 for one that is not. "
             f"Pass `{name} > 0`, or put -100 in `labels`"

@@ -6,7 +6,6 @@ import numpy as np
 
 from fastfeed.notices import notice
 from fastfeed.source.options import Reading, ReadOptions
-from fastfeed.source.revisions import Revision
 from fastfeed.source.values.flat import Selected, Sliceable, Tokens, extents, mapped, not_equal
 
 LOOKED_AT = 1 << 20  # tokens, for padding that was not declared
@@ -43,8 +42,6 @@ def strip(tokens: Tokens, options: ReadOptions, reading: Reading) -> Tokens:
     reading.used_options.add("pad_id")
     if tokens.width and options.pad_id is not None:
         return _strip(tokens, options.pad_id, options.pad_id == options.eos_id)
-    if options.as_released:
-        return tokens
 
     is_stated = options.pad_id is not None
     end = options.eos_id if is_stated else options.end_of_text
@@ -53,7 +50,7 @@ def strip(tokens: Tokens, options: ReadOptions, reading: Reading) -> Tokens:
             rows = replace(tokens, width=width, offsets=None)
             found = _strip(rows, pad_id, pad_id == end, is_stated)
             if len(found.ids) < len(tokens.ids):
-                reading.revisions.add(Revision.PADDING)
+                reading.traits.add("padding")
                 return found
     if any(id_ is not None for id_ in options.pad_candidates) and not (width and is_stated):
         warn_of_padding(tokens, options)

@@ -10,7 +10,6 @@ from fastfeed.atomic import PARTIAL
 from fastfeed.notices import notice
 from fastfeed.source.files.formats import binary
 from fastfeed.source.options import Reading, ReadOptions
-from fastfeed.source.revisions import Revision
 
 HEADERLESS = (".bin", ".ds", ".npy")  # OLMo's .npy files have no header
 WITH_A_HEADER = (".pt", ".pth", ".npz", ".parquet", ".safetensors", ".arrow", ".idx")
@@ -66,7 +65,7 @@ def shards(paths: Sequence[str | os.PathLike[str]], options: ReadOptions, readin
             if options.tokenizer is None or not isinstance(path, str):
                 raise
             raise FileNotFoundError(f"{error}. {AS_TEXT}") from None
-        found += expanded if options.as_released else _once_each(expanded, skipped, reading)
+        found += _once_each(expanded, skipped, reading)
     if skipped:
         more = f" and {len(skipped) - NAMED:,} more" if len(skipped) > NAMED else ""
         notice(
@@ -104,7 +103,7 @@ def _once_each(found: list[Path], skipped: list[Path], reading: Reading) -> list
             kept[real] = path
     ways = set(kept.values())
     if len(ways) < len(found):
-        reading.revisions.add(Revision.LINKS)
+        reading.traits.add("linked files")
         skipped += [path for path in found if path not in ways]
     return [path for path in found if path in ways]
 

@@ -13,7 +13,6 @@ from fastfeed.source.documents import documents, language, overflow, padding
 from fastfeed.source.memory.arrays import Array, to_numpy
 from fastfeed.source.options import Reading, ReadOptions
 from fastfeed.source.read import is_paths_or_text, load, tokenize_table
-from fastfeed.source.revisions import Revision
 from fastfeed.source.shared import SharedRead
 from fastfeed.source.tables import table
 from fastfeed.source.tables.columns import Column, Columns
@@ -133,7 +132,7 @@ def _unpadded_and_cut(found: Table, options: ReadOptions, reading: Reading) -> T
     if options.strips_padding and "attention_mask" not in columns:
         stripped = padding.strip(ids.as_tokens(), options, reading)
         if len(stripped.ids) < len(ids.values):
-            reading.revisions.add(Revision.PADDING)
+            reading.traits.add("padding")
             for name in beside:
                 set_rows(name, replace(stripped, ids=padding.alongside(stripped, columns[name].values)))
     can_be_cut = _can_be_cut(found, beside, options)

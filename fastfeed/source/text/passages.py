@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from fastfeed.chat import mapping
 from fastfeed.source.options import Reading, ReadOptions
-from fastfeed.source.text.chat import mapping
 
 Record = tuple[str, Any]  # with its place, such as "line 3"
 
@@ -72,9 +72,6 @@ def passages_of(records: Iterable[Record], options: ReadOptions, reading: Readin
         if not any(text.strip() for text in texts):
             yield None
         elif not prompts:
-            yield Passage(answer)
-        elif options.as_released:
-            yield Passage(prompts[0], ends=False, prompt=len(prompts[0]))
             yield Passage(answer)
         else:
             yield Passage(prompts[0] + answer, prompt=len(prompts[0]))

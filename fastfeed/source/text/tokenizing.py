@@ -16,7 +16,6 @@ import numpy as np
 from fastfeed.notices import notice
 from fastfeed.source.options import Reading, ReadOptions
 from fastfeed.source.refusals import Empty, NothingToLearn
-from fastfeed.source.revisions import Revision
 from fastfeed.source.text.passages import Passage, in_pieces
 from fastfeed.source.values.flat import CONTEXT, Numbering, Tokens
 
@@ -124,9 +123,9 @@ def _as_documents(encoded: Iterable[_Encoded], options: ReadOptions, reading: Re
     begin = [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
 
     def is_missing(is_there: bool) -> bool:
-        if is_there and not options.as_released:
-            reading.revisions.add(Revision.SPECIAL_TOKENS)
-        return options.as_released or not is_there
+        if is_there:
+            reading.traits.add("special tokens")
+        return not is_there
 
     begins = True
     for passage, ids, prompt_tokens in encoded:
@@ -190,14 +189,14 @@ def _encode(passages: Iterable[Passage], options: ReadOptions, reading: Reading)
     tokenizer = options.tokenizer
     lead_in = ""
     is_blank = True
-    for batch in in_batches(passages if options.as_released else in_pieces(passages), size=lambda each: len(each.text)):
+    for batch in in_batches(in_pieces(passages), size=lambda each: len(each.text)):
         lead_ins = []
         for passage in batch:
             lead_ins.append(lead_in)
-            lead_in = "" if passage.ends or options.as_released else (lead_in + passage.text[-LEAD_IN:])[-LEAD_IN:]
+            lead_in = "" if passage.ends else (lead_in + passage.text[-LEAD_IN:])[-LEAD_IN:]
         has_prompts = any(0 < (passage.prompt or 0) < len(passage.text) for passage in batch)
         if has_prompts or any(lead_ins):
-            reading.revisions.add(Revision.WHOLE_TEXT)
+            reading.traits.add("text in parts")
         texts = [before + passage.text for before, passage in zip(lead_ins, batch, strict=True)]
         encoded = _call(tokenizer, texts, has_prompts)
         for at, (before, passage) in enumerate(zip(lead_ins, batch, strict=True)):

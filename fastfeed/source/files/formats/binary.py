@@ -21,7 +21,7 @@ LARGEST_VOCABULARY = 1 << 20  # four times any in use
 
 def headerless(path: Path, dtype: np.dtype | None, options: ReadOptions) -> Tokens:
     size = path.stat().st_size
-    if dtype is None and not options.as_released:
+    if dtype is None:
         _refuse_floats(path, size)
     dtype = dtype or _guess_width(path, size)
     if size % dtype.itemsize:
@@ -127,7 +127,7 @@ def datatrove(path: Path, options: ReadOptions) -> Tokens:
         raise ValueError(f"it has {size:,} bytes, and {index.name} claims {count:,} tokens; one of them is truncated")
     offsets = checked_offsets(np.concatenate([[0], ends]), count, "document ends")
     mask_size = loss.stat().st_size if loss.exists() else 0
-    if mask_size not in (0, count) and not options.as_released:
+    if mask_size not in (0, count):
         raise ValueError(
             f"{loss.name} has {mask_size:,} bytes for {count:,} tokens, and needs one for each; "
             "it is truncated, or belongs to another shard"

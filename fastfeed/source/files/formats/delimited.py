@@ -7,10 +7,9 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TextIO
 
+from fastfeed.chat import mapping
 from fastfeed.notices import notice
 from fastfeed.source.options import Reading, ReadOptions
-from fastfeed.source.revisions import Revision
-from fastfeed.source.text.chat import mapping
 from fastfeed.source.text.passages import Record, text_columns
 
 DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|"}  # where two fit as well, the first is taken
@@ -31,15 +30,15 @@ def records(
     file: TextIO, suffix: str, options: ReadOptions, reading: Reading, header: Header | None = None
 ) -> Iterator[Record]:
     if (header := header or find_header(file, suffix, options)) is None:
-        raise ValueError(_no_header(file, _delimiters(suffix, options), options.column or "text"))
+        raise ValueError(_no_header(file, DELIMITERS[suffix], options.column or "text"))
     spaced = len(header.names) > 1 and all(name.startswith(" ") for name in header.names[1:])
     names = [name.strip() for name in header.names]
     lowered = [name.lower() for name in names]
     if twice := [name for name in text_columns(names, options.column) if lowered.count(name.lower()) > 1]:
         raise ValueError(f"two columns are named {twice[0]!r}; rename one")
-    quoted = options.as_released or header.delimiter not in OFTEN_UNQUOTED or _uses_quotes(file, header, spaced)
+    quoted = header.delimiter not in OFTEN_UNQUOTED or _uses_quotes(file, header, spaced)
     if not quoted:
-        reading.revisions.add(Revision.BARE_QUOTES)
+        reading.traits.add("bare quotes")
     keys = [name or f"column {at + 1}" for at, name in enumerate(names)]
 
     file.seek(0)
@@ -114,16 +113,12 @@ def _has_cells_of_several_lines(file: TextIO, header: Header) -> bool:
     return bool(lines)
 
 
-def _delimiters(suffix: str, options: ReadOptions) -> str:
-    return DELIMITERS[".csv" if options.as_released else suffix]
-
-
 def find_header(
     file: TextIO, suffix: str, options: ReadOptions, is_layout: Callable[[list[str]], bool] = lambda names: False
 ) -> Header | None:
     """The widest row that names a text column, or a conversation's, and fits the rows below."""
     candidates = []
-    for delimiter in _delimiters(suffix, options):
+    for delimiter in DELIMITERS[suffix]:
         rows = _first_rows(file, delimiter)
         for at, (line, names) in enumerate(rows):
             width = sum(map(bool, names))

@@ -5,11 +5,11 @@ import itertools
 from collections.abc import Collection, Iterator
 from typing import Any, TextIO
 
+from fastfeed.chat import roles, turns
+from fastfeed.chat.account import Account, Reason
 from fastfeed.notices import notice
 from fastfeed.source.files.formats import json_values
 from fastfeed.source.options import Reading
-from fastfeed.source.text.chat import roles, turns
-from fastfeed.source.text.chat.account import Account, Reason
 from fastfeed.source.text.passages import Record, by_plain_name, plain_name, text_columns
 
 NAMED = 20  # keys in a message

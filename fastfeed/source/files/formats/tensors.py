@@ -42,7 +42,7 @@ def parsing(kind: str) -> Iterator[None]:
 def npy(path: Path, options: ReadOptions) -> Any:
     with parsing("a .npy file of numbers"):
         array = np.load(path, mmap_mode="r", allow_pickle=False)
-    if (extra := path.stat().st_size - array.offset - array.nbytes) and not options.as_released:
+    if extra := path.stat().st_size - array.offset - array.nbytes:
         raise ValueError(
             f"it has {extra:,} bytes after the array that its header claims; if several arrays were saved into it, "
             "save each as a file of its own, and pass their folder"

@@ -1,0 +1,159 @@
+"""A state, run or checkpoint whose data a release misread goes on with the correct reading, and says so once."""
+
+import json
+import shutil
+import warnings
+
+import pytest
+import torch
+
+from fastfeed import FastFeed, chats, migrations
+from fastfeed.cli.train import job
+from tests.released import cases, misread
+from tests.support.chat_samples import chat_tokenizer
+from tests.support.oracles import no_warnings, plain
+from tests.support.releases import FIRST, SECOND, THIRD, pinned
+from tests.support.runs import checkpoint, settings_of
+
+pytestmark = [
+    pytest.mark.model,
+    pytest.mark.filterwarnings(
+        "ignore:.*(chat template|are split at seq_len|not read as training data|fields are left out|looks like)"
+    ),
+]
+
+CORRECTED = "goes on with the correct reading"
+
+
+def load_with_one_notice(feed, state, change):
+    with warnings.catch_warnings(record=True, action="always") as said:
+        feed.load_state_dict(state)
+        feed.load_state_dict(json.loads(json.dumps(feed.state_dict())))
+    [message] = [str(each.message) for each in said]
+    assert change in message and CORRECTED in message
+
+
+@pytest.mark.parametrize("name", misread.FEEDS)
+def test_a_state_of_misread_chats_goes_on_from_its_place_with_the_correct_masks(name):
+    resumed, new = misread.feed(name), misread.feed(name)
+    load_with_one_notice(resumed, pinned(SECOND, "misread_states.json")[name], "checked loss masks")
+    new.skip(2)
+    assert resumed.state_dict() == new.state_dict() and plain(list(resumed)) == plain(list(new))
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    {
+        "long.txt": "tokenized as one text",
+        "ended.jsonl": "no longer added again",
+        "quotes.tsv": "quotation marks",
+        "padded.pt": "padding is now stripped",
+        "packed.pt": "packed elsewhere",
+        "linked": "read once",
+    }.items(),
+)
+def test_a_state_of_other_misread_data_keeps_its_seed_and_epoch(tmp_path, name, change):
+    path, options = cases.misread_inputs(tmp_path)[name]
+    feed = FastFeed(path, 1, **options)
+    load_with_one_notice(feed, pinned(FIRST, "revised_states.json")[name] | {"epoch": 3}, change)
+    assert (feed.state_dict()["seed"], feed.state_dict()["epoch"]) == (7, 3)
+    with no_warnings():
+        for release in (SECOND, THIRD):
+            feed.load_state_dict(pinned(release, "revised_states.json")[name])
+
+
+def test_a_correction_that_cannot_be_told_from_an_edit_is_refused_with_the_way_to_go_on(tmp_path):
+    path, options = cases.misread_inputs(tmp_path)["answers.jsonl"]  # other tokens, but just as many
+    with pytest.raises(ValueError, match=r"pass seed=7 and call set_epoch\(0\)"):
+        FastFeed(path, 1, **options).load_state_dict(pinned(FIRST, "revised_states.json")["answers.jsonl"])
+
+
+def test_the_position_keeps_its_share_of_an_epoch_that_has_grown():
+    before = {"tokens": 400, "documents": 40, "seq_len": 20, "pack": False, "sample": "a"}
+    state = {"epoch": 2, "position": 10, "data": before, "weights": [[0, [1]], [60, [2]]]}
+    moved = migrations.on_corrected_data(state, before | {"tokens": 500, "documents": 80}, 80)
+    assert (moved["epoch"], moved["position"], moved["weights"]) == (2, 20, [[0, [1]], [120, [2]]])
+
+
+@pytest.mark.parametrize("release", [SECOND, THIRD], ids=lambda release: release.name)
+def test_chats_that_were_read_correctly_resume_with_no_word(release):
+    feed = FastFeed(chats(cases.CHATS, chat_tokenizer()), 3, device="cpu")
+    with no_warnings():
+        feed.load_state_dict(pinned(release, "states.json")["chats"]["state"])
+
+
+def test_data_that_has_changed_is_still_refused(tmp_path):
+    def refuses(release, name, data, **options):
+        with no_warnings(), pytest.raises(ValueError, match="saved for other data"):
+            FastFeed(data, 3, device="cpu", **options).load_state_dict(pinned(release, "states.json")[name]["state"])
+
+    tokenizer = str(FIRST / "model")
+    refuses(THIRD, "chats", chats(cases.CHATS[::-1], chat_tokenizer()))
+    refuses(SECOND, "chats", chats(cases.CHATS, chat_tokenizer()), seq_len=100)
+    refuses(FIRST, "rows", cases.ROWS + 1)
+    longer = [record | {"prompt": f"What is {record['prompt']}"} for record in cases.RECORDS]
+    for records in (cases.RECORDS[::-1], cases.RECORDS[1:], longer):
+        refuses(FIRST, "records", records, tokenizer=tokenizer)
+
+
+@pytest.mark.parametrize(("version", "notices"), [(1, 1), (2, 0)])
+def test_a_trainer_checkpoint_from_before_masks_were_checked_says_so_once(tmp_path, version, notices):
+    pytest.importorskip("accelerate")
+    folder = shutil.copytree(THIRD / "trainer_on_chats", tmp_path / "trainer")
+    path = folder / "checkpoint-2/trainer_state.json"
+    state = json.loads(path.read_text())
+    state["stateful_callbacks"]["fastfeed"]["version"] = version
+    path.write_text(json.dumps(state))
+    with warnings.catch_warnings(record=True, action="always") as said:
+        rows = [cases.chats_under_trainer(folder, steps, resume=True) for steps in (4, 5)]
+    assert rows[0] == pinned(THIRD, "trainer_chat_rows.json")["rows"]
+    assert sum("misread" in str(each.message) for each in said) == notices
+
+
+@pytest.mark.parametrize(("release", "run"), [(FIRST, "run_on_quoted"), (SECOND, misread.RUN)], ids=["text", "chats"])
+def test_a_run_on_misread_data_keeps_its_weights_optimizer_and_step(command, tmp_path, monkeypatch, release, run):
+    monkeypatch.chdir(shutil.copytree(release, tmp_path / "copy"))
+    before = checkpoint(tmp_path / "copy" / run)
+
+    def resume(*options):
+        status, out, err = command("train", "--resume", "--out", run, "--device", "cpu", *options)
+        assert status == 0, err
+        return out, err.count(CORRECTED)
+
+    assert resume("--steps", 3)[1] == 1
+    after = checkpoint(tmp_path / "copy" / run)
+    torch.testing.assert_close(after["model"], before["model"], atol=0, rtol=0)
+    for at, state in before["optimizer"]["state"].items():
+        assert all(
+            torch.equal(after["optimizer"]["state"][at][name], state[name]) for name in ("exp_avg", "exp_avg_sq")
+        )
+    assert after["history"]["superseded"] == before["history"]["validation"]
+    assert after["history"]["training"] == before["history"]["training"]
+    out, notices = resume("--steps", 6)
+    assert notices == 0 and "resuming after step 3 of 6" in out
+
+
+def test_a_run_on_misread_chats_keeps_its_held_out_conversations(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(SECOND, tmp_path / "copy"))
+    expected = pinned(SECOND, "misread_held_out.json")["numbers"]
+    # The release held out 95 tokens, as it would have under this limit. With a stop added to each, only 4 chats fit it.
+    monkeypatch.setattr(job, "HELD_OUT_TOKENS_ELSEWHERE", 100)
+    saved = pinned(SECOND, f"{misread.RUN}/run.json")
+    saved["settings"]["most_held_out"] = 100
+    (tmp_path / "copy" / misread.RUN / "run.json").write_text(json.dumps(saved))
+
+    def held_out(*options):
+        return misread.held_out_numbers(lambda: command("train", "--device", "cpu", *options))
+
+    assert held_out("--resume", "--out", misread.RUN, "--steps", 4) == expected
+    assert held_out("--resume", "--out", misread.RUN, "--steps", 5) == expected
+    assert settings_of(tmp_path / "copy" / misread.RUN)["held_out_count"] == len(expected)
+    new = held_out("misread.json", "--model", "misread_model", "--seq-len", 64, "--steps", 1, "--out", "new")
+    assert set(new) < set(expected)
+
+
+@pytest.mark.parametrize(("rows", "is_checkpointed"), [(4, False), (5, True)])
+def test_a_run_whose_large_batches_were_checkpointed_unasked_stays_so(rows, is_checkpointed):
+    saved = pinned(SECOND, "run_with_lora/run.json")
+    settings, _ = migrations.run_settings(saved["version"], saved["settings"] | {"batch_size": rows, "seq_len": 4096})
+    assert settings["checkpointing"] is is_checkpointed

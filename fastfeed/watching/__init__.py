@@ -1,4 +1,4 @@
-"""`watch`, and a probe for each thing that it looks at."""
+"""`watch` reports where a training loop's time goes, and which common mistakes the loop makes."""
 
 from fastfeed.watching.watch import Watch, watch
 

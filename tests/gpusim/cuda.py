@@ -62,18 +62,23 @@ class Stream(Timeline):
 
 
 class Event:
-    def __init__(self, card):
-        self._card, self.clock, self.capture = card, {}, None
+    def __init__(self, card, enable_timing=False):
+        self._card, self.clock, self.capture, self._has_time = card, {}, None, enable_timing
 
     def record(self, stream=None):
         stream, capture = stream or self._card.current_stream(), self._card.capture
         self.clock, self.capture = dict(stream.clock), capture if capture and capture.stream is stream else None
-        self._done_at = self._card.busy_until
+        self._done_at = max(self._card.busy_until, time.perf_counter())
 
     def query(self):
         if self._card.capture:
             self._card.capture.check_wait("Event.query")
         return time.perf_counter() >= self._done_at
+
+    def elapsed_time(self, end_event):
+        if not all(each._has_time and not each.capture and each.query() for each in (self, end_event)):
+            raise RuntimeError("Both events must be created with 'enable_timing=True', and be completed")
+        return 1000 * (end_event._done_at - self._done_at)
 
     def wait(self, stream=None):
         (stream or self._card.current_stream()).wait_event(self)
@@ -262,6 +267,12 @@ class Card:
 
         return type("Stream", (), {"__new__": new})
 
+    def _event_class(self):
+        def new(cls, enable_timing=False, blocking=False, interprocess=False, external=False):
+            return Event(self, enable_timing)
+
+        return type("Event", (), {"__new__": new})
+
     def _synchronize(self, device=None):
         self.wait("synchronize", streams=[s for s in self._streams if s.device.index == self.index(device)])
 
@@ -306,6 +317,7 @@ class Card:
             "get_allocator_backend": lambda: "native",
             "memory_reserved": lambda device=None: self.allocated,
             "Stream": self._stream_class(),
+            "Event": self._event_class(),
             "stream": self.on_stream,
             "current_stream": self.current_stream,
             "synchronize": self._synchronize,

@@ -1,12 +1,10 @@
 """fastfeed.AdamW under Trainer, accelerate, Lightning, DDP and FSDP2."""
 
-import copy
-
 import pytest
 import torch
 import transformers
 
-from fastfeed import AdamW, watch
+from fastfeed import AdamW
 from fastfeed.integrations.trainer import Trainer
 from tests.support import trainers
 from tests.support.oracles import error, weights
@@ -128,23 +126,3 @@ def test_lightning_clips_for_it_under_mixed_precision():
 @pytest.mark.slow
 def test_ddp_and_fsdp2_give_the_weights_of_one_process():
     torchrun(2, "-m", "tests.support.optimizer_ranks")
-
-
-@pytest.mark.parametrize(
-    ("kind", "dtype", "is_found"),
-    [
-        (torch.optim.AdamW, torch.bfloat16, True),
-        (torch.optim.SGD, torch.float16, True),
-        (torch.optim.AdamW, torch.float32, False),
-        (AdamW, torch.bfloat16, False),
-    ],
-)
-def test_watch_names_torchs_optimizers_on_16_bit_weights(kind, dtype, is_found):
-    model, batches = regression()
-    optimizer = kind(model.to(dtype).parameters())
-    for batch in (watched := watch(copy.copy(batches))):
-        model(batch.to(dtype)).sum().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    texts = [finding.text for finding in watched.report.findings if finding.code == "lost_updates"]
-    assert ["fastfeed.AdamW" in text for text in texts] == [True] * is_found

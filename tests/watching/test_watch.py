@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import inspect
+import itertools
 import time
 import warnings
 
@@ -8,10 +9,12 @@ import pytest
 import torch
 from transformers import get_cosine_schedule_with_warmup, get_linear_schedule_with_warmup
 
-from fastfeed import FastFeed, cross_entropy, fuse, watch
+from fastfeed import AdamW, FastFeed, cross_entropy, fuse, watch
+from fastfeed.watching import calls
 from tests.support import toys
 from tests.support.flash_package import with_flash
 from tests.support.oracles import no_warnings, numbered, tiny_gpt2, weights
+from tests.support.processes import ROOT
 
 pytestmark = [pytest.mark.model, pytest.mark.filterwarnings("ignore:.*lr_scheduler")]
 
@@ -40,14 +43,14 @@ def faulty_loop(wrap):
             optimizer.step()  # again
             schedule.step()
             optimizer.zero_grad()
-            total += loss.item()  # a wait
+            total += loss.item()
             if start == 6 * batch_size:
                 break
     return weights(model)
 
 
-def line_of(comment):
-    lines, first = inspect.getsourcelines(faulty_loop)
+def line_of(function, comment):
+    lines, first = inspect.getsourcelines(function)
     return f"{__file__}:{first + next(at for at, line in enumerate(lines) if comment in line)}:"
 
 
@@ -60,12 +63,12 @@ def hooks():
         if name.startswith("_global_") and isinstance(table, dict)
     ]
     patched = (
-        dict(vars(torch.Tensor)),
         torch.nn.functional.cross_entropy,
-        torch.cuda.synchronize,
         torch.optim.lr_scheduler.LRScheduler.step,
+        torch.amp.GradScaler.scale,
+        warnings.showwarning,
     )
-    return [len(table) for table in tables], patched, torch.amp.GradScaler.scale, warnings.showwarning
+    return [len(table) for table in tables], patched
 
 
 def test_each_fault_of_a_first_loop_is_named_and_nothing_changes(capsys):
@@ -73,11 +76,11 @@ def test_each_fault_of_a_first_loop_is_named_and_nothing_changes(capsys):
     assert torch.equal(plain, faulty_loop(lambda batches: watches.append(watch(batches, 6, epochs=2)) or watches[-1]))
     assert hooks() == before
     first, second = watches
-    assert codes(first) == {"double_shift", "double_step", "zero_rate", "host_wait", "padding", "wide_corpus"}
+    assert codes(first) == {"double_shift", "double_step", "zero_rate", "padding", "wide_corpus"}
     assert codes(second) == codes(first) | {"new_scaler"}
     assert first.report.verdict == "compute-bound" and first.report.padding == pytest.approx(11 / 16)
     text = capsys.readouterr().err
-    assert f"{line_of('# a wait')} .item()" in text and line_of("# again") in text and "at batch 16 of 1,000" in text
+    assert line_of(faulty_loop, "# again") in text and "at batch 16 of 1,000" in text
 
 
 def sound_loop(batches, device="cpu", each=lambda loss: None):
@@ -124,30 +127,54 @@ def test_a_loop_slowed_only_by_its_loader_is_input_bound(slow_loader):
     assert (watched.report.verdict, watched.report.loader_gain, codes(watched)) == ("input-bound", 4, set())
 
 
-@pytest.mark.kernels
-@pytest.mark.parametrize("non_blocking", [False, True])
-@pytest.mark.parametrize(("loader", "step", "verdict"), [(0, 9, "compute"), (6, 9, "compute"), (9, 1, "input")])
-def test_only_a_loader_that_leaves_the_card_idle_is_blamed(monkeypatch, non_blocking, loader, step, verdict):
+@pytest.fixture
+def clocked(monkeypatch):
+    """A simulated GPU on a clock of its own. `work` spends the host's seconds on queueing the GPU's."""
     from tests.gpusim.cuda import Card
 
     class Clocked(Card):
         now = 0.0
 
+        def work(self, host, gpu=0):
+            self.busy_until = max(self.busy_until, self.now) + gpu
+            self.now += host
+
         def wait(self, *args, **kwargs):
             self.now = max(self.now, self.busy_until)
-
-    def batches():
-        for _ in range(8):
-            card.now += loader
-            yield torch.ones(2, pin_memory=True).to("cuda", non_blocking=non_blocking)
+            super().wait(*args, **kwargs)
 
     with Clocked() as card:
         monkeypatch.setattr(time, "perf_counter", lambda: card.now)
-        model = torch.nn.Linear(2, 2).to("cuda")
-        for batch in (watched := watch(batches())):
-            model(batch)
-            card.busy_until = max(card.busy_until, card.now) + step
-    assert watched.report.verdict == f"{verdict}-bound"
+        yield card
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("non_blocking", [False, True])
+@pytest.mark.parametrize(("loader", "step", "data"), [(0, 9, 0), (6, 9, 0), (9, 1, 8 / 9)])
+def test_a_loader_is_blamed_only_for_the_time_that_it_leaves_the_gpu_idle(clocked, non_blocking, loader, step, data):
+    def batches():
+        while True:
+            clocked.work(loader)
+            yield torch.ones(2, pin_memory=True).to("cuda", non_blocking=non_blocking)
+
+    model = torch.nn.Linear(2, 2).to("cuda")
+    for batch in itertools.islice(watched := watch(batches(), 50), 51):
+        model(batch)
+        clocked.work(0, gpu=step)
+    assert watched.report.data == pytest.approx(data, abs=0.01)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(("gpu_seconds", "device"), [(1, 0), (10, 0.6)])
+def test_a_synchronization_after_backward_takes_the_time_that_the_gpu_is_behind(clocked, gpu_seconds, device):
+    model = torch.nn.Linear(2, 2).to("cuda")
+    for batch in (watched := watch([torch.ones(2).to("cuda")] * 6)):
+        loss = model(batch).sum()
+        clocked.work(4, gpu=gpu_seconds)
+        loss.backward()
+        loss.item()
+    assert (watched.report.device, watched.report.seconds_a_step) == pytest.approx((device, max(gpu_seconds, 4)))
+    assert not model.weight._post_accumulate_grad_hooks
 
 
 @pytest.mark.kernels
@@ -155,41 +182,39 @@ def test_only_a_loader_that_leaves_the_card_idle_is_blamed(monkeypatch, non_bloc
 @pytest.mark.parametrize(
     ("gpu_seconds", "graphs", "suggests"), [(1, False, True), (30, False, False), (1, True, False)]
 )
-def test_graphs_are_suggested_if_the_gpu_waits_for_the_host(monkeypatch, gpu_seconds, graphs, suggests):
-    from tests.gpusim.cuda import Card
+def test_graphs_are_suggested_if_the_gpu_waits_for_the_host(clocked, gpu_seconds, graphs, suggests):
     from tests.support import graph_runs
 
-    class Clocked(Card):
-        now = 0.0
-
-        def wait(self, *args, **kwargs):
-            super().wait(*args, **kwargs)
-            self.now = max(self.now, self.busy_until)
-
-    with Clocked() as card, no_warnings():
-        monkeypatch.setattr(time, "perf_counter", lambda: card.now)
+    with no_warnings():
         model = fuse(graph_runs.llama().to("cuda"), graphs=graphs)
-        for batch in (watched := watch(graph_runs.packed("cuda", 8), 5)):
+        for batch in (watched := watch(itertools.islice(graph_runs.packed("cuda", 8), 5))):
             model(**batch).loss.backward()
-            card.now += 10
-            card.busy_until = max(card.busy_until + gpu_seconds, card.now + 1)
-        assert graph_runs.replays(model) == 4 * graphs  # the last three steps are no longer hooked, and capture anew
+            clocked.work(10, gpu=gpu_seconds)
+        assert graph_runs.replays(model) == 3 * graphs
     assert ("fuse(model)" in str(watched.report)) == suggests and watched.report.findings == []
 
 
-def test_waits_on_a_card_are_found_inside_ops_too(gpu):
-    def each(loss):
-        float(loss.detach())
-        torch.ones(2).to(gpu)
-        torch.masked_select(loss, loss > 0)
+def test_each_line_that_synchronizes_is_named(gpu, monkeypatch):
+    monkeypatch.setattr(calls, "LIBRARY_FOLDERS", (*calls.LIBRARY_FOLDERS, str(ROOT / "tests/gpusim")))
+
+    def step(number):
+        loss = model(torch.ones(2, device=gpu)).sum().detach()
+        loss.item()  # a read
+        torch.ones(2).to(gpu)  # an upload
+        torch.masked_select(loss, loss > 0)  # inside an op
+        if number == 0:
+            float(loss)  # once
         torch.ones(2).tolist(), loss.to(torch.float64), torch.ones(2, pin_memory=True).to(gpu, non_blocking=True)
         warnings.warn("the user's own", stacklevel=1)
 
+    model, before = torch.nn.Linear(2, 2).to(gpu), hooks()
     with pytest.warns(UserWarning, match="the user's own"):
-        sound_loop(watched := watch(packed(gpu), 3), gpu, each)
-    texts = [finding.text.split(": ")[1].split(" makes")[0] for finding in watched.report.findings]
-    assert sorted(texts) == [".to()", "an op that needs a value", "float()"]
-    assert torch.cuda.get_sync_debug_mode() == 0
+        for number in (watched := watch(range(3))):
+            step(number)
+    expected = {line_of(step, each): "host_wait" for each in ("# a read", "# an upload", "# inside an op")}
+    expected[line_of(step, "# once")] = "rare_host_wait"
+    assert {text.partition(" this line")[0]: code for code, text in watched.report.findings} == expected
+    assert torch.cuda.get_sync_debug_mode() == 0 and hooks() == before
 
 
 def test_a_model_or_batch_on_the_wrong_device_is_named(gpu):
@@ -219,6 +244,25 @@ def test_only_a_schedule_that_ends_early_is_named(make, named):
         optimizer.step()
         schedule.step()
     assert codes(watched) == ({"zero_rate"} if named else set())
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "is_found"),
+    [
+        (torch.optim.AdamW, torch.bfloat16, True),
+        (torch.optim.SGD, torch.float16, True),
+        (torch.optim.AdamW, torch.float32, False),
+        (AdamW, torch.bfloat16, False),
+    ],
+)
+def test_torchs_optimizers_on_16_bit_weights_are_named(kind, dtype, is_found):
+    model = torch.nn.Linear(4, 2, dtype=dtype)
+    optimizer = kind(model.parameters())
+    for batch in (watched := watch(torch.randn(3, 3, 4, dtype=dtype))):
+        model(batch).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert codes(watched) == ({"lost_updates"} if is_found else set())
 
 
 def test_hooks_go_however_the_loop_ends():

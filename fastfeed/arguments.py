@@ -1,4 +1,4 @@
-"""Checks on the arguments of the public API, DataLoader's among them."""
+"""Validate the arguments of the public API, including those that a feed accepts for DataLoader's sake."""
 
 import operator
 import os
@@ -61,7 +61,7 @@ def token_dtype(value: Any) -> np.dtype | None:
 
 
 def tokenizer(value: Any) -> Any:
-    """A transformers tokenizer, loaded if it is given by name, or made of one from the `tokenizers` library."""
+    """Returns a transformers tokenizer, given one, its name, or a tokenizer from the `tokenizers` library."""
     is_bare = hasattr(value, "encode_batch") and hasattr(value, "to_str")
     if isinstance(value, str | os.PathLike) or is_bare:
         from fastfeed import pretrained

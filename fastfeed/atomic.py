@@ -14,7 +14,7 @@ from fastfeed.notices import notice
 PARTIAL = ".partial-"  # starts the name of everything temporary
 STAGED = f"{PARTIAL}staged"  # a folder of files that are being written
 COMMITTED = f"{PARTIAL}committed"  # the same folder once they are whole, until each has moved into place
-OBSOLETE = ".obsolete"  # within either: an empty namesake of each file that is to be deleted
+OBSOLETE = ".obsolete"  # a folder within either, with an empty file named after each file that is to be deleted
 NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP)  # what some network file systems answer
 
 
@@ -42,7 +42,7 @@ def locked(lock_file: Path, guarded: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def reserving(path: Path) -> Iterator[None]:
-    """Hold `path` through the work that leads up to `replacing` it, and delete what a killed writer left."""
+    """Locks `path` during the work that leads up to `replacing` it, and deletes what a killed writer left."""
     if not path.parent.is_dir():
         yield
         return
@@ -98,7 +98,7 @@ def replacing_folder(path: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def updating(folder: Path, obsolete: Iterable[Path] = ()) -> Iterator[Path]:
-    """Yields an empty folder. If the block ends without an error, its files replace `obsolete` and their namesakes.
+    """Yields an empty folder. Unless the block raises, its files replace `obsolete` and those of their names.
 
     One rename commits them all, and after a crash `finish_update` does the rest. The caller holds a lock on `folder`.
     """
@@ -116,7 +116,7 @@ def updating(folder: Path, obsolete: Iterable[Path] = ()) -> Iterator[Path]:
 
 
 def finish_update(folder: Path) -> None:
-    """Every obsolete file goes before any new one comes, so the two sets are never seen together."""
+    """Moves a committed update into place. It deletes the obsolete files first, so the two sets are never mixed."""
     committed = folder / COMMITTED
     if not committed.is_dir():
         return

@@ -1,4 +1,4 @@
-"""This process's place among the ranks, as torch.distributed or a launcher such as torchrun states it."""
+"""Find this process's rank, from torch.distributed or from a launcher such as torchrun."""
 
 import os
 
@@ -6,14 +6,14 @@ import torch.distributed as dist
 
 
 def process_group() -> tuple[int, int] | None:
-    """The rank and world size of the process group, if it has started."""
+    """Returns the rank and world size of the process group, or None if it has not started."""
     if dist.is_available() and dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
     return None
 
 
 def rank_and_world_size() -> tuple[int, int]:
-    """The process group's, or else those that a launcher has promised it."""
+    """Asks the process group or, before that has started, reads the launcher's environment variables."""
     if started := process_group():
         return started
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:

@@ -6,13 +6,13 @@ import warnings
 from collections.abc import Iterator
 from contextvars import ContextVar
 
-PASSED_THROUGH = ("fastfeed", "contextlib", "torch", "transformers", "peft")  # between the user's line and a notice
+PASSED_THROUGH = ("fastfeed", "contextlib", "torch", "transformers", "peft")  # a warning points past their frames
 
 _held: ContextVar[list[str] | None] = ContextVar("held", default=None)
 
 
 def notice(message: str) -> None:
-    """A UserWarning that points at the user's line, however deep in fastfeed it is raised."""
+    """Gives a UserWarning that points at the user's line, however deep in fastfeed it is raised."""
     if (held := _held.get()) is not None:
         held.append(message)
         return
@@ -26,7 +26,7 @@ def notice(message: str) -> None:
 
 @contextlib.contextmanager
 def collected() -> Iterator[list[str]]:
-    """The block's notices are not given, but put in this list."""
+    """Yields a list that collects the block's notices, which are then not given."""
     held: list[str] = []
     token = _held.set(held)
     try:
@@ -37,7 +37,7 @@ def collected() -> Iterator[list[str]]:
 
 @contextlib.contextmanager
 def tentatively(silent: bool = False, prefix: str = "") -> Iterator[None]:
-    """The block's notices are given when it ends, each once. If it raises, or with `silent`, they are dropped."""
+    """Gives the block's notices when it ends, each once. If it raises, or with `silent`, they are dropped."""
     with collected() as held:
         yield
     for message in () if silent else dict.fromkeys(held):

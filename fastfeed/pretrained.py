@@ -18,17 +18,19 @@ USUAL_TOKENS = {
 
 
 def hush() -> None:
+    """Turns off transformers' warnings and progress bars."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
 
 
 @contextlib.contextmanager
 def loading(name: str) -> Iterator[None]:
+    """Turns an error in the block into a one-line OSError that names what was being loaded."""
     try:
         yield
-    except torch.OutOfMemoryError:  # no fault of the name's
+    except torch.OutOfMemoryError:  # the name is not at fault
         raise
-    except Exception as error:  # the hub's client, the tokenizers and safetensors each raise their own
+    except Exception as error:  # the hub's client, the tokenizers and safetensors each raise their own types
         reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise OSError(f"cannot load {name!r}; check the name or folder, and the network ({reason})") from error
 
@@ -39,7 +41,7 @@ def load(auto_class: Any, name: str, **options: Any) -> Any:
 
 
 def model(auto_class: Any, name: str, **options: Any) -> Any:
-    """Without the hub's kernels. On a card, transformers would fetch them at `train()`, to run before ours."""
+    """Loads a model without the hub's kernels, which transformers would fetch on a GPU and run in place of ours."""
     return load(auto_class, name, use_kernels=False, **options)
 
 
@@ -51,7 +53,7 @@ def tokenizer(name: str) -> Any:
 
 
 def wrapped(bare: Any) -> Any:
-    """A transformers tokenizer around a copy of one from the `tokenizers` library."""
+    """Returns a transformers tokenizer around a copy of one from the `tokenizers` library."""
     copy = tokenizers.Tokenizer.from_str(bare.to_str())
     special = {token.content for token in copy.get_added_tokens_decoder().values() if token.special}
     roles = {role: token for role, usual in USUAL_TOKENS.items() for token in reversed(usual) if token in special}

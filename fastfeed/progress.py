@@ -1,4 +1,4 @@
-"""Show long work on a terminal. Anywhere else, and for work in the background, nothing is printed."""
+"""Show a progress bar on a terminal. Anywhere else, and for work in the background, nothing is printed."""
 
 import contextlib
 import threading

@@ -1,4 +1,4 @@
-"""What a streaming dataset does not tell in public: how it is put together.
+"""Read how a streaming dataset is put together, which `datasets` keeps private.
 
 `datasets` is not imported here: if the program has not imported it, nothing is one of its datasets.
 """
@@ -14,23 +14,23 @@ def is_streaming(source: Any) -> bool:
 
 
 def own_copy(dataset: Any, epoch: int) -> Any:
-    """One that shares the data, and no position: each stage keeps its position in itself, even in a plain copy."""
-    other = object.__new__(type(dataset))  # copy.copy would share the very __dict__
+    """Returns a copy with the same data and its own position. Each stage holds a position, so each is copied."""
+    other = object.__new__(type(dataset))  # copy.copy would share the __dict__ itself
     vars(other).update(vars(dataset))
     other._ex_iterable = _copied(dataset._ex_iterable)
-    other._epoch = 0  # it was a tensor in shared memory
+    other._epoch = 0  # the original's is a tensor in shared memory
     other.set_epoch(epoch)
     return other
 
 
 def has_shuffle_buffer(dataset: Any) -> bool:
-    """Its state leaves out the items that are in the buffer."""
+    """Returns whether it shuffles through a buffer, whose items its state leaves out."""
     buffer = sys.modules["datasets.iterable_dataset"].BufferShuffledExamplesIterable
     return any(isinstance(stage, buffer) for stage in _stages(dataset._ex_iterable))
 
 
 def is_sliced(dataset: Any) -> bool:
-    """By `take` or `skip`."""
+    """Returns whether `take` or `skip` has been applied to it."""
     module = sys.modules["datasets.iterable_dataset"]
     slices = module.TakeExamplesIterable, module.SkipExamplesIterable
     return any(isinstance(stage, slices) for stage in _stages(dataset._ex_iterable))
@@ -41,7 +41,7 @@ def is_split_by_node(dataset: Any) -> bool:
 
 
 def is_plain_arrow(dataset: Any) -> bool:
-    """Whether its rows come from Arrow tables with no Python in between, and from their start."""
+    """Returns whether it reads Arrow tables from their start, with no Python code in between."""
     return dataset._ex_iterable.iter_arrow is not None and not dataset._starting_state_dict
 
 

@@ -1,4 +1,4 @@
-"""What Lightning does not offer a loader: the Trainer that runs it, and its state after an early setup.
+"""Find the Lightning Trainer that runs a loader, and reach the private parts of its training loop.
 
 Lightning is not imported here: if the program has not imported it, it is not running.
 """
@@ -13,17 +13,17 @@ PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
 
 def calling_trainer() -> Any:
-    """The Trainer whose `fit`, `validate`, `test` or `predict` led to this call, or None."""
+    """Returns the Trainer whose `fit`, `validate`, `test` or `predict` led to this call, or None."""
     return _trainer_above([inspect.currentframe()])
 
 
 def running_trainer() -> Any:
-    """As `calling_trainer`, or else one that runs in another thread."""
+    """Returns the calling Trainer, or else one that runs in another thread, or None."""
     return calling_trainer() or _trainer_above(sys._current_frames().values())
 
 
 def _trainer_above(frames: Iterable[FrameType | None]) -> Any:
-    """It is known by its public class alone, so Lightning may move or rename any of its modules and methods."""
+    """Walks up the stacks. It looks only for the public class, so Lightning may rename its modules and methods."""
     classes = tuple(sys.modules[name].Trainer for name in PACKAGES if hasattr(sys.modules.get(name), "Trainer"))
     for frame in frames if classes else ():
         while frame is not None:
@@ -35,7 +35,7 @@ def _trainer_above(frames: Iterable[FrameType | None]) -> Any:
 
 
 def load_pending_loader_states(trainer: Any) -> None:
-    """Give the training loaders their states from the checkpoint, unless they have had them.
+    """Gives the training loaders their states from the checkpoint, unless they have had them.
 
     Lightning does so while it sets the loaders up. `estimated_stepping_batches` sets them up before the checkpoint is
     read, and the states are then never loaded.
@@ -44,7 +44,7 @@ def load_pending_loader_states(trainer: Any) -> None:
 
 
 def caller_draws_ahead() -> bool:
-    """Whether the batch that is being drawn will wait for a step. That is so where a loader has no length."""
+    """Returns whether Lightning is drawing this batch a step early, as it does from a loader with no length."""
     frame = inspect.currentframe()
     while frame is not None:
         if str(frame.f_globals.get("__name__")).startswith(PACKAGES):
@@ -56,5 +56,5 @@ def caller_draws_ahead() -> bool:
 
 
 def restart_pass() -> None:
-    """Make the calling Trainer drop the training batch that it has drawn ahead, and begin another pass."""
+    """Makes the calling Trainer drop the training batch that it has drawn ahead, and begin another pass."""
     iter(calling_trainer().fit_loop._data_fetcher)

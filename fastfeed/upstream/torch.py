@@ -15,11 +15,11 @@ CHILDREN = "_modules"
 PARAMETERS = "_parameters"
 BUFFERS = "_buffers"
 CAST_NODE = "ToCopyBackward0"  # autograd's name for the node of a cast
-MOVE = "_apply"  # the method of a module that `to`, `cpu`, `half` and their kin go through
+MOVE = "_apply"  # the method of a module that `to`, `cpu`, `half` and the like all call
 
 
 def hooks_of(module: torch.nn.Module) -> list[Any]:
-    """Its own, and those that run for every module."""
+    """Returns the module's own hooks, and those that run for every module."""
     kinds = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
     return [hook for kind in kinds for hook in kind.values()] + global_hooks()
 
@@ -35,7 +35,7 @@ def global_hooks() -> list[Any]:
 
 
 def calls_only_forward(module: Any) -> bool:
-    """Whether a call runs the class's forward, with no hook, patch or compiler around it."""
+    """Returns whether a call runs the class's forward, with no hook, patch or compiler around it."""
     if type(module).__call__ is not torch.nn.Module.__call__:
         return False
     state = module.__dict__
@@ -51,24 +51,24 @@ def calls_only_forward(module: Any) -> bool:
 
 
 def remove_pre_hook(module: torch.nn.Module, hook: object) -> None:
-    """By identity and not by handle, since a copy or a pickle of a model has its hooks but no handles."""
+    """Removes a hook by its identity, since a copy or a pickle of a model has the hooks but not their handles."""
     for key in [key for key, each in module._forward_pre_hooks.items() if each is hook]:
         del module._forward_pre_hooks[key]
         module._forward_pre_hooks_with_kwargs.pop(key, None)
 
 
 def forget_global_hook(handle: torch.utils.hooks.RemovableHandle) -> None:
-    """Removing a global hook that takes keywords leaves this entry, which still counts as a hook."""
+    """Deletes the entry that torch leaves behind for a global hook with keywords, and still counts as a hook."""
     every_module._global_forward_hooks_with_kwargs.pop(handle.id, None)
 
 
 def uncompiled(model: Any) -> Any:
-    """The module that `torch.compile` has wrapped, or else `model`."""
+    """Returns the module that `torch.compile` has wrapped, or else `model`."""
     return getattr(model, "_orig_mod", model)
 
 
 def was_edited(tensor: torch.Tensor) -> bool:
-    """Whether an op has written to it in place. Writes through `.data` or numpy are not counted."""
+    """Returns whether an op has written to it in place. Writes through `.data` or numpy are not counted."""
     return tensor._version > 0
 
 
@@ -81,18 +81,18 @@ def has_saved_tensors_hooks() -> bool:
 
 
 def active_modes() -> list[Any]:
-    """The function modes and dispatch modes that this thread is in, but for that of `with torch.device(...)`."""
+    """Returns this thread's function modes and dispatch modes, except that of `with torch.device(...)`."""
     modes = [*torch.overrides._get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()]
     return [mode for mode in modes if not isinstance(mode, DeviceContext)]
 
 
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    """In a few launches, if each list has one dtype and each pair the same strides."""
+    """Copies each source to its target. It takes few launches if each list has one dtype and each pair one layout."""
     torch._foreach_copy_(targets, sources)
 
 
 def abandon_capture(device: torch.device, pool: Any) -> None:
-    """After a failed capture, torch 2.11's allocator takes it to be under way still, and frees no cached memory."""
+    """Tells the allocator that a failed capture is over. Until then, torch 2.11 frees no cached memory."""
     with contextlib.suppress(RuntimeError):  # later releases have ended it themselves
         torch._C._cuda_endAllocateToPool(device.index, pool)
         torch._C._cuda_releasePool(device.index, pool)
@@ -103,31 +103,31 @@ def is_in_func_transform() -> bool:
 
 
 def is_unused(scaler: torch.amp.GradScaler) -> bool:
-    """Whether it has neither scaled a loss nor loaded a state."""
+    """Returns whether it has neither scaled a loss nor loaded a state."""
     return scaler._scale is None and not scaler._init_growth_tracker
 
 
 class UnscalesInStep:
-    """For an optimizer that takes a GradScaler's scale and verdict as tensors, so that nothing synchronizes."""
+    """Makes a GradScaler hand an optimizer its scale and overflow flag as tensors, so that nothing synchronizes."""
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """Lightning refuses to clip for such an optimizer. Told otherwise, it unscales first, which works as well."""
+        """Is False for Lightning, which would refuse to clip. It then unscales before the step, which works too."""
         return not sys._getframe(1).f_globals.get("__name__", "").startswith(("lightning", "pytorch_lightning"))
 
     def scaling_on(self, device: torch.device) -> list[torch.Tensor | None]:
-        """The loss scale and the overflow flag, which a scaler sets for the length of a step."""
+        """Returns the loss scale and the overflow flag, which a scaler sets for the length of a step."""
         given = [getattr(self, name, None) for name in ("grad_scale", "found_inf")]
         return [None if each is None else each.to(device).reshape(()) for each in given]
 
 
 def is_flattened_by_fsdp1(weight: torch.Tensor) -> bool:
-    """Such a weight is a plain tensor that holds one rank's part."""
+    """Returns whether FSDP1 has made the weight a plain tensor that holds one rank's part."""
     return getattr(weight, "_fsdp_flattened", False) or getattr(weight, "_is_flat_param", False)
 
 
 def timeout_of(group: Any) -> timedelta:
-    """How long a process group's collectives wait. Not every backend has options."""
+    """Returns how long a process group's collectives wait, or torch's default if its backend does not say."""
     try:
         return max(group._get_backend(device).options._timeout for device in group._device_types)
     except (AttributeError, RuntimeError, ValueError):
@@ -135,7 +135,7 @@ def timeout_of(group: Any) -> timedelta:
 
 
 def flash_attention(*operands: Any, **options: Any) -> Any:
-    """The op under `torch.nn.attention.varlen`, which has no dropout."""
+    """Calls the op beneath `torch.nn.attention.varlen`, since that public function offers no dropout."""
     return torch.ops.aten._flash_attention_forward.default(*operands, **options)
 
 

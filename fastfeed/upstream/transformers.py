@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-IMPLEMENTATION = "_attn_implementation"  # of a config: its key in the attention and mask interfaces
-HUB_FUNCTIONS = "_kernel_funcs"  # of a layer
-HUB_REPOSITORY = "_kernel_repo"  # the `kernels` package leaves it beside the forward that it set
+IMPLEMENTATION = "_attn_implementation"  # a config's key into the attention and mask interfaces
+HUB_FUNCTIONS = "_kernel_funcs"  # where a layer keeps the functions that `use_kernels` may replace
+HUB_REPOSITORY = "_kernel_repo"  # the `kernels` package sets this on a layer whose forward it has replaced
 
 TRAINER_METHODS = (
     "_clip_grad_norm",
@@ -30,22 +30,22 @@ def implementation_of(config: Any) -> str | None:
 
 
 def has_assigned_loss(model: Any) -> bool:
-    """Whether someone has set `model.loss_function`."""
+    """Returns whether someone has set `model.loss_function`."""
     return "_loss_function" in vars(model)
 
 
 def hub_functions(module: torch.nn.Module) -> list[torch.nn.Module]:
-    """The functions that it calls and that `use_kernels` may replace. Each is kept as a module."""
+    """Returns the layer's functions that `use_kernels` may replace. Each is kept as a module."""
     return list(vars(module).get(HUB_FUNCTIONS, {}).values())
 
 
 def has_hub_function(module: torch.nn.Module) -> bool:
-    """Whether one of those has been replaced."""
+    """Returns whether `use_kernels` has replaced one of the layer's functions."""
     return HUB_FUNCTIONS in module.__dict__ and any("forward" in each.__dict__ for each in hub_functions(module))
 
 
 def forward_slot(module: torch.nn.Module) -> str:
-    """The attribute that a call ends in. A device map wraps `forward`, and keeps the original under another name."""
+    """Names the attribute that holds the real forward. A device map wraps `forward`, and moves the original."""
     return "_old_forward" if "_hf_hook" in vars(module) else "forward"
 
 
@@ -55,7 +55,7 @@ def use_one_gpu(arguments: Any) -> None:
 
 
 def train_batch_size(trainer: Any) -> int:
-    """What `auto_find_batch_size` lowers."""
+    """Returns the batch size that `auto_find_batch_size` lowers."""
     return trainer._train_batch_size
 
 

@@ -16,14 +16,14 @@ SFT_TRAINER_METHODS = ("_prepare_dataset", "_reject_skip_prepare_without_labels"
 
 
 def is_head(function: Any) -> bool:
-    """Only its code can say, since it copies the name and attributes of what it replaces."""
+    """Recognises TRL's head by its code object, since it copies the name and attributes of what it replaces."""
     return getattr(getattr(function, "__code__", None), "co_qualname", None) == HEAD
 
 
 def below_head(model: Any) -> CellType | None:
-    """Where the head keeps the model's earlier forward. None if the model has no head.
+    """Returns the cell in which the head keeps the model's earlier forward, or None if the model has no head.
 
-    accelerate may have wrapped the head, and each further trainer adds one more. This is the lowest one's.
+    accelerate may have wrapped the head, and each further trainer adds one more. The cell is the innermost head's.
     """
     cell = None
     forward = vars(model).get("forward")
@@ -34,7 +34,7 @@ def below_head(model: Any) -> CellType | None:
 
 
 def record_batch(trainer: Any, mode: str, metrics: Mapping[str, float], trained_tokens: int) -> None:
-    """As `SFTTrainer.compute_loss` does. Its `log` gives each metric's mean over the batches."""
+    """Records a batch's metrics as `SFTTrainer.compute_loss` does. Its `log` gives their means over the batches."""
     for name, value in metrics.items():
         trainer._metrics[mode][name].append(value)
     trainer._total_train_tokens += trained_tokens

@@ -1,1 +1,1 @@
-"""Ties to other libraries. Each imports its library only when it is used."""
+"""Adapters for Trainer, TRL and accelerate. `import fastfeed` loads none of them."""

@@ -67,7 +67,7 @@ class Timeline:
                 self.mark(ends_in_sync=True)
                 self._syncs[users_line()] += 1
 
-        warnings.showwarning = show  # type: ignore[assignment]
+        warnings.showwarning = show
         mode = torch.cuda.get_sync_debug_mode()
         self._hooks.callback(torch.cuda.set_sync_debug_mode, mode)
         torch.cuda.set_sync_debug_mode(mode or "warn")

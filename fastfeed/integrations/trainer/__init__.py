@@ -1,4 +1,4 @@
-"""transformers' trainers, taking feeds where they take datasets."""
+"""transformers' Trainer and Seq2SeqTrainer, which here take a feed wherever they take a dataset."""
 
 from fastfeed.integrations.trainer.trainer import Seq2SeqTrainer, Trainer
 

@@ -1,4 +1,4 @@
-"""Read and edit a batch for Trainer, with no wait for the device."""
+"""Edit a feed's batches into those that Trainer would give the model. No edit synchronizes with the GPU."""
 
 import functools
 import inspect
@@ -6,18 +6,25 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
+from fastfeed.backends import toolchain
 from fastfeed.constants import IGNORE_INDEX
+from fastfeed.models import inside_peft, is_fused
+from fastfeed.models.attention import varlen
 from fastfeed.models.head import targets
+from fastfeed.models.packing import calls, probe
+from fastfeed.notices import notice
+from fastfeed.upstream.transformers import implementation_of
 
-PACKING_KEYS = ("position_ids", "use_cache")  # never dropped: documents would see each other, and nothing would tell
+PACKING_KEYS = ("position_ids", "use_cache")  # never dropped: without them, documents would silently see each other
 
 Batch = dict[str, Any]
 Edit = Callable[[Batch], Batch]
 
 
 def edited(edits: Iterable[Edit], batch: Any) -> Any:
-    """Tuples are left as they are: only a Trainer subclass can use them."""
+    """Applies the edits to a dict. A tuple is left as it is, since only a Trainer subclass can use one."""
     if isinstance(batch, dict):
         for edit in edits:
             batch = edit(batch)
@@ -25,18 +32,25 @@ def edited(edits: Iterable[Edit], batch: Any) -> Any:
 
 
 def real_tokens(batch: Batch, pad_id: int) -> torch.Tensor:
-    """The attention mask that a language-model batch goes without: padding is the unlearnt `pad_id` at a row's end."""
-    token = (batch["input_ids"] != pad_id) | (batch["labels"] != IGNORE_INDEX)
-    return token.flip(1).cumsum(1).flip(1) > 0
+    """Returns a language-model batch's attention mask. Its padding is the unlearnt run of `pad_id` at a row's end."""
+    is_token = (batch["input_ids"] != pad_id) | (batch["labels"] != IGNORE_INDEX)
+    return is_token.flip(1).cumsum(1).flip(1) > 0
 
 
-def targets_within_rows(batch: Batch) -> Batch:
-    """A loss that shifts `labels` by itself cannot see a target in the next row, so that one must not be counted."""
-    return batch | {"shift_labels": torch.nn.functional.pad(batch["labels"][:, 1:], (0, 1), value=IGNORE_INDEX)}
+# Targets
 
 
-def following_labels(warn: Callable[[str], None], batch: Batch) -> Batch:
-    """A subclass's edit of `labels` takes effect, as it does by itself in a fused model."""
+def with_targets_within_rows(batch: Batch) -> Batch:
+    """Makes `shift_labels` from `labels`, as a loss that shifts by itself would. So no target lies in the next row."""
+    return batch | {"shift_labels": F.pad(batch["labels"][:, 1:], (0, 1), value=IGNORE_INDEX)}
+
+
+def without_targets(batch: Batch) -> Batch:
+    return {name: value for name, value in batch.items() if name != "shift_labels"}
+
+
+def following_labels(batch: Batch, warn: Callable[[str], None]) -> Batch:
+    """Carries a subclass's edit of `labels` over to `shift_labels`, as a fused model does by itself."""
     labels = batch.get("labels")
     shift_labels = batch.get("shift_labels")
     if labels is None or shift_labels is None:
@@ -46,55 +60,84 @@ def following_labels(warn: Callable[[str], None], batch: Batch) -> Batch:
     return batch | {"shift_labels": targets.of(labels, shift_labels, batch.get("input_ids"), IGNORE_INDEX)}
 
 
-def for_model(model: torch.nn.Module, label_names: Collection[str], remove_unused: bool) -> list[Edit]:
-    """Name and drop columns as Trainer does, but keep those that may take effect through `**kwargs`."""
-    edits: list[Edit] = [] if "label_ids" in _parameters(model) else [_name_labels]
-    if remove_unused and (used := used_columns(model, label_names)):
-        edits.append(functools.partial(only, used))
-    return edits
+# Columns
+
+
+def forward_parameters(model: torch.nn.Module) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(type(model).forward).parameters  # accelerate wraps the instance's forward
+
+
+def _takes_any_keyword(model: torch.nn.Module) -> bool:
+    return any(each.kind is each.VAR_KEYWORD for each in forward_parameters(model).values())
 
 
 def used_columns(model: torch.nn.Module, label_names: Collection[str]) -> set[str] | None:
-    """None if any column may be used."""
-    parameters = _parameters(model)
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    if takes_any and not type(model).forward.__module__.startswith("transformers."):
-        return None
-    used = {*parameters, *label_names, "labels", *PACKING_KEYS}
-    return used | {"shift_labels"} if takes_any else used
+    """Returns the columns that the model takes, or None if it is the user's own and takes `**kwargs`."""
+    used = {*forward_parameters(model), *label_names, "labels", *PACKING_KEYS}
+    if not _takes_any_keyword(model):
+        return used
+    return used | {"shift_labels"} if type(model).forward.__module__.startswith("transformers.") else None
 
 
-def check_left_out(model: torch.nn.Module, left_out: Collection[str]) -> None:
-    """Without its images, a vision-language model trains on the text alone, and nothing fails."""
-    if lost := [name for name in _parameters(model) if name in left_out]:
-        raise ValueError(
-            f"the feed took its data for a causal language model's, so its batches lack the columns {lost}, which "
-            f"{type(model).__name__} takes; build it on as_columns(data), or give the feed your collate_fn"
-        )
-
-
-def _parameters(model: torch.nn.Module) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(type(model).forward).parameters  # accelerate wraps the instance's
-
-
-def _name_labels(batch: Batch) -> Batch:
-    return {"labels" if name == "label_ids" else name: value for name, value in batch.items()}
+def column_edits(model: torch.nn.Module, used: Collection[str] | None) -> list[Edit]:
+    """Returns the edits that rename `label_ids` and drop unused columns, as Trainer does."""
+    edits: list[Edit] = [] if "label_ids" in forward_parameters(model) else [_with_labels_renamed]
+    return [*edits, functools.partial(only, used)] if used else edits
 
 
 def only(names: Collection[str], batch: Mapping[str, Any]) -> Batch:
     return {name: value for name, value in batch.items() if name in names}
 
 
-def without_targets(batch: Batch) -> Batch:
-    return {name: value for name, value in batch.items() if name != "shift_labels"}
+def _with_labels_renamed(batch: Batch) -> Batch:
+    return {"labels" if name == "label_ids" else name: value for name, value in batch.items()}
 
 
-def in_single_precision(model: torch.nn.Module) -> list[Edit]:
-    """Collators turn a dataset's Python floats into float32, where a feed keeps them as float64."""
-    if any(parameter.dtype == torch.float64 for parameter in model.parameters()):
-        return []
-    return [_without_doubles]
-
-
-def _without_doubles(batch: Batch) -> Batch:
+def without_doubles(batch: Batch) -> Batch:
+    """Casts float64 to float32. A collator makes float32 of Python's floats, where a feed keeps float64."""
     return {name: value.float() if value.dtype == torch.float64 else value for name, value in batch.items()}
+
+
+# Packed documents
+
+
+class KeepDocumentsApart:
+    """Gives flash attention a packed batch's offsets, and refuses a model that would mix its documents.
+
+    The first batch probes the model, which by then is sharded and on its device. A fused model does all this by itself.
+    """
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._passed: tuple[int, str | None] | None = None  # the model and the attention that passed the probe
+
+    def __call__(self, batch: Batch) -> Batch:
+        model = self._trainer.accelerator.unwrap_model(self._trainer.model, keep_torch_compile=False)
+        inner = inside_peft(model)
+        if is_fused(inner):
+            return batch
+        config = getattr(inner, "config", None)
+        subject = id(inner), implementation_of(config)
+        if obstacle := calls.too_long(config, batch["position_ids"].shape[1]):
+            raise ValueError(obstacle)
+        if subject != self._passed:
+            self._probe(self._trainer.model if self._trainer.is_fsdp_enabled else model, inner)
+            self._passed = subject
+        return batch | varlen.flash_arguments(batch["position_ids"]) if varlen.is_flash(config) else batch
+
+    def _probe(self, model: Any, inner: torch.nn.Module) -> None:
+        if "position_ids" not in forward_parameters(inner) and not _takes_any_keyword(inner):
+            raise ValueError(probe.refusal(inner, "takes no position_ids, by which packed documents are told apart"))
+        try:
+            with self._trainer.accelerator.autocast():
+                fault = probe.fault_of_stock(model, self._trainer.args.device)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # the user's own model may need other arguments, or return no logits
+            notice(
+                f"fastfeed could not check that this {type(inner).__name__} keeps packed documents apart "
+                f"({toolchain.describe(error)}); see that it attends by `position_ids`, or pass pack=False"
+            )
+            return
+        if fault:
+            raise ValueError(probe.refusal(inner, fault))

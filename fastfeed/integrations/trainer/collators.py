@@ -1,43 +1,51 @@
-"""Do to a feed's batches what transformers' own collators would, with no need to run them."""
+"""Do to a feed's batches what transformers' own collators would do, without running them."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import transformers
 
 from fastfeed.constants import IGNORE_INDEX
+from fastfeed.feed import FastFeed
 from fastfeed.feed.interface import Contents
-from fastfeed.integrations.trainer import trial
 from fastfeed.integrations.trainer.batches import Batch, Edit
+from fastfeed.notices import notice
 
-PADDING = (
+PADDING_COLLATORS = (
     transformers.DataCollatorWithPadding,
     transformers.DataCollatorForSeq2Seq,
     transformers.DataCollatorForTokenClassification,
 )
-OTHERS = (transformers.DefaultDataCollator, transformers.DataCollatorForLanguageModeling)
-MASKED_SHARES = (0.8, 0.1)  # of the chosen tokens, those that `masked` replaces by the mask token and by a random one
+OTHER_COLLATORS = (transformers.DefaultDataCollator, transformers.DataCollatorForLanguageModeling)
+MASKED_SHARES = (0.8, 0.1)  # `masked` replaces these shares of its chosen tokens by the mask token and by random ones
+
+
+def check_no_second_collator(feed: FastFeed, collator: Any, processing_class: Any) -> None:
+    """Refuses another collator beside the feed's own `collate_fn`. Trainer's defaults count as none."""
+    defaults = transformers.default_data_collator, transformers.DataCollatorWithPadding(processing_class)
+    if collator not in (feed.given().collate_fn, *defaults):
+        name = getattr(collator, "__name__", type(collator).__name__)
+        raise ValueError(
+            f"data_collator={name} would not run, since the feed's batches are made by its own collate_fn; "
+            "pass the same object to both, or leave data_collator out"
+        )
 
 
 def is_known(collator: Any, contents: Contents) -> bool:
-    """Whether edits can stand in for it. Classes are matched exactly, since a subclass may do anything."""
+    """Returns whether edits can replace the collator. A subclass may do anything, so classes are matched exactly."""
     kind = type(collator)
-    if kind in PADDING:
+    if kind in PADDING_COLLATORS:
         return getattr(collator, "label_pad_token_id", IGNORE_INDEX) == IGNORE_INDEX
     if kind is transformers.DataCollatorWithFlattening:
         return contents.causal  # it keeps documents apart, as the feed does
-    return collator is transformers.default_data_collator or kind in OTHERS
+    return collator is transformers.default_data_collator or kind in OTHER_COLLATORS
 
 
-def edits_for(collator: Any, contents: Contents, first_batch: Callable[[], Batch], warn: Callable) -> list[Edit]:
-    """What stands in for `collator`, on a feed that it was not handed to."""
-    if not is_known(collator, contents):
-        trial.check_only_pads(collator, contents, first_batch(), warn)
-        return []
-    if type(collator) in PADDING:
-        return [] if contents.causal else _padding(collator, contents, warn)
+def edits_for(collator: Any, contents: Contents) -> list[Edit]:
+    """Returns the edits that replace a known collator."""
+    if type(collator) in PADDING_COLLATORS:
+        return [] if contents.causal else _padding(collator, contents)
     if type(collator) is not transformers.DataCollatorForLanguageModeling:
         return []
     tokenizer = collator.tokenizer
@@ -46,14 +54,14 @@ def edits_for(collator: Any, contents: Contents, first_batch: Callable[[], Batch
         return []
     if contents.causal:
         return [] if tokenizer.pad_token_id is None else [functools.partial(_ignore_padding, tokenizer)]
-    return [*_padding(collator, contents, warn), functools.partial(_label_with_ids, tokenizer)]
+    return [*_padding(collator, contents), functools.partial(_label_with_ids, tokenizer)]
 
 
-def _padding(collator: Any, contents: Contents, warn: Callable) -> list[Edit]:
+def _padding(collator: Any, contents: Contents) -> list[Edit]:
     edits: list[Edit] = []
     tokenizer = collator.tokenizer
     if getattr(tokenizer, "padding_side", "right") == "left":
-        warn(
+        notice(
             "a feed pads ragged rows on the right, whatever the tokenizer's padding_side='left'; set that to 'right', "
             "and if the model needs left padding, pass the collator to the feed as collate_fn"
         )
@@ -65,7 +73,7 @@ def _padding(collator: Any, contents: Contents, warn: Callable) -> list[Edit]:
 
 
 def _pad_with(pad_id: int, feeds_pad_id: int, batch: Batch) -> Batch:
-    """A classifier on a causal model finds each row's last token by this id."""
+    """Pads with the tokenizer's id, by which a classifier on a causal model finds each row's last token."""
     ids = batch.get("input_ids")
     mask = batch.get("attention_mask")
     if ids is None or mask is None or ids.shape != mask.shape:
@@ -74,14 +82,14 @@ def _pad_with(pad_id: int, feeds_pad_id: int, batch: Batch) -> Batch:
 
 
 def _add_decoder_ids(model: Any, batch: Batch) -> Batch:
-    """Under label smoothing the model is not given the labels that it would make them from."""
+    """Adds the decoder's inputs, since under label smoothing the model gets no labels to make them from."""
     if "labels" not in batch:
         return batch
     return batch | {"decoder_input_ids": model.prepare_decoder_input_ids_from_labels(labels=batch["labels"])}
 
 
 def _ignore_padding(tokenizer: Any, batch: Batch) -> Batch:
-    """Where the pad token is the end-of-text token too, the first of a run is the text's end, and is learnt."""
+    """Masks pad tokens. If they are end-of-text tokens too, the first of a run ends the text and is learnt."""
     pad_id = tokenizer.pad_token_id
     in_labels = batch["labels"] == pad_id
     in_targets = batch["shift_labels"] == pad_id
@@ -96,7 +104,7 @@ def _ignore_padding(tokenizer: Any, batch: Batch) -> Batch:
 
 
 def _label_with_ids(tokenizer: Any, batch: Batch) -> Batch:
-    """Labels that the data has are kept, as they are in language-model batches."""
+    """Uses the ids as labels. If the data has its own labels, they are kept, as in language-model batches."""
     if "labels" in batch:
         return batch
     ids = batch["input_ids"]

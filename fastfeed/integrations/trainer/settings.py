@@ -1,19 +1,24 @@
-"""Settle a feed with TrainingArguments and the model: what takes effect, what is warned of, and what is refused."""
+"""Validate TrainingArguments and the model against a feed. Each setting takes effect, or gets a warning or an error."""
 
-from collections.abc import Callable
 from typing import Any
 
+import transformers
+from accelerate import DistributedType
 from transformers import TrainingArguments
 
+from fastfeed.constants import IGNORE_INDEX
 from fastfeed.feed.interface import Contents, Sampling
+from fastfeed.integrations.trainer.batches import forward_parameters
+from fastfeed.notices import notice
+from fastfeed.optim import AdamW
+from fastfeed.upstream.transformers import use_one_gpu
 
-Warn = Callable[[str], None]
-
-FEED_SEED = 0  # the defaults, which stand for "not given"
+# A setting at its default counts as not given.
+FEED_SEED = 0
 TRAINER_SEED = TrainingArguments.seed
 TRAINER_BATCH_SIZE = TrainingArguments.per_device_train_batch_size
 
-NOT_CAUSAL = (
+NOT_CAUSAL_HEADS = (
     "ForMaskedLM",
     "ForMultipleChoice",
     "ForNextSentencePrediction",
@@ -22,24 +27,30 @@ NOT_CAUSAL = (
     "ForSequenceClassification",
     "ForTokenClassification",
 )
+BACKENDS_WITH_OPTIMIZERS = (DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM, DistributedType.XLA)
+GRADIENT_EVENTS = ("on_pre_optimizer_step", "on_optimizer_step")
 
 
-def for_training(own: Sampling, contents: Contents, args: TrainingArguments, warn: Warn) -> Sampling:
+# Order and batch size
+
+
+def training_sampling(own: Sampling, contents: Contents, args: TrainingArguments) -> Sampling:
+    """Returns the feed's `own` sampling, changed as the arguments ask."""
     strategy = args.train_sampling_strategy
     grouped = strategy == "group_by_length" and (contents.by_length or contents.packed)
     if strategy not in ("random", "sequential") and not grouped:
-        warn(
+        notice(
             f"train_sampling_strategy={strategy!r} has no effect on a feed; leave it out, and to save padding "
             f"build the feed {'with pack=True' if contents.causal else 'on by_length(data)'}"
         )
     return own._replace(
-        seed=_seed(own.seed, args, warn),
+        seed=_seed(own.seed, args),
         shuffle=own.shuffle and strategy != "sequential",
         drop_last=own.drop_last or args.dataloader_drop_last,
     )
 
 
-def _seed(own: int, args: TrainingArguments, warn: Warn) -> int:
+def _seed(own: int, args: TrainingArguments) -> int:
     name = "seed" if args.data_seed is None else "data_seed"
     given = getattr(args, name)
     if name == "seed" and given == TRAINER_SEED:
@@ -48,16 +59,16 @@ def _seed(own: int, args: TrainingArguments, warn: Warn) -> int:
         # Trainer's default gives the feed's default order, so the two trade places and all seeds still differ.
         return TRAINER_SEED if name == "seed" and given == FEED_SEED else given
     if own != given:
-        warn(f"the feed's seed={own} orders the data, and {name}={given} does not; leave out the feed's seed")
+        notice(f"the feed's seed={own} orders the data, and {name}={given} does not; leave out the feed's seed")
     return own
 
 
-def adopt_batch_size(args: TrainingArguments, name: str, size: int, warn: Warn) -> None:
-    """Trainer reads the batch size from its arguments, for its logs and to weigh losses."""
+def adopt_batch_size(args: TrainingArguments, name: str, size: int) -> None:
+    """Writes the feed's batch size into the arguments, where Trainer reads it for its logs and to weigh losses."""
     adopted = vars(args).setdefault("_sizes_of_feeds", {})  # on the arguments, since trainers may share them
     given = getattr(args, name)
     if given not in (size, TRAINER_BATCH_SIZE, adopted.get(name)):
-        warn(f"the feed's batch_size={size} replaces {name}={given}; build the feed with batch_size={given}")
+        notice(f"the feed's batch_size={size} replaces {name}={given}; build the feed with batch_size={given}")
     setattr(args, name, size)
     adopted[name] = size
 
@@ -73,8 +84,11 @@ def rows_a_rank(batch_size: int, world_size: int, args: TrainingArguments) -> in
     return batch_size // world_size
 
 
+# The model
+
+
 def check_model(model: Any, contents: Contents) -> None:
-    if contents.ignore_index != -100:
+    if contents.ignore_index != IGNORE_INDEX:
         raise ValueError(
             f"the feed has ignore_index={contents.ignore_index}, and Trainer and its models ignore only -100; "
             "leave out ignore_index"
@@ -83,11 +97,17 @@ def check_model(model: Any, contents: Contents) -> None:
         return
     heads = [kind.__name__ for kind in type(model).__mro__]
     encoder_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
-    if encoder_decoder or any(head.endswith(NOT_CAUSAL) for head in heads):
+    if encoder_decoder or any(head.endswith(NOT_CAUSAL_HEADS) for head in heads):
         raise ValueError(
             f"the feed took its data for a causal language model's, so its batches have no attention mask or token "
             f"types, and their labels are the inputs, which is wrong for a {heads[0]}; build it on as_columns(data), "
             "or for masked language modelling on masked(data, tokenizer)"
+        )
+    # Without its images, a vision-language model would train on the text alone, and nothing would fail.
+    if lost := [name for name in forward_parameters(model) if name in contents.left_out]:
+        raise ValueError(
+            f"the feed took its data for a causal language model's, so its batches lack the columns {lost}, which "
+            f"{type(model).__name__} takes; build it on as_columns(data), or give the feed your collate_fn"
         )
 
 
@@ -99,16 +119,56 @@ def check_generation(contents: Contents) -> None:
         )
 
 
-def check_layout(layout: Any, tp_size: int, feeds_ranks: int, args: TrainingArguments) -> None:
-    """Context and sequence parallelism cut rows up, and drop the mask that keeps packed documents apart."""
+# Several GPUs
+
+
+def check_parallelism(config: Any, tp_size: int, feeds_ranks: int, args: TrainingArguments) -> None:
+    """Refuses context and sequence parallelism, which cut rows up and drop the mask that keeps documents apart."""
     for name in ("cp_size", "sp_size"):
-        if (size := getattr(layout, name, 1) or 1) > 1:
+        if (size := getattr(config, name, 1) or 1) > 1:
             raise ValueError(
                 f"Trainer cannot split a feed's rows among ranks, as parallelism_config's {name}={size} asks; "
                 f"leave out {name}, or pass a dataset in place of the feed"
             )
-    if tp_size > 1 and feeds_ranks * tp_size > args.world_size:  # accelerate was not told, so nor was the feed
+    if tp_size > 1 and feeds_ranks * tp_size > args.world_size:  # the feed knows only what accelerate knows
         raise ValueError(
             f"groups of {tp_size} tensor parallel ranks need the same batch, and the feed has {feeds_ranks} shares; "
             f"build it with rank=args.process_index // {tp_size}, world_size=args.world_size // {tp_size}"
         )
+
+
+def leave_data_parallel(args: TrainingArguments, trains_on_dataset: bool) -> None:
+    """Keeps Trainer to one GPU, since DataParallel scales the loss of a batch with too few rows to reach every GPU."""
+    gpus = args.n_gpu
+    if gpus <= 1:
+        return
+    cure = f"start the script with `torchrun --nproc-per-node {gpus}`, or name one GPU in CUDA_VISIBLE_DEVICES"
+    if trains_on_dataset:
+        raise ValueError(f"a feed does not work under DataParallel, which Trainer uses on {gpus} GPUs; {cure}")
+    notice(f"a feed does not use DataParallel, so only 1 of the {gpus} GPUs works; {cure}")
+    use_one_gpu(args)
+
+
+# The optimizer
+
+
+def default_optimizer(trainer: Any) -> tuple[type, dict[str, Any]] | None:
+    """Returns fastfeed's AdamW and its options, unless the user has chosen an optimizer or the backend has its own."""
+    args = trainer.args
+    accelerator = trainer.accelerator
+    if trainer.optimizer or trainer.optimizer_cls_and_kwargs or args.optim != TrainingArguments.default_optim:
+        return None
+    is_fsdp1 = trainer.is_fsdp_enabled and not accelerator.is_fsdp2
+    if is_fsdp1 or accelerator.distributed_type in BACKENDS_WITH_OPTIMIZERS:
+        return None
+    return AdamW, {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+
+
+def has_gradient_callback(trainer: Any) -> bool:
+    """Returns whether a callback may look at the gradients, which Trainer promises it unscaled and clipped."""
+    callbacks = trainer.callback_handler.callbacks
+    return any(
+        getattr(getattr(callback, event), "__func__", None) is not getattr(transformers.TrainerCallback, event)
+        for callback in callbacks
+        for event in GRADIENT_EVENTS
+    )

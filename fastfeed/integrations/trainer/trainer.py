@@ -1,4 +1,4 @@
-"""transformers' trainers, taking feeds where they take datasets."""
+"""Trainer's overrides, which build loaders from feeds and adapt the loss, the optimizer and evaluation to them."""
 
 import contextlib
 import functools
@@ -9,20 +9,19 @@ from typing import Any
 import torch
 import transformers
 
-from fastfeed.feed import Feed, StreamFeed
+from fastfeed.feed import FastFeed, Feed, StreamFeed
 from fastfeed.integrations.accelerate import Loader
-from fastfeed.integrations.trainer import batches, collators, handover, optimizer, packing, resume, settings, streams
-from fastfeed.integrations.trainer.eval_loss import MeanOverTargets
+from fastfeed.integrations.trainer import batches, checkpoints, collators, custom_collators, settings
+from fastfeed.integrations.trainer.evaluation import MeanOverTargets
 from fastfeed.models import inside_peft, is_fused
 from fastfeed.models.head import counts
-from fastfeed.notices import notice
+from fastfeed.models.packing import calls, probe
+from fastfeed.notices import collected, notice
 from fastfeed.optim.adamw import SKIPPED
-from fastfeed.upstream.transformers import set_train_batch_size, train_batch_size, use_one_gpu
+from fastfeed.upstream.transformers import set_train_batch_size, train_batch_size
 
-__all__ = ["Seq2SeqTrainer", "Trainer"]
-
-# A subclass that has one of these of its own may use any column.
-READ_BATCHES = (
+# A subclass that overrides one of these methods may use any column.
+BATCH_READERS = (
     "compute_loss",
     "training_step",
     "prediction_step",
@@ -30,153 +29,164 @@ READ_BATCHES = (
     "_prepare_inputs",
     "_set_signature_columns_if_needed",
 )
-NO_LOGITS = re.compile("NoneType|'logits'|tuple index|tensor of dimension 0")  # however a subclass asks for them
+NO_LOGITS = re.compile("NoneType|'logits'|tuple index|tensor of dimension 0")  # errors from reading absent logits
+
+
+class StreamLoader(Loader):
+    def set_epoch(self, epoch: int) -> None:
+        """Does nothing. Trainer resumes a loader with no length in its first epoch, so the stream counts its own."""
 
 
 class Trainer(transformers.Trainer):
     """`train_dataset`, `eval_dataset` and `predict` take a feed, whose batch size replaces the arguments'.
 
     Evaluation is not shuffled, whatever the feed's `shuffle`, and its loss is the mean over targets. Anything that is
-    not a feed goes to the stock Trainer. docs/trainer.md says what becomes of each setting.
+    not a feed is left to transformers' Trainer. The manual says what becomes of each setting.
     """
 
-    _saved_order: resume.Record | None = None  # that of the checkpoint which `train` was given
-    _warnings: frozenset[str] = frozenset()
     gather_function: Any
+    _saved_record: checkpoints.Record | None = None  # from the checkpoint that `train` was given
+    _warnings: frozenset[str] = frozenset()  # those that have been given
+    _handed_over: tuple[tuple[Feed, Any, Feed], ...] = ()  # a given feed, a collator, and the feed made of the two
     _evaluating: Any = None  # the loader of the evaluation in progress
-    _mean: MeanOverTargets | None = None
-    _adamw: Any = None  # the optimizer, if it is fastfeed's in place of the default
+    _mean: MeanOverTargets | None = None  # set during the evaluation of a feed
+    _adamw: Any = None  # the optimizer, if fastfeed's has replaced the default
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        held_out = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
-        for feed in held_out:
-            if isinstance(feed, Feed):
-                self._edits_for(self._collated(feed), is_training=False)  # to refuse now, and not after an epoch
+        with self._warning_once():
+            for data in eval_sets(self.eval_dataset):
+                if isinstance(data, Feed):
+                    self._edits_for(self._collated(data), is_training=False)  # to refuse now, and not after an epoch
         if isinstance(self.train_dataset, Feed):
-            set_train_batch_size(self, self.train_dataset.batch_size)  # where auto_find_batch_size starts
-            self._saved_order = resume.saved_record(resume_from_checkpoint, self.train_dataset, self.args)
-        with (
-            self._watching_subclass_calls(),
-            streams.resuming(self.train_dataset, self._saved_order, self.args),
-        ):
+            set_train_batch_size(self, self.train_dataset.batch_size)  # auto_find_batch_size starts from this
+            self._saved_record = checkpoints.saved_record(resume_from_checkpoint, self.train_dataset, self.args)
+        # Resuming a stream sets `ignore_data_skip` for a while, and the run may fail meanwhile.
+        with self._checking_subclass_calls(), replaced(self.args, "ignore_data_skip", self.args.ignore_data_skip):
             return super().train(resume_from_checkpoint, *args, **kwargs)
 
     # Loaders
 
     def _get_dataloader(self, dataset: Any, *args: Any, is_training: bool = False, **kwargs: Any) -> Any:
         if is_training:
-            self.remove_callback(resume.FollowTraining)
+            self.remove_callback(checkpoints.RecordKeeper)
         if not isinstance(dataset, Feed):
             return super()._get_dataloader(dataset, *args, is_training=is_training, **kwargs)
-        dataset = self._collated(dataset)
-        edit = functools.partial(batches.edited, self._edits_for(dataset, is_training))
-        feed = self._for_training(dataset) if is_training else self._for_evaluation(dataset)
-        kind = streams.StreamLoader if isinstance(feed, StreamFeed) else Loader
+        with self._warning_once():
+            feed = self._collated(dataset)
+            edit = functools.partial(batches.edited, self._edits_for(feed, is_training))
+            feed = self._for_training(feed) if is_training else self._for_evaluation(feed)
+        kind = StreamLoader if isinstance(feed, StreamFeed) else Loader
         return kind(feed, evaluation=not is_training, edit=edit)
 
     def _collated(self, feed: Feed) -> Feed:
-        """The feed, with batches that `data_collator` has made if it takes that to honour it."""
-        if isinstance(feed, StreamFeed):
+        """Returns the feed, or a copy whose batches `data_collator` has made if edits cannot replace that."""
+        collator = self.data_collator
+        if not isinstance(feed, FastFeed):
             return feed
         if feed.contents().collated:
-            handover.check_one_collator(feed, self.data_collator, self.processing_class)
+            collators.check_no_second_collator(feed, collator, self.processing_class)
             return feed
-        keeps_all = self._overrides(*READ_BATCHES) or not self.args.remove_unused_columns
-        used = None if keeps_all else batches.used_columns(self._bare_model, self.label_names)
-        return self._handover.feed_for(feed, self.data_collator, used, self._warn)
+        if feed.given().dataset is None or collators.is_known(collator, feed.contents()):
+            return feed
+        for given, its_collator, made in self._handed_over:  # loaders are built again for each evaluation
+            if given is feed and its_collator is collator:
+                return made
+        made = custom_collators.handed_over(feed, collator, self._used_columns())
+        self._handed_over += ((feed, collator, made),)
+        return made
 
     def _for_training(self, feed: Feed) -> Feed:
-        sampling = settings.for_training(feed.sampling(), feed.contents(), self.args, self._warn)
-        if self._saved_order:
-            sampling = resume.in_saved_order(sampling, self._saved_order, self._warn)
+        sampling = settings.training_sampling(feed.sampling(), feed.contents(), self.args)
+        saved = self._saved_record
+        if saved:
+            sampling = checkpoints.in_saved_order(sampling, saved)
         if not (self.args.auto_find_batch_size and self.is_in_train):
             set_train_batch_size(self, feed.batch_size)
-        settings.adopt_batch_size(self.args, "per_device_train_batch_size", feed.batch_size, self._warn)
+        settings.adopt_batch_size(self.args, "per_device_train_batch_size", feed.batch_size)
         rows = settings.rows_a_rank(train_batch_size(self), feed.next_pass().world_size, self.args)
         feed = feed.with_sampling(sampling._replace(batch_size=rows))
-        if isinstance(feed, StreamFeed):
-            self.add_callback(streams.start(feed, self._saved_order if self.is_in_train else None, self.args))
-            return feed
-        if self._saved_order:
-            resume.check_step_size(feed, self.args, self._saved_order, self._warn)
-            if "mixture" in self._saved_order:
-                feed = feed.with_past_weights(self._saved_order["mixture"])
-        self.add_callback(resume.FollowTraining(feed))
+        if isinstance(feed, StreamFeed) and not self.is_in_train:  # only `train` may change `ignore_data_skip`
+            saved = None
+        feed, callback = checkpoints.start(feed, saved, self.args)
+        self.add_callback(callback)
         return feed
 
     def _for_evaluation(self, feed: Feed) -> Feed:
         own = feed.sampling()
-        settings.adopt_batch_size(self.args, "per_device_eval_batch_size", feed.batch_size, self._warn)
+        settings.adopt_batch_size(self.args, "per_device_eval_batch_size", feed.batch_size)
         rows = settings.rows_a_rank(feed.batch_size, feed.next_pass().world_size, self.args)
         drop_last = own.drop_last or self.args.dataloader_drop_last
         return feed.with_sampling(own._replace(batch_size=rows, drop_last=drop_last)).for_evaluation()
 
-    def _edits_for(self, feed: Feed, is_training: bool) -> list[batches.Edit]:
-        """Refuses what a feed cannot do, and returns what turns its batches into those that Trainer would make."""
-        contents = feed.contents()
-        layout = getattr(self.accelerator, "parallelism_config", None)
-        settings.check_model(self._bare_model, contents)
-        batches.check_left_out(self._bare_model, contents.left_out)
-        settings.check_layout(layout, self.get_tp_size(), feed.next_pass().world_size, self.args)
+    def _check_settings(self, feed: Feed, is_training: bool) -> None:
+        settings.check_model(self._bare_model, feed.contents())
+        parallelism = getattr(self.accelerator, "parallelism_config", None)
+        settings.check_parallelism(parallelism, self.get_tp_size(), feed.next_pass().world_size, self.args)
+        if getattr(self.args, "predict_with_generate", False) and not self._generates:
+            notice(
+                "Trainer ignores predict_with_generate=True; import Seq2SeqTrainer from fastfeed.integrations.trainer"
+            )
         if self._generates and not is_training:
-            settings.check_generation(contents)
-        self._leave_data_parallel()
+            settings.check_generation(feed.contents())
+        settings.leave_data_parallel(self.args, trains_on_dataset=not isinstance(self.train_dataset, Feed | None))
         if is_fused(self._bare_model) and self.args.gradient_accumulation_steps == self.args.world_size == 1:
             counts.hush(self._bare_model)
         sampler = "_get_train_sampler" if is_training else "_get_eval_sampler"
         if self._overrides(sampler):
-            self._warn(f"a feed orders its own rows, so {sampler} is not called; remove it, or pass a dataset")
+            notice(f"a feed orders its own rows, so {sampler} is not called; remove it, or pass a dataset")
 
+    def _edits_for(self, feed: Feed, is_training: bool) -> list[batches.Edit]:
+        """Refuses what a feed cannot do, and returns the edits that make its batches those of Trainer's own loader."""
+        self._check_settings(feed, is_training)
+        contents = feed.contents()
         if contents.collated:
             return []
-        selection = self._column_selection()
+        selection = []
+        if not self._overrides(*BATCH_READERS):
+            self._set_signature_columns_if_needed()  # Trainer's error for an empty batch names these
+            selection = batches.column_edits(self._bare_model, self._used_columns())
+        collation = []
+        if collators.is_known(self.data_collator, contents):
+            collation = collators.edits_for(self.data_collator, contents)
+        else:
+            first_batch = batches.edited(selection, feed.first_batch())
+            custom_collators.check_only_pads(self.data_collator, contents, first_batch)
 
-        def first_batch() -> batches.Batch:
-            return batches.edited(selection, feed.first_batch())
-
-        collation = collators.edits_for(self.data_collator, contents, first_batch, self._warn)
         if not contents.causal:
-            return selection + collation + batches.in_single_precision(self._bare_model)
+            takes_doubles = any(weight.dtype == torch.float64 for weight in self._bare_model.parameters())
+            return selection + collation + ([] if takes_doubles else [batches.without_doubles])
         if self.compute_loss_func is not None:
-            collation.append(batches.targets_within_rows)
-        edits = collation + selection  # they read `shift_labels`, which the model may not take
-        if getattr(getattr(self.model, "active_peft_config", None), "is_prompt_learning", False):
-            edits.append(batches.without_targets)  # PEFT lengthens `labels` alone
+            collation.append(batches.with_targets_within_rows)
+        edits = collation + selection  # the collation reads `shift_labels`, which the selection may drop
+        if self._learns_prompts:
+            edits.append(batches.without_targets)  # PEFT lengthens only `labels`
         if contents.packed:
-            packing.check_adapters(self.accelerator.unwrap_model(self.model, keep_torch_compile=False))
-            edits.append(self._keep_apart)
+            if fault := probe.adapter_fault(self.accelerator.unwrap_model(self.model, keep_torch_compile=False)):
+                raise ValueError(probe.refusal(self._bare_model, fault))
+            edits.append(self._keep_documents_apart)
         return edits
 
-    def _column_selection(self) -> list[batches.Edit]:
-        if self._overrides(*READ_BATCHES):
-            return []
-        self._set_signature_columns_if_needed()  # Trainer names them if none is left
-        return batches.for_model(self._bare_model, self.label_names, self.args.remove_unused_columns)
-
-    def _leave_data_parallel(self) -> None:
-        """DataParallel scales the loss whenever a batch has too few rows to reach every card."""
-        cards = self.args.n_gpu
-        if cards <= 1:
-            return
-        cure = f"start the script with `torchrun --nproc-per-node {cards}`, or name one card in CUDA_VISIBLE_DEVICES"
-        if self.train_dataset is not None and not isinstance(self.train_dataset, Feed):
-            raise ValueError(f"a feed does not work under DataParallel, which Trainer uses on {cards} cards; {cure}")
-        self._warn(f"a feed does not use DataParallel, so only 1 of the {cards} cards works; {cure}")
-        use_one_gpu(self.args)
+    def _used_columns(self) -> set[str] | None:
+        """Returns the columns to keep, or None to keep them all."""
+        if self._overrides(*BATCH_READERS) or not self.args.remove_unused_columns:
+            return None
+        return batches.used_columns(self._bare_model, self.label_names)
 
     # The loss
 
     @contextlib.contextmanager
-    def _watching_subclass_calls(self) -> Iterator[None]:
-        """A subclass calls the model as it likes. A fused model sees to that by itself."""
+    def _checking_subclass_calls(self) -> Iterator[None]:
+        """A subclass may edit `labels`, or drop what keeps documents apart. A fused model checks for both by itself."""
 
         @torch.compiler.disable
         def before_forward(model: Any, args: tuple[Any, ...], kwargs: batches.Batch) -> Any:
-            packing.check_call(model, args, kwargs)
-            return args, batches.following_labels(self._warn, kwargs)
+            inner = inside_peft(model)
+            if isinstance(inner, transformers.PreTrainedModel) and len(args) <= 1:
+                calls.check_stock(inner, args, kwargs)
+            return args, batches.following_labels(kwargs, self._warn)
 
         with contextlib.ExitStack() as hooks:
-            if self._feed_in_use is not None and self._overrides(*READ_BATCHES) and not is_fused(self._bare_model):
+            if self._feed_in_use is not None and self._overrides(*BATCH_READERS) and not is_fused(self._bare_model):
                 hooks.enter_context(self.model.register_forward_pre_hook(before_forward, with_kwargs=True))
             yield
 
@@ -187,39 +197,37 @@ class Trainer(transformers.Trainer):
         if self._mean is not None:
             items = self._mean.targets(batch_samples[0])
         elif self.args.average_tokens_across_devices or self.get_tp_size() == 1:
-            items = items.long()  # it is a whole number, and as a float FSDP2 would cast it to 16 bits
+            items = items.long()  # FSDP2 would cast a float to 16 bits
         return counts.divisor(items).to(device)
 
     def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         smoother = self.label_smoother
         if self._feed_in_use is None or smoother is None or self.compute_loss_func or "shift_labels" not in inputs:
             return super().compute_loss(model, inputs, *args, **kwargs)
-        inputs = dict(batches.following_labels(self._warn, inputs))
+        inputs = dict(batches.following_labels(inputs, self._warn))
         targets = inputs.pop("shift_labels")
 
         def smooth(outputs: Any, labels: torch.Tensor, shift_labels: bool = False, **options: Any) -> torch.Tensor:
             return smoother(outputs, targets, **options)  # shifting `labels` would lose the target in the next row
 
-        with _replaced(self, "label_smoother", smooth):
+        with replaced(self, "label_smoother", smooth):
             return super().compute_loss(model, inputs, *args, **kwargs)
 
     def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         try:
             return super().training_step(model, inputs, *args, **kwargs)
         except (TypeError, AttributeError, KeyError, IndexError) as error:
-            if type(error).__module__ != "builtins":
-                raise
             if error.args == ("attention_mask",) and self._feed_in_use and self._feed_in_use.contents().causal:
-                raise KeyError(
-                    "attention_mask: language-model batches are padded on the right, and carry none; "
-                    "to keep every column as it is, build the feed on as_columns(data)"
-                ) from error
-            if not (NO_LOGITS.search(str(error)) and is_fused(self._bare_model)):
-                raise
-            raise type(error)(
-                f"{error}; was this for the logits? A fused model returns none when it is given labels; "
-                "call it with skip_logits=False and read `outputs.logits`, or leave out fuse()"
-            ) from error
+                error.add_note(
+                    "Language-model batches are padded on the right, and have no attention_mask. "
+                    "To keep every column as it is, build the feed on as_columns(data)."
+                )
+            elif NO_LOGITS.search(str(error)) and is_fused(self._bare_model):
+                error.add_note(
+                    "A fused model returns no logits when it is given labels. "
+                    "If you need them, call it with skip_logits=False and read `outputs.logits`, or leave out fuse()."
+                )
+            raise
 
     def _track_num_input_tokens(self, inputs: Any) -> None:
         feed = self._feed_in_use
@@ -234,19 +242,19 @@ class Trainer(transformers.Trainer):
     # The optimizer
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
-        chosen = None if self._overrides("get_optimizer_cls_and_kwargs") else optimizer.in_place_of_default(self)
+        chosen = None if self._overrides("get_optimizer_cls_and_kwargs") else settings.default_optimizer(self)
         if chosen is None:
             return super().create_optimizer(*args, **kwargs)
-        with _replaced(self, "optimizer_cls_and_kwargs", chosen):
+        with replaced(self, "optimizer_cls_and_kwargs", chosen):
             self._adamw = super().create_optimizer(*args, **kwargs)
         return self._adamw
 
     def _clips_in_step(self) -> bool:
-        """It also tells the optimizer."""
+        """Returns whether fastfeed's AdamW clips inside its step, and sets its `max_grad_norm` to match."""
         in_use = getattr(self.optimizer, "optimizer", self.optimizer)  # inside accelerate's wrapper
         if in_use is not self._adamw or self._adamw is None:
             return False
-        in_step = not (self._overrides("_clip_grad_norm", "_get_grad_norm") or optimizer.has_gradient_callback(self))
+        in_step = not (self._overrides("_clip_grad_norm", "_get_grad_norm") or settings.has_gradient_callback(self))
         self._adamw.max_grad_norm = self.args.max_grad_norm if in_step and self.args.max_grad_norm > 0 else None
         return in_step
 
@@ -267,12 +275,12 @@ class Trainer(transformers.Trainer):
     # Evaluation
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-        with _replaced(self, "_evaluating", dataloader), self._watching_subclass_calls():
+        with replaced(self, "_evaluating", dataloader), self._checking_subclass_calls():
             if not isinstance(dataloader, Loader):
                 return super().evaluation_loop(dataloader, *args, **kwargs)
             if self.args.world_size > 1 and self.gather_function == self.accelerator.gather:
-                self.gather_function = self.accelerator.gather_for_metrics  # Seq2SeqTrainer's keeps the repeated rows
-            with _replaced(self.args, "per_device_eval_batch_size", dataloader.batch_size):
+                self.gather_function = self.accelerator.gather_for_metrics  # Seq2SeqTrainer's would keep the repeats
+            with replaced(self.args, "per_device_eval_batch_size", dataloader.batch_size):
                 if self._generates:
                     return super().evaluation_loop(dataloader, *args, **kwargs)
                 return self._loop_over_targets(dataloader, *args, **kwargs)
@@ -287,9 +295,9 @@ class Trainer(transformers.Trainer):
     ) -> Any:
         mean = MeanOverTargets(self.prediction_step, self._bare_model, dataloader.feed.next_pass())
         with (
-            _replaced(self, "_mean", mean),
-            _replaced(self, "prediction_step", mean),  # around a subclass's own, which need not call the stock one
-            _replaced(self.args, "average_tokens_across_devices", False),  # each rank gives the mean of its own batch
+            replaced(self, "_mean", mean),
+            replaced(self, "prediction_step", mean),  # a subclass's own need not call ours, so it is wrapped
+            replaced(self.args, "average_tokens_across_devices", False),  # each rank gives the mean of its own batch
         ):
             output = super().evaluation_loop(
                 dataloader,
@@ -302,53 +310,68 @@ class Trainer(transformers.Trainer):
             output.metrics[f"{metric_key_prefix}_loss"] = mean.mean(self.accelerator.gather)
         return output
 
+    # Shared by the parts above
+
     @property
     def _bare_model(self) -> torch.nn.Module:
+        """The model inside the wrappers of DDP, torch.compile and PEFT."""
         return inside_peft(self.accelerator.unwrap_model(self.model, keep_torch_compile=False))
 
     @functools.cached_property
-    def _keep_apart(self) -> packing.KeepApart:
-        return packing.KeepApart(self)
+    def _keep_documents_apart(self) -> batches.KeepDocumentsApart:
+        return batches.KeepDocumentsApart(self)
 
-    @functools.cached_property
-    def _handover(self) -> handover.Handover:
-        return handover.Handover()
+    @property
+    def _learns_prompts(self) -> bool:
+        return getattr(getattr(self.model, "active_peft_config", None), "is_prompt_learning", False)
 
     @property
     def _feed_in_use(self) -> Feed | None:
-        """The feed that the present batch came from, if one did."""
+        """The feed that the current batch came from, or None if it came from a dataset."""
         if self._evaluating is not None:
             return self._evaluating.feed if isinstance(self._evaluating, Loader) else None
         return self.train_dataset if isinstance(self.train_dataset, Feed) else None
 
     @property
     def _generates(self) -> bool:
-        asked = getattr(self.args, "predict_with_generate", False)
-        if asked and not isinstance(self, transformers.Seq2SeqTrainer) and not self._overrides("prediction_step"):
-            self._warn(
-                "Trainer ignores predict_with_generate=True; import Seq2SeqTrainer from fastfeed.integrations.trainer"
-            )
-            return False
-        return asked
+        can_generate = isinstance(self, transformers.Seq2SeqTrainer) or self._overrides("prediction_step")
+        return can_generate and getattr(self.args, "predict_with_generate", False)
 
     def _overrides(self, *methods: str) -> bool:
-        """Whether the user's subclass has one of these of its own."""
+        """Returns whether a subclass overrides one of these methods."""
         ours = Seq2SeqTrainer.__mro__
         return any(name in vars(kind) for kind in type(self).__mro__ if kind not in ours for name in methods)
 
     def _warn(self, message: str) -> None:
-        """Once for each trainer, though loaders are built again for each evaluation."""
+        """Gives each warning once for each trainer, though loaders are built again for each evaluation."""
         if message not in self._warnings:
             self._warnings |= {message}
             notice(message)
 
+    @contextlib.contextmanager
+    def _warning_once(self) -> Iterator[None]:
+        """Passes the block's notices through `_warn`, even if it raises. The block calls `notice`, not `_warn`."""
+        messages: list[str] = []
+        try:
+            with collected() as messages:
+                yield
+        finally:
+            for message in messages:
+                self._warn(message)
+
 
 class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
-    """The same for `transformers.Seq2SeqTrainer`. With `predict_with_generate`, the loss is averaged as it does."""
+    """Takes feeds as `Trainer` does. With `predict_with_generate`, `eval_loss` stays a mean of batch means."""
+
+
+def eval_sets(data: Any) -> list[Any]:
+    """Lists the sets in an `eval_dataset`, which may be one set, a dict of them, or None."""
+    return list(data.values()) if isinstance(data, dict) else [] if data is None else [data]
 
 
 @contextlib.contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Sets an attribute on the instance for the length of the block."""
     own = vars(owner)
     before = {name: own[name]} if name in own else {}
     own[name] = value

@@ -1,4 +1,4 @@
-"""TRL's SFTTrainer, taking feeds where it takes datasets. TRL's other trainers need only `fuse(model)`."""
+"""TRL's SFTTrainer, which here takes a feed as a dataset. TRL's other trainers need only `fuse(model)`."""
 
 from fastfeed.integrations.trl.trainer import SFTTrainer
 

@@ -1,4 +1,4 @@
-"""The validation loss as the mean over targets. Trainer's is a mean of batch means, which moves with the batch size."""
+"""Compute `eval_loss` as the mean over targets. Trainer's mean of batch means changes with the batch size."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,16 +12,19 @@ from fastfeed.integrations.trainer.batches import Batch
 
 
 class MeanOverTargets:
-    """Stands in for `prediction_step` during one pass, and weighs each batch's mean loss by its targets."""
+    """Wraps `prediction_step` for one evaluation, and weighs each batch's mean loss by its number of targets.
 
-    def __init__(self, prediction_step: Callable[..., Any], model: Any, layout: NextPass) -> None:
+    On several ranks, the last step is filled with repeated rows. That step is run again without them, for its loss.
+    """
+
+    def __init__(self, prediction_step: Callable[..., Any], model: Any, coming: NextPass) -> None:
         self._prediction_step = prediction_step
-        self._by_rows = type(model).__name__.endswith("ForCTC")  # its loss is one of whole transcripts
-        self._shifts = _shifts_labels(model)
-        self._layout = layout
+        self._by_rows = type(model).__name__.endswith("ForCTC")  # its loss is a mean over transcripts
+        self._is_causal = isinstance(model, GenerationMixin) and not model.config.is_encoder_decoder
+        self._coming = coming
         self._steps = 0
         self.is_repeating = False  # whether the step in progress holds repeats, and will be run again without them
-        self.has_own_rows = True  # whether any row of it is this rank's to count
+        self.has_own_rows = True  # False if all of this rank's rows in that step are repeats
         self.totals: list[torch.Tensor] = []  # for each batch, the sum of its losses and their number
 
     def __call__(self, model: Any, inputs: Any, prediction_loss_only: bool, **options: Any) -> Any:
@@ -39,7 +42,8 @@ class MeanOverTargets:
             self.is_repeating = False
             self.has_own_rows = own_rows != 0
             # Every rank runs this step, even with no row of its own, since a sharded model's ranks wait for each other.
-            batch = {name: _first(value, max(own_rows, 1)) for name, value in batch.items()}
+            rows = max(own_rows, 1)
+            batch = {name: value[:rows] if torch.is_tensor(value) else value for name, value in batch.items()}
             loss = self._prediction_step(model, dict(batch), True, **options)[0]
         count = self.targets(batch).to(loss.device) * self.has_own_rows
         self.totals.append(torch.stack([(loss.float() * count).where(count > 0, 0), count.float()]))
@@ -49,33 +53,24 @@ class MeanOverTargets:
         labels = batch.get("shift_labels", batch.get("labels"))
         if not isinstance(labels, torch.Tensor) or labels.is_floating_point() or self._by_rows:
             return torch.tensor(_rows(batch))
-        if self._shifts and "shift_labels" not in batch and labels.ndim == 2:
-            labels = labels[:, 1:]
+        if self._is_causal and "shift_labels" not in batch and labels.ndim == 2:
+            labels = labels[:, 1:]  # a row's first label is no target
         return (labels != IGNORE_INDEX).sum()
 
     def _rows_before_repeats(self, batch: Batch) -> int | None:
-        """How many of this rank's rows are not there only to fill the last step. None if no rank has such rows."""
-        layout = self._layout
-        rest = layout.samples % layout.samples_a_step
-        if self._steps < layout.steps or rest == 0 or layout.world_size == 1:
+        """Returns how many of this rank's rows are not repeats, or None if no rank has repeats in this step."""
+        coming = self._coming
+        rest = coming.samples % coming.samples_a_step
+        if self._steps < coming.steps or rest == 0 or coming.world_size == 1:
             return None
         rows = _rows(batch)
-        return min(max(rest - layout.rank * rows, 0), rows)
+        return min(max(rest - coming.rank * rows, 0), rows)
 
     def mean(self, gather: Callable[[torch.Tensor], torch.Tensor]) -> float:
-        """Over all ranks. It is NaN if the data has no target at all."""
+        """Returns the mean over all ranks. It is NaN if the data has no target at all."""
         total, count = gather(torch.stack(self.totals)).cpu().double().sum(0)
         return float(total / count)
 
 
-def _shifts_labels(model: Any) -> bool:
-    """A causal language model has no target for a row's first label."""
-    return isinstance(model, GenerationMixin) and not model.config.is_encoder_decoder
-
-
 def _rows(batch: Batch) -> int:
     return next(len(value) for value in batch.values() if isinstance(value, torch.Tensor))
-
-
-def _first(value: Any, rows: int) -> Any:
-    return value[:rows] if isinstance(value, torch.Tensor) else value

@@ -1,20 +1,50 @@
-"""Try an unknown collator on one batch, where the feed has no samples to hand it: tokens, files and builders.
+"""Honour a `data_collator` that collators.py does not know, or refuse it.
 
-Released programs pass a collator that only pads beside such a feed, so it cannot simply be refused.
+A feed that has kept its dataset is handed the collator as its `collate_fn`. A feed on tokens, files or a builder has no
+samples to run it on. There the collator is tried on one batch, and accepted only if it does nothing but pad.
 """
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 
 from fastfeed.constants import IGNORE_INDEX
+from fastfeed.feed import FastFeed
 from fastfeed.feed.interface import Contents
-from fastfeed.integrations.trainer.batches import Batch, real_tokens
+from fastfeed.integrations.trainer.batches import Batch, only, real_tokens
+from fastfeed.notices import notice
+from fastfeed.source.collated.calls import CollatorFailed, RandomDataset
+from fastfeed.source.collated.size import TooLarge
+
+LABEL_COLUMNS = {"label", "label_ids"}  # Trainer keeps these for the collator, whatever the model takes
 
 
-def check_only_pads(collator: Any, contents: Contents, batch: Batch, warn: Callable) -> None:
-    """Run the collator once, on the rows of one batch, and see whether it gives that batch back."""
+def handed_over(feed: FastFeed, collator: Any, used: Collection[str] | None) -> FastFeed:
+    """Returns a feed whose batches the collator makes from the `used` columns, or `feed` itself if that fails."""
+    try:
+        made = feed.with_collator(functools.partial(_collate_used, collator, used) if used else collator)
+    except (CollatorFailed, RandomDataset, TooLarge) as error:
+        obstacle = str(error)
+    except ValueError as error:
+        raise ValueError(f"data_collator is handed to the feed as its collate_fn, and {error}") from error
+    else:
+        batch = made.first_batch()
+        if not (isinstance(batch, Mapping) and "label" in batch and "labels" not in batch):
+            return made
+        obstacle = "it gives `label`, where a model takes `labels`"
+    notice(f"data_collator could not be handed to the feed, so it is only tried on one batch: {obstacle}")
+    return feed
+
+
+def _collate_used(collator: Any, used: Collection[str], samples: list[Any]) -> Any:
+    names = {*used, *LABEL_COLUMNS}
+    return collator([only(names, sample) for sample in samples])
+
+
+def check_only_pads(collator: Any, contents: Contents, batch: Batch) -> None:
+    """Runs the collator on the rows of one batch, and refuses it unless it gives that batch back."""
     name = getattr(collator, "__name__", type(collator).__name__)
     cure = (
         "pass it to the feed, as in FastFeed(dataset, batch_size, collate_fn=collator); or leave it out, and do its "
@@ -22,19 +52,20 @@ def check_only_pads(collator: Any, contents: Contents, batch: Batch, warn: Calla
     )
     try:
         expected = _on_host(batch, contents)
-        changed = _changed(expected, _collate(collator, expected, contents))
+        changed = _changed(expected, _collated_again(collator, expected, contents))
     except Exception as error:  # it is the user's code, on rows that it was not written for
         raise ValueError(f"data_collator={name} does not run on a feed, and failed on its rows; {cure}") from error
     if changed:
         raise ValueError(f"data_collator={name} changes {changed}, but does not run on a feed; {cure}")
     rows = len(next(iter(expected.values())))
-    warn(
+    notice(
         f"data_collator={name} does not run on a feed. It only padded the first {rows} rows, and whatever else it does "
         "to later ones is lost; to run it on every row, pass it to the feed as collate_fn"
     )
 
 
 def _on_host(batch: Batch, contents: Contents) -> Batch:
+    """Returns the batch on the CPU, with the columns that a collator would have made."""
     if contents.causal:
         mask = real_tokens(batch, contents.pad_id).long()
         labels = batch["labels"]
@@ -44,8 +75,8 @@ def _on_host(batch: Batch, contents: Contents) -> Batch:
     return {name: value.cpu() for name, value in batch.items()}
 
 
-def _collate(collator: Any, batch: Batch, contents: Contents) -> Mapping[str, Any]:
-    """A language-model dataset may have had no `labels`, and then its collator cannot pad them."""
+def _collated_again(collator: Any, batch: Batch, contents: Contents) -> Mapping[str, Any]:
+    """Tries with `labels` and then without: a collator for a dataset that has none cannot pad them."""
     try:
         return _collate_columns(collator, batch, list(batch))
     except ValueError:
@@ -55,7 +86,7 @@ def _collate(collator: Any, batch: Batch, contents: Contents) -> Mapping[str, An
 
 
 def _collate_columns(collator: Any, batch: Batch, names: list[str]) -> Mapping[str, Any]:
-    """A dataset's rows hold lists or tensors, and a collator may take only one of the two."""
+    """Tries rows of lists and then rows of tensors, since a collator may take only one of the two."""
     columns = {name: _unpadded(name, batch) for name in names}
     rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
     try:
@@ -77,7 +108,7 @@ def _unpadded(name: str, batch: Batch) -> list[torch.Tensor]:
 
 
 def _follows_mask(name: str, batch: Batch) -> bool:
-    """Whether a column has a value for each input token. Labels for a decoder may be as wide by chance."""
+    """Returns whether a column has a value for each input token. A decoder's labels may be as wide by chance."""
     mask = batch.get("attention_mask")
     values = batch[name]
     if mask is None or mask.ndim != 2 or values.shape != mask.shape:
@@ -86,7 +117,7 @@ def _follows_mask(name: str, batch: Batch) -> bool:
 
 
 def _changed(batch: Batch, collated: Mapping[str, Any]) -> list[str]:
-    """The keys that differ by more than the width and the filling of their padding."""
+    """Returns the keys whose values differ in more than the width and the value of their padding."""
     names = sorted((batch.keys() ^ collated.keys()) - {"attention_mask"})
     for name in sorted(batch.keys() & collated.keys()):
         ours = batch[name].double()

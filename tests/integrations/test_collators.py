@@ -16,7 +16,7 @@ from fastfeed.integrations.trainer import Seq2SeqTrainer
 from tests.support.oracles import IGNORE, column, error, weights
 from tests.support.trainers import DOCUMENTS, RECORDS, bert, build, gpt2, notices, trained, words
 
-pytestmark = [pytest.mark.model, pytest.mark.filterwarnings("ignore")]
+pytestmark = [pytest.mark.model, pytest.mark.filterwarnings("ignore:.*batches leave out the columns")]
 
 IN_ORDER = {"train_sampling_strategy": "sequential", "per_device_train_batch_size": 4, "per_device_eval_batch_size": 4}
 
@@ -25,15 +25,15 @@ def feed(data, **options):
     return FastFeed(data, 4, device="cpu", **options)
 
 
-def warnings_of_a_run_that_matches_stock(folder, model, records, collator, settings=None):
+def warnings_of_a_run_that_matches_transformers(folder, model, records, collator, settings=None):
     runs = [build(folder, copy.deepcopy(model), records, settings=IN_ORDER | (settings or {}), data_collator=collator)]
     runs[0].train()
     with notices() as said:
         runs.append(build(folder, copy.deepcopy(model), feed(records), settings=IN_ORDER | (settings or {})))
         runs[1].data_collator = collator
         runs[1].train()
-    stock, actual = (weights(run.model) for run in runs)
-    assert error(actual, stock) < 1e-6 < error(stock, weights(model))
+    reference, actual = (weights(run.model) for run in runs)
+    assert error(actual, reference) < 1e-6 < error(reference, weights(model))
     return said
 
 
@@ -41,7 +41,7 @@ def warnings_of_a_run_that_matches_stock(folder, model, records, collator, setti
 def test_the_causal_collator_keeps_padding_out_of_the_loss(padded, tmp_path):
     records = [{"input_ids": ids + [0] * (12 - len(ids)) * padded} for ids in DOCUMENTS]
     collator = transformers.DataCollatorForLanguageModeling(words(), mlm=False)
-    assert warnings_of_a_run_that_matches_stock(tmp_path, gpt2(), records, collator) == []
+    assert warnings_of_a_run_that_matches_transformers(tmp_path, gpt2(), records, collator) == []
 
 
 def test_the_causal_collator_leaves_the_end_of_a_text_that_is_padded_with_it(tmp_path):
@@ -64,9 +64,9 @@ def test_a_wrapper_of_the_causal_collator_only_pads(pack, tmp_path):
 @pytest.mark.slow
 def test_the_causal_collator_gives_columns_their_labels(tmp_path):
     options = {"settings": IN_ORDER, "data_collator": transformers.DataCollatorForLanguageModeling(words(), mlm=False)}
-    stock = trained(tmp_path, gpt2(), [{"input_ids": ids} for ids in DOCUMENTS], **options)
+    reference = trained(tmp_path, gpt2(), [{"input_ids": ids} for ids in DOCUMENTS], **options)
     actual = trained(tmp_path, gpt2(), feed(by_length(DOCUMENTS)), **options)
-    assert error(weights(actual.model), weights(stock.model)) < 1e-6
+    assert error(weights(actual.model), weights(reference.model)) < 1e-6
 
 
 def test_python_floats_reach_the_model_as_a_collator_makes_them(tmp_path):
@@ -77,14 +77,14 @@ def test_python_floats_reach_the_model_as_a_collator_makes_them(tmp_path):
 
 def test_the_flattening_collator_is_harmless(tmp_path):
     collator = transformers.DataCollatorWithFlattening()
-    assert warnings_of_a_run_that_matches_stock(tmp_path, gpt2(), RECORDS, collator) == []
+    assert warnings_of_a_run_that_matches_transformers(tmp_path, gpt2(), RECORDS, collator) == []
 
 
 def test_a_classifier_that_looks_for_the_pad_token_gets_the_collators(tmp_path):
     model = transformers.GPT2ForSequenceClassification(gpt2(pad_token_id=100).config)
     records = [{"input_ids": ids, "label": ids[0] % 2} for ids in DOCUMENTS]
     collator = transformers.DataCollatorWithPadding(words(pad_id=100))
-    assert warnings_of_a_run_that_matches_stock(tmp_path, model, records, collator) == []
+    assert warnings_of_a_run_that_matches_transformers(tmp_path, model, records, collator) == []
 
 
 def test_padding_on_the_left_is_warned_of(tmp_path):
@@ -102,7 +102,9 @@ def test_label_smoothing_gets_decoder_ids_from_the_seq2seq_collator(tmp_path):
     model = transformers.T5ForConditionalGeneration(config)
     records = [{"input_ids": ids, "labels": other} for ids, other in zip(DOCUMENTS, DOCUMENTS[::-1], strict=True)]
     collator = transformers.DataCollatorForSeq2Seq(words(), model)
-    assert not warnings_of_a_run_that_matches_stock(tmp_path, model, records, collator, {"label_smoothing_factor": 0.1})
+    assert not warnings_of_a_run_that_matches_transformers(
+        tmp_path, model, records, collator, {"label_smoothing_factor": 0.1}
+    )
 
 
 @pytest.mark.slow
@@ -125,7 +127,7 @@ def pad(rows):
 
 
 def test_a_collator_of_ones_own_that_only_pads_gets_one_warning(tmp_path):
-    said = warnings_of_a_run_that_matches_stock(tmp_path, gpt2(), RECORDS, pad)
+    said = warnings_of_a_run_that_matches_transformers(tmp_path, gpt2(), RECORDS, pad)
     assert len(said) == 1 and "only padded the first 4 rows" in said[0]
 
 
@@ -159,7 +161,7 @@ def reversing(rows):
 @pytest.mark.parametrize("kind", ["list", "datasets"])
 def test_a_collator_of_ones_own_is_handed_to_a_feed_of_records(kind, tmp_path):
     records = LABELLED if kind == "list" else pytest.importorskip("datasets").Dataset.from_list(LABELLED)
-    said = warnings_of_a_run_that_matches_stock(tmp_path, classifier(), records, reversing)
+    said = warnings_of_a_run_that_matches_transformers(tmp_path, classifier(), records, reversing)
     assert [text for text in said if "collat" in text] == []
 
 
@@ -266,7 +268,7 @@ class SpeechCollator:
         return batch
 
 
-def assert_whisper_matches_stock(folder, model, records, collator, tried=None):
+def assert_whisper_matches_transformers(folder, model, records, collator, tried=None):
     def metrics(predicted):
         return {"generated": predicted.predictions.tolist(), "labels": predicted.label_ids.tolist()}
 
@@ -275,7 +277,7 @@ def assert_whisper_matches_stock(folder, model, records, collator, tried=None):
         trainer = build(folder, copy.deepcopy(model), data, data, kind, settings, compute_metrics=metrics, **options)
         return trainer.train().training_loss, trainer.evaluate()
 
-    stock_loss, stock = scores(transformers.Seq2SeqTrainer, records, data_collator=collator)
+    reference_loss, reference = scores(transformers.Seq2SeqTrainer, records, data_collator=collator)
     ways = {
         "handed over": lambda: (feed(records), collator),
         "given to both": lambda: (feed(records, collate_fn=collator), collator),
@@ -285,12 +287,15 @@ def assert_whisper_matches_stock(folder, model, records, collator, tried=None):
     for way in list(ways.values())[:tried]:
         data, data_collator = way()
         loss, actual = scores(Seq2SeqTrainer, data, data_collator=data_collator)
-        assert (loss, actual["eval_loss"]) == pytest.approx((stock_loss, stock["eval_loss"]), rel=1e-5)
-        assert (actual["eval_generated"], actual["eval_labels"]) == (stock["eval_generated"], stock["eval_labels"])
+        assert (loss, actual["eval_loss"]) == pytest.approx((reference_loss, reference["eval_loss"]), rel=1e-5)
+        assert (actual["eval_generated"], actual["eval_labels"]) == (
+            reference["eval_generated"],
+            reference["eval_labels"],
+        )
 
 
 @pytest.mark.slow
-def test_whisper_gives_the_stock_losses_and_metrics(tmp_path):
+def test_whisper_gives_the_reference_losses_and_metrics(tmp_path):
     sizes = {"d_model": 12, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
     heads = {"encoder_attention_heads": 2, "decoder_attention_heads": 2, "num_mel_bins": 4, "max_source_positions": 5}
     ids = {"vocab_size": 101, "pad_token_id": 0, "bos_token_id": 0, "decoder_start_token_id": 100, "eos_token_id": 0}
@@ -298,12 +303,14 @@ def test_whisper_gives_the_stock_losses_and_metrics(tmp_path):
     records = [{"input_features": torch.randn(4, 10), "labels": [100, *ids], "seconds": 1.5} for ids in DOCUMENTS[:7]]
     extractor = transformers.WhisperFeatureExtractor(feature_size=4)
     collator = SpeechCollator(types.SimpleNamespace(feature_extractor=extractor, tokenizer=words()), 100)
-    assert_whisper_matches_stock(tmp_path, transformers.WhisperForConditionalGeneration(config), records, collator)
+    assert_whisper_matches_transformers(
+        tmp_path, transformers.WhisperForConditionalGeneration(config), records, collator
+    )
 
 
 @pytest.mark.slow
 @pytest.mark.pretrained
-def test_whisper_tiny_gives_the_stock_losses_and_metrics(tmp_path):
+def test_whisper_tiny_gives_the_reference_losses_and_metrics(tmp_path):
     processor = transformers.WhisperProcessor.from_pretrained("openai/whisper-tiny")
     clips = [np.sin(np.arange(16_000) * pitch) for pitch in (0.1, 0.3)]
     features = processor.feature_extractor(clips, sampling_rate=16_000, return_tensors="pt").input_features
@@ -312,4 +319,4 @@ def test_whisper_tiny_gives_the_stock_losses_and_metrics(tmp_path):
     model = transformers.WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny")
     model.freeze_encoder()
     collator = SpeechCollator(processor, model.config.decoder_start_token_id)
-    assert_whisper_matches_stock(tmp_path, model, records, collator, tried=1)
+    assert_whisper_matches_transformers(tmp_path, model, records, collator, tried=1)

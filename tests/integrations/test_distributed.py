@@ -1,10 +1,12 @@
-"""Real processes, on loopback."""
+"""Several ranks in real processes, on loopback."""
+
+import runpy
 
 import pytest
 import torch
 
 from tests.support.oracles import error, tiny_gpt2
-from tests.support.processes import python, torchrun
+from tests.support.processes import ROOT, torchrun
 from tests.support.runs import final_weights
 
 pytestmark = pytest.mark.slow
@@ -12,6 +14,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.parametrize("size", [2, 3])
 def test_ranks_train_as_one_process_does(size, tmp_path):
+    """Two ranks also check AdamW, streams, SFTTrainer, and resuming under each framework."""
     torchrun(size, "-m", "tests.support.rank_scripts", tmp_path)
 
 
@@ -45,8 +48,9 @@ def test_the_command_under_torchrun_gives_the_weights_of_one_process(command, to
     assert error(*(final_weights(tmp_path / name) for name in ("team", "alone"))) < 1e-4
 
 
-def test_the_torchrun_example_gives_the_same_losses_alone_under_ddp_and_under_fsdp2():
+def test_the_torchrun_example_gives_the_same_losses_alone_under_ddp_and_under_fsdp2(capsys):
     script = "examples/with_torchrun.py"
-    outputs = [python(script, CUDA_VISIBLE_DEVICES=""), torchrun(2, script), torchrun(2, script, "--fsdp")]
+    runpy.run_path(str(ROOT / script))
+    outputs = [capsys.readouterr().out, torchrun(2, script), torchrun(2, script, "--fsdp")]
     alone, *others = [[float(word) for word in output.split()[-3::2]] for output in outputs]
     assert alone[1] < alone[0] and others == [pytest.approx(alone, abs=2e-3)] * 2 and "on 2 ranks" in outputs[2]

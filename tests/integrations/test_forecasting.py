@@ -8,8 +8,9 @@ import torch
 
 from fastfeed import FastFeed
 from tests.support.collation import assert_serves_what_it_collates, samples_of
+from tests.support.lightning_runs import LIGHTNINGS_ADVICE
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+pytestmark = [pytest.mark.slow, LIGHTNINGS_ADVICE, pytest.mark.filterwarnings("ignore:The given NumPy array")]
 
 
 @pytest.fixture(scope="module")

@@ -1,3 +1,5 @@
+"""A FastFeed under Trainer, accelerate and Lightning, in one process."""
+
 import functools
 from types import SimpleNamespace
 
@@ -6,10 +8,10 @@ import pytest
 from fastfeed import FastFeed
 from fastfeed.notices import notice
 from tests.support import framework_runs
-from tests.support.lightning_runs import cpu_trainer, recording_module
+from tests.support.lightning_runs import LIGHTNINGS_ADVICE, cpu_trainer, recording_module
 from tests.support.oracles import no_waits, numbered
 
-pytestmark = [pytest.mark.model, pytest.mark.filterwarnings("ignore")]
+pytestmark = [pytest.mark.model, LIGHTNINGS_ADVICE]
 
 
 @pytest.mark.slow
@@ -19,7 +21,7 @@ def test_it_reshuffles_and_resumes_with_exactly_the_uninterrupted_batches(check,
     check(str(tmp_path))
 
 
-def test_the_adapter_adds_no_host_wait(gpu):
+def test_the_adapter_adds_no_synchronization(gpu):
     adapter = pytest.importorskip("fastfeed.integrations.accelerate")
     batches = adapter.loader(FastFeed(numbered(9), 2, device=gpu))
     with no_waits():

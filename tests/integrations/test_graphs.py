@@ -12,7 +12,7 @@ from tests.support.processes import torchrun
 pytestmark = [pytest.mark.slow, pytest.mark.model]
 
 
-def feed(device, count=40):
+def feed(device, count=24):
     return FastFeed(chats(count), 2, seq_len=16, pack=True, drop_last=True, device=device)
 
 

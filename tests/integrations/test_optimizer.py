@@ -1,4 +1,4 @@
-"""fastfeed.AdamW under Trainer, accelerate, Lightning, DDP and FSDP2."""
+"""fastfeed.AdamW under Trainer, accelerate and Lightning. tests/support/optimizer_ranks.py has DDP and FSDP2."""
 
 import pytest
 import torch
@@ -7,8 +7,8 @@ import transformers
 from fastfeed import AdamW
 from fastfeed.integrations.trainer import Trainer
 from tests.support import trainers
+from tests.support.lightning_runs import LIGHTNINGS_ADVICE
 from tests.support.oracles import error, weights
-from tests.support.processes import torchrun
 from tests.support.trainers import IN_ORDER, RECORDS, feed, gpt2, trained
 
 DEFAULT = IN_ORDER | {"optim": "adamw_torch_fused", "learning_rate": 1e-2, "weight_decay": 0.1, "logging_steps": 1}
@@ -32,10 +32,10 @@ def note_the_norm(callback, *_, model, **__):
 def test_trainers_default_is_fastfeeds_with_the_same_weights_and_logs(tmp_path, limit):
     settings = DEFAULT | {"max_grad_norm": limit}
     ours = trained(tmp_path, gpt2(), feed(), settings=settings)
-    stock = trained(tmp_path, gpt2(), RECORDS, settings=settings, data_collator=trainers.padding())
+    reference = trained(tmp_path, gpt2(), RECORDS, settings=settings, data_collator=trainers.padding())
     assert type(optimizer_of(ours)) is AdamW and optimizer_of(ours).max_grad_norm == (limit or None)
-    assert error(weights(ours.model), weights(stock.model)) < 1e-5
-    assert norms(ours) == pytest.approx(norms(stock), rel=1e-4) and len(norms(ours)) == 4
+    assert error(weights(ours.model), weights(reference.model)) < 1e-5
+    assert norms(ours) == pytest.approx(norms(reference), rel=1e-4) and len(norms(ours)) == 4
 
 
 @pytest.mark.model
@@ -102,6 +102,7 @@ def test_accelerate_accumulates_and_schedules_it():
 
 
 @pytest.mark.slow
+@LIGHTNINGS_ADVICE
 def test_lightning_clips_for_it_under_mixed_precision():
     lightning = pytest.importorskip("lightning")
 
@@ -121,8 +122,3 @@ def test_lightning_clips_for_it_under_mixed_precision():
         options = {"precision": "bf16-mixed", "gradient_clip_val": 0.5, "max_epochs": 1, "barebones": True}
         lightning.Trainer(accelerator="cpu", **options).fit(module, torch.utils.data.DataLoader(module.batches))
     assert error(*map(weights, modules)) < 1e-5 < error(weights(modules[0]), weights(regression()[0]))
-
-
-@pytest.mark.slow
-def test_ddp_and_fsdp2_give_the_weights_of_one_process():
-    torchrun(2, "-m", "tests.support.optimizer_ranks")

@@ -10,12 +10,11 @@ from fastfeed import fuse
 from fastfeed.integrations.accelerate import loader
 from fastfeed.integrations.trainer import Trainer
 from tests.support import trainers
-from tests.support.lightning_runs import cpu_trainer, recording_module
+from tests.support.lightning_runs import LIGHTNINGS_ADVICE, cpu_trainer, recording_module
 from tests.support.oracles import error, numbered, numbers, plain, weights
-from tests.support.processes import torchrun
 from tests.support.streams import stream, workers
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = LIGHTNINGS_ADVICE
 
 ROWS = list(numbered(14))
 
@@ -31,14 +30,16 @@ class Records(torch.utils.data.IterableDataset):
 
 
 @pytest.mark.parametrize(("accumulation", "is_fused"), [(1, False), (2, True)])
-def test_trainer_learns_what_the_stock_one_learns_from_the_same_stream(tmp_path, accumulation, is_fused):
+def test_trainer_learns_what_transformers_own_learns_from_the_same_stream(tmp_path, accumulation, is_fused):
     settings = trainers.IN_ORDER | {"max_steps": 6, "gradient_accumulation_steps": accumulation}
-    stock = trainers.trained(tmp_path, trainers.gpt2(), Records(), settings=settings, data_collator=trainers.padding())
+    reference = trainers.trained(
+        tmp_path, trainers.gpt2(), Records(), settings=settings, data_collator=trainers.padding()
+    )
     model = fuse(trainers.gpt2()) if is_fused else trainers.gpt2()
     feed = stream(Records(), 4, seq_len=16, window=20)
     ours = trainers.trained(tmp_path, model, feed, kind=Trainer, settings=settings, data_collator=trainers.padding())
-    assert ours.seen == stock.seen
-    assert error(weights(ours.model), weights(stock.model)) < 1e-4
+    assert ours.seen == reference.seen
+    assert error(weights(ours.model), weights(reference.model)) < 1e-4
     assert not workers()
 
 
@@ -153,11 +154,6 @@ def test_lightning_saves_the_place_of_the_last_step_after_a_run_and_validates_on
     module.seen = []
     trainer.validate(module, stream(ROWS, window=20, shuffle=False), verbose=False)
     assert module.seen == list(range(14))
-
-
-@pytest.mark.slow
-def test_real_ranks_share_a_stream_and_notice_different_ones(tmp_path):
-    torchrun(2, "-m", "tests.support.stream_ranks", tmp_path)
 
 
 @pytest.mark.slow

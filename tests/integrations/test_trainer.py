@@ -1,4 +1,4 @@
-"""TrainingArguments with a feed, against the stock Trainer with a dataset."""
+"""TrainingArguments with a feed, against transformers' Trainer with a dataset."""
 
 import copy
 import json
@@ -29,7 +29,7 @@ from tests.support.trainers import (
     words,
 )
 
-pytestmark = [pytest.mark.model, pytest.mark.filterwarnings("ignore")]
+pytestmark = pytest.mark.model
 
 
 def order(seed, epoch=0, count=14):
@@ -60,16 +60,20 @@ SETTINGS = {
 
 @pytest.mark.parametrize("name", SETTINGS)
 @pytest.mark.slow
-def test_a_setting_trains_as_on_the_stock_trainer(name, tmp_path):
+def test_a_setting_trains_as_on_transformers_trainer(name, tmp_path):
     options = {"settings": IN_ORDER | SETTINGS[name], "data_collator": padding()}
     options["compute_loss_func"] = own_loss if name == "compute_loss_func" else None
-    stock = trained(tmp_path, gpt2(), RECORDS, **options)
+    reference = trained(tmp_path, gpt2(), RECORDS, **options)
     with notices() as said:
         actual = trained(tmp_path, fuse(gpt2()), feed(), **options)
     has_own_loss = name in ("label_smoothing_factor", "compute_loss_func")
-    assert ["fused loss is not in use" in text for text in said] == [True] * has_own_loss and actual.seen == stock.seen
-    assert actual.state.num_input_tokens_seen == stock.state.num_input_tokens_seen
-    assert error(weights(actual.model), weights(stock.model)) < 1e-6 < error(weights(stock.model), weights(gpt2()))
+    assert ["fused loss is not in use" in text for text in said] == [
+        True
+    ] * has_own_loss and actual.seen == reference.seen
+    assert actual.state.num_input_tokens_seen == reference.state.num_input_tokens_seen
+    assert (
+        error(weights(actual.model), weights(reference.model)) < 1e-6 < error(weights(reference.model), weights(gpt2()))
+    )
 
 
 @pytest.mark.parametrize(("counted", "tokens"), [("non_padding", sum(map(len, DOCUMENTS))), ("all", 8 * 12)])
@@ -79,6 +83,7 @@ def test_tokens_seen_in_packed_rows(counted, tokens, tmp_path):
     assert sum(map(len, trainer.seen)) == 8 and trainer.state.num_input_tokens_seen == tokens
 
 
+@pytest.mark.filterwarnings("ignore:.*fused loss is not in use")
 def test_label_smoothing_learns_the_target_in_the_next_row(tmp_path):
     stream = torch.arange(17) * 5
     settings = {"label_smoothing_factor": 0.2, "logging_steps": 1}
@@ -91,13 +96,14 @@ def test_label_smoothing_learns_the_target_in_the_next_row(tmp_path):
 def test_a_loss_function_is_given_the_count_of_the_targets_that_it_sees(tmp_path):
     stream = torch.arange(17) * 5
     records = [{"input_ids": row, "labels": row} for row in stream[:-1].view(4, 4)]
-    stock = trained(tmp_path, gpt2(), records, compute_loss_func=own_loss)
+    reference = trained(tmp_path, gpt2(), records, compute_loss_func=own_loss)
     actual = trained(tmp_path, gpt2(), feed(stream, seq_len=4), compute_loss_func=own_loss)
-    assert error(weights(actual.model), weights(stock.model)) < 1e-6
+    assert error(weights(actual.model), weights(reference.model)) < 1e-6
 
 
 @pytest.mark.parametrize("prepare", [fuse, copy.copy])
 @pytest.mark.parametrize("smoothing", [0, 0.1])
+@pytest.mark.filterwarnings("ignore:.*fused loss is not in use")
 def test_a_step_with_no_target_changes_nothing(prepare, smoothing, tmp_path):
     table = {"input_ids": [[1, 2, 3], [4, 5, 6]], "labels": [[IGNORE] * 3, [4, 5, 6]]}
     settings = {"max_steps": 1, "logging_steps": 1, "logging_nan_inf_filter": False}
@@ -162,7 +168,7 @@ def test_grouping_columns_by_length_names_its_builder(tmp_path):
     assert ["by_length(data)" in text for text in said] == [True, True]
 
 
-def small_card(module, args):
+def small_gpu(module, args):
     if len(args[0]) > 4:
         raise RuntimeError("CUDA out of memory.")
 
@@ -171,7 +177,7 @@ def small_card(module, args):
 def test_auto_find_batch_size_shrinks_the_batches_and_resumes_at_that_size(tmp_path):
     def run(**options):
         model = gpt2()
-        model.transformer.wte.register_forward_pre_hook(small_card)
+        model.transformer.wte.register_forward_pre_hook(small_gpu)
         settings = {"auto_find_batch_size": True, "save_strategy": "steps", "save_steps": 2}
         return trained(tmp_path, model, feed(ROWS, 6), settings=settings, **options).seen
 
@@ -206,7 +212,6 @@ def test_a_mixture_resumes_under_new_weights_where_it_was(tmp_path):
 
 @pytest.mark.slow
 def test_a_checkpoint_that_records_no_order_goes_on_in_the_feeds_own(tmp_path):
-    """As the first release wrote them, when the seed and dataloader_drop_last had no effect."""
     trained(tmp_path, gpt2(), feed(ROWS), settings=SAVING | {"max_steps": 2})
     path = tmp_path / "checkpoint-2/trainer_state.json"
     state = json.loads(path.read_text())
@@ -254,16 +259,16 @@ def test_unused_columns_are_removed_and_label_ids_are_labels(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("prepare", [fuse, lambda model: model], ids=["fused", "stock"])
-def test_prompt_tuning_trains_as_on_the_stock_trainer(prepare, tmp_path):
+@pytest.mark.parametrize("prepare", [fuse, lambda model: model], ids=["fused", "unmodified"])
+def test_prompt_tuning_trains_as_on_transformers_trainer(prepare, tmp_path):
     peft = pytest.importorskip("peft")
 
     def tuned(model):
         return peft.get_peft_model(model, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
 
-    stock = trained(tmp_path, tuned(gpt2()), RECORDS, settings=IN_ORDER, data_collator=padding())
+    reference = trained(tmp_path, tuned(gpt2()), RECORDS, settings=IN_ORDER, data_collator=padding())
     actual = trained(tmp_path, tuned(prepare(gpt2())), feed(), settings=IN_ORDER)
-    prompts = [run.model.prompt_encoder["default"].embedding.weight for run in (actual, stock)]
+    prompts = [run.model.prompt_encoder["default"].embedding.weight for run in (actual, reference)]
     assert error(*prompts) < 1e-6 < error(prompts[1], tuned(gpt2()).prompt_encoder["default"].embedding.weight)
 
 
@@ -283,7 +288,7 @@ def test_causal_batches_for_another_head_are_refused_before_the_first_step(head,
     assert trainer.state.global_step == 0
 
 
-def test_as_columns_predicts_an_unlabelled_set_as_the_stock_trainer_does(tmp_path):
+def test_as_columns_predicts_an_unlabelled_set_as_transformers_trainer_does(tmp_path):
     records = [{"input_ids": ids, "token_type_ids": [token % 2 for token in ids]} for ids in DOCUMENTS]
     model = bert(transformers.BertForSequenceClassification)
     expected = build(tmp_path, model, processing_class=words()).predict(records).predictions
@@ -296,13 +301,13 @@ def test_another_ignore_index_is_refused(tmp_path):
         trained(tmp_path, gpt2(), feed(ignore_index=-1))
 
 
-def test_data_parallel_is_left_for_one_card(tmp_path):
+def test_data_parallel_is_left_for_one_gpu(tmp_path):
     trainer = build(tmp_path, fuse(gpt2()), feed(), settings=IN_ORDER)
     trainer.args._n_gpu = 2
-    with pytest.warns(UserWarning, match="only 1 of the 2 cards.*torchrun"):
+    with pytest.warns(UserWarning, match="only 1 of the 2 GPUs.*torchrun"):
         trainer.train()
-    stock = trained(tmp_path, gpt2(), RECORDS, settings=IN_ORDER, data_collator=padding())
-    assert error(weights(trainer.model), weights(stock.model)) < 1e-6
+    reference = trained(tmp_path, gpt2(), RECORDS, settings=IN_ORDER, data_collator=padding())
+    assert error(weights(trainer.model), weights(reference.model)) < 1e-6
     mixed = build(tmp_path, gpt2(), RECORDS, feed())
     mixed.args._n_gpu = 2
     with pytest.raises(ValueError, match="DataParallel"):
@@ -325,7 +330,7 @@ def test_generation_needs_seq2seq_trainer_and_a_mask(tmp_path):
         build(tmp_path, gpt2(), None, feed(), Seq2SeqTrainer, settings).evaluate()
 
 
-def test_prompts_padded_on_the_left_generate_as_on_the_stock_trainer(tmp_path):
+def test_prompts_padded_on_the_left_generate_as_on_transformers_trainer(tmp_path):
     table = dict(words(padding_side="left").pad({"input_ids": DOCUMENTS[:4]}))
     records = [dict(zip(table, row, strict=True)) for row in zip(*table.values(), strict=True)]
     settings = {"predict_with_generate": True, "generation_max_length": 20}
@@ -335,7 +340,7 @@ def test_prompts_padded_on_the_left_generate_as_on_the_stock_trainer(tmp_path):
     assert actual.predictions.tolist() == expected.predictions.tolist()
 
 
-def test_trainers_edits_add_no_host_wait(gpu, tmp_path):
+def test_trainers_edits_add_no_synchronization(gpu, tmp_path):
     collator = transformers.DataCollatorForLanguageModeling(words(pad_id=100), mlm=False)
     options = {"data_collator": collator, "compute_loss_func": own_loss}
     batches = build(tmp_path, gpt2(), FastFeed(DOCUMENTS, 4, device=gpu), **options).get_train_dataloader()

@@ -24,7 +24,7 @@ from tests.support.trainers import (
     words,
 )
 
-pytestmark = [pytest.mark.model, pytest.mark.filterwarnings("ignore")]
+pytestmark = pytest.mark.model
 
 
 @pytest.mark.parametrize("layout", [{}, {"pack": True, "seq_len": 12}, {"pack": True, "seq_len": 30}])
@@ -47,14 +47,16 @@ def test_eval_loss_of_several_sets_under_label_smoothing(tmp_path):
 
 
 @pytest.mark.parametrize("head", ["BertForTokenClassification", "BertForSequenceClassification"])
-def test_eval_loss_of_columns_is_the_stock_loss_of_one_whole_batch(head, tmp_path):
+def test_eval_loss_of_columns_is_the_reference_loss_of_one_whole_batch(head, tmp_path):
     by_token = "Token" in head
     labels = [[token % 2 for token in ids] if by_token else ids[0] % 2 for ids in DOCUMENTS]
     records = [{"input_ids": ids, "labels": label} for ids, label in zip(DOCUMENTS, labels, strict=True)]
     collator = padding() if by_token else transformers.DataCollatorWithPadding(words())
     model = bert(getattr(transformers, head))
-    stock = build(tmp_path, model, None, records, settings={"per_device_eval_batch_size": 13}, data_collator=collator)
-    expected = stock.evaluate()["eval_loss"]
+    reference = build(
+        tmp_path, model, None, records, settings={"per_device_eval_batch_size": 13}, data_collator=collator
+    )
+    expected = reference.evaluate()["eval_loss"]
     assert build(tmp_path, model, None, feed(records, 3)).evaluate()["eval_loss"] == pytest.approx(expected, rel=1e-5)
 
 
@@ -69,7 +71,7 @@ def test_eval_loss_of_columns_is_the_stock_loss_of_one_whole_batch(head, tmp_pat
     ],
     ids=" ".join,
 )
-def test_metrics_are_given_what_the_stock_trainer_gives_them(settings, tmp_path):
+def test_metrics_are_given_what_transformers_trainer_gives_them(settings, tmp_path):
     def given(data):
         calls = []
 
@@ -85,8 +87,8 @@ def test_metrics_are_given_what_the_stock_trainer_gives_them(settings, tmp_path)
     torch.testing.assert_close(given(feed(ROWS)), expected)
 
 
-def test_a_dataset_beside_a_feed_is_evaluated_as_the_stock_trainer_does(tmp_path):
+def test_a_dataset_beside_a_feed_is_evaluated_as_transformers_trainer_does(tmp_path):
     options = {"settings": IN_ORDER | {"eval_strategy": "epoch"}, "data_collator": padding()}
-    stock = trained(tmp_path, gpt2(), RECORDS, RECORDS, **options)
+    reference = trained(tmp_path, gpt2(), RECORDS, RECORDS, **options)
     actual = trained(tmp_path, gpt2(), feed(), RECORDS, **options)
-    assert actual.state.log_history[0]["eval_loss"] == pytest.approx(stock.state.log_history[0]["eval_loss"])
+    assert actual.state.log_history[0]["eval_loss"] == pytest.approx(reference.state.log_history[0]["eval_loss"])

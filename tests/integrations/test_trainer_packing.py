@@ -14,15 +14,14 @@ from tests.support.model_calls import LOOSE_CALLS, without
 from tests.support.oracles import tiny_gpt2, tiny_llama
 from tests.support.trainers import evaluated
 
-pytestmark = [pytest.mark.model, pytest.mark.filterwarnings("ignore::FutureWarning")]
+pytestmark = pytest.mark.model
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("prepare", [fuse, lambda model: model], ids=["fused", "stock"])
+@pytest.mark.parametrize("prepare", [fuse, lambda model: model], ids=["fused", "unmodified"])
 def test_trainer_tells_flash_attention_of_documents_and_refuses_a_model_that_mixes_them(prepare, tmp_path, monkeypatch):
-    stock = tiny_llama()
-    flash = prepare(with_flash(copy.deepcopy(stock), monkeypatch))
-    assert evaluated(flash, tmp_path) == pytest.approx(one_by_one(stock).item(), rel=1e-5)
+    reference = tiny_llama()
+    flash = prepare(with_flash(copy.deepcopy(reference), monkeypatch))
+    assert evaluated(flash, tmp_path) == pytest.approx(one_by_one(reference).item(), rel=1e-5)
     with pytest.raises(ValueError, match=r"MambaForCausalLM lets packed documents see each other.*pack=False"):
         evaluated(prepare(toys.toy("MambaForCausalLM")), tmp_path)
 

@@ -12,7 +12,7 @@ from fastfeed.integrations.trainer import Trainer
 from tests.support.oracles import IGNORE, error, weights
 from tests.support.trainers import DOCUMENTS, IN_ORDER, RECORDS, feed, gpt2, mean_over_targets, padding, trained
 
-pytestmark = [pytest.mark.model, pytest.mark.filterwarnings("ignore")]
+pytestmark = pytest.mark.model
 
 
 class Halved(transformers.Trainer):
@@ -33,10 +33,10 @@ class HalvedOnFeeds(Trainer, Halved):
 
 
 def test_a_subclass_takes_feeds_once_fastfeeds_trainer_is_its_first_base(tmp_path):
-    stock = trained(tmp_path, gpt2(), RECORDS, kind=Halved, settings=IN_ORDER, data_collator=padding())
+    reference = trained(tmp_path, gpt2(), RECORDS, kind=Halved, settings=IN_ORDER, data_collator=padding())
     actual = trained(tmp_path, gpt2(), feed(), kind=HalvedOnFeeds, settings=IN_ORDER)
-    assert error(weights(actual.model), weights(stock.model)) < 1e-6
-    assert actual.evaluate(feed())["eval_loss"] == pytest.approx(mean_over_targets(stock.model, DOCUMENTS) / 2)
+    assert error(weights(actual.model), weights(reference.model)) < 1e-6
+    assert actual.evaluate(feed())["eval_loss"] == pytest.approx(mean_over_targets(reference.model, DOCUMENTS) / 2)
 
 
 @pytest.mark.slow
@@ -53,6 +53,7 @@ def test_reading_the_logits_of_a_fused_model_names_the_cure(logits, tmp_path, mo
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["compute_loss", "training_step"])
 @pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.filterwarnings("ignore:`labels` was edited")
 def test_a_subclasss_edit_of_the_labels_takes_effect(method, in_place, tmp_path):
     def editing(self, model, inputs, *args, **kwargs):
         fill = torch.Tensor.masked_fill_ if in_place else torch.Tensor.masked_fill
@@ -60,9 +61,9 @@ def test_a_subclasss_edit_of_the_labels_takes_effect(method, in_place, tmp_path)
         return getattr(super(type(self), self), method)(model, inputs, *args, **kwargs)
 
     theirs, ours = (type("Editing", (base,), {method: editing}) for base in (transformers.Trainer, Trainer))
-    stock = trained(tmp_path, gpt2(), RECORDS, kind=theirs, settings=IN_ORDER, data_collator=padding())
+    reference = trained(tmp_path, gpt2(), RECORDS, kind=theirs, settings=IN_ORDER, data_collator=padding())
     actual = trained(tmp_path, fuse(gpt2()), feed(), kind=ours, settings=IN_ORDER)
-    assert error(weights(actual.model), weights(stock.model)) < 1e-5 and not actual.model._forward_pre_hooks
+    assert error(weights(actual.model), weights(reference.model)) < 1e-5 and not actual.model._forward_pre_hooks
 
 
 @pytest.mark.slow
@@ -73,9 +74,9 @@ def test_a_subclass_that_reads_the_attention_mask_is_given_a_cure_that_works(tmp
 
     with pytest.raises(KeyError, match="as_columns"):
         trained(tmp_path, gpt2(), feed(), kind=Reading)
-    stock = trained(tmp_path, gpt2(), RECORDS, settings=IN_ORDER, data_collator=padding())
+    reference = trained(tmp_path, gpt2(), RECORDS, settings=IN_ORDER, data_collator=padding())
     actual = trained(tmp_path, gpt2(), feed(fastfeed.as_columns(RECORDS)), kind=Reading, settings=IN_ORDER)
-    assert error(weights(actual.model), weights(stock.model)) < 1e-6
+    assert error(weights(actual.model), weights(reference.model)) < 1e-6
 
 
 def test_a_subclasss_sampler_is_warned_of(tmp_path):

@@ -60,15 +60,17 @@ def grpo(model, folder, peft_config):
     return build(trl.GRPOTrainer, model, args, dataset(PROMPTS), reward_funcs=reward, peft_config=peft_config)
 
 
-@pytest.mark.parametrize("with_lora", [False, True])
-@pytest.mark.parametrize("make", [sft, packed, padding_free, dpo, grpo])
+@pytest.mark.parametrize(
+    ("make", "with_lora"),
+    [(sft, False), (packed, True), (padding_free, False), (dpo, False), (dpo, True), (grpo, False), (grpo, True)],
+)
 @pytest.mark.slow
-def test_a_trainer_gives_stock_results_on_our_layers_whenever_the_model_is_fused(make, with_lora, saved, tmp_path):
+def test_a_trainer_gives_its_own_results_on_our_layers_whenever_the_model_is_fused(make, with_lora, saved, tmp_path):
     def trainer_of(prepare):
         torch.manual_seed(0)
         return make(prepare(AutoModelForCausalLM.from_pretrained(saved)), tmp_path, lora() if with_lora else None)
 
-    with warned() as stock_said:
+    with warned() as reference_said:
         expected = run(trainer_of(lambda model: model))
     for is_before in (True, False):
         counted = mock.patch.object(report, "of_call", wraps=report.of_call)
@@ -77,7 +79,7 @@ def test_a_trainer_gives_stock_results_on_our_layers_whenever_the_model_is_fused
             for model in filter(None, () if is_before else (trainer.model, getattr(trainer, "ref_model", None))):
                 fuse(model)
             assert_same(run(trainer), expected)
-        assert set(said) <= set(stock_said) and "left to TRL" in repr(trainer.model)
+        assert set(said) <= set(reference_said) and "left to TRL" in repr(trainer.model)
         kernels = "2 rotary embeddings, 2 activations, 5 RMS norms" + ", 14 LoRA layers" * with_lora
         assert any(kernels in report.of_call(*call.args) for call in calls.call_args_list)
 

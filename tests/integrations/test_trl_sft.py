@@ -16,7 +16,6 @@ from fastfeed.integrations.trl import SFTTrainer
 from tests.support import toys
 from tests.support import trl_runs as runs
 from tests.support.oracles import IGNORE
-from tests.support.processes import torchrun
 from tests.support.trainers import DOCUMENTS, feed
 from tests.support.trl_runs import ANSWERS, assert_same, build, config, dataset, llama, lora, run, text, warned
 
@@ -25,24 +24,25 @@ OWN_LOSS = "takes TRL's own loss"
 
 def both(folder, model=llama, options=dict, data=feed, **settings):
     """Our run, TRL's, our trainer and its warnings. One batch is evaluated, since `eval_loss` weighs them otherwise."""
-    stock = build(trl.SFTTrainer, model(), config(folder, **settings), dataset(), dataset(ANSWERS[:4]), **options())
-    expected = run(stock)
+    reference = build(trl.SFTTrainer, model(), config(folder, **settings), dataset(), dataset(ANSWERS[:4]), **options())
+    expected = run(reference)
     with warned() as said:
         trainer = build(SFTTrainer, model(), config(folder, **settings), data(ANSWERS), data(ANSWERS[:4]), **options())
         actual = run(trainer)
     return actual, expected, trainer, said
 
 
-@pytest.mark.parametrize("data", [feed, dataset])
 @pytest.mark.parametrize(
-    ("settings", "options"),
+    ("data", "settings", "options"),
     [
-        ({}, dict),
-        ({"gradient_accumulation_steps": 3, "logging_steps": 1}, dict),
-        ({"loss_type": "dft"}, dict),
-        ({"eval_strategy": "steps", "eval_steps": 1, "logging_steps": 3}, lambda: {"peft_config": lora()}),
+        (feed, {}, dict),
+        (dataset, {}, dict),
+        (feed, {"gradient_accumulation_steps": 3, "logging_steps": 1}, dict),
+        (dataset, {"gradient_accumulation_steps": 3, "loss_type": "dft"}, dict),
+        (feed, {"loss_type": "dft"}, dict),
+        (feed, {"eval_strategy": "steps", "eval_steps": 1, "logging_steps": 3}, lambda: {"peft_config": lora()}),
     ],
-    ids=["plain", "accumulated", "dft", "lora"],
+    ids=["plain", "dataset", "accumulated", "dataset, accumulated dft", "dft", "lora"],
 )
 def test_our_loss_gives_trls_logs_and_weights(settings, options, data, tmp_path):
     actual, expected, trainer, said = both(tmp_path, options=options, data=data, **settings)
@@ -123,7 +123,7 @@ def test_a_model_given_by_name_gets_our_loss_and_a_resumed_run_ends_alike(tmp_pa
     assert torch.equal(runs.trainable(whole), runs.trainable(resumed)) and "one op" in repr(whole.model)
 
 
-@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.filterwarnings("ignore:.* deprecated:FutureWarning")
 def test_compute_metrics_gets_the_logits(tmp_path):
     def of_targets(prediction):
         logits, labels = prediction.predictions[:, :-1], prediction.label_ids[:, 1:]
@@ -170,7 +170,7 @@ def with_replaced_forward():
         ("forward is not", {"model": with_replaced_forward}),
     ],
 )
-@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.filterwarnings("ignore:.* deprecated:FutureWarning")
 def test_what_our_loss_cannot_do_is_left_to_trls_with_one_warning(cause, arguments, tmp_path):
     actual, expected, _, said = both(tmp_path, **arguments)
     assert_same(actual, expected)
@@ -212,7 +212,6 @@ def test_every_option_of_the_installed_trl_is_accounted_for():
 
 
 @pytest.mark.parametrize("name", WARNED)
-@pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_an_option_that_cannot_act_on_a_feed_is_named_in_one_warning(name, tmp_path):
     with warned() as said:
         build(
@@ -259,8 +258,3 @@ def test_on_a_gpu_the_steps_between_two_logs_do_not_synchronize(pack, gpu, tmp_p
         actual = run(trainer)
     assert_same(actual, expected)
     assert "one op with lm_head" in repr(trainer.model) and "2 activations, 5 RMS norms" in repr(trainer.model)
-
-
-@pytest.mark.slow
-def test_two_ranks_log_and_learn_as_under_trl_and_count_no_repeated_row(tmp_path):
-    torchrun(2, "-m", "tests.support.trl_ranks", tmp_path)

@@ -1,8 +1,18 @@
 """The smallest run under Lightning. `package` is `lightning.pytorch` or `pytorch_lightning`."""
 
+import pytest
 import torch
 
 from tests.support.oracles import numbers
+
+LIGHTNINGS_ADVICE = pytest.mark.filterwarnings(
+    "ignore:.*LeafSpec",
+    "ignore:You defined a `validation_step`",
+    "ignore:You requested to overfit",
+    "ignore:Checkpoint directory .* is not empty",
+    "ignore:The dirpath has changed",
+    "ignore:Attribute .* is already saved",
+)
 
 
 def cpu_trainer(package, **options):

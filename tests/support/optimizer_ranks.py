@@ -1,7 +1,6 @@
-"""fastfeed.AdamW under DDP and FSDP2, in each process of a torchrun, against torch's on one process."""
+"""fastfeed.AdamW under DDP and FSDP2, against torch's on one process. rank_scripts.py runs this."""
 
 import copy
-import os
 
 import pytest
 import torch
@@ -77,8 +76,7 @@ def fsdp1_is_refused_clipping():
         AdamW(model.parameters(), max_grad_norm=1).step()
 
 
-if __name__ == "__main__":
-    dist.init_process_group("gloo")
+def check():
     mesh = init_device_mesh("cpu", (2,))
     for wrap in (
         lambda model: torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True),
@@ -89,5 +87,3 @@ if __name__ == "__main__":
     one_rank_overflows(mesh)
     replicated_and_plain_weights_count_once(mesh)
     fsdp1_is_refused_clipping()
-    dist.barrier()
-    os._exit(0)  # as in examples/with_torchrun.py

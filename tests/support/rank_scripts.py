@@ -1,6 +1,10 @@
-"""What each process does under torchrun in test_distributed.py. A failed assertion fails that test."""
+"""What each process does under torchrun in test_distributed.py. A failed assertion fails that test.
+
+Starting the ranks takes longer than any check, so all the checks share one start.
+"""
 
 import copy
+import gc
 import importlib.util
 import os
 import sys
@@ -12,7 +16,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from fastfeed import FastFeed, fuse
-from tests.support import framework_runs, toys
+from tests.support import framework_runs, optimizer_ranks, toys
 from tests.support.oracles import error, numbered, numbers, shuffled, tiny_gpt2, weights
 
 DOCUMENTS = [[(3 * n + k) % 100 for k in range(2 + n * 5 % 11)] for n in range(13)]  # the last step has filler
@@ -92,6 +96,22 @@ def disagreement_is_an_error(rank):
         assert len(list(FastFeed(numbered(8), 1, world_size=1))) == 8
 
 
+def under_the_frameworks(folder, rank, size):
+    from tests.support import rank_settings, stream_ranks
+
+    if size == 2 and importlib.util.find_spec("trl"):
+        from tests.support import trl_ranks
+
+        gc.freeze()
+        trl_ranks.check(folder)
+    gc.freeze()  # as in tests/integrations/conftest.py
+    if size == 2:
+        stream_ranks.check(folder)
+        for check in framework_runs.available():
+            check(f"{folder}/{check.__name__}", rank, size)
+    rank_settings.check(folder, size)
+
+
 def main(folder):
     with pytest.MonkeyPatch.context() as patch:  # as under mp.spawn, where nothing tells of ranks beforehand
         patch.delenv("WORLD_SIZE")
@@ -103,12 +123,9 @@ def main(folder):
     if size == 2:
         a_head_that_is_sharded_alone_is_fused(size)
         mixed_precision_does_not_round_the_count()
-        for check in framework_runs.available():
-            check(f"{folder}/{check.__name__}", rank, size)
+        optimizer_ranks.check()
     if importlib.util.find_spec("accelerate"):
-        from tests.support import rank_settings
-
-        rank_settings.check(folder, size)
+        under_the_frameworks(folder, rank, size)
     disagreement_is_an_error(rank)
     dist.barrier()
     dist.destroy_process_group()

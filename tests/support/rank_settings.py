@@ -1,7 +1,6 @@
 """The frameworks' settings that matter on several ranks. tests/support/rank_scripts.py runs these under torchrun."""
 
 import copy
-import gc
 import importlib.util
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -58,13 +57,12 @@ def split_batches_trains_as_one_process(folder, size):
         trained(folder, gpt2(), feed(DOCUMENTS, 5), settings=settings)
 
 
-def rates(make_scheduler, epochs, names_accelerator=False, **options):
+def rates(make_scheduler, epochs, **options):
     """The learning rate of each step, and the warnings."""
-    gc.collect()  # the schedulers of earlier runs
     accelerator = Accelerator(cpu=True, **options)
     optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), 1.0)
     data = feed(numbered(5 * accelerator.num_processes), 1)
-    batches = loader(data, accelerator=accelerator) if names_accelerator else loader(data)
+    batches = loader(data, accelerator=accelerator)
     optimizer, scheduler = accelerator.prepare(optimizer, make_scheduler(optimizer, epochs * len(batches)))
     found = []
     with notices() as said:
@@ -88,25 +86,19 @@ def a_short_schedule_is_warned_of_and_the_cure_is_right(size):
         assert len(said) == 1 and words in said[0] and "accelerator.num_processes" in said[0], said
         found, said = rates(lambda optimizer, steps, make=make: make(optimizer, steps * size), epochs)
         assert said == [] and found == pytest.approx([1 - step / (5 * epochs) for step in range(5 * epochs)])
+    _, said = rates(torch.optim.lr_scheduler.CosineAnnealingLR, 1)
+    assert len(said) == 1 and "will end after" in said[0], said
     assert rates(linear, 1, step_scheduler_with_optimizer=False)[1] == []
     _, said = rates(linear, 1, dataloader_config=DataLoaderConfiguration(split_batches=True))
     assert len(said) == 1 and "split_batches=True has no effect" in said[0]
 
 
-def a_named_accelerator_is_checked_alone_and_an_unfound_one_is_asked_for(size):
-    def cosine(optimizer, steps):
-        return torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-
-    other = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(split_batches=True))
-    _, said = rates(cosine, 1, names_accelerator=True)
-    assert len(said) == 1 and "will end after" in said[0], said
-    assert rates(lambda optimizer, steps: cosine(optimizer, steps * size), 1, names_accelerator=True)[1] == []
-    gc.freeze()
-    for options, words in (({}, "accelerator=accelerator"), ({"accelerator": other}, "split_batches=True")):
-        with notices() as said:
-            list(loader(feed(numbered(12), 1), **options))
-        assert len(said) == 1 and words in said[0], said
-    gc.unfreeze()
+def a_loader_without_its_accelerator_states_the_rule_once():
+    Accelerator(cpu=True)
+    batches = loader(feed(numbered(12), 1))
+    with notices() as said:
+        assert len([*batches, *batches]) == 12
+    assert len(said) == 1 and "accelerator.num_processes" in said[0] and "accelerator=accelerator" in said[0], said
 
 
 def tensor_parallel_ranks_share_a_batch(folder, size):
@@ -155,11 +147,11 @@ def a_feed_warns_once_outside_lightnings_tensor_parallel_run(size):
 
 
 def accelerates_fsdp2_reaches_the_fused_head(size):
-    """An Accelerator takes FSDP only on cards, so this calls the function with which it shards."""
+    """An Accelerator takes FSDP only on GPUs, so this calls the function with which it shards."""
     mesh = torch.distributed.init_device_mesh("cpu", (size,), mesh_dim_names=("dp_shard",))
     [batch] = feed(DOCUMENTS, 8, pack=True, seq_len=16, world_size=1)
     for is_tied in (False, True):
-        stock = toys.toy("Qwen2ForCausalLM", tie_word_embeddings=is_tied)
+        unfused = toys.toy("Qwen2ForCausalLM", tie_word_embeddings=is_tied)
         plugin = FullyShardedDataParallelPlugin(
             fsdp_version=2,
             auto_wrap_policy="transformer_based_wrap",
@@ -174,11 +166,11 @@ def accelerates_fsdp2_reaches_the_fused_head(size):
             is_main_process=True,
             device=torch.device("cpu"),
         )
-        model = fsdp2_prepare_model(accelerator, fuse(copy.deepcopy(stock)))
-        for each in (model, stock, model, stock):
+        model = fsdp2_prepare_model(accelerator, fuse(copy.deepcopy(unfused)))
+        for each in (model, unfused, model, unfused):
             each(**batch).loss.backward()
         assert isinstance(model.lm_head, FSDPModule) and "one op with lm_head" in repr(model)
-        assert error(torch.cat([p.grad.full_tensor().flatten() for p in model.parameters()]), gradients(stock)) < 1e-5
+        assert error(torch.cat([p.grad.full_tensor().flatten() for p in model.parameters()]), gradients(unfused)) < 1e-5
 
 
 def check(folder, size):
@@ -187,7 +179,7 @@ def check(folder, size):
     split_batches_trains_as_one_process(folder, size)
     if size == 2:
         a_short_schedule_is_warned_of_and_the_cure_is_right(size)
-        a_named_accelerator_is_checked_alone_and_an_unfound_one_is_asked_for(size)
+        a_loader_without_its_accelerator_states_the_rule_once()
         tensor_parallel_ranks_share_a_batch(folder, size)
         accelerates_fsdp2_reaches_the_fused_head(size)
         if importlib.util.find_spec("lightning"):

@@ -1,6 +1,4 @@
-"""Run under torchrun with a folder: a StreamFeed on real ranks, by itself and under accelerate and Trainer."""
-
-import sys
+"""A StreamFeed on real ranks, by itself and under accelerate and Trainer. rank_scripts.py runs this."""
 
 import pytest
 import torch
@@ -13,7 +11,7 @@ from tests.support.oracles import numbered
 from tests.support.streams import DOCUMENTS, pairs, stream, targets
 
 
-def main(folder):
+def check(folder):
     accelerator = Accelerator(cpu=True)
     shares = [None] * accelerator.num_processes
     torch.distributed.all_gather_object(shares, targets(loader(stream(pack=True), accelerator=accelerator)))
@@ -28,13 +26,7 @@ def main(folder):
 
     model = trainers.gpt2()
     feeds = [stream(trainers.DOCUMENTS, seq_len=16, window=30) for _ in range(2)]
-    trainer = trainers.build(folder, model, *feeds, Trainer, {"max_steps": 4, "ddp_backend": "gloo"})
+    trainer = trainers.build(folder, model, *feeds, Trainer, {"max_steps": 4})
     trainer.train()
     expected = trainers.mean_over_targets(model.eval(), trainers.DOCUMENTS)
     assert trainer.evaluate()["eval_loss"] == pytest.approx(expected, 1e-5)
-    torch.distributed.barrier()
-    torch.distributed.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main(sys.argv[1])

@@ -1,4 +1,4 @@
-"""Small runs of fastfeed's trainers, and of the stock ones that they are compared with."""
+"""Small runs of fastfeed's trainers, and of transformers' own that they are compared with."""
 
 import contextlib
 import warnings
@@ -21,7 +21,7 @@ IN_ORDER = {"train_sampling_strategy": "sequential", "per_device_train_batch_siz
 def gpt2(**config):
     torch.manual_seed(0)
     model = tiny_gpt2(n_layer=1, **config)
-    model.loss_type = "ForCausalLM"  # or the stock Trainer counts each row's first label as a target
+    model.loss_type = "ForCausalLM"  # or transformers' Trainer counts each row's first label as a target
     return model
 
 
@@ -49,7 +49,7 @@ def padding():
 
 
 def build(folder, model, train=None, held_out=None, kind=None, settings=None, **options):
-    """fastfeed's Trainer for feeds, and the stock one for anything else. SGD shows a wrongly scaled loss."""
+    """fastfeed's Trainer for feeds, and transformers' own for anything else. SGD shows a wrongly scaled loss."""
     feeds = any(isinstance(data, FastFeed) for data in (train, held_out))
     usual = {"use_cpu": True, "disable_tqdm": True, "save_strategy": "no", "report_to": [], "num_train_epochs": 1}
     plain = {"optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0, "lr_scheduler_type": "constant"}

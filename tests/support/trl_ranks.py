@@ -1,6 +1,4 @@
-"""fastfeed's SFTTrainer on two ranks, against TRL's on the same ranks. Run it under torchrun."""
-
-import sys
+"""fastfeed's SFTTrainer on two ranks, against TRL's on the same ranks. rank_scripts.py runs this."""
 
 import pytest
 import torch
@@ -11,7 +9,7 @@ from tests.support.trainers import feed
 from tests.support.trl_runs import ANSWERS, assert_same, build, config, dataset, llama, run
 
 
-def main(folder):
+def check(folder):
     settings = {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 2, "gradient_accumulation_steps": 2}
     expected = run(build(trl.SFTTrainer, llama(), config(folder, **settings), dataset(ANSWERS[:12])))
     trainer = build(SFTTrainer, llama(), config(folder, **settings), feed(ANSWERS[:12], 2))
@@ -24,8 +22,3 @@ def main(folder):
         alone = trainer.model(**row, fused_lm_head=True)
     assert metrics["eval_entropy"] == pytest.approx((alone.entropy.sum() / alone.label_mask.sum()).item(), rel=1e-4)
     assert metrics["eval_loss"] == pytest.approx(alone.loss.item(), rel=1e-4)
-    torch.distributed.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main(sys.argv[1])

@@ -7,7 +7,7 @@ pytest.importorskip("accelerate")
 
 from accelerate import Accelerator
 
-from fastfeed.upstream.accelerate import living_accelerators, prepared_schedulers
+from fastfeed.upstream.accelerate import prepared_schedulers
 
 
 def test_an_accelerator_keeps_the_schedulers_that_it_prepared():
@@ -16,11 +16,3 @@ def test_an_accelerator_keeps_the_schedulers_that_it_prepared():
     assert prepared_schedulers(accelerator) == []
     _, scheduler = accelerator.prepare(optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1))
     assert prepared_schedulers(accelerator) == [scheduler]
-
-
-def test_the_scan_finds_accelerators_and_subclasses_but_none_that_is_half_built():
-    class Own(Accelerator):
-        pass
-
-    accelerators = Accelerator(cpu=True), Own(cpu=True), Own.__new__(Own)
-    assert [each in living_accelerators() for each in accelerators] == [True, True, False]

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from fastfeed.upstream.lightning import PACKAGES, calling_trainer, load_pending_loader_states, running_trainer
-from tests.support.lightning_runs import cpu_trainer, recording_module
+from tests.support.lightning_runs import LIGHTNINGS_ADVICE, cpu_trainer, recording_module
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = LIGHTNINGS_ADVICE
 
 
 @pytest.fixture(params=PACKAGES)

@@ -52,7 +52,8 @@ class ModelProbe:
         self.padding = Share()
         self._timeline = timeline
         self._depth = 0  # of module calls
-        self._ids: torch.Tensor | None = None  # the token ids of the model's current or latest call
+        self._ids: torch.Tensor | None = None  # the latest token ids that a model was given
+        self._awaits_ids = False  # whether the current call has embedded nothing yet
         self._call: tuple[Any, torch.Tensor, dict[str, Any]] | None = None  # the one to check for leaks
         self._is_packed = False  # whether a feed packed that call's batch
         self._shifted_labels = Share()
@@ -73,13 +74,14 @@ class ModelProbe:
             if self._depth == 0:
                 self.device = device
                 self.calls += 1
-                self._ids = None
+                self._awaits_ids = True
             if args and isinstance(args[0], torch.Tensor) and args[0].device != device:
                 self._found["batch_device"] = (
                     f"The batch is on {args[0].device} and the model is on {device}. Put both on one device."
                 )
-        if is_embedding and self._depth and self._ids is None and args and _are_ids(args[0]):
+        if is_embedding and self._depth and self._awaits_ids and args and _are_ids(args[0]):
             self._ids = args[0]  # a pre-hook sees no keyword arguments, but the first embedding gets the token ids
+            self._awaits_ids = False
         if hasattr(type(module), "save_pretrained") and torch.is_grad_enabled():
             self.trains_transformers = True
             self.has_graphs |= is_fused(module) and module._fusion.graphs is not None  # type: ignore[union-attr]
@@ -92,8 +94,9 @@ class ModelProbe:
         kwargs = rest[0] if len(rest) == 2 else {}  # after an exception, torch passes no keyword arguments
         ids = kwargs.get("input_ids", args[0] if args else None)
         if _are_ids(ids):
-            if self._ids is None and self.has_graphs:  # a graph's replay calls no embedding
+            if self._awaits_ids and self.has_graphs:  # a graph's replay calls no embedding
                 self._ids = ids
+                self._awaits_ids = False
             if type(module).__name__.endswith(("LMHeadModel", "ForCausalLM")) and "shift_labels" not in kwargs:
                 self._shifted_labels.add_matches(ids, kwargs.get("labels"), shift=1)
         if self._depth == 0 and (device := _device_of(module)):

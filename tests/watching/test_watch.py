@@ -330,6 +330,7 @@ def _plain(logits, targets):
 STEPS = {
     "labels": (lambda batch: Nano(_plain)(batch["input_ids"], batch["labels"]), True),
     "labels, outside": (lambda batch: _plain(Nano()(idx=batch["input_ids"]), batch["labels"]), True),
+    "labels, a head": (lambda b: _plain(torch.nn.Linear(100, 100)(Nano()(b["input_ids"])), b["labels"]), True),
     "labels, our loss": (lambda batch: cross_entropy(Nano()(batch["input_ids"]), batch["labels"]), True),
     "labels, another loss": (lambda batch: Nano(lambda *_: 0)(batch["input_ids"], targets=batch["labels"]), True),
     "fused, not shifting": (lambda batch: fuse(toys.toy("BartForCausalLM"))(**batch), False),

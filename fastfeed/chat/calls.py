@@ -1,13 +1,12 @@
-"""Tool calls and lists of tools, from each vendor's spelling into the one that chat templates take."""
+"""Convert tool calls and lists of tools from each vendor's spelling into the one that chat templates take."""
 
 import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from fastfeed.chat import cells
 from fastfeed.chat.account import Reason
-from fastfeed.chat.fields import Fields, Origin
+from fastfeed.chat.fields import Fields, Origin, as_list, shown
 from fastfeed.source.text.passages import by_plain_name
 
 Call = dict[str, Any]  # {"type": "function", "function": {"name": ..., "arguments": {...}}}, and perhaps an "id"
@@ -18,37 +17,40 @@ ARGUMENTS = ("arguments", "parameters", "args", "input", "params")
 IDS = ("call_id", "tool_call_id", "toolcallid", "tool_use_id", "tooluseid", "id")
 SCHEMAS = ("parameters", "input_schema", "inputschema", "parametersjsonschema")
 DECLARATIONS = ("function_declarations", "functiondeclarations")  # Gemini's list of tools inside one tool
-MAY_BE_NULL = ("default", "const")  # in a JSON schema
-BETWEEN_CALLS = re.compile(r"(?:[\s,]|</?tool_call>)*")
+MAY_BE_NULL = ("default", "const")  # the keys of a JSON schema for which null is a real value
+BEFORE_A_VALUE = re.compile(r"(?:[\s,]|</?tool_call>)*+(?=.)")
 
 NAMELESS = Reason("tool", "have no name, as a vendor's built-in ones do, and are left out")
 
 
 def calls_in(given: Any, origin: Origin) -> list[Call]:
-    """One call or several, as objects or as text."""
-    if isinstance(given, str):
-        given = _several(given) or [given]
-    listed = [each for item in cells.as_list(given) for each in cells.as_list(origin.value(item, "tool call"))]
-    return [_call(call, origin) for call in listed if call is not None]
+    return [_call(call, origin) for call in _listed(given, "tool call", origin)]
 
 
-def _several(text: str) -> list[str]:
-    """Values of JSON that follow each other, perhaps in <tool_call> tags. Nothing, if the text is anything else."""
+def tools_in(given: Any, origin: Origin) -> list[Any] | None:
+    declared = [each for tool in _listed(given, "tools", origin) for each in _declared(tool, origin)]
+    tools = [_tool(_without_nulls(tool), origin) for tool in declared]
+    return [tool for tool in tools if tool] or None
+
+
+def _listed(given: Any, what: str, origin: Origin) -> list[Any]:
+    """Return one value or several, which are given as objects or as text, as one list."""
+    items = _split_json(given) if isinstance(given, str) else as_list(given)
+    return [each for item in items for each in as_list(origin.value(item, what)) if each is not None]
+
+
+def _split_json(text: str) -> list[str]:
+    """Split values of JSON that follow each other, perhaps in <tool_call> tags. Any other text stays whole."""
     found = []
     decoder = json.JSONDecoder()
     end = 0
-    while (start := _after_gap(text, end)) < len(text):
+    while gap := BEFORE_A_VALUE.match(text, end):
         try:
-            end = decoder.raw_decode(text, start)[1]
+            end = decoder.raw_decode(text, gap.end())[1]
         except (ValueError, RecursionError):
-            return []
-        found.append(text[start:end])
-    return found
-
-
-def _after_gap(text: str, at: int) -> int:
-    gap = BETWEEN_CALLS.match(text, at)
-    return gap.end() if gap else at
+            return [text]
+        found.append(text[gap.end() : end])
+    return found or [text]
 
 
 def _call(given: Any, origin: Origin) -> Call:
@@ -61,7 +63,7 @@ def _call(given: Any, origin: Origin) -> Call:
         inner = Fields(wrapped, "tool call", origin)
     name = wrapped if isinstance(wrapped, str) else inner.take(*NAMES)
     if not isinstance(name, str):
-        raise ValueError(f"{origin.place} has the tool call {cells.shown(given)}; give it a `name` and `arguments`")
+        raise ValueError(f"{origin.place} has the tool call {shown(given)}; give it a `name` and `arguments`")
     arguments = _arguments((inner if inner.keys(*ARGUMENTS) else outer).take(*ARGUMENTS), origin)
     identifier = outer.take(*IDS) or inner.take(*IDS)
     outer.count_the_rest()
@@ -78,44 +80,32 @@ def _arguments(given: Any, origin: Origin) -> dict[str, Any]:
     if not arguments or isinstance(arguments, str):
         return {}
     if not isinstance(arguments, dict):
-        raise ValueError(
-            f"{origin.place}'s tool arguments are {cells.shown(given)}; give an object, with a name for each"
-        )
+        raise ValueError(f"{origin.place}'s tool arguments are {shown(given)}; give an object, with a name for each")
     return arguments
 
 
-def tools_in(given: Any, origin: Origin) -> list[Any] | None:
-    if given is None:
-        return None
-    if isinstance(given, str):
-        given = _several(given) or [given]
-    listed = [each for item in cells.as_list(given) for each in cells.as_list(origin.value(item, "tools"))]
-    declared = [each for tool in listed if tool is not None for each in _declared(tool, origin)]
-    tools = [_tool(_without_fillers(tool), origin) for tool in declared]
-    return [tool for tool in tools if tool] or None
-
-
 def _declared(tool: Any, origin: Origin) -> list[dict[str, Any]]:
+    """Return the tools that one entry declares: itself, or those that Gemini lists inside it."""
     tool = origin.value(tool, "tools") if isinstance(tool, str) else tool
     if not isinstance(tool, dict):
-        raise ValueError(f"{origin.place} has the tool {cells.shown(tool)}; give it a `name` and `parameters`")
+        raise ValueError(f"{origin.place} has the tool {shown(tool)}; give it a `name` and `parameters`")
     fields = Fields(tool, "tool", origin)
     if (declarations := fields.take(*DECLARATIONS)) is None:
         return [tool]
     fields.count_the_rest()
-    return [each for declaration in cells.as_list(declarations) for each in _declared(declaration, origin)]
+    return [each for declaration in as_list(declarations) for each in _declared(declaration, origin)]
 
 
-def _without_fillers(schema: Any) -> Any:
-    """A schema has no use for other nulls. They come from a table, even if that was saved as JSON since."""
+def _without_nulls(schema: Any) -> Any:
+    """Drop the nulls that a table has filled into a schema. They remain even after the table is saved as JSON."""
     if isinstance(schema, dict):
         kept = ((name, each) for name, each in schema.items() if each is not None or name in MAY_BE_NULL)
-        return {name: _without_fillers(each) for name, each in kept}
-    return [_without_fillers(each) for each in schema] if isinstance(schema, list) else schema
+        return {name: _without_nulls(each) for name, each in kept}
+    return [_without_nulls(each) for each in schema] if isinstance(schema, list) else schema
 
 
 def _tool(given: dict[str, Any], origin: Origin) -> dict[str, Any] | None:
-    """The order of the keys is kept, since templates print them."""
+    """Give a tool OpenAI's form. The order of its keys is kept, since templates print them."""
     is_wrapped = isinstance(given.get("function"), dict)
     tool = given if is_wrapped else {"function": {key: value for key, value in given.items() if key != "type"}}
     keys = by_plain_name(tool["function"])

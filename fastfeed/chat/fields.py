@@ -1,85 +1,151 @@
-"""Take the fields of a record, a turn, a part or a call by name, and count those that nothing takes."""
+"""Read the values of a record as JSON, CSV, Arrow and pandas give them, and count the fields that nothing reads."""
 
+import ast
 import collections
+import json
+import reprlib
+import warnings
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from fastfeed.chat import cells
+import numpy as np
+
 from fastfeed.chat.account import Account, Reason
+from fastfeed.source.text.json_records import DEEPEST, too_deep
 from fastfeed.source.text.passages import plain_name
 
-NAMED = 20  # fields in a warning
-CURES = {
-    "record": "every answer is learnt, whatever such a field says. To read one, give it a role with `fields` or --field"
-}
+NAMED = 20  # fields that one warning lists
+GIVE_A_ROLE = "every answer is learnt, whatever such a field says. To read one, give it a role with `fields` or --field"
+TRUTHS = {"true": True, "yes": True, "false": False, "no": False}
+
+_short = reprlib.Repr()
+_short.maxlevel, _short.maxstring = 3, 40
 
 
-@dataclass
-class _Tally:
-    first: str  # the place
-    holders: int = 0
-    names: collections.Counter[Any] = field(default_factory=collections.Counter)
+def shown(value: Any) -> str:
+    """Abbreviate a value for an error message."""
+    return f"{_short.repr(value):.80}"
+
+
+def is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
+
+
+def as_list(value: Any) -> list[Any]:
+    return list(value) if is_list(value) else [value]
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float | np.number) and not isinstance(value, bool)
+
+
+def is_missing(value: Any) -> bool:
+    """Tell whether a value stands for an absent field: None, NaN, pandas' NA, or something empty."""
+    if isinstance(value, str) or is_list(value):
+        return not len(value)
+    is_nan = isinstance(value, float | np.floating) and value != value
+    return value is None or is_nan or type(value).__name__ == "NAType"
+
+
+def as_bool(value: Any) -> bool | None:
+    """Read a boolean, or the word for one. Anything else, even a number, gives None."""
+    if isinstance(value, str):
+        return TRUTHS.get(value.strip().lower())
+    return bool(value) if isinstance(value, bool | np.bool_) else None
+
+
+def parsed(value: Any, what: str) -> Any:
+    """Parse a string as JSON, or as the Python literal that pandas writes into a CSV file. Other values pass."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value)
+    except RecursionError:
+        raise too_deep(what) from None
+    except ValueError as error:
+        fault = error
+    try:
+        with warnings.catch_warnings(action="ignore"):  # a stray backslash raises a SyntaxWarning
+            literal = ast.literal_eval(value.strip()) if value.lstrip().startswith(("[", "{")) else None
+        json.dumps(literal)  # refuses sets, bytes and `...`
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        literal = None
+    if literal is None:
+        raise ValueError(f"{what} should be JSON, and is {shown(value)} ({fault}); mend or remove it")
+    return literal
+
+
+def plain_copy(value: Any, what: str, drops_nulls: bool, depth: int = 0) -> Any:
+    """Copy a value into plain dicts and lists, shallow enough for a template to walk."""
+    if depth > DEEPEST:
+        raise too_deep(what)
+    if isinstance(value, Mapping):
+        kept = ((name, each) for name, each in value.items() if not (drops_nulls and each is None))
+        return {name: plain_copy(each, what, drops_nulls, depth + 1) for name, each in kept}
+    if is_list(value):
+        return [plain_copy(each, what, drops_nulls, depth + 1) for each in value]
+    return value.item() if isinstance(value, np.generic) else value
 
 
 class Unread:
-    """The fields that nothing took, gathered so that all of the records' make one line of the account."""
+    """Gathers the fields that nothing reads, so that those of all records make one line of the account."""
 
     def __init__(self) -> None:
-        self._tallies: dict[str, _Tally] = {}
+        self._places: dict[str, list[str]] = collections.defaultdict(list)  # by unit, such as "record" or "part"
+        self._names: dict[str, collections.Counter[Any]] = collections.defaultdict(collections.Counter)
 
     def add(self, unit: str, names: Iterable[Any], place: str) -> None:
-        tally = self._tallies.setdefault(unit, _Tally(place))
-        tally.holders += 1
-        tally.names.update(names)
+        self._places[unit].append(place)
+        self._names[unit].update(names)
 
     def enter_in(self, account: Account) -> None:
-        for unit, tally in self._tallies.items():
-            ranked = tally.names.most_common()
+        for unit, places in self._places.items():
+            ranked = self._names[unit].most_common()
             listed = ", ".join(f"{name!r} ({count:,} {unit}s)" for name, count in ranked[:NAMED])
             more = f" and {len(ranked) - NAMED:,} more" if len(ranked) > NAMED else ""
-            reason = Reason(unit, f"have fields that are not read: {listed}{more}", CURES.get(unit, ""))
-            account.add(reason, tally.first, tally.holders)
+            cure = GIVE_A_ROLE if unit == "record" else ""
+            account.add(Reason(unit, f"have fields that are not read: {listed}{more}", cure), places[0], len(places))
             for name, count in ranked[NAMED:]:
                 account.add(Reason(unit, f"have the unread field {name!r}", is_expected=True), "see above", count)
 
 
 @dataclass(frozen=True)
 class Origin:
-    """The record that is being read."""
+    """Where the current record comes from, and where to count what is left out of it."""
 
     place: str
     account: Account
     unread: Unread
-    is_arrow: bool = False  # where each object has the fields of all the others, as nulls
+    is_arrow: bool = False  # if so, each object has the fields of all the others, filled with nulls
 
     def count(self, reason: Reason) -> None:
         self.account.add(reason, self.place)
 
     def value(self, value: Any, what: str) -> Any:
-        """A list or an object to pass on to the template. The nulls of one that is given as text are its own."""
+        """Parse and copy a list or an object for the template. Nulls that Arrow may have filled in are dropped."""
         what = f"{self.place}'s {what}"
-        return cells.copied(cells.parsed(value, what), what, self.is_arrow and not isinstance(value, str))
+        return plain_copy(parsed(value, what), what, self.is_arrow and not isinstance(value, str))
 
 
 class Fields:
-    """The fields of one object that hold something. Their case does not count."""
+    """The non-empty fields of a record, a turn, a part or a call. Each is taken once, by its name in any case."""
 
     def __init__(self, given: Mapping[Any, Any], unit: str, origin: Origin) -> None:
-        self.left = {key: value for key, value in given.items() if not cells.is_missing(value)}
+        self.left = {key: value for key, value in given.items() if not is_missing(value)}
         self._unit = unit
         self._origin = origin
-        self._keys: dict[str, list[Any]] = {}  # by plain name, with the one that is spelt so first
+        self._keys: dict[str, list[Any]] = {}  # each name's spellings, the lower-case one first
         for key in self.left:
             spellings = self._keys.setdefault(name := plain_name(key), [])
             spellings.insert(0 if key == name else len(spellings), key)
 
     def keys(self, *names: str) -> list[Any]:
-        """Those that are left of these plain names, as the object spells them."""
+        """Return the object's own spellings of these lower-case names, unless they are taken already."""
         return [key for name in names for key in self._keys.get(name, ()) if key in self.left]
 
     def take(self, *names: str) -> Any:
-        """The first of these alternatives that is there. The others are counted."""
+        """Remove and return the first of these fields that is there. Count the others as left out."""
         if not (keys := self.keys(*names)):
             return None
         for other in keys[1:]:

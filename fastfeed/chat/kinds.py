@@ -1,111 +1,101 @@
-"""A first look at data, to tell whether it is chats."""
+"""Tell from the first record or file whether data that comes with a tokenizer holds chats."""
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fastfeed.chat import cells, exports, preferences, records, roles, turns
+from fastfeed.chat import exports, records, roles, turns
+from fastfeed.chat.fields import is_list
 from fastfeed.chat.records import Kind
 from fastfeed.notices import tentatively
 from fastfeed.source.files import detect, paths
-from fastfeed.source.files.formats import text
 from fastfeed.source.options import Reading, ReadOptions
-from fastfeed.source.text.passages import by_plain_name, text_columns
+from fastfeed.source.text.decoding import TextFile
+from fastfeed.source.text.passages import plain_name, text_columns
 
-LOOKED_AT = 8  # files of a folder, before all are searched for exports
-UNREADABLE = (ValueError, TypeError, OSError, LookupError, StopIteration, RecursionError)
+LOOKED_AT = 8  # files of a folder that are examined for an export
 
 
 def kind_of(data: Any, options: ReadOptions) -> Kind | None:
-    """Judge by the first record or file. Whatever is wrong with the data is for its reader to say."""
-    given = records.as_paths(data)
-    with contextlib.suppress(*UNREADABLE), tentatively(silent=True):
-        if given and not paths.are_paths(data):
-            return None
-        if given and _is_export(given[0], options):
-            return Kind.EXPORT
-        path = paths.shards(given[:1], options, Reading())[0] if given else None
-        record = _first_record(path or data, options, functools.partial(records.in_text, {}))
-        is_table = path is None or path.is_dir() or path.suffix in records.TABLES
-        kind = _kind_of_record(record, is_table)
-        is_prompt = isinstance(record, Mapping) and len(text_columns(record, None)) == 2
-        may_be_text = kind is Kind.CHATS and not (is_table or is_prompt)
-        return Kind.TURNS if may_be_text and is_plain_text(path, options) else kind
+    """Return None for data that holds no chats. That includes faulty data, whose reader will name the fault."""
+    faults = (ValueError, TypeError, OSError, LookupError, StopIteration, RecursionError)
+    with contextlib.suppress(*faults), tentatively(silent=True):
+        if given := records.as_paths(data):
+            return _kind_of_path(given[0], options) if paths.are_paths(data) else None
+        # A dataset of the user's own is left alone, since its items may be costly or random.
+        is_table = isinstance(data, Mapping) or hasattr(data, "column_names") or hasattr(data, "iloc")
+        if is_table or isinstance(data, list):
+            return _kind_of_record(next(records.in_memory(data))[1])
     return None
 
 
-def is_plain_text(data: Any, options: ReadOptions) -> bool:
-    """Whether each file begins as text or ids do, as WhatsApp's text does, and no zip, picture or Telegram JSON."""
+def is_text_export(data: Any, options: ReadOptions) -> bool:
+    """Tell whether an export can be read as plain text. WhatsApp's text can; a zip, a picture and JSON cannot."""
     with contextlib.suppress(ValueError), tentatively(silent=True):
         for path in paths.shards(records.as_paths(data) or [], options, Reading()):
-            if path.suffix not in paths.TOKENS:
-                detect.load(path, options, Reading(), text.check_start)
+            if path.suffix.lower() == ".json":
+                return False
+            detect.open_shard(path, options, Reading())
         return True
     return False
 
 
-def _is_export(path: Path, options: ReadOptions) -> bool:
-    if not path.is_dir():
-        return exports.is_export(path, options)
-    named = (each for each in sorted(path.iterdir()) if each.suffix.lower() in (".txt", ".json", ".zip"))
-    return any(exports.is_export(each, options) for each in itertools.islice(named, LOOKED_AT))
+def _kind_of_path(path: Path, options: ReadOptions) -> Kind | None:
+    entries = (entry for entry in sorted(path.glob("*")) if entry.suffix.lower() in (".txt", ".json", ".zip"))
+    if any(exports.is_export(each, options) for each in [path, *itertools.islice(entries, LOOKED_AT)]):
+        return Kind.EXPORT
+    path = paths.shards([path], options, Reading())[0]
+    if path.suffix == ".parquet":  # opening it as a shard would decode all of it
+        import pyarrow.parquet
+
+        return _kind_of_record(next(pyarrow.parquet.ParquetFile(path).iter_batches(1)).to_pylist()[0])
+    if path.suffix in paths.TOKENS and path.suffix not in records.TABLES:
+        return None
+    shard = detect.open_shard(path, options, Reading())
+    found = (record for _, record in records.in_shard(shard, {}, Reading()))
+    kind = _kind_of_record(first := next(found), is_table=not isinstance(shard, TextFile))
+    if kind is not Kind.CHATS or not isinstance(shard, TextFile):
+        return kind
+    # The plain reader takes a file with one list of turns for a list of texts, and a .txt file for one text.
+    lists_texts = shard.suffix == ".json" and is_list(first) and _text_fields(first[0]) and next(found, None) is None
+    return Kind.TURNS if lists_texts or not detect.holds_records(shard) else kind
 
 
-def _first_record(data: Any, options: ReadOptions, finder: records.Finder) -> Any:
-    with contextlib.suppress(*UNREADABLE):
-        if not isinstance(data, Path):
-            return next(records.in_memory(data))[1] if _may_hold_records(data) else None
-        if data.suffix == ".parquet":
-            import pyarrow.parquet
-
-            return next(pyarrow.parquet.ParquetFile(data).iter_batches(1)).to_pylist()[0]
-        if data.suffix not in paths.TOKENS or data.suffix in records.TABLES:
-            return records.in_file(data, ReadOptions(tokenizer=options.tokenizer), Reading(), finder, 1).records[0][1]
-    return None
-
-
-def _may_hold_records(data: Any) -> bool:
-    """Not a dataset of the user's own, whose items may cost much, or be random."""
-    is_table = any(hasattr(data, name) for name in ("column_names", "iloc"))
-    return is_table or isinstance(data, Mapping) or (isinstance(data, list) and isinstance(data[0], Mapping | list))
-
-
-def _kind_of_record(record: Any, is_table: bool) -> Kind | None:
-    if cells.is_list(record):
-        return Kind.CHATS if turns.are_turns(record) else None
+def _kind_of_record(record: Any, is_table: bool = True) -> Kind | None:
+    if is_list(record):
+        return Kind.CHATS if turns.holds_turns(record) else None
     if not isinstance(record, Mapping) or "input_ids" in record:
         return None
-    [first, *others] = record.values() or [None]
-    if not others and isinstance(first, str) and first.lstrip().startswith("[") and _is_conversation(record):
-        return Kind.CHATS  # turns as JSON, in a table's only column
-    # A record's only field is its text, whatever its name. So is a table's only column that holds no numbers.
+    values = list(record.values())
+    if len(values) == 1 and isinstance(values[0], str) and not values[0].lstrip().startswith("["):
+        return None  # a record's only field is its text, whatever its name, unless it is turns as JSON
+    texts = _text_fields(record)
+    if len(texts) == 2:
+        return _kind_of_prompt(record, *(record[name] for name in texts))
     worded = {name: value for name, value in record.items() if not _holds_numbers(value)}
-    if not worded or ([type(value) for value in (worded if is_table else record).values()] == [str]):
-        return None
-    texts = text_columns(record, None)
-    is_text = bool(texts) and all(isinstance(record[name], str) for name in texts)
-    if not _is_conversation(record):
-        return Kind.CHATS if preferences.pair_in(worded) and not is_text else None
-    if not is_text:
+    # Two names are common outside chats: `contents` for a text, and `input` for a table's text beside its class.
+    names = [name for name in record if plain_name(name) != "contents" or is_list(record[name])]
+    if is_table and len(worded) < 2:
+        names = [name for name in names if plain_name(name) != "input"]
+    if roles.is_layout(names):
+        return Kind.TEXT_AND_CHATS if texts else Kind.CHATS
+    return Kind.CHATS if not texts and roles.preference_pair(worded) else None
+
+
+def _text_fields(record: Mapping[Any, Any]) -> list[Any]:
+    """Return the names of the fields that the plain reader would read, if it can read them."""
+    names = text_columns(record, None)
+    return names if all(isinstance(record[name], str) for name in names) else []
+
+
+def _kind_of_prompt(record: Mapping[Any, Any], prompt: str, answer: str) -> Kind:
+    """As plain text, half of a preference pair would be learnt, or the JSON that spells turns."""
+    prompt_spells_turns = turns.spelt_by(prompt)
+    if roles.preference_pair(record) or (prompt_spells_turns and turns.spelt_by(answer)):
         return Kind.CHATS
-    return _kind_of_prompt(record) if len(texts) == 2 else Kind.TEXT_AND_CHATS
-
-
-def _kind_of_prompt(record: Mapping[Any, Any]) -> Kind:
-    """As plain text, half of a preference pair would be learnt, or the source text of turns."""
-    asked, said = (turns.spelt_by(record[name]) for name in text_columns(record, None))
-    if preferences.pair_in(record) or (asked and said):
-        return Kind.CHATS
-    return Kind.TURNS if asked else Kind.PROMPTS
-
-
-def _is_conversation(record: Mapping[Any, Any]) -> bool:
-    """`contents` is also a common name for the text of a document."""
-    contents = by_plain_name(record).get("contents")
-    return roles.is_layout(key for key in record if key != contents or cells.is_list(record[key]))
+    return Kind.TURNS if prompt_spells_turns else Kind.PROMPTS
 
 
 def _holds_numbers(value: Any) -> bool:

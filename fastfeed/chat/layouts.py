@@ -1,19 +1,28 @@
-"""Fine-tuning records: `messages`, ShareGPT, Alpaca, Dolly, question and answer, prompt and completion."""
+"""Make a conversation of each fine-tuning record: `messages`, ShareGPT, Alpaca, Dolly, or a prompt and its answer."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from fastfeed.chat import calls, cells, exchanges, mapping, marks, parts, preferences, turns
+from fastfeed.chat import calls, parts, roles, turns
 from fastfeed.chat.account import Account, Reason
 from fastfeed.chat.conversation import Conversation, Message
-from fastfeed.chat.fields import Fields, Origin, Unread
+from fastfeed.chat.fields import Fields, Origin, Unread, as_bool, as_list, is_list, is_missing, parsed, shown
 from fastfeed.chat.records import Listing
-from fastfeed.chat.roles import ESSENTIAL, Roles, is_layout
+from fastfeed.chat.roles import ESSENTIAL, NAMES, RecordFields, is_layout
 from fastfeed.source.text.passages import by_plain_name, plain_name
 
-NAMED = 30  # columns in an error
+NAMED = 30  # columns that one error lists
+LABELS = ("label", "kto_tag")
 
 SECOND_SYSTEM = Reason("record", "have a `system` field beside a system turn, and only the turn is read", "remove one")
+UNUSED_REASONING = Reason("record", "do not end in an answer that lacks reasoning, so their field for it is not read")
+UNASKED = Reason("record", "have an answer and no question", is_expected=True)
+READ_AS_TURNS = Reason("record", "have a prompt or an answer that spells turns, and is read so", is_expected=True)
+READ_AS_TEXT = Reason(
+    "record",
+    "have a question or an answer that looks like turns, and is read as the text that it is",
+    "if turns are meant, put them all into `messages`",
+)
 
 
 def conversations_of(listings: list[Listing], fields: Mapping[str, str], account: Account) -> list[Conversation]:
@@ -29,7 +38,7 @@ def conversations_of(listings: list[Listing], fields: Mapping[str, str], account
 
 
 def _check_columns(listings: list[Listing], fields: Mapping[str, str]) -> None:
-    """Some records may lack a context or a system prompt. If all of them do, its name is mistyped."""
+    """Raise if no record has a field that `fields` names, since then the name is mistyped."""
     records = [record for listing in listings for _, record in listing.records] if fields else []
     columns = dict.fromkeys(key for record in records if isinstance(record, Mapping) for key in record)
     known = by_plain_name(columns)
@@ -44,48 +53,53 @@ def _conversation(given: Any, fields: Mapping[str, str], origin: Origin) -> Conv
     given = _as_mapping(given, origin)
     if "answer" in fields and not is_layout(given, fields) and turns.is_whole(given.get(fields["answer"])):
         fields = {"messages" if role == "answer" else role: name for role, name in fields.items()}
-    _check(given, fields, origin)
-    record = Roles(given, fields, origin)
+    _check_record(given, fields, origin)
+    record = RecordFields(given, fields, origin)
     has_answer_apart = record.is_named("answer") or record.is_named("question")
     if (record.is_named("messages") or record.has("messages")) and not has_answer_apart:
-        messages, first_learnt = turns.messages_of(record.of("messages") if record.has("messages") else [], origin), 0
+        messages = turns.messages_of(record.take_role("messages") if record.has("messages") else [], origin)
+        first_learnt = 0
     else:
-        messages, first_learnt = exchanges.messages_of(record, origin)
-    if messages and (system := record.of("system")) is not None:
+        messages, first_learnt = _exchange(record, origin)
+    if messages and (system := record.take_role("system")) is not None:
         if messages[0]["role"] == "system":
             origin.count(SECOND_SYSTEM)
         else:
-            messages.insert(0, _system(system, origin))
+            messages.insert(0, _system_message(system, origin))
             first_learnt += first_learnt > 0
-    if messages and (reasoning := record.of("reasoning")) is not None:
-        _add_reasoning(messages[-1], parts.text_of(reasoning, origin), origin)
-    if marks.is_labelled_bad(record, origin):
+    if messages and (reasoning := record.take_role("reasoning")) is not None:
+        if messages[-1]["role"] == "assistant" and "reasoning_content" not in messages[-1]:
+            messages[-1]["reasoning_content"] = parts.text_of(reasoning, origin)
+        else:
+            origin.count(UNUSED_REASONING)
+    if _is_labelled_bad(record, origin):
         first_learnt = len(messages)
-    tools = calls.tools_in(record.of("tools"), origin)
+    tools = calls.tools_in(record.take_role("tools"), origin)
     record.count_the_rest()
     return Conversation(messages, origin.place, tools, first_learnt)
 
 
 def _as_mapping(given: Any, origin: Origin) -> Mapping[Any, Any]:
-    if cells.is_list(given):
+    if is_list(given):
         return {"messages": given}
     if not isinstance(given, Mapping):
         raise ValueError(
-            f"{origin.place} is no conversation (it is {cells.shown(given)}); give a list of turns, or an object "
+            f"{origin.place} is no conversation (it is {shown(given)}); give a list of turns, or an object "
             "with `messages`, or with `question` and `answer`"
         )
     request = given.get("input")
-    if isinstance(request, Mapping) and "messages" in request and request.keys().isdisjoint(given):  # OpenAI's pairs
+    if isinstance(request, Mapping) and "messages" in request and request.keys().isdisjoint(given):  # OpenAI's DPO data
         return {key: value for key, value in given.items() if key != "input"} | dict(request)
     return given
 
 
-def _check(given: Mapping[Any, Any], fields: Mapping[str, str], origin: Origin) -> None:
-    if not fields.keys() & {"answer", "messages"} and (pair := preferences.pair_in(given)):
+def _check_record(given: Mapping[Any, Any], fields: Mapping[str, str], origin: Origin) -> None:
+    """Raise for preference data, and for a record whose fields make no conversation."""
+    if not fields.keys() & {"answer", "messages"} and (pair := roles.preference_pair(given)):
         raise ValueError(
             f"{origin.place} is preference data, with a rejected answer in {pair.rejected!r}, and fastfeed learns "
             f"only from good answers. To use both, train with DPO. To learn the chosen ones alone, "
-            f"{preferences.cure(given, pair, fields)}"
+            f"{roles.advice_for_pair(given, pair, fields)}"
         )
     if is_layout(given, fields):
         return
@@ -96,12 +110,12 @@ def _check(given: Mapping[Any, Any], fields: Mapping[str, str], origin: Origin) 
             )
     raise ValueError(
         f"{origin.place} is no conversation (only {list(given)}); say which field is which, as in "
-        f"{mapping.example(mapping.guess(given) | dict(fields))}"
+        f"{roles.advice(roles.guess(given) | dict(fields))}"
     )
 
 
-def _system(system: Any, origin: Origin) -> Message:
-    if isinstance(system, Mapping) and "parts" in system:  # Gemini's, whose role means nothing
+def _system_message(system: Any, origin: Origin) -> Message:
+    if isinstance(system, Mapping) and "parts" in system:  # Gemini's form, in which `role` means nothing
         fields = Fields(system, "part", origin)
         system = fields.take("parts")
         fields.take("role")
@@ -109,9 +123,90 @@ def _system(system: Any, origin: Origin) -> Message:
     return {"role": "system", "content": parts.text_of(system, origin)}
 
 
-def _add_reasoning(last: Message, reasoning: str, origin: Origin) -> None:
-    if last["role"] == "assistant" and "reasoning_content" not in last:
-        last["reasoning_content"] = reasoning
+def _is_labelled_bad(record: Fields, origin: Origin) -> bool:
+    """Take a KTO label, and tell whether it is false. A number may be a class or a rating, so it is left unread."""
+    labels = {key: as_bool(record.left[key]) for key in record.keys(*LABELS)}
+    for key, label in labels.items():
+        if label is not None:
+            del record.left[key]
+        if label is False:
+            text = f"have {key!r} false, which marks a bad example in KTO data, so their answers are not learnt"
+            origin.count(Reason("record", text, f"to learn them too, remove {key!r}"))
+    return False in labels.values()
+
+
+def _exchange(record: RecordFields, origin: Origin) -> tuple[list[Message], int]:
+    """Read a record that has its prompt and its answer in separate fields, each as text or as turns.
+
+    Also returns the index of the first message that may be learnt, since the answers within a prompt are only context.
+    """
+    question_names = [plain_name(name) for name in record.keys(*NAMES["question"])]
+    is_called_prompt = record.is_named("question") or question_names == ["prompt"]
+    if not record.is_named("messages") and (record.is_named("question") or question_names):
+        question = record.take_role("question")
+    elif record.has("messages"):
+        question = parsed(record.take_role("messages"), f"{origin.place}'s messages")
     else:
-        text = "do not end in an answer that lacks reasoning, so their field for it is not read"
-        origin.count(Reason("record", text))
+        question = record.take("input")
+    question, answer = _parse_spelt_turns(question, record.take_role("answer"), is_called_prompt, origin)
+    prompt = _history(record.take_role("history"), origin) + _question(question, record, origin)
+    first_learnt = len(prompt) if turns.holds_turns(question) or turns.holds_turns(answer) else 0
+    answer_turns = answer if turns.holds_turns(answer) else [{"role": "assistant", "content": answer}]
+    said = turns.messages_of(answer_turns, origin)
+    if repeated := _repeated(prompt, said):
+        return said, repeated
+    if not prompt and len(said) == 1 and answer is not None:
+        origin.count(UNASKED)
+    return prompt + said, first_learnt
+
+
+def _repeated(prompt: list[Message], answer: list[Message]) -> int:
+    """Count the answer's messages that repeat the prompt, perhaps after a system turn, as in much preference data."""
+    for start in (0, 1) if answer and answer[0]["role"] == "system" else (0,):
+        if prompt and answer[start : start + len(prompt)] == prompt:
+            return start + len(prompt)
+    return 0
+
+
+def _parse_spelt_turns(question: Any, answer: Any, is_called_prompt: bool, origin: Origin) -> tuple[Any, Any]:
+    """Parse a question and an answer whose text spells turns, as it must in a CSV cell.
+
+    A model may also be taught to read or to write such text. So a string becomes turns only where the other side
+    bears that out, or where it is a `prompt` that awaits an answer.
+    """
+    asked, said = (turns.spelt_by(each) if isinstance(each, str) else None for each in (question, answer))
+    if not (asked or said):
+        if all(isinstance(each, str) and turns.BEGINS_AS_TURNS.match(each) for each in (question, answer)):
+            origin.count(READ_AS_TEXT)
+        return question, answer
+    is_answered_in_turns = bool(said) or turns.holds_turns(answer)
+    if asked and (is_answered_in_turns or (is_called_prompt and turns.role_of(asked[-1]) != "assistant")):
+        question = asked
+    if said and (question is None or turns.holds_turns(question) or question in map(turns.content_of, said[:2])):
+        answer = said
+    stays_text = (asked and question is not asked) or (said and answer is not said)
+    origin.count(READ_AS_TEXT if stays_text else READ_AS_TURNS)
+    return question, answer
+
+
+def _question(question: Any, record: RecordFields, origin: Origin) -> list[Message]:
+    if turns.holds_turns(question):
+        return turns.messages_of(question, origin)
+    texts = [parts.text_of(each, origin) for each in (question, record.take_role("context"))]
+    text = "\n\n".join(each for each in texts if each.strip())
+    return [{"role": "user", "content": text}] if text else []
+
+
+def _history(history: Any, origin: Origin) -> list[Message]:
+    """Read earlier exchanges, given as Alpaca's pairs or as turns."""
+    earlier = parsed(history, f"{origin.place}'s history")
+    if is_missing(earlier):
+        return []
+    if turns.holds_turns(earlier):
+        return turns.messages_of(earlier, origin)
+    if not all(is_list(pair) and len(pair) == 2 for pair in as_list(earlier)):
+        raise ValueError(
+            f"{origin.place}'s history is not a list of [question, answer] pairs; make it one, or remove it"
+        )
+    spoken = (each for pair in earlier for each in zip(("user", "assistant"), pair, strict=True))
+    return [{"role": role, "content": parts.text_of(text, origin)} for role, text in spoken]

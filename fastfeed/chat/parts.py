@@ -1,13 +1,13 @@
-"""The content of a turn: text, or a list of parts that hold text, reasoning, tool calls and their results."""
+"""Read the content of a turn: text, or a list of parts that hold text, reasoning, tool calls and results."""
 
 import json
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
-from fastfeed.chat import calls, cells
+from fastfeed.chat import calls
 from fastfeed.chat.account import Reason
 from fastfeed.chat.conversation import Message
-from fastfeed.chat.fields import Fields, Origin
+from fastfeed.chat.fields import Fields, Origin, as_bool, as_list, is_list, is_number, shown
 from fastfeed.source.text.passages import by_plain_name, plain_name
 
 TEXT_TYPES = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
@@ -23,14 +23,16 @@ MISPLACED = Reason("part", "hold reasoning outside an answer, and are left out")
 
 
 class Part(NamedTuple):
-    kind: Literal["content", "reasoning_content", "tool_calls", "result"]  # a field of the message, or a message
+    """The value for one field of a message. A `result` is a whole message of its own, from a tool."""
+
+    kind: Literal["content", "reasoning_content", "tool_calls", "result"]
     value: Any
 
 
 def parts_of(content: Any, role: str, origin: Origin) -> list[Part]:
     if content is None:
         return []
-    if isinstance(content, str) or cells.is_number(content):  # an answer such as 42
+    if isinstance(content, str) or is_number(content):  # an answer such as 42
         return [Part("content", str(content))]
     if role == "tool" and not _are_parts(content):
         return [Part("content", _as_json(content, origin))]
@@ -42,21 +44,21 @@ def parts_of(content: Any, role: str, origin: Origin) -> list[Part]:
 
 
 def text_of(content: Any, origin: Origin) -> str:
-    """Where only text can stand."""
-    if content is None or isinstance(content, str) or cells.is_number(content):
+    """Read content that may only be text, such as a system prompt."""
+    if content is None or isinstance(content, str) or is_number(content):
         return "" if content is None else str(content)
     return "".join(_text(part, origin) for part in _listed(content, origin))
 
 
 def _listed(content: Any, origin: Origin) -> list[Any]:
-    """Parts are pieces of one text. Several bare strings or turns are not, and joining them would garble them."""
+    """Return content as a list of parts. Refuse several bare strings or turns, which joining would garble."""
     if isinstance(content, Mapping) and _are_parts(content):
         return [content]
-    parts = list(content) if cells.is_list(content) else [None]
+    parts = list(content) if is_list(content) else [None]
     is_odd = not all(isinstance(part, str) or (isinstance(part, Mapping) and not _has_role(part)) for part in parts)
     if is_odd or sum(isinstance(part, str) for part in parts) > 1:
         raise ValueError(
-            f"{origin.place} holds {cells.shown(content)} where text should be; "
+            f"{origin.place} holds {shown(content)} where text should be; "
             "give one string, or a list of parts such as {'type': 'text', 'text': ...}"
         )
     return parts
@@ -67,8 +69,8 @@ def _has_role(part: Mapping[Any, Any]) -> bool:
 
 
 def _are_parts(content: Any) -> bool:
-    """As against the data that a tool returns."""
-    return all(isinstance(part, Mapping) and _is_part(part) for part in cells.as_list(content))
+    """Tell parts from the arbitrary JSON that a tool may return."""
+    return all(isinstance(part, Mapping) and _is_part(part) for part in as_list(content))
 
 
 def _is_part(part: Mapping[Any, Any]) -> bool:
@@ -88,8 +90,8 @@ def _part(given: Any, origin: Origin) -> Part:
         return Part("tool_calls", calls.calls_in(given, origin))
     if kind in RESULT_TYPES or part.keys(*RESULT_WRAPPERS):
         return Part("result", _result(part, origin))
-    flags = [key for key in part.keys("thought") if cells.truth(part.left[key]) is not None]  # Gemini's
-    is_thought = True in [cells.truth(part.left.pop(key)) for key in flags]
+    flags = [key for key in part.keys("thought") if as_bool(part.left[key]) is not None]  # Gemini's way
+    is_thought = True in [as_bool(part.left.pop(key)) for key in flags]
     if kind in THINKING_TYPES or is_thought or (not kind and part.keys("thinking")):
         reasoning = text_of(part.take(*THINKING_TYPES, *TEXTS, "summary"), origin)
         part.count_the_rest()
@@ -103,10 +105,10 @@ def _text(given: Any, origin: Origin) -> str:
     part = Fields(given, "part", origin)
     kind = plain_name(part.take("type") or "")
     text = part.take(*TEXTS)
-    is_text = isinstance(text, str) or cells.is_number(text) or (text is None and (kind or not part.left))
+    is_text = isinstance(text, str) or is_number(text) or (text is None and (kind or not part.left))
     if kind not in ("", *TEXT_TYPES) or not is_text:
         raise ValueError(
-            f"{origin.place} has a part that is not text, such as an image ({kind or cells.shown(given)}); "
+            f"{origin.place} has a part that is not text, such as an image ({kind or shown(given)}); "
             "remove those parts or records"
         )
     part.count_the_rest()
@@ -114,6 +116,7 @@ def _text(given: Any, origin: Origin) -> str:
 
 
 def _result(part: Fields, origin: Origin) -> Message:
+    """Make a tool's message of a part that holds its result."""
     if part.keys(*RESULT_WRAPPERS):
         wrapped = origin.value(part.take(*RESULT_WRAPPERS), "tool result")
         part.count_the_rest()

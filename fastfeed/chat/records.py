@@ -1,40 +1,43 @@
-"""Records from whatever holds them."""
+"""Take records out of whatever holds them: lists, tables and files."""
 
 import functools
 import itertools
 import os
-import sys
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping
 from enum import Enum
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastfeed.chat import exports, roles
-from fastfeed.notices import notice
-from fastfeed.source.files import detect, paths
-from fastfeed.source.files.formats import delimited, json_shapes, json_values, text
+from fastfeed.chat import roles, turns
+from fastfeed.source.files import detect
 from fastfeed.source.options import Reading, ReadOptions
 from fastfeed.source.tables.columns import Column
-from fastfeed.source.text.passages import Record, plain_name
+from fastfeed.source.text import csv_records, json_records
+from fastfeed.source.text.decoding import TextFile
+from fastfeed.source.text.passages import Record, by_plain_name, plain_name, text_columns
 
 TABLES = (".parquet", ".arrow")
-
-Finder = Callable[[TextIO, str, ReadOptions, Reading], Iterator[Record] | None]  # of a text file's records, by suffix
+BEGINS_AS_JSON = re.compile(r"\s*(\[\s*)*\{")
 
 
 class Kind(Enum):
+    """What data looks like, as a warning words it. Only `CHATS` and some exports cannot be read as plain text."""
+
     EXPORT = "a chat export"
-    CHATS = "conversations"  # that cannot be read as plain text
+    CHATS = "conversations"
     PROMPTS = "prompts and completions"
     TEXT_AND_CHATS = "conversations beside their text"
-    TURNS = "the turns of conversations"  # that can be read as plain text too
+    TURNS = "the turns of conversations"
 
 
 class Listing(NamedTuple):
+    """The records of one file or table."""
+
     records: list[Record]
-    is_arrow: bool
+    is_arrow: bool  # if so, the objects in them may have nulls for each other's fields
 
 
 def as_paths(data: Any) -> list[Path] | None:
@@ -63,6 +66,7 @@ def _rows(table: dict[Any, Any]) -> Iterator[dict[Any, Any]]:
 
 
 def _values(column: Any) -> Any:
+    """Return a column's values. A column of ids or arrays counts as empty, since no conversation reads one."""
     if not isinstance(column, Column):
         return column
     is_scalar = column.offsets is None and not column.shape
@@ -70,55 +74,53 @@ def _values(column: Any) -> Any:
 
 
 def is_arrow(data: Any) -> bool:
-    """Whether the objects in these records may have nulls for the fields of others. `datasets`' Json has none."""
+    """Tell whether Arrow stores the records' objects as structs. The `Json` feature of `datasets` does not."""
     if hasattr(data, "iloc"):  # pandas keeps Arrow's lists as arrays
         return any(isinstance(cell, np.ndarray) for name in data for cell in data[name])
     return hasattr(data, "to_batches") or (hasattr(data, "features") and "Json(" not in repr(data.features))
 
 
-def in_file(path: Path, options: ReadOptions, reading: Reading, finder: Finder, most: int = sys.maxsize) -> Listing:
-    def first_records(file: TextIO, suffix: str, options: ReadOptions, reading: Reading) -> list[Record] | None:
-        records = finder(file, suffix, options, reading)
-        return None if records is None else list(itertools.islice(records, most))
-
-    found = detect.load(path, options, reading, first_records)
-    if not isinstance(found, list | dict):
-        raise ValueError("it holds no conversations: no records, and no WhatsApp or Telegram export")
-    records = itertools.islice(in_memory(found), most) if isinstance(found, dict) else found
-    return Listing([(f"{place} of {path}", record) for place, record in records], isinstance(found, dict))
+def in_file(path: Path, fields: Mapping[str, str], options: ReadOptions, reading: Reading) -> Listing:
+    shard = detect.open_shard(path, options, reading)
+    found = [(f"{place} of {path}", record) for place, record in in_shard(shard, fields, reading)]
+    return Listing(found, is_arrow=not isinstance(shard, TextFile))
 
 
-def in_text(
-    fields: Mapping[str, str], file: TextIO, suffix: str, options: ReadOptions, reading: Reading
-) -> Iterator[Record] | None:
-    """CSV is told by its name, and JSON is whatever parses as that."""
-    if suffix in delimited.DELIMITERS:
-        return delimited.records(file, suffix, options, reading, _header(fields, file, suffix, options))
-    if suffix not in text.JSON and not (text.looks_like_json(file) or json_values.is_json(file)):
-        return None
-    return json_shapes.records(file, reading, fields.values(), of_chats=True)
+def in_shard(shard: Any, fields: Mapping[str, str], reading: Reading) -> Iterator[Record]:
+    """Yield the records of what `detect.open_shard` returned. `fields` is the argument of `chats`."""
+    if isinstance(shard, dict):
+        return in_memory(shard)
+    if isinstance(shard, TextFile) and shard.suffix in csv_records.DELIMITERS:
+        return csv_records.records(shard, _csv_header(shard, fields), reading)
+    if isinstance(shard, TextFile) and (detect.holds_records(shard) or BEGINS_AS_JSON.match(shard.start)):
+        return json_records.records(shard, functools.partial(_is_record, fields))
+    raise ValueError("it holds no conversations: no records, and no WhatsApp or Telegram export")
 
 
-def _header(fields: Mapping[str, str], file: TextIO, suffix: str, options: ReadOptions) -> delimited.Header | None:
-    """Unknown columns are read too, so that the error can say how to map them."""
-    header = delimited.find_header(file, suffix, options, functools.partial(roles.is_layout, fields=fields))
-    if header := header or delimited.likeliest_header(file, suffix):
-        names = [name.strip() for name in header.names]
-        read = {*itertools.chain(*roles.NAMES.values()), *map(plain_name, fields.values())}
-        if twice := [name for name in names if plain_name(name) in read and names.count(name) > 1]:
-            raise ValueError(f"two columns are named {twice[0]!r}; rename one")
+def _csv_header(file: TextFile, fields: Mapping[str, str]) -> csv_records.Header:
+    """Find the header. One with unknown names is accepted too, so that the error can say how to give them roles."""
+    header = csv_records.find_header(file, functools.partial(_has_known_names, fields))
+    header = header or csv_records.likeliest_table(file)[0]
+    names = [name.strip() for name in header.names]
+    read = {*itertools.chain(*roles.NAMES.values()), *map(plain_name, fields.values())}
+    if twice := [name for name in names if plain_name(name) in read and names.count(name) > 1]:
+        raise ValueError(f"two columns are named {twice[0]!r}; rename one")
     return header
 
 
-def files_of(given: list[Path], options: ReadOptions, reading: Reading) -> list[Path]:
-    """Of a folder with exports, only those are read: the rest is their media."""
-    found = []
-    for path in given:
-        exported = exports.in_folder(path, options) if path.is_dir() else []
-        found += exported or paths.shards([path], options, reading)
-        beside = sorted(set(path.iterdir()) - set(exported)) if exported else []
-        if others := [other.name for other in beside if other.suffix.lower() in (*paths.TEXT, *TABLES, ".zip")]:
-            notice(
-                f"{path} holds chat exports, so {others[: paths.NAMED]} are not read; to read one, pass its path too"
-            )
-    return found
+def _has_known_names(fields: Mapping[str, str], names: Any) -> bool:
+    has_given_name = not by_plain_name(names).keys().isdisjoint(map(plain_name, fields.values()))
+    return has_given_name or roles.is_layout(names) or bool(text_columns(names, None))
+
+
+def _is_record(fields: Mapping[str, str], value: Any) -> bool:
+    """Tell a conversation from a list or an object that holds many."""
+    if isinstance(value, list):
+        return not value or turns.is_turn(value[0])
+    if not isinstance(value, dict):
+        return False
+    firsts = {name: each[0] for name, each in value.items() if isinstance(each, list) and each}
+    for name, first in firsts.items():
+        if roles.is_layout([name]) and isinstance(first, dict) and roles.is_layout(first):
+            return False  # as in {"conversations": [{"messages": ...}, ...]}
+    return _has_known_names(fields, value) or any(map(turns.is_turn, firsts.values()))

@@ -1,4 +1,4 @@
-"""Turns, as OpenAI, ShareGPT, Anthropic, Gemini and ms-swift write them, to messages."""
+"""Convert turns, as OpenAI, ShareGPT, Anthropic, Gemini and ms-swift write them, into a chat template's messages."""
 
 import contextlib
 import itertools
@@ -6,14 +6,25 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from fastfeed.chat import calls, cells, marks, parts
+from fastfeed.chat import calls, parts
 from fastfeed.chat.account import Reason
 from fastfeed.chat.conversation import REASONING, Message
-from fastfeed.chat.fields import Fields, Origin
+from fastfeed.chat.fields import (
+    Fields,
+    Origin,
+    as_bool,
+    as_list,
+    is_list,
+    is_missing,
+    is_number,
+    parsed,
+    plain_copy,
+    shown,
+)
 from fastfeed.chat.parts import Part
 from fastfeed.source.text.passages import by_plain_name, plain_name
 
-CALLERS = ("function_call", "tool_call", "tool_calls")  # speakers whose whole text is calls
+CALLERS = ("function_call", "tool_call", "tool_calls")  # speakers whose whole turn is tool calls
 ROLES = {
     "system": ("system", "developer"),
     "user": ("user", "human"),
@@ -28,7 +39,13 @@ CALLS = ("tool_calls", "toolcalls", "function_calls", "function_call", "tool_cal
 SPEAKER_OF_ITEM = {"function_call": "function_call", "function_call_output": "tool", "reasoning": "assistant"}
 BEGINS_AS_TURNS = re.compile(r"""\s*\[?\s*\{\s*["'](role|from|content|value)["']\s*:""", re.IGNORECASE)
 THOUGHT_BEFORE_CALLS = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
+WEIGHTS = (
+    *("weight", "loss", "loss_mask", "loss_weight", "loss_scale", "step_loss_mask", "compute_loss"),
+    *("train", "training", "trainable", "learn"),
+)
+MASKS = ("masked", "is_masked", "no_loss", "ignore_loss", "skip_loss")  # these are true where a weight is 0
 
+MARKED = Reason("answer", "are marked not to be learnt, and are only context", is_expected=True)
 REASONS_TWICE = Reason("answer", "have thinking parts beside `reasoning_content`, and only the field is read")
 
 
@@ -46,30 +63,33 @@ def _first(turn: Mapping[Any, Any], names: tuple[str, ...]) -> Any:
 
 
 def is_turn(value: Any) -> bool:
-    """Whether it has a known speaker, and a field for what is said."""
+    """Tell whether a value has a known speaker, and a field for what is said."""
     if not isinstance(value, Mapping) or role_of(value) is None:
         return False
     return not by_plain_name(value).keys().isdisjoint((*CONTENTS, *CALLS))
 
 
-def are_turns(value: Any) -> bool:
-    """By the first of them."""
-    return cells.is_list(value) and len(value) > 0 and is_turn(value[0])
+def holds_turns(value: Any) -> bool:
+    """Tell turns, even faulty ones, from text and its parts: the first of them has a field for its speaker."""
+    first = None if is_missing(value) else as_list(value)[0]
+    if isinstance(first, str):
+        return is_list(value) and spelt_by(first) is not None
+    return isinstance(first, Mapping) and not by_plain_name(first).keys().isdisjoint(SPEAKERS)
 
 
 def spelt_by(text: str) -> list[Any] | None:
-    """The turns of which a string is the source text, if it is that and nothing more."""
+    """Parse a string that is turns as JSON or Python source. Any other string gives None."""
     if BEGINS_AS_TURNS.match(text):
         with contextlib.suppress(ValueError):
-            listed = cells.as_list(cells.parsed(text, "the text"))
+            listed = as_list(parsed(text, "the text"))
             return listed if all(map(is_turn, listed)) else None
     return None
 
 
 def is_whole(value: Any) -> bool:
-    """Whether an answer has its prompt in it, as in many preference pairs."""
+    """Tell whether an answer is a whole conversation, with its prompt, as in many preference pairs."""
     listed = (spelt_by(value) or []) if isinstance(value, str) else value
-    return are_turns(listed) and role_of(listed[0]) != "assistant"
+    return is_list(listed) and len(listed) > 0 and is_turn(listed[0]) and role_of(listed[0]) != "assistant"
 
 
 def messages_of(turns: Any, origin: Origin) -> list[Message]:
@@ -83,31 +103,30 @@ def messages_of(turns: Any, origin: Origin) -> list[Message]:
 
 
 def _can_join(answer: Message, calling: Message) -> bool:
-    """Calls that have turns of their own are part of the answer before them, unless they differ from it in a field."""
-    others = (answer.keys() - {"content", "tool_calls", "reasoning_content"}) | (
-        calling.keys() - {"content", "tool_calls"}
-    )
-    return all(answer.get(name) == calling.get(name) for name in others)
+    """Tell whether a turn of calls belongs to the answer before it. It does unless they differ, as in their weight."""
+    names = (answer.keys() - {"reasoning_content"}) | calling.keys()
+    return all(answer.get(name) == calling.get(name) for name in names - {"content", "tool_calls"})
 
 
 def _listed(given: Any, origin: Origin) -> list[Mapping[Any, Any]]:
+    """Return turns as a list of mappings, however a table or a file has stored them."""
     what = f"{origin.place}'s messages"
-    turns = cells.parsed(given, what)
+    turns = parsed(given, what)
     if isinstance(turns, str):  # encoded twice
-        turns = cells.parsed(turns, what)
-    if isinstance(turns, Mapping) and turns and all(map(cells.is_list, turns.values())):  # a list for each field
+        turns = parsed(turns, what)
+    if isinstance(turns, Mapping) and turns and all(map(is_list, turns.values())):  # a list for each field
         turns = [dict(zip(turns, row, strict=True)) for row in itertools.zip_longest(*turns.values())]
     listed = [
-        cells.parsed(turn, what) if isinstance(turn, str) and turn.lstrip().startswith("{") else turn
-        for turn in cells.as_list(turns)
+        parsed(turn, what) if isinstance(turn, str) and turn.lstrip().startswith("{") else turn
+        for turn in as_list(turns)
     ]
     if not all(isinstance(turn, Mapping) for turn in listed):
-        raise ValueError(f"{what} are {cells.shown(turns)}; give a list of {{'role': ..., 'content': ...}}")
+        raise ValueError(f"{what} are {shown(turns)}; give a list of {{'role': ..., 'content': ...}}")
     return listed
 
 
 def _messages(given: Mapping[Any, Any], origin: Origin) -> tuple[str, list[Message]]:
-    """The speaker, and one message, or several if the turn holds results of tools."""
+    """Return a turn's speaker and its messages. There are several if the turn holds the results of tools."""
     # Most turns are only a speaker and a text, and need no accounting.
     if len(given) == 2 and isinstance(text := given.get("content", given.get("value")), str):
         speaker = given.get("role", given.get("from"))
@@ -116,14 +135,14 @@ def _messages(given: Mapping[Any, Any], origin: Origin) -> tuple[str, list[Messa
     turn = Fields(given, "turn", origin)
     if not turn.keys(*SPEAKERS) and (speaker := SPEAKER_OF_ITEM.get(str(given.get("type")))):
         return speaker, _joined(ROLE_OF[speaker], parts.parts_of([given], "assistant", origin))
-    speaker = _speaker(turn, origin)
+    speaker = _take_speaker(turn, origin)
     role = ROLE_OF[speaker]
-    is_marked_out = marks.is_marked_out(turn, role, origin)
-    said = _said(turn, speaker, origin)
+    is_marked_out = _is_marked_out(turn, role, origin)
+    said = _take_parts(turn, speaker, origin)
     if not said and not by_plain_name(given).keys() & {*CONTENTS, *CALLS, *REASONING}:
         raise ValueError(f"{origin.place} has a turn with no `content` (only {list(given)}); put its text there")
     what = f"a turn of {origin.place}"
-    others = cells.copied(turn.left, what, origin.is_arrow) | ({"weight": 0} if is_marked_out else {})
+    others = plain_copy(turn.left, what, origin.is_arrow) | ({"weight": 0} if is_marked_out else {})
     messages = _joined(role, said)
     own = [message for message in messages if message["role"] == role] or messages
     for message in own:
@@ -133,7 +152,7 @@ def _messages(given: Mapping[Any, Any], origin: Origin) -> tuple[str, list[Messa
     return speaker, messages
 
 
-def _speaker(turn: Fields, origin: Origin) -> str:
+def _take_speaker(turn: Fields, origin: Origin) -> str:
     names = list(turn.left)
     speaker = turn.take(*SPEAKERS)
     if speaker is None and plain_name(turn.left.get("type")) in ROLE_OF:  # as LangChain has it
@@ -141,13 +160,12 @@ def _speaker(turn: Fields, origin: Origin) -> str:
     if speaker is None:
         raise ValueError(f"{origin.place} has a turn with no `role` (only {names}); give it one of {', '.join(ROLES)}")
     if not isinstance(speaker, str) or plain_name(speaker) not in ROLE_OF:
-        raise ValueError(
-            f"{origin.place} has a turn from {cells.shown(speaker)}; rename it to one of {', '.join(ROLES)}"
-        )
+        raise ValueError(f"{origin.place} has a turn from {shown(speaker)}; rename it to one of {', '.join(ROLES)}")
     return plain_name(speaker)
 
 
-def _said(turn: Fields, speaker: str, origin: Origin) -> list[Part]:
+def _take_parts(turn: Fields, speaker: str, origin: Origin) -> list[Part]:
+    """Take a turn's content and its tool calls."""
     content = turn.take(*CONTENTS)
     called = turn.take(*CALLS)
     said = []
@@ -165,6 +183,7 @@ def _said(turn: Fields, speaker: str, origin: Origin) -> list[Part]:
 
 
 def _joined(role: str, said: list[Part]) -> list[Message]:
+    """Make a message of each tool result, and one of each run of other parts."""
     messages = []
     for are_results, stretch in itertools.groupby(said, lambda part: part.kind == "result"):
         found = list(stretch)
@@ -173,7 +192,7 @@ def _joined(role: str, said: list[Part]) -> list[Message]:
 
 
 def _message(role: str, said: list[Part]) -> Message:
-    """Text parts that touch are one text, as in chat templates. Those around a call or a thought are paragraphs."""
+    """Join adjacent texts directly, as chat templates do, and those around a call or a thought as paragraphs."""
     runs = itertools.groupby(said, lambda part: part.kind)
     texts = ["".join(part.value for part in run) for kind, run in runs if kind == "content"]
     message: Message = {"role": role, "content": "\n\n".join(filter(None, texts))}
@@ -182,3 +201,33 @@ def _message(role: str, said: list[Part]) -> Message:
     if called := [call for part in said if part.kind == "tool_calls" for call in part.value]:
         message["tool_calls"] = called
     return message
+
+
+def _is_marked_out(turn: Fields, role: str, origin: Origin) -> bool:
+    """Take a turn's `weight`, `masked` and the like, and tell whether any of them says not to learn it."""
+    weights = {key: _weight(turn.left.pop(key)) for key in turn.keys(*WEIGHTS)}
+    for key in turn.keys(*MASKS):
+        mask = _weight(turn.left.pop(key))
+        weights[key] = 1 - mask if mask in (0, 1) else None
+    if any(weight is not None and weight <= 0 for weight in weights.values()):
+        if role == "assistant":
+            origin.count(MARKED)
+        return role == "assistant"
+    for key, weight in weights.items():
+        if role != "assistant":
+            origin.count(
+                Reason(f"{role} turn", f"ask by {key!r} to be learnt, but only answers are", "remove the mark")
+            )
+        elif weight != 1:
+            text = f"have a {key!r} that is neither 0 nor 1, such as 0.5, and are learnt in full"
+            origin.count(Reason("answer", text, "make it 0 or 1"))
+    return False
+
+
+def _weight(mark: Any) -> float | None:
+    if (truth := as_bool(mark)) is not None:
+        return float(truth)
+    if isinstance(mark, str) or is_number(mark):
+        with contextlib.suppress(ValueError, OverflowError):
+            return float(mark)
+    return None

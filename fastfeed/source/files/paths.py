@@ -1,4 +1,4 @@
-"""Tell paths from text, and find the shards that a path stands for."""
+"""Tell paths from text, and list the files (shards) that a path stands for."""
 
 import os
 import re
@@ -8,31 +8,30 @@ from typing import Any
 
 from fastfeed.atomic import PARTIAL
 from fastfeed.notices import notice
-from fastfeed.source.files.formats import binary
+from fastfeed.source.files import binary
 from fastfeed.source.options import Reading, ReadOptions
 
 HEADERLESS = (".bin", ".ds", ".npy")  # OLMo's .npy files have no header
 WITH_A_HEADER = (".pt", ".pth", ".npz", ".parquet", ".safetensors", ".arrow", ".idx")
 TOKENS = HEADERLESS + WITH_A_HEADER
-TEXT = (".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".ndjson")
+JSON = (".json", ".jsonl", ".ndjson")
+TEXT = (".txt", ".md", ".csv", ".tsv", *JSON)
 COMPRESSED = (".gz", ".zst", ".zstd", ".bz2", ".xz")
 
-NO_SHARD = re.compile(r"^[._]|^(readme|licen[sc]e)\b|\.(index|loss|metadata|pkl|py|lock|log)$", re.IGNORECASE)
+NOT_A_SHARD = re.compile(r"^[._]|^(readme|licen[sc]e)\b|\.(index|loss|metadata|pkl|py|lock|log)$", re.IGNORECASE)
 HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|dev|test)(?![a-z])", re.IGNORECASE)
 MAYBE_HELD_OUT = re.compile(r"(?<![a-z])(eval|evaluation|held_?out|holdout)(?![a-z])", re.IGNORECASE)
-LITTER = re.compile(rf"\.DS_Store|\.git\w*|__pycache__|dataset_dict\.json|{re.escape(PARTIAL)}.*")  # never data
-SIDE_FILES = (".index", ".loss", ".metadata")  # datatrove's, which are read with the shard that they are named for
-LOOKED_AT = 64  # strings, to tell paths from text
-LONGEST_NAME = 255  # bytes, of a file or a folder
-TINY = 64  # bytes, up to which a file is opened to see whether it is blank
+# These are never data, so no warning names them.
+LITTER = re.compile(rf"\.DS_Store|\.git\w*|__pycache__|dataset_dict\.json|{re.escape(PARTIAL)}.*")
+LOOKED_AT = 64  # strings that are examined to tell paths from text
+LONGEST_NAME = 255  # bytes in the name of a file or a folder
+LARGEST_BLANK = 64  # bytes; a larger file is not opened to see whether it is blank
 BLANK = re.compile(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?\s*")  # a byte-order mark and white space
-NAMED = 30  # files in one warning
-
-AS_TEXT = "If it is text, pass it as a column: {'text': [...]}"
+NAMED = 30  # files that one warning lists
 
 
 def are_paths(data: Any) -> bool:
-    """With a tokenizer, strings may be text. Those that look like paths are not, so that a typo is an error."""
+    """Tell whether strings are paths rather than text. A missing path counts too, so that a typo is an error."""
     items = data if isinstance(data, list | tuple) else [data]
     if not all(isinstance(item, str) for item in items):
         return all(isinstance(item, str | os.PathLike) for item in items)
@@ -51,7 +50,7 @@ def are_paths(data: Any) -> bool:
 
 
 def shards(paths: Sequence[str | os.PathLike[str]], options: ReadOptions, reading: Reading) -> list[Path]:
-    """The files to read, in order. What a folder holds beside them is named in one warning."""
+    """List the files to read, in order. One warning names whatever else the folders hold."""
     found = []
     skipped: list[Path] = []
     for path in paths:
@@ -64,7 +63,7 @@ def shards(paths: Sequence[str | os.PathLike[str]], options: ReadOptions, readin
         except FileNotFoundError as error:
             if options.tokenizer is None or not isinstance(path, str):
                 raise
-            raise FileNotFoundError(f"{error}. {AS_TEXT}") from None
+            raise FileNotFoundError(f"{error}. If it is text, pass it as a column: {{'text': [...]}}") from None
         found += _once_each(expanded, skipped, reading)
     if skipped:
         more = f" and {len(skipped) - NAMED:,} more" if len(skipped) > NAMED else ""
@@ -78,7 +77,7 @@ def shards(paths: Sequence[str | os.PathLike[str]], options: ReadOptions, readin
 
 
 def _without_empty(found: list[Path]) -> list[Path]:
-    """An empty text file among others holds nothing to lose. An empty token file is damaged, and is refused later."""
+    """Skip empty text files, unless there are no others. An empty token file is damaged, so its reader refuses it."""
     empty = dict.fromkeys(path for path in found if _is_empty_text(path))
     if not empty or len(empty) == len(set(found)):
         return found
@@ -87,12 +86,13 @@ def _without_empty(found: list[Path]) -> list[Path]:
 
 
 def _is_empty_text(path: Path) -> bool:
-    is_tiny = path.suffix.lower() not in TOKENS + COMPRESSED and path.is_file() and path.stat().st_size <= TINY
-    return is_tiny and BLANK.fullmatch(path.read_bytes()) is not None
+    if path.suffix.lower() in TOKENS + COMPRESSED or not path.is_file():
+        return False
+    return path.stat().st_size <= LARGEST_BLANK and BLANK.fullmatch(path.read_bytes()) is not None
 
 
 def _once_each(found: list[Path], skipped: list[Path], reading: Reading) -> list[Path]:
-    """Where links lead to one file twice, the way with no link is kept, or else the first."""
+    """Keep one path to a file that links make reachable twice: the one with no link, or else the first."""
     if len(found) == 1:
         return found
     top = Path(os.path.commonpath(found))
@@ -101,45 +101,53 @@ def _once_each(found: list[Path], skipped: list[Path], reading: Reading) -> list
         real = path.resolve()
         if real not in kept or top.resolve() / path.relative_to(top) == real:
             kept[real] = path
-    ways = set(kept.values())
-    if len(ways) < len(found):
+    unique = set(kept.values())
+    if len(unique) < len(found):
         reading.traits.add("linked files")
-        skipped += [path for path in found if path not in ways]
-    return [path for path in found if path in ways]
+        skipped += [path for path in found if path not in unique]
+    return [path for path in found if path in unique]
 
 
-def _expand(path: Path, skipped: list[Path], above: tuple[Path, ...]) -> list[Path]:
+def _expand(path: Path, skipped: list[Path], parents: tuple[Path, ...]) -> list[Path]:
+    """List the shards at or below `path`, and append what is left out to `skipped`."""
     if not path.exists():
         if binary.beside(path, ".idx").exists():  # Megatron names a pair by its prefix
             return [binary.beside(path, ".idx")]
         raise FileNotFoundError(f"{path} does not exist; check the path")
     if not path.is_dir() or (path / "state.json").exists():
         return [path]
-    if path.resolve() in above:  # a link back up
+    if path.resolve() in parents:  # a link to a folder above
         skipped.append(path)
         return []
     if (path / "config.json").exists() and any(path.glob("*model*")):
         raise ValueError(f"{path} is a model checkpoint, not tokens; pass the training data")
     entries = sorted((entry for entry in path.iterdir() if not LITTER.fullmatch(entry.name)), key=_natural_order)
-    kept = [entry for entry in entries if not NO_SHARD.search(entry.name)]
-    if any(entry.suffix in TOKENS for entry in kept):  # the rest is their source, or notes
-        kept = [entry for entry in kept if entry.suffix in TOKENS or entry.is_dir()]
-    if any("train" in entry.name.lower() for entry in kept):
-        others = [entry for entry in kept if "train" not in entry.name.lower()]
-        held_out = {entry for entry in others if HELD_OUT.search(entry.name)}
-        kept = [entry for entry in kept if entry not in held_out]
-        for entry in others:
-            if entry not in held_out and MAYBE_HELD_OUT.search(entry.name):
-                notice(f"{entry} is read as training data; if it is held out, pass the training files alone")
+    kept = _training_data(entries)
     if not kept:
         rest = f", and holds only {[entry.name for entry in entries[:NAMED]]}; pass those by name" if entries else ""
         raise ValueError(f"{path} is empty of data files{rest or '; check the path'}")
     used = set(kept)
-    used |= {binary.beside(entry, side) for entry in kept if binary.is_datatrove(entry) for side in SIDE_FILES}
+    for shard in filter(binary.is_datatrove, kept):
+        used |= {binary.beside(shard, suffix) for suffix in binary.DATATROVE_SIDE_FILES}
     skipped += [entry for entry in entries if entry not in used]
-    return [shard for entry in kept for shard in _expand(entry, skipped, (*above, path.resolve()))]
+    return [shard for entry in kept for shard in _expand(entry, skipped, (*parents, path.resolve()))]
+
+
+def _training_data(entries: list[Path]) -> list[Path]:
+    """Choose among a folder's entries. Token files win over text, and `train` wins over `val` and `test`."""
+    kept = [entry for entry in entries if not NOT_A_SHARD.search(entry.name)]
+    if any(entry.suffix in TOKENS for entry in kept):
+        kept = [entry for entry in kept if entry.suffix in TOKENS or entry.is_dir()]
+    others = [entry for entry in kept if "train" not in entry.name.lower()]
+    if len(others) == len(kept):
+        return kept
+    held_out = {entry for entry in others if HELD_OUT.search(entry.name)}
+    for entry in others:
+        if entry not in held_out and MAYBE_HELD_OUT.search(entry.name):
+            notice(f"{entry} is read as training data; if it is held out, pass the training files alone")
+    return [entry for entry in kept if entry not in held_out]
 
 
 def _natural_order(path: Path) -> list[int | str]:
-    """So that shard 2 comes before shard 10."""
+    """Sort numbers by value, so that shard 2 comes before shard 10."""
     return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", path.name)]

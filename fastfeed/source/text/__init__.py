@@ -1,1 +1,1 @@
-"""Turn text and conversations into tokens."""
+"""Read text from files and records, and turn it into tokens."""

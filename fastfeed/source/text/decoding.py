@@ -24,7 +24,6 @@ CODECS = {
     "bz2": re.compile(rb"BZh[1-9]1AY&SY"),
     "xz": re.compile(rb"\xfd7zXZ"),
 }
-COMPRESSED = (".gz", ".zst", ".zstd", ".bz2", ".xz")
 WITH_BOM = ("utf-8-sig", "utf-16", "utf-32")
 CONTROL = re.compile("[\x00-\x08\x0e-\x19\x1c-\x1f]")  # all but tab, line ends, form feed, escape and DOS's end of file
 INVALID_RUN = re.compile("[\udc80-\udcff]+")  # what "surrogateescape" makes of bytes that are not UTF-8
@@ -101,19 +100,13 @@ def codec_of(head: bytes) -> str | None:
     return next((codec for codec, magic in CODECS.items() if magic.match(head)), None)
 
 
-def decompressed(path: Path, codec: str) -> TextFile:
-    """Return the contents of a compressed file. They are streamed, with no copy on disk or in memory."""
+@contextlib.contextmanager
+def decompressing(path: Path, codec: str) -> Iterator[Any]:
+    """Open a compressed file as a stream of its bytes, with no copy on disk or in memory."""
     import pyarrow
 
-    @contextlib.contextmanager
-    def open_bytes() -> Iterator[Any]:
-        try:
-            with lzma.open(path) if codec == "xz" else pyarrow.input_stream(path, compression=codec) as file:
-                yield file
-        except (OSError, EOFError, lzma.LZMAError) as error:
-            raise ValueError(f"it cannot be unpacked as {codec} ({error}); it is truncated or damaged") from error
-
-    file = TextFile(path, open_bytes)
-    if file.suffix in COMPRESSED:
-        file.suffix = Path(path.stem).suffix.lower()
-    return file
+    try:
+        with lzma.open(path) if codec == "xz" else pyarrow.input_stream(path, compression=codec) as file:
+            yield file
+    except (OSError, EOFError, lzma.LZMAError) as error:
+        raise ValueError(f"it cannot be unpacked as {codec} ({error}); it is truncated or damaged") from error

@@ -21,16 +21,16 @@ from fastfeed.source.values.flat import CONTEXT, Numbering, Tokens
 
 Item = TypeVar("Item")
 
-BATCH_CHARACTERS = 1 << 19  # a tokenizer takes about 100 bytes for each character
+BATCH_CHARACTERS = 1 << 19  # bounds a tokenizer's memory, which is about 100 bytes for each character
 BATCH_PASSAGES = 2048
 LEAD_IN = 32  # characters before a cut that are tokenized again with what follows it
-ENCODER_CONTEXT = 512  # BERT's, for a tokenizer that states none
+ENCODER_CONTEXT = 512  # BERT's context, which is assumed for a tokenizer that states none
 
 _vocabulary_hashes: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
 def identity(tokenizer: Any) -> dict[str, str]:
-    """Models that share a vocabulary share the hash, whatever their names and added tokens."""
+    """Return the tokenizer's name and a hash of its vocabulary. Added tokens do not change the hash."""
     if tokenizer not in _vocabulary_hashes:
         size = tokenizer.vocab_size
         words = sorted((at, word) for word, at in tokenizer.get_vocab().items() if at < size)
@@ -39,6 +39,7 @@ def identity(tokenizer: Any) -> dict[str, str]:
 
 
 def check_tokenizer(tokens: Tokens, tokenizer: Any) -> None:
+    """Raise if the tokens record that they were made with another vocabulary."""
     if tokens.tokenizer and tokenizer is not None and tokens.tokenizer["hash"] != identity(tokenizer)["hash"]:
         raise ValueError(
             f"the data was tokenized by {tokens.tokenizer['name']!r}, whose vocabulary is not that of "
@@ -49,21 +50,21 @@ def check_tokenizer(tokens: Tokens, tokenizer: Any) -> None:
 class _Encoded(NamedTuple):
     passage: Passage
     ids: list[int]
-    prompt_tokens: int  # how many of them, from the first, are not learnt
+    prompt_tokens: int  # how many ids, from the first, are not learnt
 
 
 def tokenize(passages: Iterable[Passage | None], options: ReadOptions, reading: Reading) -> Tokens:
-    """None stands for a blank record, which keeps its number."""
+    """Tokenize passages into documents, in a temporary file. None is a blank record, which keeps its number."""
     tokenizer = options.tokenizer
     if tokenizer is None:
         raise ValueError("it is text, not tokens; pass tokenizer=, or run `fastfeed prepare` on it")
     frame = _as_encoder_rows if options.for_encoder else _as_documents
     first = reading.ids.count
     offsets = array("q", [0])
-    numbers = array("q")  # of each document's record
-    has_text = bytearray()  # for each record
+    numbers = array("q")  # the number of the record that each document comes from
+    has_text = bytearray()  # one flag for each record
     has_prompts = False
-    ids: list[int] = []  # that are not spooled yet
+    ids: list[int] = []  # these are not in the temporary file yet
     loss_mask = bytearray()
 
     def flush() -> None:
@@ -98,7 +99,7 @@ def tokenize(passages: Iterable[Passage | None], options: ReadOptions, reading: 
 
 
 def _numbered(passages: Iterable[Passage | None], has_text: bytearray) -> Iterator[Passage]:
-    """Gives each its record's number, and appends to `has_text` for each record."""
+    """Give each passage the number of its record, and append each record's flag to `has_text`."""
     for passage in passages:
         if passage is not None:
             yield Passage(passage.text, passage.ends, passage.prompt, record=len(has_text))
@@ -107,12 +108,12 @@ def _numbered(passages: Iterable[Passage | None], has_text: bytearray) -> Iterat
 
 
 def limited(tokens: Tokens, context: int = CONTEXT) -> Tokens:
-    """The longest document is no use as a row's length where a model cannot take it, as with running text."""
+    """Cap the default row length at `context`, since the longest document may be a whole book."""
     return replace(tokens, seq_len=min(tokens.row_length(), int(context)))
 
 
 def _as_documents(encoded: Iterable[_Encoded], options: ReadOptions, reading: Reading) -> Iterator[_Encoded]:
-    """Each document ends with end-of-text, and begins with beginning-of-text if the tokenizer adds that by itself."""
+    """End each document with end-of-text. Begin it with beginning-of-text, if the tokenizer adds that by itself."""
     tokenizer = options.tokenizer
     end = options.end_of_text
     if end is None:
@@ -121,31 +122,29 @@ def _as_documents(encoded: Iterable[_Encoded], options: ReadOptions, reading: Re
             "In Python you can also pass eos_id, or for a model like BERT use masked()"
         )
     begin = [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
-
-    def is_missing(is_there: bool) -> bool:
-        if is_there:
-            reading.traits.add("special tokens")
-        return not is_there
-
     begins = True
     for passage, ids, prompt_tokens in encoded:
-        if begins and begin and is_missing(ids[:1] == begin):
+        has_begin = bool(begins and begin) and ids[:1] == begin
+        if begins and begin and not has_begin:
             ids = begin + ids
             prompt_tokens += passage.prompt is not None
-        if passage.ends and is_missing(_ends_with(end, ids, tokenizer)):
+        has_end = passage.ends and _ends_with(end, ids, tokenizer)
+        if passage.ends and not has_end:
             ids = [*ids, end]
+        if has_begin or has_end:
+            reading.traits.add("special tokens")
         begins = passage.ends or (begins and not ids)
         yield _Encoded(passage, ids, prompt_tokens)
 
 
 def _ends_with(end: int, ids: list[int], tokenizer: Any) -> bool:
-    """Chat templates and editors put a line end after it."""
+    """Tell whether `end` is the last token but for white space, which chat templates and editors put after it."""
     tail = ids[-3:]
     return end in tail and (tail[-1] == end or not tokenizer.decode(tail[tail.index(end) + 1 :]).strip())
 
 
 def _as_encoder_rows(encoded: Iterable[_Encoded], options: ReadOptions, reading: Reading) -> Iterator[_Encoded]:
-    """Each row has the tokenizer's own special tokens, such as [CLS] and [SEP]. A long text makes several rows."""
+    """Cut each text into rows, and give each row the tokenizer's special tokens, such as [CLS] and [SEP]."""
     tokenizer = options.tokenizer
     framed = tokenizer("a")["input_ids"]
     bare = tokenizer("a", add_special_tokens=False)["input_ids"]
@@ -156,34 +155,34 @@ def _as_encoder_rows(encoded: Iterable[_Encoded], options: ReadOptions, reading:
     room = (options.seq_len or context) - len(before) - len(after)
     if room < 1:
         raise ValueError(f"seq_len={options.seq_len} leaves no room beside the special tokens; raise it")
-    waiting: list[int] = []
+    pending: list[int] = []
     begins = True
-    is_long = False  # the document so far
+    is_long = False  # whether the current text has outgrown one row
     for passage, ids, prompt_tokens in encoded:
         if prompt_tokens:
             notice("masked() learns all of a text, so prompts are learnt too; give it the completions alone")
-        waiting += ids[len(before) :] if begins and ids[: len(before)] == before else ids
-        if passage.ends and after and waiting[-len(after) :] == after:
-            del waiting[-len(after) :]
+        pending += ids[len(before) :] if begins and ids[: len(before)] == before else ids
+        if passage.ends and after and pending[-len(after) :] == after:
+            del pending[-len(after) :]
         was_long = is_long
-        is_long = is_long or len(waiting) > room
+        is_long = is_long or len(pending) > room
         if is_long and options.overflow == "error":
             raise ValueError(f"a text is longer than a row's {room} tokens; raise seq_len, or pass overflow='truncate'")
-        ready = len(waiting) if passage.ends else max(len(waiting) - 1, 0) // room * room
+        ready = len(pending) if passage.ends else max(len(pending) - 1, 0) // room * room
         starts = range(0, ready, room)
         if is_long and options.overflow in ("truncate", "drop"):
             starts = starts[: options.overflow == "truncate" and not was_long]
         for start in starts:
-            yield _Encoded(Passage("", record=passage.record), before + waiting[start : start + room] + after, 0)
-        del waiting[:ready]
+            yield _Encoded(Passage("", record=passage.record), before + pending[start : start + room] + after, 0)
+        del pending[:ready]
         begins = passage.ends
         is_long = is_long and not passage.ends
 
 
 def _encode(passages: Iterable[Passage], options: ReadOptions, reading: Reading) -> Iterator[_Encoded]:
-    """The tokens that each passage has within its whole document.
+    """Yield the tokens that each passage has within its whole document.
 
-    Many tokenizers put a space before whatever they are given. So a passage that goes on from another is tokenized
+    Many tokenizers put a space before whatever they are given. So a passage that continues another is tokenized
     together with the end of that one, its *lead-in*, whose own tokens are then dropped.
     """
     tokenizer = options.tokenizer
@@ -198,7 +197,7 @@ def _encode(passages: Iterable[Passage], options: ReadOptions, reading: Reading)
         if has_prompts or any(lead_ins):
             reading.traits.add("text in parts")
         texts = [before + passage.text for before, passage in zip(lead_ins, batch, strict=True)]
-        encoded = _call(tokenizer, texts, has_prompts)
+        encoded = _run_tokenizer(tokenizer, texts, has_prompts)
         for at, (before, passage) in enumerate(zip(lead_ins, batch, strict=True)):
             spans = encoded["offset_mapping"][at] if "offset_mapping" in encoded else None
             yield _without_lead_in(tokenizer, before, passage, encoded["input_ids"][at], spans)
@@ -208,7 +207,7 @@ def _encode(passages: Iterable[Passage], options: ReadOptions, reading: Reading)
         raise Empty("the text is empty; there is nothing to serve")
 
 
-def _call(tokenizer: Any, texts: list[str], with_spans: bool = False) -> Any:
+def _run_tokenizer(tokenizer: Any, texts: list[str], with_spans: bool = False) -> Any:
     spans = {"return_offsets_mapping": True} if with_spans and getattr(tokenizer, "is_fast", False) else {}
     try:
         return tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False, **spans)
@@ -217,9 +216,11 @@ def _call(tokenizer: Any, texts: list[str], with_spans: bool = False) -> Any:
 
 
 def _without_lead_in(tokenizer: Any, lead_in: str, passage: Passage, ids: list[int], spans: Any) -> _Encoded:
-    dropped = _call(tokenizer, [lead_in])["input_ids"][0] if lead_in else []
-    if ids[: len(dropped)] != dropped:  # a token spans the cut, as in text with no spaces, so the passage stands alone
-        return _without_lead_in(tokenizer, "", passage, _call(tokenizer, [passage.text])["input_ids"][0], None)
+    """Drop the lead-in's tokens from `ids`, and count the prompt's. `spans` are the tokens' character offsets."""
+    dropped = _run_tokenizer(tokenizer, [lead_in])["input_ids"][0] if lead_in else []
+    if ids[: len(dropped)] != dropped:  # a token spans the cut, as in text with no spaces
+        alone = _run_tokenizer(tokenizer, [passage.text])["input_ids"][0]
+        return _without_lead_in(tokenizer, "", passage, alone, None)
     if not passage.prompt:
         unlearnt = 0
     elif passage.prompt >= len(passage.text):
@@ -227,13 +228,13 @@ def _without_lead_in(tokenizer: Any, lead_in: str, passage: Passage, ids: list[i
     elif spans is not None:  # a token that holds any of the answer is learnt
         unlearnt = bisect.bisect_right(spans, len(lead_in) + passage.prompt, key=lambda span: span[1])
     else:
-        alone = _call(tokenizer, [lead_in + passage.text[: passage.prompt]])["input_ids"][0]
+        alone = _run_tokenizer(tokenizer, [lead_in + passage.text[: passage.prompt]])["input_ids"][0]
         unlearnt = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, alone, ids)))
     return _Encoded(passage, ids[len(dropped) :], max(unlearnt - len(dropped), 0))
 
 
 def in_batches(items: Iterable[Item], size: Callable[[Item], int]) -> Iterator[list[Item]]:
-    """`size` counts characters."""
+    """Group items into batches for a tokenizer. `size` returns the number of characters in an item."""
     batch = []
     total = 0
     for item in items:

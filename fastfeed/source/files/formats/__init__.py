@@ -1,1 +1,1 @@
-"""One reader for each file format. docs/inputs.md gives the layouts."""
+"""Only old import paths remain here."""  # MOVED

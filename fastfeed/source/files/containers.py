@@ -1,4 +1,4 @@
-"""Files of tensors: .npy, .npz, .pt and safetensors. None of them can run code."""
+"""Read the formats that other libraries parse: .npy, .npz, .pt, safetensors, Parquet and Arrow. None can run code."""
 
 import contextlib
 import io
@@ -14,20 +14,21 @@ import numpy as np
 import safetensors
 import torch
 
-from fastfeed.source.files.formats import prepared
-from fastfeed.source.files.formats.stored import Stored
+from fastfeed.source.files import prepared
+from fastfeed.source.files.binary import Stored
 from fastfeed.source.memory.arrays import of_integers
-from fastfeed.source.options import ReadOptions
-from fastfeed.source.tables.columns import Column, torch_dtype
+from fastfeed.source.refusals import Empty
+from fastfeed.source.tables.columns import Column, Columns, join, torch_dtype
 from fastfeed.source.values.flat import Tokens
+from fastfeed.source.values.stamps import Stamp
 
 SAFETENSORS_KINDS = {"U": "u", "I": "i", "F": "f"}
 CHECKPOINT_KEYS = ("model", "state_dict", "model_state_dict", "optimizer", "optimizer_state_dict", "param_groups")
 
 
 @contextlib.contextmanager
-def parsing(kind: str) -> Iterator[None]:
-    """A damaged file can make another library's parser raise anything."""
+def _parsing(kind: str) -> Iterator[None]:
+    """Turn whatever a library's parser raises for a damaged file into a ValueError that names the format."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -39,8 +40,8 @@ def parsing(kind: str) -> Iterator[None]:
         raise ValueError(f"it cannot be read as {kind} ({reason}); it is truncated, damaged or not data") from error
 
 
-def npy(path: Path, options: ReadOptions) -> Any:
-    with parsing("a .npy file of numbers"):
+def npy(path: Path) -> Any:
+    with _parsing("a .npy file of numbers"):
         array = np.load(path, mmap_mode="r", allow_pickle=False)
     if extra := path.stat().st_size - array.offset - array.nbytes:
         raise ValueError(
@@ -54,7 +55,8 @@ def npy(path: Path, options: ReadOptions) -> Any:
 
 
 def zipped(path: Path) -> Any:
-    with parsing("a .pt or .npz file"), zipfile.ZipFile(path) as archive:
+    """Read an .npz or a .pt file, which are both zip archives."""
+    with _parsing("a .pt or .npz file"), zipfile.ZipFile(path) as archive:
         names = archive.namelist()
     if path.suffix.lower() == ".zip" and not any(name.endswith((".pkl", ".npy")) for name in names):
         raise ValueError(
@@ -62,23 +64,25 @@ def zipped(path: Path) -> Any:
         )
     if not all(name.endswith(".npy") for name in names):
         return pt(path, mmap=True)
-    with parsing("an .npz file"), np.load(path, allow_pickle=False) as arrays:
+    with _parsing("an .npz file"), np.load(path, allow_pickle=False) as arrays:
         named = dict(arrays)
     return _unwrapped(named)
 
 
 def pt(path: Path, mmap: bool = False) -> Any:
-    by_name = mmap and path.suffix != ".safetensors"  # torch would go by that name
-    with parsing("a .pt file"):
-        file = path if by_name else io.BytesIO(path.read_bytes())  # from a real file, it allocates what lengths claim
+    by_name = mmap and path.suffix != ".safetensors"  # given that name, torch would parse it as safetensors
+    with _parsing("a .pt file"):
+        # From memory, a damaged length fails at once. From an open file, torch would first allocate that much.
+        file = path if by_name else io.BytesIO(path.read_bytes())
         loaded = torch.load(file, map_location="cpu", weights_only=True, mmap=by_name)
     if isinstance(loaded, str) or (isinstance(loaded, list) and loaded and isinstance(loaded[0], str)):
         raise ValueError("it holds text, not tokens; pass the strings with a tokenizer")
     return _unwrapped(loaded) if isinstance(loaded, Mapping) else loaded
 
 
-def safe(path: Path) -> Any:
-    with parsing("safetensors"), safetensors.safe_open(path, "np") as file:  # checks the header against the file
+def safetensors_file(path: Path) -> Any:
+    """Read a prepared file, one tensor of ids, or a table. The values stay on disk."""
+    with _parsing("safetensors"), safetensors.safe_open(path, "np") as file:  # checks the header against the file
         metadata = file.metadata() or {}
     with path.open("rb") as raw:
         size = int.from_bytes(raw.read(8), "little")
@@ -105,7 +109,7 @@ def safe(path: Path) -> Any:
 
 
 def _unwrapped(named: Mapping[Any, Any]) -> Any:
-    """A file's only tensor is the tokens, whatever its name."""
+    """Return a file's only tensor, whatever its name, or else all of them by name."""
     _refuse_checkpoint(named)
     return next(iter(named.values())) if len(named) == 1 and not isinstance(next(iter(named.values())), str) else named
 
@@ -114,3 +118,40 @@ def _refuse_checkpoint(named: Mapping[Any, Any]) -> None:
     for name in map(str, named):
         if name in CHECKPOINT_KEYS or name.endswith((".weight", ".bias")) or set(named) <= {"weight", "bias"}:
             raise ValueError(f"it is a model checkpoint (it holds {name!r}), not tokens; pass the training data")
+
+
+def parquet(path: Path) -> Columns:
+    import pyarrow.parquet
+
+    from fastfeed.source.memory.arrow import from_table
+
+    with _parsing("Parquet"), pyarrow.parquet.ParquetFile(path, page_checksum_verification=True) as file:
+        table = file.read()
+        table.validate(full=True)
+    return from_table(table)
+
+
+def arrow(path: Path) -> Columns:
+    import pyarrow
+
+    from fastfeed.source.memory.arrow import from_table
+
+    with _parsing("Arrow"):
+        mapped = pyarrow.memory_map(str(path))
+        is_file = mapped.read_at(6, 0) == b"ARROW1"
+        mapped.seek(0)
+        table = (pyarrow.ipc.open_file if is_file else pyarrow.ipc.open_stream)(mapped).read_all()
+        table.validate(full=True)
+    return from_table(table, on_disk=True, maps=(Stamp(path),))
+
+
+def saved_dataset(folder: Path) -> Columns:
+    """Read the folder that `Dataset.save_to_disk` writes, with the columns that its format selects."""
+    with _parsing("a saved dataset"):
+        state = json.loads((folder / "state.json").read_text(encoding="utf-8"))
+        shards = [folder / Path(shard["filename"]).name for shard in state["_data_files"]]
+    if not shards:
+        raise Empty("the dataset is empty; there is nothing to serve")
+    table = join([arrow(shard) for shard in shards])
+    shown = None if state.get("_output_all_columns") else state.get("_format_columns")
+    return {name: column for name, column in table.items() if not shown or name in shown}

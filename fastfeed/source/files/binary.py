@@ -1,43 +1,96 @@
-"""Flat binary token files: nanoGPT, llm.c, Megatron and datatrove. All are little-endian."""
+"""Read the flat, little-endian token files of nanoGPT, llm.c, Megatron and datatrove. The tokens stay on disk."""
 
+import os
 import struct
 from pathlib import Path
 
 import numpy as np
+import numpy.typing as npt
 
-from fastfeed.source.files.formats.stored import Stored, checked_offsets
-from fastfeed.source.options import ReadOptions
 from fastfeed.source.values.flat import Tokens, offsets_of
+from fastfeed.source.values.pieces import Reads, from_file
+from fastfeed.source.values.stamps import Stamp
 
-LLMC_TOKENS = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # by magic and version
-LLMC_OTHERS = (20240326, 20240327, 20240328, 20240522, 20240527, 20240803)
+LLMC_TOKENS = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # the dtype for each magic number and version
+LLMC_OTHERS = (20240326, 20240327, 20240328, 20240522, 20240527, 20240803)  # checkpoints, tokenizers and evaluations
 LLMC_MAGICS = tuple(struct.pack("<i", magic) for magic in (*(magic for magic, _ in LLMC_TOKENS), *LLMC_OTHERS))
-LLMC_HEADER = 1024
+LLMC_HEADER = 1024  # bytes
 MEGATRON_MAGIC = b"MMIDIDX\0\0"
-MEGATRON_HEADER = struct.Struct("<9sQBQQ")
+MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, document boundaries
 MEGATRON_DTYPES = dict(enumerate(["<u1", "<i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2"], 1))
-LARGEST_VOCABULARY = 1 << 20  # four times any in use
+DATATROVE_SIDE_FILES = (".index", ".metadata", ".loss")
+LARGEST_VOCABULARY = 1 << 20  # four times the largest in use
 
 
-def headerless(path: Path, dtype: np.dtype | None, options: ReadOptions) -> Tokens:
+class Stored:
+    """A one-dimensional array that stays in its file.
+
+    Slices are read, not mapped, so a failing disk raises OSError instead of crashing, and nothing stays resident.
+    """
+
+    def __init__(self, path: Path, dtype: npt.DTypeLike, count: int, offset: int = 0) -> None:
+        self.path = path.absolute()
+        self._dtype = self.piece_dtype = np.dtype(dtype)
+        self._count = count
+        self._offset = offset
+        self.stamp = Stamp(path)
+        status = path.stat()
+        if count < 0 or offset + count * self._dtype.itemsize > status.st_size:
+            raise ValueError(
+                f"its header claims {count:,} values of {self._dtype.itemsize} bytes from byte {offset:,} on, "
+                f"but {path.name} has {status.st_size:,} bytes; it is truncated or damaged, so write or copy it again"
+            )
+
+    def __len__(self) -> int:
+        return self._count
+
+    def mapping(self) -> np.ndarray:
+        return np.memmap(self.path, self._dtype, "r", self._offset, (self._count,))
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        start, stop, _ = span.indices(self._count)
+        out = np.empty(max(stop - start, 0), self._dtype)
+        with open(self.path, "rb") as file:
+            file.seek(self._offset + start * self._dtype.itemsize)
+            if file.readinto(out.view(np.uint8).data) != out.nbytes:
+                raise self.stamp.error()
+            self.stamp.check(os.fstat(file.fileno()))  # after the read, so that no write can slip in between
+        return out
+
+    def read_pieces(self, pieces: Reads, out: np.ndarray) -> None:
+        with open(self.path, "rb", buffering=0) as file:
+            from_file(file, self._offset, pieces, out, self.__getitem__)
+            self.stamp.check(os.fstat(file.fileno()))
+
+
+def checked_offsets(offsets: np.ndarray, end: int, what: str) -> np.ndarray:
+    offsets = offsets.astype(np.int64)
+    if len(offsets) < 2 or offsets[0] != 0 or offsets[-1] != end or (offsets[1:] < offsets[:-1]).any():
+        raise ValueError(f"its {what} do not rise from 0 to {end:,}; it is empty, truncated or damaged")
+    return offsets
+
+
+def headerless(path: Path, dtype: np.dtype | None) -> Tokens:
+    """Read a file of raw ids. Without a `dtype`, their width is inferred from their values."""
     size = path.stat().st_size
     if dtype is None:
         _refuse_floats(path, size)
-    dtype = dtype or _guess_width(path, size)
+        dtype = _infer_dtype(path, size)
     if size % dtype.itemsize:
         raise ValueError(
-            f"{size:,} bytes are no whole number of {dtype.name} tokens; it is truncated, or needs another token_dtype"
+            f"{size:,} bytes are not a whole number of {dtype.name} ids; it is truncated, or needs another token_dtype"
         )
     return Tokens(Stored(path, dtype, size // dtype.itemsize), on_disk=True)
 
 
 def _sample(path: Path, dtype: str, count: int) -> np.ndarray:
+    """Read 16 runs of values, spread evenly over the file."""
     values = Stored(path, dtype, count)
     return np.concatenate([values[at : at + 4096] for at in np.linspace(0, max(count - 4096, 0), 16, dtype=int)])
 
 
 def _refuse_floats(path: Path, size: int) -> None:
-    """Ids that are read as floats have wild exponents. Real floats are whole numbers, or all of a modest size."""
+    """Raise if the file holds floats: whole numbers, or values of modest size. Ids read as floats are neither."""
     for dtype in map(np.dtype, ("<f4", "<f8")):
         if size % dtype.itemsize:
             continue
@@ -54,8 +107,8 @@ def _refuse_floats(path: Path, size: int) -> None:
             )
 
 
-def _guess_width(path: Path, size: int) -> np.dtype:
-    """Read 16 bits at a time, a wider file has a tiny value in every second place. Real text never has."""
+def _infer_dtype(path: Path, size: int) -> np.dtype:
+    """Tell 16-bit ids from wider ones, in which every second 16-bit value is tiny. Raise if that is in doubt."""
     sample = _sample(path, "<u4", size // 4)
     small = sample < LARGEST_VOCABULARY
     negative = sample >> 16 == 0xFFFF
@@ -87,7 +140,7 @@ def megatron(index: Path) -> Tokens:
     header = Stored(index, "u1", MEGATRON_HEADER.size)[:].tobytes()
     magic, version, code, sequences, boundaries = MEGATRON_HEADER.unpack(header)
     if magic != MEGATRON_MAGIC or version != 1 or code not in MEGATRON_DTYPES:
-        raise ValueError(f"{index.name} is no Megatron index that is known (version {version}, dtype code {code})")
+        raise ValueError(f"{index.name} is not a known Megatron index (version {version}, dtype code {code})")
     if index.stat().st_size == len(header) - 8 + 12 * sequences:
         raise ValueError(f"{index.name} has no document table, as from fairseq; pass the tokens as an array instead")
     dtype = np.dtype(MEGATRON_DTYPES[code])
@@ -109,6 +162,7 @@ def megatron(index: Path) -> Tokens:
 
 
 def beside(path: Path, suffix: str) -> Path:
+    """Append `suffix` to the whole name, as in `a.ds.index`."""
     return path.with_name(path.name + suffix)
 
 
@@ -116,8 +170,8 @@ def is_datatrove(path: Path) -> bool:
     return beside(path, ".index").exists()
 
 
-def datatrove(path: Path, options: ReadOptions) -> Tokens:
-    index, metadata, loss = (beside(path, suffix) for suffix in (".index", ".metadata", ".loss"))
+def datatrove(path: Path) -> Tokens:
+    index, metadata, loss = (beside(path, suffix) for suffix in DATATROVE_SIDE_FILES)
     ends = Stored(index, "<i8", -(-index.stat().st_size // 8))[:]
     size = path.stat().st_size
     count = int(ends[-1]) if len(ends) else 0

@@ -1,0 +1,112 @@
+"""Write and read the safetensors file of `fastfeed prepare`. docs/formats.md describes the format."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import safetensors
+
+from fastfeed import atomic
+from fastfeed.source.files.binary import checked_offsets
+from fastfeed.source.tables.columns import Column
+from fastfeed.source.values import pieces
+from fastfeed.source.values.flat import Sliceable, Tokens, chunks, offsets_of
+
+FORMAT = "fastfeed"
+VERSION = "1"
+
+
+class Prompting(NamedTuple):
+    """How prepared chats prompt the model, so that a run on them can prompt it in the same way."""
+
+    system: str | None
+    reasoning: bool
+
+
+def write(path: Path, tokens: Tokens, largest_id: int, prompting: Prompting | None = None) -> None:
+    """Stream the tokens to `path`. safetensors' own writer would need every tensor in memory."""
+    dtype = np.dtype("<u2" if largest_id < 1 << 16 else "<u4")
+    offsets = tokens.boundaries()
+    tensors = [
+        ("offsets", "I64", len(offsets), 8),
+        ("tokens", f"U{8 * dtype.itemsize}", len(tokens.ids), dtype.itemsize),
+    ]
+    if tokens.loss_mask is not None:
+        tensors.append(("loss_mask", "U8", -(-len(tokens.ids) // 8), 1))
+    metadata = {"format": FORMAT, "version": VERSION, "seq_len": str(tokens.row_length())}
+    if tokens.tokenizer:
+        metadata |= {"tokenizer": tokens.tokenizer["name"], "tokenizer_hash": tokens.tokenizer["hash"]}
+    if prompting:
+        metadata["reasoning"] = json.dumps(prompting.reasoning)
+        metadata |= {} if prompting.system is None else {"system": prompting.system}
+    edges = offsets_of([count * size for _, _, count, size in tensors]).tolist()
+    entries = {
+        name: {"dtype": kind, "shape": [count], "data_offsets": edges[at : at + 2]}
+        for at, (name, kind, count, _) in enumerate(tensors)
+    }
+    header = json.dumps({"__metadata__": metadata, **entries}).encode()
+    header += b" " * (-len(header) % 8)
+    with atomic.replacing(path) as partial, partial.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.write(offsets.astype("<i8", copy=False).data)
+        for _, ids in chunks(tokens.ids):
+            file.write(ids.astype(dtype).data)
+        for _, learnt in chunks(tokens.loss_mask) if tokens.loss_mask is not None else ():
+            file.write(np.packbits(learnt != 0, bitorder="little").data)
+
+
+def read(tensors: Mapping[str, Column], metadata: Mapping[str, str]) -> Tokens:
+    if metadata.get("version") != VERSION:
+        raise ValueError(f"it has format version {metadata.get('version')}, and not {VERSION}; upgrade fastfeed")
+    known = {"offsets", "tokens"} <= tensors.keys() <= {"offsets", "tokens", "loss_mask"}
+    has_floats = any(tensor.dtype.is_floating_point for tensor in tensors.values())
+    if not known or has_floats or not metadata.get("seq_len", "").isdigit():
+        raise ValueError("its header is not one that `fastfeed prepare` writes; it is damaged")
+    ids = tensors["tokens"].values
+    tokenizer = {"name": metadata.get("tokenizer", ""), "hash": metadata.get("tokenizer_hash", "")}
+    return Tokens(
+        ids,
+        offsets=checked_offsets(tensors["offsets"].values[:], len(ids), "document offsets"),
+        loss_mask=_Bits(tensors["loss_mask"].values, len(ids)) if "loss_mask" in tensors else None,
+        seq_len=int(metadata["seq_len"]),
+        on_disk=True,
+        tokenizer=tokenizer if tokenizer["hash"] else None,
+    )
+
+
+def prompting_of(path: Path) -> Prompting | None:
+    """Return how the chats in a prepared file prompt the model, or None for any other file."""
+    if path.suffix != ".safetensors" or not path.is_file():
+        return None
+    with safetensors.safe_open(path, "numpy") as file:
+        metadata = file.metadata() or {}
+    is_chats = metadata.get("format") == FORMAT and "reasoning" in metadata
+    return Prompting(metadata.get("system"), metadata["reasoning"] == "true") if is_chats else None
+
+
+class _Bits:
+    """A loss mask that is stored as one bit for each token, and is read as one byte for each."""
+
+    def __init__(self, packed: Sliceable, count: int) -> None:
+        if len(packed) != -(-count // 8):
+            raise ValueError("its loss mask has another length than its tokens; it is damaged")
+        self._packed = packed
+        self._count = count
+        self.piece_dtype = np.dtype(np.uint8)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        low, high, _ = span.indices(self._count)
+        return np.unpackbits(self._packed[low // 8 : -(-high // 8)], bitorder="little")[low % 8 : low % 8 + high - low]
+
+    def read_pieces(self, wanted: pieces.Reads, out: np.ndarray) -> None:
+        firsts, skipped = np.divmod(wanted.starts, 8)
+        sizes = -(-(skipped + wanted.counts) // 8)
+        bits = np.unpackbits(pieces.read(self._packed, firsts, sizes), bitorder="little")
+        starts = 8 * offsets_of(sizes)[:-1] + skipped
+        for start, count, place in zip(starts.tolist(), wanted.counts.tolist(), wanted.places.tolist(), strict=True):
+            out[place : place + count] = bits[start : start + count]

@@ -54,13 +54,14 @@ def _kind_of_path(path: Path, options: ReadOptions) -> Kind | None:
     if path.suffix in paths.TOKENS and path.suffix not in records.TABLES:
         return None
     shard = detect.open_shard(path, options, Reading())
-    found = (record for _, record in records.in_shard(shard, {}, Reading()))
-    kind = _kind_of_record(first := next(found), is_table=not isinstance(shard, TextFile))
+    found = records.in_shard(shard, {}, Reading())
+    place, record = next(found)
+    kind = _kind_of_record(record, is_table=not isinstance(shard, TextFile))
     if kind is not Kind.CHATS or not isinstance(shard, TextFile):
         return kind
-    # The plain reader takes a file with one list of turns for a list of texts, and a .txt file for one text.
-    lists_texts = shard.suffix == ".json" and is_list(first) and _text_fields(first[0]) and next(found, None) is None
-    return Kind.TURNS if lists_texts or not detect.holds_records(shard) else kind
+    # The plain reader takes JSON in a .txt file for one text, and a .json file's one list of turns for a list of texts.
+    is_one_list = shard.suffix == ".json" and is_list(record) and place.startswith("line") and not next(found, None)
+    return Kind.TURNS if (is_one_list and _text_fields(record[0])) or not detect.holds_records(shard) else kind
 
 
 def _kind_of_record(record: Any, is_table: bool = True) -> Kind | None:
@@ -81,7 +82,9 @@ def _kind_of_record(record: Any, is_table: bool = True) -> Kind | None:
         names = [name for name in names if plain_name(name) != "input"]
     if roles.is_layout(names):
         return Kind.TEXT_AND_CHATS if texts else Kind.CHATS
-    return Kind.CHATS if not texts and roles.preference_pair(worded) else None
+    # `chats` refuses these, with advice on how to read them.
+    needs_fields = roles.preference_pair(worded) or any(map(turns.are_turns, values))
+    return Kind.CHATS if needs_fields and not texts else None
 
 
 def _text_fields(record: Mapping[Any, Any]) -> list[Any]:

@@ -116,11 +116,11 @@ def _has_known_names(fields: Mapping[str, str], names: Any) -> bool:
 def _is_record(fields: Mapping[str, str], value: Any) -> bool:
     """Tell a conversation from a list or an object that holds many."""
     if isinstance(value, list):
-        return not value or turns.is_turn(value[0])
+        return turns.are_turns(value)
     if not isinstance(value, dict):
         return False
-    firsts = {name: each[0] for name, each in value.items() if isinstance(each, list) and each}
-    for name, first in firsts.items():
+    for name, listed in value.items():
+        first = listed[0] if isinstance(listed, list) and listed else None
         if roles.is_layout([name]) and isinstance(first, dict) and roles.is_layout(first):
             return False  # as in {"conversations": [{"messages": ...}, ...]}
-    return _has_known_names(fields, value) or any(map(turns.is_turn, firsts.values()))
+    return _has_known_names(fields, value) or any(map(turns.are_turns, value.values()))

@@ -9,18 +9,7 @@ from typing import Any
 from fastfeed.chat import calls, parts
 from fastfeed.chat.account import Reason
 from fastfeed.chat.conversation import REASONING, Message
-from fastfeed.chat.fields import (
-    Fields,
-    Origin,
-    as_bool,
-    as_list,
-    is_list,
-    is_missing,
-    is_number,
-    parsed,
-    plain_copy,
-    shown,
-)
+from fastfeed.chat.fields import Fields, Origin, as_bool, as_list, is_list, is_number, parsed, plain_copy, shown
 from fastfeed.chat.parts import Part
 from fastfeed.source.text.passages import by_plain_name, plain_name
 
@@ -69,9 +58,14 @@ def is_turn(value: Any) -> bool:
     return not by_plain_name(value).keys().isdisjoint((*CONTENTS, *CALLS))
 
 
+def are_turns(value: Any) -> bool:
+    """Tell whether a value is a list that begins with a turn."""
+    return is_list(value) and len(value) > 0 and is_turn(value[0])
+
+
 def holds_turns(value: Any) -> bool:
     """Tell turns, even faulty ones, from text and its parts: the first of them has a field for its speaker."""
-    first = None if is_missing(value) else as_list(value)[0]
+    first = value[0] if is_list(value) and len(value) else value
     if isinstance(first, str):
         return is_list(value) and spelt_by(first) is not None
     return isinstance(first, Mapping) and not by_plain_name(first).keys().isdisjoint(SPEAKERS)
@@ -89,7 +83,7 @@ def spelt_by(text: str) -> list[Any] | None:
 def is_whole(value: Any) -> bool:
     """Tell whether an answer is a whole conversation, with its prompt, as in many preference pairs."""
     listed = (spelt_by(value) or []) if isinstance(value, str) else value
-    return is_list(listed) and len(listed) > 0 and is_turn(listed[0]) and role_of(listed[0]) != "assistant"
+    return are_turns(listed) and role_of(listed[0]) != "assistant"
 
 
 def messages_of(turns: Any, origin: Origin) -> list[Message]:

@@ -1,11 +1,12 @@
 """A file of JSON is what it parses as, whatever its first bytes."""
 
+import csv
 import io
 import json
 
 import pytest
 
-from fastfeed.source.files.formats import delimited, json_values
+from fastfeed.source.text import csv_records, json_records
 from tests.support.chat_samples import documents, turns
 from tests.support.record_samples import TOKENIZER, conversations, messages
 
@@ -57,23 +58,35 @@ def test_one_record_or_one_list_of_turns_is_one_conversation(file, style):
     assert messages(file("\n".join(json.dumps(each, **style) for each in CHATS))) == CHATS
 
 
-def test_a_feed_reads_as_text_the_json_that_it_did_and_points_to_chats(file):
+def test_a_feed_prefers_plain_text_for_json_that_can_be_that_and_points_to_chats(file):
     for path, first in ((file(json.dumps(CHATS[0], indent=1)), "Q1"), (file([{"messages": CHATS[0]}], "a.txt"), "[{")):
         with pytest.warns(UserWarning) as said:
             assert documents(path, TOKENIZER, tokenizer=TOKENIZER, seq_len=200)[0][0].startswith(first)
         assert any("pass chats(data, tokenizer)" in str(each.message) for each in said)
 
 
-def test_a_key_that_an_object_has_twice_is_counted(file):
-    [conversation], [said] = conversations(file('\n{"question": "Q1", "answer": "lost",\n"answer": "A1"}'))
-    assert conversation.messages == CHATS[0] and said.startswith("1 object(s) have the key 'answer' twice")
+def test_a_key_that_an_object_has_twice_is_named(file, decoded):
+    with pytest.warns(UserWarning, match="line 2 has the key 'answer' twice"):
+        assert messages(file('\n{"question": "Q1", "answer": "lost",\n"answer": "A1"}')) == CHATS[:1]
+    with pytest.warns(UserWarning, match="line 2 has the key 'text' twice"):
+        assert decoded('{"text": "a"}\n{"text": "lost", "text": "b"}', "b.jsonl") == ["a", "b"]
 
 
 def test_what_stands_beside_the_records_is_named(file, decoded):
-    found, [said] = conversations(file({"version": "1", "conversations": [{"messages": each} for each in CHATS]}))
-    assert [each.messages for each in found] == CHATS and "['version'] beside their records" in said
+    with pytest.warns(UserWarning, match=r"\['version'\] beside its records"):
+        assert messages(file({"version": "1", "conversations": [{"messages": each} for each in CHATS]})) == CHATS
     with pytest.warns(UserWarning, match=r"\['version'\] beside its records"):
         assert decoded(json.dumps({"version": "1", "data": [{"text": "a"}]}), "b.json") == ["a"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [SHAPES["lines"](CHATS), SHAPES["lines"]([{"messages": json.dumps(each)} for each in CHATS])],
+    ids=["a list of turns on each line", "turns as a string in the only field"],
+)
+def test_a_feed_recognizes_lines_of_turns(file, content):
+    found = documents(file(content, "a.jsonl"), TOKENIZER, tokenizer=TOKENIZER)
+    assert [said for _, said in found] == [["A1<|end|>"], ["A2<|end|>"]]
 
 
 @pytest.mark.parametrize(
@@ -92,23 +105,28 @@ def test_a_refusal_names_the_true_cause(file, content, message):
         conversations(file(content))
 
 
-def test_a_line_or_a_cell_past_the_limit_is_refused_with_it_but_an_array_is_no_line(file, monkeypatch):
-    monkeypatch.setattr(json_values, "LONGEST_LINE", 120)
-    assert messages(file(CHATS * 3)) == CHATS * 3
-    with pytest.raises(ValueError, match="line 2 is longer than the limit of 120 characters"):
-        conversations(file(SHAPES["lines"]([CHATS[0], turns("Q", "A" * 120)]).replace("\n\n", "\n")))
-    monkeypatch.setattr(delimited, "LONGEST_FIELD", 120)
-    limit = delimited.csv.field_size_limit(120)
+def test_an_empty_list_holds_no_conversation(file):
+    assert messages([file([]), file(CHATS, "b.json")]) == CHATS
+
+
+def test_turns_under_an_unknown_name_are_refused_and_not_read_as_texts(file):
+    with pytest.raises(ValueError, match="--field messages=dialog"):
+        documents(file({"dialog": CHATS[0]}), TOKENIZER, tokenizer=TOKENIZER)
+
+
+def test_a_cell_past_the_limit_is_refused_with_it(file, monkeypatch):
+    monkeypatch.setattr(csv_records, "LONGEST_CELL", 120)
+    limit = csv.field_size_limit(120)
     try:
-        with pytest.raises(ValueError, match="line 2 has a cell past the limit of 120"):
+        with pytest.raises(ValueError, match=r"line 2 .*limit \(120\)"):
             conversations(file("question,answer\nQ," + "A" * 121, "a.csv"))
     finally:
-        delimited.csv.field_size_limit(limit)
+        csv.field_size_limit(limit)
 
 
 @pytest.mark.parametrize("shape", ["lines", "indented objects", "wrapped and indented"])
 def test_the_text_that_is_parsed_grows_as_the_file_does(shape, monkeypatch):
-    monkeypatch.setattr(json_values, "AT_ONCE", 64)
+    monkeypatch.setattr(json_records, "AT_ONCE", 64)
     content, parsed, decode = SHAPES[shape]([{"messages": CHATS[0]}] * 500), [], json.JSONDecoder.raw_decode
 
     def counting(self, text, start):
@@ -116,9 +134,9 @@ def test_the_text_that_is_parsed_grows_as_the_file_does(shape, monkeypatch):
         return decode(self, text, start)
 
     monkeypatch.setattr(json.JSONDecoder, "raw_decode", counting)
-    assert list(json_values.values(io.StringIO(content))) and sum(parsed) < 8 * len(content)
+    assert list(json_records.values(io.StringIO(content))) and sum(parsed) < 8 * len(content)
 
 
 def test_lines_are_read_one_at_a_time():
     file = io.StringIO('{"a": 1}\n' * 100_000)
-    assert next(json_values.values(file)) == (1, {"a": 1}) and file.tell() == 9
+    assert next(json_records.values(file)) == (1, {"a": 1}) and file.tell() == 9

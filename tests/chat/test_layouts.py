@@ -244,7 +244,7 @@ def test_bad_fields_are_refused_by_name(arguments, message):
         conversations(MATHS, **arguments)
 
 
-def test_input_with_output_is_a_conversation_unless_it_was_read_as_text(tmp_path):
+def test_input_with_output_is_a_conversation_unless_the_table_has_a_text(tmp_path):
     records = [{"input": "Q", "output": "A"}]
     (tmp_path / "a.json").write_text(json.dumps(records))
     for data in (records, tmp_path / "a.json", as_csv(tmp_path / "a.csv", records), pyarrow.Table.from_pylist(records)):
@@ -253,6 +253,11 @@ def test_input_with_output_is_a_conversation_unless_it_was_read_as_text(tmp_path
     for table in ({"input": ["T"], "output": [1]}, {"input": ["Q"], "output": ["A"], "text": ["T"]}):
         with pytest.warns(UserWarning):
             assert documents(table, TOKENIZER, tokenizer=TOKENIZER)[0][0] == "T<|endoftext|>"
+
+
+def test_a_question_whose_answer_is_a_number_is_a_conversation_in_a_table_too():
+    with no_warnings():
+        assert documents({"question": ["2 + 2?"], "answer": [4]}, TOKENIZER, tokenizer=TOKENIZER)[0][1] == ["4<|end|>"]
 
 
 @pytest.mark.parametrize("system", ["S", ""])

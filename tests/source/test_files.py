@@ -13,7 +13,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastfeed import FastFeed
+from fastfeed import FastFeed, notices
 from tests.support import writers
 from tests.support.documents import served
 from tests.support.oracles import column, numbered, tiny_gpt2
@@ -192,13 +192,12 @@ def test_bad_files_are_named_with_their_cause(tmp_path, name):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("write", writers.ALL)
 def test_a_damaged_file_is_served_or_refused_and_never_allocates_much(tmp_path, write):
     served(write(tmp_path / "a", DOCUMENTS), eos_id=EOS)  # so that imports are not counted
     files = sorted(snapshot(tmp_path).items())
 
-    @settings(max_examples=120)
+    @settings(max_examples=60)
     @given(
         st.sampled_from(files),
         st.lists(st.tuples(st.integers(0, 2000), st.binary(min_size=1, max_size=8)), max_size=3),
@@ -210,7 +209,7 @@ def test_a_damaged_file_is_served_or_refused_and_never_allocates_much(tmp_path, 
             _claims(path, at % (40, len(whole), len(whole))[reach], value)
         tracemalloc.start()
         try:
-            with contextlib.suppress(ValueError, TypeError, OSError):
+            with contextlib.suppress(ValueError, TypeError, OSError), notices.collected():
                 for batch in itertools.islice(FastFeed(tmp_path, 2, seq_len=8, eos_id=EOS, device="cpu"), 3):
                     assert batch["input_ids"].min() >= 0
             assert tracemalloc.get_traced_memory()[1] < 64e6

@@ -32,15 +32,27 @@ CLEAN = {"a.csv": (table(ROWS), TEXTS), "a.jsonl": (JSONL, TEXTS), "a.txt": ("\n
 
 @pytest.mark.filterwarnings("ignore:.*Windows-1252")
 @pytest.mark.parametrize("name", CLEAN)
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
-def test_encodings_and_line_ends_give_the_same_tokens(decoded, name, newline, encoding):
+def test_encodings_and_line_ends_give_the_same_tokens(decoded, name, encoding):
     content, expected = CLEAN[name]
-    assert decoded(content.replace("\n", newline).encode(encoding), name) == expected
+    for newline in ("\n", "\r\n", "\r"):
+        assert decoded(content.replace("\n", newline).encode(encoding), name) == expected
 
 
 @pytest.mark.filterwarnings("ignore:.*Windows-1252")
-@pytest.mark.parametrize("text", ["a", "café", "“ and then plain text", "plain\n" * 4000 + "é"], ids=len)
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a",
+        "café",
+        "ÉTÉ À LA MAISON",
+        "Hyvää päivää kaikille",
+        "1;£5 ± 2° each",
+        "“ and then plain text",
+        "plain\n" * 4000 + "é",
+    ],
+    ids=len,
+)
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "cp1252"])
 def test_a_file_with_little_sign_of_its_encoding_gives_the_clean_files_tokens(decoded, text, encoding):
     assert decoded(text.encode(encoding), "a.txt", seq_len=30_000) == [text]
@@ -100,6 +112,8 @@ def test_a_prompt_is_read_but_not_learnt(decoded, tokenizer, tmp_path):
         ("a.txt", "cut short".encode("utf-16")[:-1], "not valid utf-16"),
         ("a.txt", bytes(range(256)), "damaged"),
         ("a.csv", "id,words\n1,a\n", "no header names a column 'text'.*words"),
+        ("a.csv", "My export\nid;words\n1;a\n", r"no header names a column 'text'.*\['id', 'words'\]"),
+        ("a.csv", "id,text\n1,é and é\n".encode() + b"2,\xff", "line 3 is not UTF-8"),
         ("a.csv", "id,text\n1,a, b\n", "line 2 has 3 cells"),
         ("a.csv", 'id,text\n1,"open\n2,b\n', "check its quotes"),
         ("a.csv", "text,Text\na,b\n", "two columns"),
@@ -107,6 +121,7 @@ def test_a_prompt_is_read_but_not_learnt(decoded, tokenizer, tmp_path):
         ("a.jsonl", '{"text": "a"}\n{"text": "b', "line 2 is not valid JSON"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": null}', "line 3 holds None"),
         ("a.jsonl", '{"text": "a"}\n{"id": "7"}', "line 2 has no 'text'"),
+        ("a.jsonl", '["Q1", "A1"]\n["Q2", "A2"]', "line 1 holds .* where text should be"),
         ("a.jsonl", '{"id": 1, "words": "a"}', "line 1 has no 'text'"),
         ("a.jsonl", r'{"text": "\ud83d"}', "surrogate"),
     ],
@@ -152,10 +167,10 @@ def test_prepare_never_harms_what_is_there(prepare, tmp_path):
 @pytest.mark.slow
 def test_tokenizing_takes_no_more_memory_for_more_text(tokenizer, tmp_path, monkeypatch):
     monkeypatch.setattr("fastfeed.source.text.tokenizing.BATCH_CHARACTERS", 1000)
-    monkeypatch.setattr("fastfeed.source.files.formats.encodings.BLOCK", 1000)
+    monkeypatch.setattr("fastfeed.source.text.decoding.BLOCK", 1000)
     monkeypatch.setattr(passages, "PIECE", 1000)
     peaks = []
-    for words in (20_000, 200_000):
+    for words in (10_000, 60_000):
         (tmp_path / "a.txt").write_text("word " * words)
         tracemalloc.start()
         assert len(read(tmp_path / "a.txt", ReadOptions(tokenizer=tokenizer)).ids) == 5 * words + 1

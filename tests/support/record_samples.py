@@ -1,4 +1,4 @@
-"""Records as the conversations that `chats` makes of them, before any template."""
+"""Read records into the conversations that `chats` makes of them, without rendering a template."""
 
 from unittest import mock
 
@@ -11,7 +11,7 @@ TOKENIZER = chat_tokenizer()
 
 
 def conversations(data, options=None, **arguments):
-    """And the lines of the account. Its warnings are not given."""
+    """Return the conversations and the lines of their account, which raises no warnings."""
     reading = Reading()
     with mock.patch.object(builder, "to_tokens") as to_tokens, mock.patch.object(builder.Account, "warn"):
         chats(data, TOKENIZER, **arguments).read(options or ReadOptions(), reading)
@@ -19,7 +19,7 @@ def conversations(data, options=None, **arguments):
 
 
 def messages(data, **arguments):
-    """Of each conversation, where nothing is left out."""
+    """Return each conversation's messages, and assert that nothing was left out."""
     found, lines = conversations(data, **arguments)
     assert lines == []
     return [conversation.messages for conversation in found]

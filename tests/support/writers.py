@@ -94,7 +94,7 @@ def jsonl(path, documents):
 
 def prepared(path, documents):
     from fastfeed.source import ReadOptions, read
-    from fastfeed.source.files.formats.prepared import write
+    from fastfeed.source.files.prepared import write
 
     write(path := path.with_suffix(".safetensors"), read(documents, ReadOptions()), 65535)
     return path

@@ -92,13 +92,13 @@ def find_header(file: TextFile, is_header: Callable[[list[str]], bool]) -> Heade
 def likeliest_table(file: TextFile) -> tuple[Header, list[list[str]]]:
     """Guess the header of a table with unknown names, and return it with the first rows, itself included.
 
-    The delimiter is the first that gives rows of one width below any titles. The guess serves only to word errors.
+    The delimiter is the first that gives most rows the same width. The guess serves only to word errors.
     """
     delimiters = DELIMITERS[file.suffix]
     for delimiter in delimiters:
         rows = _first_rows(file, delimiter, quoted=delimiter not in OFTEN_UNQUOTED)
         table = list(itertools.dropwhile(lambda row: len(row[1]) == 1 or not all(row[1][1:]), rows))
-        if 2 * len(table) > len(rows) and len({len(cells) for _, cells in table}) == 1:
+        if 2 * sum(len(cells) == len(table[0][1]) for _, cells in table) > len(rows):
             break
     else:
         delimiter = delimiters[0]

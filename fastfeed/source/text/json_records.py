@@ -22,13 +22,18 @@ def records(file: TextFile, is_record: Callable[[Any], bool]) -> Iterator[Record
     with file.open() as text:
         found = values(text)
         first = list(itertools.islice(found, 2))
-        # Only a file's one object can be a whole table.
-        if len(first) == 1 and isinstance(whole := first[0][1], dict) and (table := _table(whole, is_record)):
-            yield from table
-            return
+        # A file's only value may be a whole table. Among several, each is a record or a list of them.
+        if len(first) == 1:
+            whole = first[0][1]
+            if isinstance(whole, list) and not is_record(whole):
+                yield from _items(whole, "")
+                return
+            if isinstance(whole, dict) and (table := _table(whole, is_record)):
+                yield from table
+                return
         for line, value in itertools.chain(first, found):
-            if isinstance(value, list) and not is_record(value):
-                yield from _items(value, f" on line {line}" if len(first) > 1 else "")
+            if _lists_records(value, is_record):
+                yield from _items(value, f" on line {line}")
             else:
                 yield f"line {line}", value
 
@@ -87,6 +92,12 @@ def lists_numbers(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], int | float)
 
 
+def _lists_records(value: Any, is_record: Callable[[Any], bool]) -> bool:
+    if not isinstance(value, list) or not value or is_record(value):
+        return False
+    return isinstance(value[0], dict) or is_record(value[0])
+
+
 def _items(listed: list[Any], where: str) -> list[Record]:
     return [(f"item {at}{where}", record) for at, record in enumerate(listed)]
 
@@ -115,8 +126,7 @@ def _table(whole: dict[str, Any], is_record: Callable[[Any], bool]) -> list[Reco
 
 def _wrapped(whole: dict[str, Any], is_record: Callable[[Any], bool]) -> list[Record]:
     """Return the items of an object's one list of records, as in {"data": [...]}."""
-    firsts = {key: value[0] for key, value in whole.items() if isinstance(value, list) and value}
-    keys = [key for key, first in firsts.items() if isinstance(first, dict) or is_record(first)]
+    keys = [key for key, value in whole.items() if _lists_records(value, is_record)]
     if len(keys) > 1:
         raise ValueError(f"it holds several lists of records, {keys[:NAMED]}; put the one to read in a file of its own")
     if not keys:

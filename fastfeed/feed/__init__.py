@@ -1,7 +1,7 @@
-"""The feed: its order, its position, and the gathers that fill its batches."""
+"""The feeds. A `Schedule` deals positions into steps, an `Order` maps them to samples, and a pipeline gathers those."""
 
 from fastfeed.feed.feed import FastFeed
-from fastfeed.feed.stream import StreamFeed
+from fastfeed.feed.stream.feed import StreamFeed
 
 Feed = FastFeed | StreamFeed
 

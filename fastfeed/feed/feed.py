@@ -1,31 +1,31 @@
-"""FastFeed: composes a pipeline and its prefetcher, and owns the position."""
+"""FastFeed, which composes a pipeline with its prefetcher and owns the position."""
 
 import copy
 from collections.abc import Iterator, Mapping
-from typing import Any, NoReturn, Self
+from dataclasses import astuple
+from typing import Any, Self
 
 import torch
 
 from fastfeed import arguments, migrations
-from fastfeed.arguments import integer, optional_integer
-from fastfeed.backends.devices import choose_device
+from fastfeed.arguments import integer
 from fastfeed.backends.operands import Block
 from fastfeed.constants import FILLER, IGNORE_INDEX, UNSHUFFLED
-from fastfeed.feed import collating, frameworks, loading, ranks
-from fastfeed.feed.cursor import Cursor
-from fastfeed.feed.interface import Contents, NextPass, Sampling
-from fastfeed.feed.options import checked_options
-from fastfeed.feed.permutation import SHUFFLE, hash_key
+from fastfeed.feed import frameworks, loading, options, pickling, ranks
+from fastfeed.feed.columns.pipeline import ColumnPipeline
+from fastfeed.feed.interface import BaseFeed, Contents, NextPass, Sampling
+from fastfeed.feed.loading import Collator, Given
+from fastfeed.feed.permutation import hash_key
 from fastfeed.feed.pipeline import Origin, Pipeline
 from fastfeed.feed.prefetch import prefetcher
 from fastfeed.feed.residency import HOST
-from fastfeed.feed.schedule import Epoch, Schedule, Tail
+from fastfeed.feed.schedule import Cursor, Epoch, Schedule, Tail
 from fastfeed.feed.state import State
-from fastfeed.feed.tokens import TokenPipeline
 from fastfeed.notices import notice, tentatively
+from fastfeed.source.options import Reading
 
 
-class FastFeed:
+class FastFeed(BaseFeed):
     """A DataLoader replacement that keeps the data on the device, and builds batches there.
 
     `tokens` is rows of ids, one stream of them, a list of documents, a table, a dataset, or paths to any of these. A
@@ -37,10 +37,9 @@ class FastFeed:
     `rank` and `world_size` default to torch.distributed's. docs/api.md lists every argument.
     """
 
-    batch_sampler = None  # Lightning reads it from any loader that has a `sampler`
-    _traits: frozenset[str] = frozenset()
-    _given = collating.Given()
-    _left_out: frozenset[str] = frozenset()
+    __slots__ = ("_agreed", "_given", "_left_out", "_pipeline", "_prefetch", "_restored", "_traits")
+
+    _cursor: Cursor
 
     def __init__(
         self,
@@ -65,66 +64,46 @@ class FastFeed:
         backend: str = "auto",
         overflow: str | None = None,
         ignore_index: int = IGNORE_INDEX,
-        collate_fn: collating.Collator | None = None,
+        collate_fn: Collator | None = None,
         **dataloader_arguments: Any,
     ) -> None:
         arguments.check_dataloader_arguments(dataloader_arguments)
-        self.batch_size = integer("batch_size", batch_size, 1)
-        self.device = choose_device(device)
-        self._seed = integer("seed", seed)
-        self._shuffle = bool(shuffle)
-        self._ranks = ranks.Ranks(optional_integer("rank", rank, 0), optional_integer("world_size", world_size, 1))
-        self._ranks.resolve()
+        super().__init__(batch_size, shuffle, seed, drop_last, device, rank, world_size)
+        read_options = options.for_reading(
+            seq_len, pad_id, eos_id, pack, tokenizer, token_dtype, overflow, ignore_index
+        )
+        self._options = options.for_serving(read_options, self.device, output, vocab_size, residency, backend)
+        reading = Reading()
+        if collate_fn is None:
+            self._use(loading.load(tokens, read_options, self._options, self._seed, reading))
+            self._given = Given(tokens if loading.could_take_collator(tokens, self._pipeline) else None)
+        else:
+            loading.check_collator(tokens, collate_fn, read_options)
+            self._use(loading.load_collated(tokens, collate_fn, self.batch_size, self._options, self._seed))
+            self._given = Given(collate_fn=collate_fn)
+        self._left_out = frozenset(reading.left_out)
+        self._traits: frozenset[str] = frozenset(reading.traits)
         self._cursor = Cursor()
         self._restored = 0, 0  # the epoch and position of the last state that was loaded
-        self._is_for_evaluation = False
         self._agreed: tuple[int, int] | None = None  # the last start of a pass that all ranks confirmed
-        read_options, self._options = checked_options(
-            self.device,
-            seq_len=seq_len,
-            output=output,
-            vocab_size=vocab_size,
-            pad_id=pad_id,
-            eos_id=eos_id,
-            pack=pack,
-            tokenizer=tokenizer,
-            token_dtype=token_dtype,
-            residency=residency,
-            backend=backend,
-            overflow=overflow,
-            ignore_index=ignore_index,
-        )
-        pipeline, reading, self._given = loading.load_samples(
-            tokens, collate_fn, self.batch_size, read_options, self._options, self._seed
-        )
-        self._left_out = frozenset(reading.left_out)
-        with torch.inference_mode(False):
-            self._use(pipeline)
-        self._traits = frozenset(reading.traits)
-        self._tail = Tail.DROPPED if drop_last else self._pipeline.tail
-        len(self)  # refuses data that makes no step
+        self._schedule()  # refuses data that makes no step
 
     @property
     def nbytes(self) -> int:
         """The memory that the data takes."""
-        return sum(tensor.nbytes for tensor in self._pipeline.gather.tensors)
-
-    @property
-    def sampler(self) -> "FastFeed":
-        """The feed itself, for Lightning and other code that calls `loader.sampler.set_epoch`."""
-        return self
+        return sum(tensor.nbytes for tensor in self._pipeline.tensors)
 
     def __len__(self) -> int:
-        """The steps in a whole epoch."""
-        return self._schedule.steps()
+        """Return the number of steps in a whole epoch."""
+        return self._schedule().steps()
 
     def __iter__(self) -> Iterator[Any]:
-        """One epoch, or what is left of a restored one. Nothing changes until a batch is drawn."""
-        schedule = self._schedule
+        """Yield one epoch, or what is left of a restored one. Nothing changes until a batch is drawn."""
+        schedule = self._schedule()
         if self._cursor.idles:
             self._cursor.idles = False
             return
-        cursor = self._next_cursor()
+        cursor = self._cursor.following(schedule)
         if schedule.world_size > 1 and self._agreed != (cursor.epoch, cursor.position):
             self._agree(schedule, cursor)
         if schedule.tail is Tail.UNEVEN and (lost := schedule.left_out(cursor.position)):
@@ -132,7 +111,7 @@ class FastFeed:
                 f"each epoch leaves out its last {lost} sample(s), too few to give all {schedule.world_size} ranks one"
             )
         epoch = self._epoch(cursor.epoch)
-        mixing = self._pipeline.mixing
+        mixing = self._pipeline.order.mixing
         if mixing and epoch.number and not (self._shuffle or mixing.serves_each_row_once):
             notice(
                 "with shuffle=False, a mixture's sources still carry on from epoch to epoch, so each epoch has other "
@@ -150,18 +129,6 @@ class FastFeed:
             cursor.position = position if position < samples else samples  # min() would add a call to every batch
             yield batch
 
-    def repeat(self) -> Iterator[Any]:
-        """Epoch after epoch, without end. The feed's state follows it."""
-        while True:
-            yield from self
-
-    def __getitem__(self, index: Any) -> NoReturn:
-        """Reached when a feed is taken for a dataset."""
-        raise TypeError(
-            "a FastFeed serves whole batches, and has no rows to index; loop over it in place of the DataLoader, "
-            "and under transformers import Trainer or Seq2SeqTrainer from fastfeed.integrations.trainer"
-        )
-
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass serve `epoch`: from its start, or from the position that was just restored in it."""
         epoch = integer("epoch", epoch, 0)
@@ -170,28 +137,28 @@ class FastFeed:
 
     def skip(self, steps: int) -> None:
         """Make the next pass begin `steps` batches later, in a later epoch if need be. The state shows it at once."""
-        self._cursor = self._cursor.skipping(integer("steps", steps, 0), self._schedule)
+        self._cursor = self._cursor.skipping(integer("steps", steps, 0), self._schedule())
 
     def batch_at(self, step: int, epoch: int = 0) -> Any:
-        """This rank's batch at a step of an epoch, both counted from 0. It takes constant time, and moves nothing."""
+        """Return this rank's batch at a step of an epoch, both counted from 0, in constant time. No state changes."""
         [batch] = self._prefetch.batches([self._block_at(step, epoch)])
         return batch
 
     def origins(self, step: int, epoch: int = 0) -> list[list[Origin]]:
-        """For each row of `batch_at(step, epoch)`, the `(source, index)` of each document or sample in it."""
+        """List, for each row of `batch_at(step, epoch)`, the `(source, index)` of each document or sample in it."""
         [samples] = self._pipeline.order.samples(self._block_at(step, epoch), HOST).tolist()
         return [[] if sample == FILLER else self._pipeline.origins(sample) for sample in samples]
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch handed out: small, JSON-serialisable and versioned."""
+        """Return the position after the last batch handed out. It is small, JSON-serializable and versioned."""
         cursor = self._cursor
-        mixing = self._pipeline.mixing
+        mixing = self._pipeline.order.mixing
         weights = mixing.phases if mixing else ()
         data = self._pipeline.fingerprint
         return State(self._seed, self._shuffle, cursor.epoch, cursor.position, data, weights).to_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from `state`, with its seed. Batch size and weights may differ; the data not."""
+        """Make the next pass go on from `state`, with its seed. Only the data and `shuffle` must be the same."""
         State.from_dict(state)  # refuses a damaged state before it is upgraded
         pipeline = self._pipeline
         with tentatively():
@@ -199,16 +166,10 @@ class FastFeed:
             saved.check_fits(pipeline.fingerprint, self._shuffle)
         pipeline = pipeline if saved.seed == self._seed else pipeline.reseeded(saved.seed)
         integer("the state's position", saved.position, 0, pipeline.count)
-        if pipeline.mixing:
-            if (
-                pipeline.by_length
-                and saved.position % pipeline.count
-                and pipeline.mixing.changes_weights(saved.weights)
-            ):
+        if mixing := pipeline.order.mixing:
+            if self.contents().by_length and saved.position % pipeline.count and mixing.changes_weights(saved.weights):
                 raise ValueError("by_length sorts a whole epoch's rows, so change the weights between two epochs")
-            pipeline = pipeline.remixed(
-                pipeline.mixing.after(saved.weights, saved.epoch * pipeline.count + saved.position)
-            )
+            pipeline = pipeline.remixed(mixing.after(saved.weights, saved.epoch * pipeline.count + saved.position))
         if pipeline is not self._pipeline:
             self._use(pipeline)
         cursor = self._cursor
@@ -221,9 +182,9 @@ class FastFeed:
         self._agreed = None
 
     def __repr__(self) -> str:
-        """Accounts for every token of the next epoch."""
-        schedule = self._schedule
-        unreached = schedule.dropped(self._epoch(self._next_cursor().epoch))
+        """Account for every token of the next epoch."""
+        schedule = self._schedule()
+        unreached = schedule.dropped(self._epoch(self._cursor.following(schedule).epoch))
         dropped = self._pipeline.order.samples(unreached, HOST).numpy().ravel()
         staging = " from the host" if self._pipeline.placement.staged else ""
         sharding = f" on {schedule.world_size} ranks" if schedule.world_size > 1 else ""
@@ -234,115 +195,105 @@ class FastFeed:
             f"{len(self):,} steps of {self.batch_size}{sharding}",
             *self._pipeline.summary(dropped, schedule.filler()),
         ]
-        if self._pipeline.mixing:
-            facts.append(self._pipeline.mixing.summary())
+        if mixing := self._pipeline.order.mixing:
+            facts.append(mixing.summary())
         return f"FastFeed({', '.join(facts)})"
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy or a pickle has the data and the position. A CUDA stream cannot be copied, so it gets its own."""
-        return {name: value for name, value in vars(self).items() if name != "_prefetch"}
+        return super().__getstate__() | {
+            "data": pickling.to_record(self._pipeline),
+            "cursor": astuple(self._cursor),
+            "history": (self._restored, self._agreed),
+            "reading": (self._left_out, self._traits),
+        }
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._use(self._pipeline)
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        record = migrations.feed_record(self, saved, pickling.open_values)
+        self._restore(record)
+        self._use(pickling.from_record(record["data"], self._options, self._seed))
+        self._cursor = Cursor(*record["cursor"])
+        self._restored, self._agreed = record["history"]
+        self._left_out, self._traits = record["reading"]
+        self._given = Given()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Unlike a pickle, a deep copy still refers to the dataset and the collator, which Trainer looks at."""
+        other = memo[id(self)] = object.__new__(type(self))
+        other.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        other._given = self._given
+        return other
 
     # What fastfeed's integrations ask of a feed. These are not public API.
 
     def next_pass(self) -> NextPass:
-        schedule = self._schedule
-        steps = 0 if self._cursor.idles else schedule.steps(self._next_cursor().position)
+        schedule = self._schedule()
+        steps = 0 if self._cursor.idles else schedule.steps(self._cursor.following(schedule).position)
         samples = schedule.samples - schedule.left_out()
         return NextPass(steps, samples, schedule.stride, schedule.rank, schedule.world_size)
 
     def contents(self) -> Contents:
+        table = self._pipeline.table if isinstance(self._pipeline, ColumnPipeline) else None
         return Contents(
-            causal=isinstance(self._pipeline, TokenPipeline),
+            causal=table is None,
             packed=self._options.pack,
-            by_length=self._pipeline.by_length,
-            mask_probability=self._pipeline.mask_probability,
+            by_length=bool(table and table.by_length),
+            mask_probability=table.mask_probability if table else None,
             pad_id=self._options.pad_id,
             ignore_index=self._options.ignore_index,
-            collated=self._pipeline.is_collated,
+            collated=bool(table and table.layout),
             left_out=self._left_out,
             traits=self._traits,
         )
 
-    def given(self) -> collating.Given:
+    def given(self) -> Given:
         return self._given
 
-    def with_collator(self, collate_fn: collating.Collator) -> Self:
-        """Another feed, at its start, whose batches the collator makes from `given().dataset`."""
+    def with_collator(self, collate_fn: Collator) -> Self:
+        """Return another feed, at its start, whose batches the collator makes from `given().dataset`."""
         other = self._restarted()
-        other._use(collating.load(self._given.dataset, collate_fn, self.batch_size, self._options, self._seed))
-        other._given = collating.Given(collate_fn=collate_fn)
+        other._use(loading.load_collated(self._given.dataset, collate_fn, self.batch_size, self._options, self._seed))
+        other._given = Given(collate_fn=collate_fn)
         return other
 
-    def sampling(self) -> Sampling:
-        return Sampling(self.batch_size, self._seed, self._shuffle, self._tail is Tail.DROPPED)
-
     def with_sampling(self, sampling: Sampling) -> Self:
-        """This feed if it already samples so. Otherwise another on the same data, with a cursor of its own."""
-        if sampling == self.sampling():
-            return self
-        other = self._restarted()
-        other.batch_size = integer("batch_size", sampling.batch_size, 1)
-        other._seed = sampling.seed
-        other._shuffle = sampling.shuffle
-        other._tail = Tail.DROPPED if sampling.drop_last else self._pipeline.tail
+        other = super().with_sampling(sampling)
         if sampling.seed != self._seed:
             other._use(self._pipeline.reseeded(sampling.seed))
         return other
 
     def with_past_weights(self, state: Mapping[str, Any]) -> Self:
-        """A feed at its start, whose mixture is the saved one up to `state`, and has this one's weights after that."""
+        """Return a feed at its start, whose mixture has the saved weights up to `state`, and this feed's after that."""
         other = self._restarted()
         other.load_state_dict(state)
         return other._restarted()
 
-    def first_batch(self) -> Any:
-        """The data's first rows, the same on every rank. It does not move the feed."""
-        other = self._restarted()
-        other._shuffle = False
-        other._ranks = ranks.Ranks(0, 1)
-        return next(iter(other))
-
-    def for_evaluation(self) -> Self:
-        """The same data, unshuffled, with a cursor of its own and the tail that accelerate expects."""
-        other = self._restarted()
-        other._shuffle = False
-        other._is_for_evaluation = True  # so a mixture serves the same rows in each pass
-        if self._tail is not Tail.DROPPED and self._schedule.world_size > 1:
-            other._tail = Tail.PADDED
-        return other
-
     def _restarted(self) -> Self:
-        other = copy.copy(self)
-        other._cursor = Cursor()
+        other = super()._restarted()
         other._agreed = None
         return other
 
     def _use(self, pipeline: Pipeline) -> None:
-        pipeline.placement.check(SHUFFLE)
         self._pipeline = pipeline
         self._prefetch = prefetcher(pipeline, self.device)
 
     def _agree(self, schedule: Schedule, start: Cursor) -> None:
         facts = {
             "data": self._pipeline.fingerprint,
-            "the weights": self._pipeline.mixing and self._pipeline.mixing.phases,
+            "the weights": self._pipeline.order.mixing and self._pipeline.order.mixing.phases,
             "seed": self._seed,
             "shuffle": self._shuffle,
             "batch_size": self.batch_size,
-            "drop_last": self._tail is Tail.DROPPED,
+            "drop_last": self._drop_last,
             "the epoch and position": [start.epoch, start.position],
             "where the last pass ended": self._cursor.position if self._cursor.started else None,
         }
         ranks.agree(schedule.rank, schedule.world_size, facts)
         self._agreed = start.epoch, start.position
 
-    @property
     def _schedule(self) -> Schedule:
-        schedule = Schedule(self._pipeline.count, self.batch_size, *self._ranks.resolve(), self._tail)
+        rank, world_size = self._ranks.resolve()
+        tail = self._tail(self._pipeline.tail, world_size)
+        schedule = Schedule(self._pipeline.count, self.batch_size, rank, world_size, tail)
         if schedule.steps() == 0:
             raise ValueError(
                 f"{schedule.samples} samples make no batch of {self.batch_size} on {schedule.world_size} rank(s); "
@@ -350,15 +301,13 @@ class FastFeed:
             )
         return schedule
 
-    def _next_cursor(self) -> Cursor:
-        return self._cursor.following(self._schedule)
-
     def _epoch(self, number: int) -> Epoch:
         key = hash_key(self._seed, number) if self._shuffle else UNSHUFFLED
+        # In evaluation, a mixture serves the same rows in each pass.
         return Epoch(0 if self._is_for_evaluation else number, key, hash_key("salt", self._seed, number))
 
     def _block_at(self, step: int, epoch: int) -> Block:
-        schedule = self._schedule
+        schedule = self._schedule()
         step = integer("step", step, 0)
         epoch = integer("epoch", epoch, 0)
         if step >= schedule.steps():

@@ -1,4 +1,4 @@
-"""What a feed learns from a framework that takes it for a plain iterable, and so tells it nothing.
+"""Ask Lightning and accelerate for their epoch and parallelism. They treat a feed as an iterable, and do not tell it.
 
 Neither framework is imported here: one that the program has not imported is not running.
 """
@@ -13,27 +13,27 @@ from fastfeed.upstream import lightning
 
 CURE = "pass the data-parallel rank and world_size to the feed"
 
-_ranks_a_batch_in_last_run = 1  # of a Lightning Trainer, whose model stays sharded after the run
+_last_run_ranks_per_batch = 1  # a model stays sharded after Lightning's run has ended
 _notice_once = functools.cache(notice)  # the ranks are looked up several times for each pass
 
 
-def ranks_a_batch(warn: bool) -> int:
-    """How many consecutive ranks need the same batch, because tensor or context parallelism splits its work.
+def ranks_per_batch(warn: bool) -> int:
+    """Return how many consecutive ranks need the same batch, because tensor or context parallelism splits its work.
 
-    With `warn`, it says so where there is a sign of such a split and its size cannot be told.
+    With `warn`, it warns where there seems to be such a split but its size is unknown.
     """
     return _under_lightning(warn) or _under_accelerate() or 1
 
 
 def _under_lightning(warn: bool) -> int | None:
-    global _ranks_a_batch_in_last_run
+    global _last_run_ranks_per_batch
     # Until the process group has started, a Trainer in another thread has no mesh.
     trainer = lightning.running_trainer() if launcher.process_group() else lightning.calling_trainer()
     if trainer is None:
-        if warn and _ranks_a_batch_in_last_run > 1:
+        if warn and _last_run_ranks_per_batch > 1:
             _notice_once(
-                f"Lightning's last run was tensor parallel over {_ranks_a_batch_in_last_run} ranks, but outside a run "
-                f"a feed gives each rank its own rows; {CURE}"
+                f"Lightning's last run was tensor parallel over {_last_run_ranks_per_batch} ranks, but outside a "
+                f"run a feed gives each rank its own rows; {CURE}"
             )
         return None
     mesh: Any = getattr(trainer.strategy, "device_mesh", None)
@@ -41,7 +41,7 @@ def _under_lightning(warn: bool) -> int | None:
     size = mesh["tensor_parallel"].size() if "tensor_parallel" in names else None
     if warn and size is None and len(names) > 1:
         _notice_once(f"the strategy's mesh {names} has no 'tensor_parallel', so each rank gets its own rows; {CURE}")
-    _ranks_a_batch_in_last_run = size or 1
+    _last_run_ranks_per_batch = size or 1
     return size
 
 
@@ -57,13 +57,13 @@ def _under_accelerate() -> int | None:
 
 
 def lightning_epoch() -> int | None:
-    """The epoch of the Lightning Trainer whose training led to this call, if one did."""
+    """Return the epoch of the Lightning Trainer whose training loop is the caller, if there is one."""
     trainer = lightning.calling_trainer()
     return trainer.current_epoch if trainer is not None and trainer.training else None
 
 
 def before_lightning_epoch(epoch: int, shuffle: bool) -> None:
-    """For `set_epoch`, the one call that Lightning makes before each pass. It does nothing for any other caller."""
+    """Load a pending checkpoint state, if Lightning is the caller. `set_epoch` is its one call before each pass."""
     trainer = lightning.calling_trainer()
     if trainer is None or not trainer.training:
         return

@@ -1,4 +1,4 @@
-"""A mixture's weights over time, as an order. interleaving.py says which source each position serves."""
+"""Track a mixture's weights over a run, and turn them into the tables that interleaving.py reads."""
 
 import functools
 import math
@@ -10,11 +10,10 @@ from typing import NamedTuple
 import torch
 
 from fastfeed.backends.devices import CPU
-from fastfeed.backends.operands import Blend, Block
+from fastfeed.backends.operands import Blend
 from fastfeed.constants import MIN_BITS
-from fastfeed.feed.interleaving import INTERLEAVE, WHOLE, taken
+from fastfeed.feed.interleaving import WHOLE, taken
 from fastfeed.feed.permutation import hash_key
-from fastfeed.feed.residency import Placement
 from fastfeed.source.compose.mix import Name
 from fastfeed.source.values.flat import offsets_of
 
@@ -26,13 +25,13 @@ class Phase(NamedTuple):
 
 @dataclass(frozen=True)
 class Mixing:
-    """The samples are the first source's, then the second's, and so on."""
+    """A mixture's sources and weights. Its samples are numbered through the first source, then the second, and on."""
 
     names: tuple[Name, ...]
-    sizes: tuple[int, ...]  # each source's samples
+    sizes: tuple[int, ...]  # the number of samples in each source
     given: tuple[float, ...] | None  # the feed's own weights
     seed: int
-    history: tuple[Phase, ...] = ()  # of a restored run, which ends with the feed's own weights
+    history: tuple[Phase, ...] = ()  # the phases of a restored run. The last has the feed's own weights
 
     @property
     def weights(self) -> tuple[float, ...]:
@@ -50,13 +49,13 @@ class Mixing:
         return not _are_alike(self.weights, saved[-1].weights)
 
     def after(self, saved: Sequence[Phase], position: int) -> "Mixing":
-        """The saved order up to `position`, and this feed's weights from there on."""
+        """Return a mixture that has the saved weights up to `position`, and this one's from there on."""
         if self.changes_weights(saved):
             saved = [*(phase for phase in saved if phase.start < position), Phase(position, self.weights)]
         return replace(self, history=tuple(saved))
 
     def summary(self) -> str:
-        shares = _normalised(self.weights)
+        shares = _normalized(self.weights)
         parts = [
             f"{name!r} {share:.1%} ({share * sum(self.sizes) / size:.3g} passes an epoch)"
             for name, share, size in zip(self.names, shares, self.sizes, strict=True)
@@ -80,17 +79,17 @@ class Mixing:
         return Blend(tables[0], tables[1], tables[2], tables[3])
 
 
-def _normalised(weights: Sequence[float]) -> list[float]:
+def _normalized(weights: Sequence[float]) -> list[float]:
     return [weight / sum(weights) for weight in weights]
 
 
 def _are_alike(first: Sequence[float], second: Sequence[float]) -> bool:
-    pairs = zip(_normalised(first), _normalised(second), strict=True)
+    pairs = zip(_normalized(first), _normalized(second), strict=True)
     return all(math.isclose(one, other, rel_tol=1e-12) for one, other in pairs)
 
 
 def _shares(weights: Sequence[float]) -> list[int]:
-    """Each source's share of what those before it leave."""
+    """Return each source's share of the positions that the sources before it leave, as a fraction of WHOLE."""
     left = sum(map(Fraction, weights))
     shares = []
     for weight in map(Fraction, weights):
@@ -100,21 +99,9 @@ def _shares(weights: Sequence[float]) -> list[int]:
 
 
 def _counts(positions: int, shares: list[int]) -> list[int]:
+    """Count the rows that each source gives in this many positions."""
     counts = []
     for share in shares:
         counts.append(taken(positions, share))
         positions -= counts[-1]
     return counts
-
-
-class Mixed:
-    """The Order of a mixture."""
-
-    def __init__(self, mixing: Mixing, placement: Placement) -> None:
-        placement.check(INTERLEAVE)
-        self._on_host = mixing.blend
-        self._on_device = mixing.blend.to(placement.device)
-        self.tensors = self._on_device.tensors
-
-    def samples(self, block: Block, placement: Placement) -> torch.Tensor:
-        return placement.run(INTERLEAVE, block, self._on_host if placement.device == CPU else self._on_device)

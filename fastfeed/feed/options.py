@@ -1,4 +1,4 @@
-"""A feed's checked arguments, as the pipelines take them."""
+"""Check a feed's arguments, and sort them into those for reading the data and those for serving it."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +15,8 @@ from fastfeed.source.values.ids import WIDE_IDS
 
 @dataclass(frozen=True)
 class Options:
+    """The checked arguments that say how data is served."""
+
     device: torch.device
     backend: Backend
     residency: str
@@ -24,35 +26,26 @@ class Options:
     vocab_size: int | None
     overflow: str | None
     ignore_index: int
-    pad_candidates: tuple[int | None, ...]  # ids that could stand for padding, best first
+    pad_candidates: tuple[int | None, ...]  # `pad_id`, `eos_id`, and then the tokenizer's
 
     @property
     def pad_id(self) -> int:
-        """What fills `input_ids` where there is no token: it must be an id that the model can look up."""
+        """The id that pads `input_ids`. It is the first candidate that the model can look up."""
         limit = self.vocab_size or WIDE_IDS
         return next((pad for pad in self.pad_candidates if pad is not None and 0 <= pad < limit), 0)
 
 
-def checked_options(
-    device: torch.device,
-    *,
+def for_reading(
     seq_len: int | None,
-    output: str,
-    vocab_size: int | None,
     pad_id: int | None,
     eos_id: int | None,
     pack: bool,
     tokenizer: Any,
     token_dtype: Any,
-    residency: str,
-    backend: str,
     overflow: str | None,
     ignore_index: int,
-) -> tuple[ReadOptions, Options]:
-    """Those for reading the data, and those for serving it."""
-    if pack and output == "pair":
-        raise ValueError("pack=True needs output='dict': a pair has no position_ids to keep documents apart")
-    read_options = ReadOptions(
+) -> ReadOptions:
+    return ReadOptions(
         pad_id=optional_integer("pad_id", pad_id, -(2**63), 2**63 - 1),
         eos_id=optional_integer("eos_id", eos_id, 0, 2**32 - 1),
         tokenizer=arguments.tokenizer(tokenizer),
@@ -63,17 +56,24 @@ def checked_options(
         ignore_index=integer("ignore_index", ignore_index, -(2**63), 2**63 - 1),
         text_reader=read_text,
     )
-    return read_options, Options(
+
+
+def for_serving(
+    reading: ReadOptions, device: torch.device, output: str, vocab_size: int | None, residency: str, backend: str
+) -> Options:
+    if reading.pack and output == "pair":
+        raise ValueError("pack=True needs output='dict': a pair has no position_ids to keep documents apart")
+    return Options(
         device=device,
         backend=backends.feed_backend(backend, device),
         residency=one_of("residency", residency, "auto", "device", "host"),
         output=one_of("output", output, "dict", "pair"),
-        seq_len=read_options.seq_len,
-        pack=read_options.pack,
+        seq_len=reading.seq_len,
+        pack=reading.pack,
         vocab_size=optional_integer("vocab_size", vocab_size, 1),
-        overflow=read_options.overflow,
-        ignore_index=read_options.ignore_index,
-        pad_candidates=read_options.pad_candidates,
+        overflow=reading.overflow,
+        ignore_index=reading.ignore_index,
+        pad_candidates=reading.pad_candidates,
     )
 
 

@@ -1,18 +1,18 @@
-"""What the token pipeline and the column pipeline have in common: an order, and then a gather."""
+"""What the token pipeline and the column pipeline have in common: each holds data, orders it and gathers it."""
 
 import collections
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 
 from fastfeed.backends.operands import Block
-from fastfeed.feed.mixing import Mixed, Mixing
-from fastfeed.feed.order import Order, Selection, Shuffled
+from fastfeed.feed.mixing import Mixing
+from fastfeed.feed.order import Order
 from fastfeed.feed.residency import Placement
 from fastfeed.feed.schedule import Tail
 from fastfeed.hints import Hint
@@ -22,73 +22,60 @@ Origin = collections.namedtuple("Origin", ["source", "index"])
 
 
 class Filled(NamedTuple):
-    """A block's batches, still together."""
+    """The buffers that hold a block's batches, before they are split into views."""
 
     block: Block
-    buffers: dict[Any, torch.Tensor]  # by the column that each holds; tokens have one, under None
-    widths: dict[Any, list[int]] | None = None  # for each ragged buffer, the longest row of each batch
+    buffers: dict[Any, torch.Tensor]  # one for each column. Tokens have a single buffer, under None
     hint: Hint | None = None
-    shapes: dict[Any, list[list[int]]] | None = None  # of each batch, in a buffer that was rearranged for a collator
-
-
-class Gather(Protocol):
-    """Filling is device work, which may run ahead on another stream. Splitting only makes views."""
-
-    @property
-    def row_bytes(self) -> int:
-        """The most that one row of a batch takes."""
-
-    @property
-    def tensors(self) -> list[torch.Tensor]:
-        """Everything on the device that a fill reads."""
-
-    def fill(self, selection: Selection) -> Filled:
-        """New buffers that hold a block's batches."""
-
-    def split(self, filled: Filled) -> Iterable[Any]:
-        """The batches in those buffers."""
+    widths: dict[Any, list[int]] | None = None  # for each ragged buffer, the longest row of each batch
+    shapes: dict[Any, list[list[int]]] | None = None  # for each buffer that a collator rearranges, each batch's shape
 
 
 class Pipeline(ABC):
-    count: int  # of samples
+    """`fill` does the device's work, and may run ahead on another stream. `split` only makes views."""
+
+    count: int  # the number of samples
     fingerprint: dict[str, Any]  # what a saved state must match
-    tail: Tail  # unless the last step is dropped
+    tail: Tail  # what becomes of a short last step, unless it is dropped
     placement: Placement
     order: Order
-    gather: Gather
-    mixing: Mixing | None = None
-    by_length = False
-    is_collated = False
-    mask_probability: float | None = None
+    row_bytes: int  # the most memory that one row of a batch takes
 
-    def fill(self, block: Block) -> Filled:
-        return self.gather.fill(Selection(self.order, block, self.placement))
-
-    def reseeded(self, seed: int) -> Self:
-        """The pipeline that a feed with this seed would have."""
-        return self.remixed(replace(self.mixing, seed=seed)) if self.mixing else self
-
-    def remixed(self, mixing: Mixing) -> Self:
-        """The same data, in another mixture's order."""
-        other = copy.copy(self)
-        other.mixing = mixing
-        other.order = other._new_order()
-        return other
-
-    def origins(self, sample: int) -> list[Origin]:
-        if self.mixing is None:
-            return [Origin(0, number) for number in self._numbers(0, sample, sample)]
-        firsts = offsets_of(self.mixing.sizes)
-        at = int(firsts.searchsorted(sample, "right")) - 1
-        return [Origin(self.mixing.names[at], number) for number in self._numbers(at, sample, sample - int(firsts[at]))]
-
-    def _new_order(self) -> Order:
-        return Mixed(self.mixing, self.placement) if self.mixing else Shuffled()
+    @property
+    @abstractmethod
+    def tensors(self) -> list[torch.Tensor]:
+        """All the stored data that `fill` reads."""
 
     @abstractmethod
-    def _numbers(self, source: int, sample: int, in_source: int) -> list[int]:
-        """The documents or the row in a sample, as the user counts them. `in_source` is its index within its source."""
+    def fill(self, block: Block) -> Filled:
+        """Gather a block's batches into new buffers."""
+
+    @abstractmethod
+    def split(self, filled: Filled) -> Iterable[Any]:
+        """Return the batches in those buffers."""
 
     @abstractmethod
     def summary(self, dropped: np.ndarray, filler: int) -> list[str]:
-        """Facts for `repr`, about an epoch that leaves out the `dropped` samples and adds `filler` rows."""
+        """Return facts for `repr` about an epoch that leaves out the `dropped` samples and adds `filler` rows."""
+
+    @abstractmethod
+    def _numbers(self, source: int, sample: int, in_source: int) -> list[int]:
+        """Return the user's numbers for a sample's row or documents. `in_source` is its index within its source."""
+
+    def reseeded(self, seed: int) -> Self:
+        """Return the pipeline that a feed with this seed would have."""
+        return self.remixed(replace(self.order.mixing, seed=seed)) if self.order.mixing else self
+
+    def remixed(self, mixing: Mixing) -> Self:
+        """Return a pipeline that serves the same data in another mixture's order."""
+        other = copy.copy(self)
+        other.order = Order(self.placement, mixing, self.order.lengths)
+        return other
+
+    def origins(self, sample: int) -> list[Origin]:
+        mixing = self.order.mixing
+        if mixing is None:
+            return [Origin(0, number) for number in self._numbers(0, sample, sample)]
+        firsts = offsets_of(mixing.sizes)
+        at = int(firsts.searchsorted(sample, "right")) - 1
+        return [Origin(mixing.names[at], number) for number in self._numbers(at, sample, sample - int(firsts[at]))]

@@ -1,4 +1,4 @@
-"""Run a pipeline ahead of the training loop. The only module that touches CUDA streams and events."""
+"""Run a pipeline ahead of the training loop. This is the feed's only module that touches CUDA streams and events."""
 
 import contextlib
 import functools
@@ -12,17 +12,17 @@ import torch
 from fastfeed.backends.operands import Block
 from fastfeed.feed.pipeline import Filled, Pipeline
 from fastfeed.feed.residency import Placement
-from fastfeed.feed.tokens import TokenPipeline
+from fastfeed.feed.tokens.pipeline import TokenPipeline
 
 Item = TypeVar("Item")
 
 CPU_BLOCK_BYTES = 15 << 18  # 20 batches of 16 x 512 share the cost of a call; from 4 MB on, numpy allocates slowly
 DEVICE_BLOCK_BYTES = 32 << 20  # two blocks are alive at a time
-MAX_BLOCK_STEPS = 64  # by here a launch costs each batch less than its views do
+MAX_BLOCK_STEPS = 64  # with this many, a batch's share of the launch costs less than making its views
 
 
 def _one_ahead(items: Iterator[Item]) -> Generator[Item]:
-    """Yields each item only after the next one has been asked for."""
+    """Yield each item only after the next one has been asked for."""
     ahead = next(items, None)
     while ahead is not None:
         item = ahead
@@ -31,7 +31,7 @@ def _one_ahead(items: Iterator[Item]) -> Generator[Item]:
 
 
 def _in_background(make: Callable[[Block], Item], blocks: Iterable[Block]) -> Generator[Item]:
-    """The thread belongs to this pass, and ends with it. An error in it is raised here, when its block is due."""
+    """Make each block in a thread that ends with the pass. An error there is raised here, when its block is due."""
     with ThreadPoolExecutor(1, "fastfeed") as worker:
         for future in _one_ahead(worker.submit(make, block) for block in blocks):
             yield future.result()
@@ -42,18 +42,18 @@ def _moved(filled: Filled, move: Callable[[torch.Tensor], torch.Tensor]) -> Fill
 
 
 class Inline:
-    """Fill each block on the caller's stream. Data that stays on the host is gathered in a thread, a block ahead."""
+    """Fills each block on the caller's stream. Data that stays on the host is gathered in a thread, a block ahead."""
 
     def __init__(self, pipeline: Pipeline, device: torch.device) -> None:
-        self._pipeline = pipeline
+        self.pipeline = pipeline
         self._device = device
 
     def steps_per_block(self, rows: int) -> int:
         budget = CPU_BLOCK_BYTES if self._device.type == "cpu" else DEVICE_BLOCK_BYTES
-        return max(1, min(MAX_BLOCK_STEPS, budget // (rows * self._pipeline.gather.row_bytes)))
+        return max(1, min(MAX_BLOCK_STEPS, budget // (rows * self.pipeline.row_bytes)))
 
     def batches(self, blocks: Iterable[Block]) -> Iterator[Any]:
-        ready = self._staged(blocks) if self._pipeline.placement.staged else map(self._fill, blocks)
+        ready = self._staged(blocks) if self.pipeline.placement.staged else map(self._fill, blocks)
         return itertools.chain.from_iterable(map(self._split, ready))
 
     def _staged(self, blocks: Iterable[Block]) -> Iterator[Filled]:
@@ -65,38 +65,38 @@ class Inline:
 
     def _fill(self, block: Block) -> Filled:
         if not torch.is_inference_mode_enabled():
-            return self._pipeline.fill(block)
+            return self.pipeline.fill(block)
         with torch.inference_mode(False):  # the block's later batches may be trained on
-            return self._pipeline.fill(block)
+            return self.pipeline.fill(block)
 
     def _split(self, filled: Filled) -> Iterable[Any]:
         if not torch.is_inference_mode_enabled():
-            return self._pipeline.gather.split(filled)
+            return self.pipeline.split(filled)
         with torch.inference_mode(False):  # or an edit would leave no trace, and a stale hint would be trusted
-            return self._pipeline.gather.split(filled)
+            return self.pipeline.split(filled)
 
 
 class SideStream(Inline):
-    """Fill each block on a stream of its own, one block ahead. Nothing here synchronizes with the GPU.
+    """Fills each block on a stream of its own, one block ahead. Nothing here synchronizes with the GPU.
 
     Every block is a new allocation, so the only hazards are a read that comes too early and memory that the caching
-    allocator hands out again too soon. Waits prevent the first, and `record_stream` the second. Pinned buffers are
+    allocator hands out again too soon. Events prevent the first, and `record_stream` the second. Pinned buffers are
     new too: torch's allocator for them reuses one only after its copy has ended.
     """
 
     def __init__(self, pipeline: Pipeline, device: torch.device, uploaded_on: torch.cuda.Stream | None = None) -> None:
         super().__init__(pipeline, device)
-        if uploaded_on is not None:  # the fills follow the upload there, and its memory belongs to that stream
+        if uploaded_on is not None:  # fills then follow the upload, on the stream that owns its memory
             self._stream = uploaded_on
             return
         self._stream = torch.cuda.Stream(device)
-        self._stream.wait_stream(torch.cuda.current_stream(device))  # for the upload
+        self._stream.wait_stream(torch.cuda.current_stream(device))  # the data was uploaded on that stream
         if not pipeline.placement.staged:
-            for tensor in pipeline.gather.tensors + pipeline.order.tensors:
+            for tensor in pipeline.tensors + pipeline.order.tensors:
                 tensor.record_stream(self._stream)  # the feed may be dropped while a block is being filled
 
     def batches(self, blocks: Iterable[Block]) -> Iterator[Any]:
-        if self._pipeline.placement.staged:
+        if self.pipeline.placement.staged:
             ahead = _in_background(self._launch, blocks)
         else:
             ahead = _one_ahead(map(self._launch, blocks))
@@ -118,7 +118,7 @@ class SideStream(Inline):
     def _launch(self, block: Block) -> tuple[Filled, torch.cuda.Event]:
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             filled = self._fill(block)
-            if self._pipeline.placement.staged:
+            if self.pipeline.placement.staged:
                 filled = _moved(filled, lambda buffer: buffer.pin_memory().to(self._device, non_blocking=True))
             return filled, self._stream.record_event()
 
@@ -134,19 +134,14 @@ class Uploader:
         self._placement = placement
         self._device = device
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A CUDA stream cannot be copied."""
-        return type(self), (self._placement, self._device)
-
-    def upload(self, on_host: TokenPipeline) -> tuple[Pipeline, Inline]:
+    def upload(self, on_host: TokenPipeline) -> Inline:
         target = self._placement.device
         with torch.inference_mode(False):
             if self._device.type != "cuda":
-                pipeline = on_host.moved(self._placement, lambda tensor: tensor.to(target))
-                return pipeline, Inline(pipeline, self._device)
+                return Inline(on_host.moved(self._placement, lambda tensor: tensor.to(target)), self._device)
             with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
                 pipeline = on_host.moved(self._placement, self._send)
-        return pipeline, SideStream(pipeline, self._device, self._stream)
+        return SideStream(pipeline, self._device, self._stream)
 
     @functools.cached_property
     def _stream(self) -> torch.cuda.Stream:

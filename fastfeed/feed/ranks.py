@@ -1,9 +1,8 @@
-"""Which share of each step is this process's, and whether all processes mean the same data."""
+"""Find this process's share of each step, and check that all processes serve the same data."""
 
 import json
 import os
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
@@ -14,14 +13,14 @@ from fastfeed.notices import notice
 from fastfeed.upstream.torch import timeout_of
 
 
-@dataclass(frozen=True)
-class Ranks:
-    """What the user stated. The rest is looked up at each use, since a feed may be older than the process group."""
+class Ranks(NamedTuple):
+    """The user's arguments. What they leave open is looked up at each use, since the process group may start later."""
 
     rank: int | None
     world_size: int | None
 
     def resolve(self) -> tuple[int, int]:
+        """Return the data-parallel rank and world size."""
         process, processes = launcher.rank_and_world_size()
         is_left_open = self.rank is None and self.world_size is None
         rank, world_size = _data_parallel(process, processes, warn=is_left_open)
@@ -41,8 +40,8 @@ class Ranks:
 
 
 def _data_parallel(process: int, processes: int, warn: bool = False) -> tuple[int, int]:
-    """The rank and world size when processes that share a batch count as one."""
-    sharing = frameworks.ranks_a_batch(warn) if processes > 1 else 1
+    """Return the rank and world size, counting processes that share a batch as one."""
+    sharing = frameworks.ranks_per_batch(warn) if processes > 1 else 1
     return process // sharing, processes // sharing
 
 

@@ -1,7 +1,7 @@
 """Decide whether the data lives on the device or stays on the host, and make room for it there."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
@@ -21,16 +21,15 @@ class DoesNotFit(MemoryError, ValueError):
     """The data is larger than the device's free memory."""
 
 
-@dataclass(frozen=True)
-class Placement:
-    """Where the data lives, and the backend that builds batches there."""
+class Placement(NamedTuple):
+    """Says where the data lives, and which backend builds batches there."""
 
     device: torch.device
     backend: Backend
     staged: bool = False  # whether a thread builds the batches on the host, and then sends them to the feed's device
 
     def check(self, kernel: FeedKernel) -> None:
-        """Check it now, while the feed is being built, so that no batch has to wait for that."""
+        """Run a kernel's first-use check while the feed is being built, so that it delays no batch."""
         kernel.is_trusted(self.backend, self.device)
 
     def run(self, kernel: FeedKernel, *arguments: Any) -> Any:
@@ -42,17 +41,20 @@ class Placement:
 HOST = Placement(CPU, Backend.NUMBA, staged=True)
 
 
-def place(nbytes: int, on_disk: bool, options: Options) -> Placement:
-    if _stays_on_host(nbytes, on_disk, options.residency, options.device):
-        return replace(HOST, backend=Backend.TORCH) if options.backend is Backend.TORCH else HOST
+def place(options: Options, staged: bool) -> Placement:
+    if staged:
+        return HOST._replace(backend=Backend.TORCH) if options.backend is Backend.TORCH else HOST
     return Placement(options.device, options.backend)
 
 
-def _stays_on_host(nbytes: int, on_disk: bool, residency: str, device: torch.device) -> bool:
+def stays_on_host(measure: Callable[[], int], on_disk: bool, options: Options) -> bool:
+    """Decide where the data lives. `measure` returns its bytes, and is called only if they matter."""
+    device = options.device
     if device.type == "meta" or (device.type == "cpu" and not on_disk):
         return False  # there is nowhere else
-    if residency != "auto":
-        return residency == "host"
+    if options.residency != "auto":
+        return options.residency == "host"
+    nbytes = measure()
     total = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
     free = free_bytes(device)
     if free is None or nbytes <= min(SHARE_OF_TOTAL * total, SHARE_OF_FREE * free):
@@ -75,5 +77,5 @@ def allocate(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tens
         return torch.from_numpy(np.empty(needed, np.uint8)).view(dtype)
     try:
         return torch.empty(count, dtype=dtype, device=device)
-    except torch.OutOfMemoryError as error:  # enough in total, but not in one piece
+    except torch.OutOfMemoryError as error:  # there is enough memory, but not in one piece
         raise problem from error

@@ -1,15 +1,19 @@
-"""Deal an epoch's positions into steps, each step among the ranks, and one rank's steps into blocks."""
+"""Deal an epoch's positions into steps, ranks and blocks, and track how far a feed has come.
+
+A *pass* is one loop over a feed. A *block* is the steps of one rank that a single launch gathers.
+"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import NamedTuple
 
 from fastfeed.backends.operands import Block
+from fastfeed.notices import notice
 
 
 class Tail(Enum):
-    """What becomes of the samples that are too few for a last full step."""
+    """Says what becomes of the samples that are too few for a last full step."""
 
     DROPPED = "dropped"
     FILLED = "filled"  # shared out evenly, with a filler row for each rank that gets one less
@@ -18,11 +22,11 @@ class Tail(Enum):
 
 
 class Epoch(NamedTuple):
-    """What is random in one epoch."""
+    """The keys that decide all that is random in one epoch."""
 
     number: int
-    key: int  # of its shuffle, or UNSHUFFLED
-    salt: int
+    key: int  # keys the shuffle, or is UNSHUFFLED
+    salt: int  # keys the masking of tokens
 
 
 @dataclass(frozen=True)
@@ -45,17 +49,17 @@ class Schedule:
         return self.batch_size * self.world_size
 
     def left_out(self, position: int = 0) -> int:
-        """The samples that an epoch never reaches, going on from `position`."""
+        """Count the samples that an epoch never reaches, if it goes on from `position`."""
         rest = (self.samples - position) % self.stride
         too_few = self.tail is Tail.UNEVEN and rest < self.world_size
         return rest if self.tail is Tail.DROPPED or too_few else 0
 
     def steps(self, position: int = 0) -> int:
-        """The steps left in an epoch, after `position` samples."""
+        """Count the steps that are left in an epoch after `position` samples."""
         return -(-(self.samples - position - self.left_out(position)) // self.stride)
 
     def filler(self) -> int:
-        """The filler rows of a whole epoch, over all ranks."""
+        """Count the filler rows of a whole epoch, over all ranks."""
         return -(self.samples % self.stride) % self.world_size if self.tail is Tail.FILLED else 0
 
     def blocks(self, epoch: Epoch, position: int, steps_per_block: int) -> Iterator[Block]:
@@ -80,8 +84,58 @@ class Schedule:
         return Block(epoch.key, self.samples, first, 1, rows, self.stride, first + own_rows, epoch.salt, epoch.number)
 
     def dropped(self, epoch: Epoch) -> Block:
-        """The positions that a whole epoch does not reach."""
+        """Return the positions that a whole epoch does not reach."""
         count = self.left_out()
         return Block(
             epoch.key, self.samples, self.samples - count, 1, count, stride=0, end=self.samples, epoch=epoch.number
         )
+
+
+@dataclass(slots=True)
+class Cursor:
+    """A feed's place. Each pass moves a cursor of its own, so two passes at once cannot disturb each other."""
+
+    epoch: int = 0
+    position: int = 0
+    started: bool = False  # whether a pass has begun here. If so, the next pass starts the next epoch
+    requested: bool = False  # whether `set_epoch` chose this epoch. If so, it is served even if nothing is left
+    skipped_from: int | None = None  # the epoch in which `skip` began to move it
+    idles: bool = False  # whether the next pass serves nothing, because `skip` has passed over its epoch
+
+    def following(self, schedule: Schedule) -> "Cursor":
+        """Return the cursor of the next pass."""
+        if self.started or not (self.requested or schedule.steps(self.position)):
+            return Cursor(self.epoch + 1)
+        return self
+
+    def for_epoch(self, epoch: int, samples: int) -> "Cursor":
+        """Return the cursor after `set_epoch(epoch)`."""
+        if not self.started and epoch == self.epoch:
+            return replace(self, requested=True, idles=False)
+        if not self.started and self.skipped_from is not None:
+            if self.skipped_from <= epoch < self.epoch:
+                return replace(self, idles=True)
+            if self.position < samples or epoch != self.epoch + 1:
+                notice(f"set_epoch({epoch}) undoes the skip in epoch {self.epoch}; call skip() after set_epoch()")
+        return Cursor(epoch, requested=True)
+
+    def skipping(self, steps: int, schedule: Schedule) -> "Cursor":
+        """Return the cursor after `skip(steps)`."""
+        if self.started and schedule.steps(self.position):
+            notice(
+                f"skip() moves the next pass, which starts epoch {self.epoch + 1}. To skip from where the last pass "
+                "was left, first call feed.load_state_dict(feed.state_dict())"
+            )
+        start = self.following(schedule)
+        epoch = start.epoch
+        position = start.position
+        if (beyond := steps - schedule.steps(position)) > 0:
+            epochs, last_step = divmod(beyond - 1, schedule.steps())
+            epoch += epochs + 1
+            position = 0
+            steps = last_step + 1
+        position = min(position + steps * schedule.stride, schedule.samples)
+        unstarted = start if self.started else self
+        skipped_from = unstarted.epoch if unstarted.skipped_from is None else unstarted.skipped_from
+        idles = start.idles or (start.requested and epoch > start.epoch)
+        return Cursor(epoch, position, False, start.requested and not idles, skipped_from, idles)

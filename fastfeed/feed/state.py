@@ -1,4 +1,4 @@
-"""The saved form of a feed's place. docs/formats.md describes the format."""
+"""Save and check a FastFeed's position, and fingerprint the data that it belongs to. See docs/formats.md."""
 
 import hashlib
 import math
@@ -41,14 +41,8 @@ class State:
     @staticmethod
     def from_dict(saved: Mapping[str, Any]) -> "State":
         """Check the form of a state, which is the same in every version."""
-        if not isinstance(saved, Mapping):
-            raise TypeError(f"the state is a {type(saved).__name__}; pass the dict that state_dict() returned")
-        if saved.get("version", 1) not in range(1, migrations.FEED_STATE + 1):
-            raise ValueError(f"the state has version {saved.get('version')!r}, in an unknown form; upgrade fastfeed")
         kinds = {"version": int, "seed": int, "shuffle": bool, "epoch": int, "position": int, "data": dict}
-        for name, kind in kinds.items():
-            if type(saved.get(name)) is not kind or (name in ("epoch", "position") and saved[name] < 0):
-                raise ValueError(f"the state's {name!r} is {saved.get(name)!r}; pass what state_dict() returned")
+        check_form(saved, migrations.FEED_STATE, kinds)
         weights = _phases(saved.get("weights"), saved["data"].get("sources")) if "sources" in saved["data"] else ()
         return State(saved["seed"], saved["shuffle"], saved["epoch"], saved["position"], saved["data"], weights)
 
@@ -69,6 +63,19 @@ class State:
         raise error
 
 
+def check_form(saved: Any, newest: int, kinds: dict[str, type]) -> None:
+    """Refuse a state unless it is a mapping of a known version, with a value of each of these types."""
+    if not isinstance(saved, Mapping):
+        raise TypeError(f"the state is a {type(saved).__name__}; pass the dict that state_dict() returned")
+    if saved.get("version", 1) not in range(1, newest + 1):
+        raise ValueError(
+            f"the state has version {saved['version']!r}, and the newest known is {newest}; upgrade fastfeed"
+        )
+    for name, kind in kinds.items():
+        if type(saved.get(name)) is not kind or (name in ("epoch", "position") and saved[name] < 0):
+            raise ValueError(f"the state's {name!r} is {saved.get(name)!r}; pass what state_dict() returned")
+
+
 def _phases(saved: Any, sources: Any) -> tuple[Phase, ...]:
     try:
         phases = tuple(Phase(operator.index(start), tuple(map(float, weights))) for start, weights in saved)
@@ -83,7 +90,7 @@ def _phases(saved: Any, sources: Any) -> tuple[Phase, ...]:
 
 
 def digest(*parts: Sliceable | None) -> str:
-    """A hash of evenly spaced values. It does not depend on their width, so a corpus may be saved again narrower."""
+    """Hash evenly spaced values. The hash does not depend on their dtype, so a corpus may be saved again narrower."""
     sample = hashlib.blake2b(digest_size=8)
     for part in parts:
         if part is not None:
@@ -93,7 +100,7 @@ def digest(*parts: Sliceable | None) -> str:
 
 
 def fingerprint_tokens(source: Tokens, seq_len: int, pack: bool) -> dict[str, Any]:
-    """What a state must match. Rows count as documents of one length, since both are served alike."""
+    """Return what a state must match. Rows count as documents of one length, since both are served alike."""
     size = len(source.ids)
     offsets = source.offsets
     documents = size // source.width if source.width else 0 if offsets is None else len(offsets) - 1
@@ -103,13 +110,13 @@ def fingerprint_tokens(source: Tokens, seq_len: int, pack: bool) -> dict[str, An
 
 
 def fingerprint_mixture(sources: dict[Any, dict[str, Any]]) -> dict[str, Any]:
-    """The weights are no part of it."""
+    """Join the sources' fingerprints. The weights are left out, since they may change."""
     facts = {f"{fact} of source {name!r}": value for name, own in sources.items() for fact, value in own.items()}
     return {"sources": list(sources), **facts}
 
 
 def fingerprint_table(table: Table) -> dict[str, Any]:
-    """The order of the columns does not count, and nor does how they are stored."""
+    """Return what a state must match. That is neither the order of the columns nor how they are stored."""
     given = [(name, column) for name, column in table.columns.items() if name not in table.derived]
     columns = sorted(given, key=lambda item: str(item[0]))
     windows = table.windows

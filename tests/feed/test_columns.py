@@ -271,7 +271,7 @@ def test_columns_on_the_host_stay_in_their_maps(device, tmp_path):
 
 
 def test_memory_is_reused_only_when_nothing_of_a_batch_is_left(monkeypatch):
-    monkeypatch.setattr("fastfeed.feed.columns.recycling.WORTHWHILE", 0)
+    monkeypatch.setattr("fastfeed.feed.columns.pipeline.WORTH_RECYCLING", 0)
     monkeypatch.setattr("fastfeed.feed.prefetch.MAX_BLOCK_STEPS", 1)
     feed = FastFeed((torch.arange(64.0).view(16, 4),), 2, shuffle=False, device="cpu")
     assert len({x.data_ptr() for (x,) in feed}) <= 3

@@ -67,7 +67,7 @@ def an_upload_that_is_still_running(device, **options):
     """A blocking copy hides a missing wait for the upload, so this one leaves work on the stream behind it."""
     feed = FastFeed(ROWS, 2, device=device, **options)
     torch.cuda.synchronize(device)
-    for tensor in feed._pipeline.gather.tensors:
+    for tensor in feed._pipeline.tensors:
         tensor.add_(0)
     feed._use(feed._pipeline)
     assert_epochs([consume(batch) for batch in feed], device, 0)

@@ -9,6 +9,7 @@ import itertools
 import os
 import pickle
 import sys
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -88,6 +89,39 @@ def builders(folder):
     }
 
 
+def with_constants(samples):
+    rows = [torch.tensor(sample["input_ids"]) for sample in samples]
+    return [torch.nn.utils.rnn.pad_sequence(rows, padding_side="left"), {"use_cache": False}]
+
+
+def read_on_demand(folder, scratch):
+    """(data, FastFeed's options) by name, for data that stays on disk and that a pickle holds by value."""
+    import datasets
+
+    masks = [[1] * (len(document) - 1) + [0] for document in DOCUMENTS]
+    datasets.Dataset.from_dict(ANSWERED | {"loss_mask": masks}).save_to_disk(scratch / "table")
+    torch.save(DOCUMENTS, scratch / "documents.pt")
+    table = datasets.load_from_disk(scratch / "table")
+    return {
+        "memory map": (np.memmap(folder / "text.txt", np.uint8, "r"), {"seq_len": 16}),
+        "saved dataset": (table, {}),
+        "picked rows of a saved dataset": (table.select([7, 1, 5, 3, 9, 0], keep_in_memory=True), {}),
+        "a file beside lists": ([folder / "prepared.safetensors", scratch / "documents.pt"], {}),
+    }
+
+
+def more_feeds(folder, scratch):
+    feeds = {
+        name: ff.FastFeed(data, 3, seed=7, device="cpu", residency="host", **options)
+        for name, (data, options) in read_on_demand(folder, scratch).items()
+    }
+    if hasattr(ff, "StreamFeed"):
+        feeds["rearranged by a collator"] = ff.FastFeed(RAGGED, 3, device="cpu", collate_fn=with_constants)
+        for name in ("stream", "restored stream"):
+            feeds[name] = ff.StreamFeed(DOCUMENTS, 2, seq_len=8, window=20, pack=True, seed=7, device="cpu")
+    return feeds
+
+
 class _Pickler(pickle.Pickler):
     def __init__(self, file, folder):
         super().__init__(file)
@@ -96,7 +130,7 @@ class _Pickler(pickle.Pickler):
     def persistent_id(self, value):
         if isinstance(value, Path):
             return "path", value.name
-        if isinstance(value, os.stat_result):
+        if isinstance(value, os.stat_result) and value.st_ino in self._names:
             return "stamp", self._names[value.st_ino]
         return ("tokenizer", None) if isinstance(value, transformers.PreTrainedTokenizerBase) else None
 
@@ -132,9 +166,11 @@ def batches(feed):
     return plain([dict(batch) if isinstance(batch, Mapping) else batch for batch in [*feed, next(iter(feed))]])
 
 
-def _pin_feed(feed, folder):
-    """A copy goes on with the epoch after the one that was begun."""
+def _pin_feed(feed, folder, is_restored=False):
+    """A copy goes on with the epoch after the one that was begun, unless it has just loaded a state."""
     list(itertools.islice(feed, 1))
+    if is_restored:
+        feed.load_state_dict(feed.state_dict())
     return dumps(feed, folder), batches(feed)
 
 
@@ -144,6 +180,9 @@ def write(folder):
         entries[f"feed of a builder: {name}"] = _pin_feed(ff.FastFeed(data, 3, seed=7, device="cpu", **options), folder)
     for name, build in cases.feeds(folder).items():
         entries[f"feed: {name}"] = _pin_feed(build(seed=7, device="cpu"), folder)
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, feed in more_feeds(folder, Path(scratch)).items():
+            entries[f"feed: {name}"] = _pin_feed(feed, folder, is_restored=name.startswith("restored"))
     (folder / FILE).write_bytes(gzip.compress(pickle.dumps(entries), mtime=0))
 
 

@@ -1,9 +1,13 @@
 """Feeds that a release pickled, under the module paths that it had."""
 
+import collections
+import gc
+import io
 import pickle
 
 import pytest
 
+from fastfeed.backends import operands
 from tests.released import pickles
 from tests.support.releases import RELEASES
 
@@ -14,12 +18,34 @@ PINNED = [
 ]
 
 
-@pytest.mark.filterwarnings("ignore:.*(by_length has no effect|are split at seq_len)")
+class Names(pickle.Unpickler):
+    """Lists what a pickle names of fastfeed's."""
+
+    def __init__(self, pickled):
+        super().__init__(io.BytesIO(pickled))
+        self.names = []
+
+    def find_class(self, module, name):
+        self.names += [name] * module.startswith("fastfeed")
+        return super().find_class(module, name)
+
+
 @pytest.mark.parametrize(("release", "pickled", "batches"), PINNED)
 def test_a_released_feed_serves_the_released_batches_also_when_it_is_pickled_again(release, pickled, batches):
     feed = pickles.loads(pickled, release)
-    again = pickle.loads(pickle.dumps(feed))
-    assert pickles.batches(feed) == pickles.batches(again) == batches
+    again = Names(pickle.dumps(feed))
+    assert pickles.batches(again.load()) == pickles.batches(feed) == batches
+    assert again.names == [type(feed).__name__] and vars(feed) == {}
+
+
+def test_a_released_pickle_uses_no_class_of_today_and_leaves_them_all_in_place(monkeypatch):
+    monkeypatch.setattr(operands, "Outputs", changed := collections.namedtuple("Outputs", "other"), raising=False)
+    pickled, batches = pickles.pinned(RELEASES[1])["feed: packs"]
+    assert pickles.batches(pickles.loads(pickled, RELEASES[1])) == batches
+    with pytest.raises(pickle.UnpicklingError, match="truncated"):
+        pickles.loads(pickled[:-50], RELEASES[1])
+    gc.collect()
+    assert operands.Outputs is changed
 
 
 def test_no_released_run_checkpoint_or_prepared_file_names_a_module():

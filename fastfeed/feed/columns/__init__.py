@@ -1,5 +1,1 @@
-"""Data that is served as columns."""
-
-from fastfeed.feed.columns.pipeline import ColumnPipeline
-
-__all__ = ["ColumnPipeline"]
+"""Serves tables: tuples, dicts of columns, windows of time series, and what a collator makes."""

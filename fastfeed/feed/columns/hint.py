@@ -1,4 +1,4 @@
-"""The hints of a block's `labels` column. See fastfeed/hints.py."""
+"""Bound the targets in a block's `labels` on the host, so that the loss need not synchronize. See hints.py."""
 
 import functools
 from abc import abstractmethod
@@ -17,7 +17,7 @@ from fastfeed.source.values.flat import chunks
 
 
 class LabelHint(Hint):
-    """About a buffer that has a slot of `slot` cells for each batch."""
+    """Describes a buffer that has `slot` cells for each batch."""
 
     def __init__(self, selection: Selection, slot: int, ignore_index: int) -> None:
         self._selection = selection
@@ -39,14 +39,14 @@ class LabelHint(Hint):
 class StoredLabels(LabelHint):
     def __init__(self, selection: Selection, slot: int, ignore_index: int, targets_per_row: np.ndarray) -> None:
         super().__init__(selection, slot, ignore_index)
-        self._targets_a_row = targets_per_row
+        self._targets_per_row = targets_per_row
 
     def _in_batch(self, step: int) -> int:
-        return int(self._targets_a_row[self._chosen[step]].sum())
+        return int(self._targets_per_row[self._chosen[step]].sum())
 
 
 class MaskedLabels(LabelHint):
-    """Which cells are drawn depends on no id. So the host draws them too, as if none held a special token."""
+    """The cells to mask are drawn without regard to their ids. So the host draws them too, as if none were special."""
 
     def __init__(self, selection: Selection, slot: int, masker: Masker, widths: list[int]) -> None:
         super().__init__(selection, slot, masker.ignore_index)
@@ -63,7 +63,7 @@ class MaskedLabels(LabelHint):
 
 
 def targets_per_row(labels: Column | None, ignore_index: int) -> np.ndarray | None:
-    """None unless each row has several labels, as a language model's do."""
+    """Count each row's targets. Returns None unless rows have several labels, as a language model's do."""
     if labels is None or labels.dtype != torch.int64 or (labels.offsets is None and labels.width == 1):
         return None
     edges = labels.width * (

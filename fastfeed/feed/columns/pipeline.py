@@ -1,145 +1,262 @@
-"""The pipeline for data that is served as columns: store -> order -> gather."""
+"""The pipeline for data that is served as columns: store -> order -> gather -> masking or a collator's shapes."""
+
+import math
+import weakref
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
 
-from fastfeed.backends.operands import Block, Masker
-from fastfeed.constants import IGNORE_INDEX
-from fastfeed.feed import residency
-from fastfeed.feed.columns import store
-from fastfeed.feed.columns.collated import CollatedGather
-from fastfeed.feed.columns.gather import ColumnGather
-from fastfeed.feed.columns.hint import targets_per_row
-from fastfeed.feed.columns.outputs import WindowStarts, load_outputs
-from fastfeed.feed.columns.roles import holds_ids, holds_labels, servable
+from fastfeed import hints
+from fastfeed.backends import Backend
+from fastfeed.backends.operands import Block
+from fastfeed.constants import SLOT_ALIGN, UNSHUFFLED
+from fastfeed.feed.columns import roles
+from fastfeed.feed.columns.gather import MASK, TAKE
+from fastfeed.feed.columns.hint import MaskedLabels, StoredLabels
+from fastfeed.feed.columns.store import StoredTable, store
 from fastfeed.feed.mixing import Mixing
 from fastfeed.feed.options import Options
-from fastfeed.feed.order import GroupedByLength, Order
+from fastfeed.feed.order import Order, Selection
 from fastfeed.feed.pipeline import Filled, Pipeline
+from fastfeed.feed.residency import Placement
 from fastfeed.feed.schedule import Tail
 from fastfeed.feed.state import fingerprint_mixture, fingerprint_table
-from fastfeed.notices import notice
+from fastfeed.source.collated.layout import Leaf, region
 from fastfeed.source.compose import stacking
 from fastfeed.source.compose.mix import Mixture
-from fastfeed.source.tables.columns import Column
-from fastfeed.source.tables.table import Masking, Table
-from fastfeed.source.values.flat import chunks
-from fastfeed.source.values.ids import check_ids
+from fastfeed.source.tables.table import Table
 from fastfeed.source.values.stamps import unchanged
+
+LARGEST_BATCH = (1 << 31) - (1 << 13)  # words in one tensor: the kernels count its cells in int32
+WORTH_RECYCLING = 4 << 20  # bytes: malloc reuses smaller buffers by itself
 
 
 class ColumnPipeline(Pipeline):
     tail = Tail.UNEVEN
 
-    def __init__(self, data: Table | Mixture[Table], options: Options, seed: int) -> None:
-        if isinstance(data, Mixture):
-            table = stacking.tables(data.sources)
-            parts = list(data.sources.values())
-            self.mixing = Mixing(tuple(data.sources), tuple(part.samples for part in parts), data.weights, seed)
-            self.fingerprint = fingerprint_mixture({name: fingerprint_table(t) for name, t in data.sources.items()})
-        else:
-            table = data
-            parts = [table]
-            self.fingerprint = fingerprint_table(table)
-        _check(table, options)
-        self.count = table.samples
-        self.by_length = table.by_length
-        self.mask_probability = table.masking.probability if table.masking else None
-        self._numberings = [part.numbering for part in parts]
+    def __init__(self, table: StoredTable, mixing: Mixing | None, placement: Placement, ignore_index: int) -> None:
+        outputs = table.outputs
+        self.table = table
+        self.placement = placement
+        self.count = table.count
+        self.fingerprint = table.fingerprint
+        self.order = Order(placement, mixing, None if table.sorted_by is None else outputs[table.sorted_by].lengths)
+        self._positions = Order(placement)
+        self._ignore_index = ignore_index
+        self._recyclers = {name: Recycler() for name in outputs}
+        self._served = outputs | {"labels": outputs["input_ids"]} if table.masker else outputs
+        self._ragged = {output.lengths for output in outputs.values() if output.lengths}
+        leaves = table.layout.leaves if table.layout else {}
+        self._rearranged = {name: leaf for name, leaf in leaves.items() if not leaf.is_served_as_stored}
+        self.row_bytes = sum(output.row_bytes for output in self._served.values())
+        placement.check(TAKE)
+        if table.masker:
+            placement.check(MASK)
 
-        table = servable(table, options.ignore_index)
-        encodings = store.choose_encodings(table)
-        nbytes = sum(encodings[name].nbytes(column) for name, column in table.columns.items())
-        self.placement = residency.place(nbytes, any(column.on_disk for column in table.columns.values()), options)
-        device = self.placement.device
-        pad_id = table.masking.pad_id if table.masking else options.pad_id
-        self._outputs = load_outputs(table, encodings, pad_id, options.ignore_index, self.placement)
-        stamps = [stamp for column in table.columns.values() for stamp in column.maps]
-        self._maps = tuple(dict.fromkeys(stamps)) if self.placement.staged else ()
-
-        ragged = {name: output.lengths for name, output in self._outputs.items() if output.lengths}
-        main_lengths = ragged.get(table.main_ragged) or next(iter(ragged.values()), None)
-        self._grouped_by = main_lengths if table.by_length else None
-        self.order = self._new_order()
-        starts = WindowStarts.of(table.windows, device) if table.windows else None
-        masker = _masker(table.masking, options.ignore_index, device) if table.masking else None
-        is_counted = options.device.type != "cpu" and not (masker or starts)  # a CPU's loss counts by itself
-        counts = targets_per_row(_countable_labels(table), options.ignore_index) if is_counted else None
-        gather = ColumnGather(
-            self._outputs,
-            table.positional,
-            self.placement,
-            starts,
-            masker,
-            counts,
-            options.ignore_index,
-            masks_by_position=self.mixing is not None,
-        )
-        self.gather = CollatedGather(gather, table.layout, self.placement) if table.layout else gather
-        self.serves_dicts = not table.positional
-        self.is_collated = table.layout is not None
-
-    def _new_order(self) -> Order:
-        order = super()._new_order()
-        return GroupedByLength(order, self._grouped_by) if self._grouped_by else order
-
-    def _numbers(self, source: int, sample: int, in_source: int) -> list[int]:
-        numbering = self._numberings[source]
-        return [int(numbering.numbers[in_source]) if numbering else in_source]
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        table = self.table
+        used = [tensor for output in table.outputs.values() for tensor in (output.field.values, output.field.offsets)]
+        used += [lengths.on_device for lengths in self._ragged]
+        if table.starts:
+            used += [table.starts.ends, table.starts.shifts]
+        if table.masker:
+            used.append(table.masker.special)
+        return list({id(tensor): tensor for tensor in used if tensor is not None}.values())
 
     def fill(self, block: Block) -> Filled:
-        if not self._maps:
-            return super().fill(block)
-        with unchanged(self._maps):
-            return super().fill(block)
+        selection = Selection(self.order, block, self.placement)
+        if self.table.maps:
+            with unchanged(self.table.maps):
+                filled = self._gather(selection)
+        else:
+            filled = self._gather(selection)
+        return self._rearrange(filled, selection.on_host()) if self._rearranged else filled
+
+    def _gather(self, selection: Selection) -> Filled:
+        table = self.table
+        block = selection.block
+        rows = table.starts(selection.samples) if table.starts else selection.samples
+        on_host, on_device = self._widths(selection)
+        buffers = {}
+        for name, output in table.outputs.items():
+            row_words = max(on_host[output.lengths]) * output.field.item if output.lengths else output.field.length
+            out = self._allocate(name, block, row_words)
+            self.placement.run(TAKE, out, output.field, rows, on_device.get(output.lengths))
+            buffers[name] = output.encoding.decode(out)
+        widths = {name: on_host[output.lengths] for name, output in self._served.items() if output.lengths}
+        hint: hints.Hint | None = None
+        if table.masker:
+            hint = self._mask(selection, buffers, widths, on_device.get(table.outputs["input_ids"].lengths))
+        elif table.targets_per_row is not None:
+            hint = StoredLabels(selection, buffers["labels"].shape[1], self._ignore_index, table.targets_per_row)
+        return Filled(block, buffers, hint, widths)
+
+    def _widths(self, selection: Selection) -> tuple[dict[Any, list[int]], dict[Any, torch.Tensor]]:
+        """Find each batch's longest row, for each `Lengths`. The host does so too, so that shapes need no sync."""
+        if not self._ragged:
+            return {}, {}
+        samples = selection.on_host()
+        on_host = {}
+        on_device = {}
+        for lengths in self._ragged:
+            widths = lengths.on_host.numpy()[samples].max(1).astype(np.int64)
+            on_host[lengths] = widths.tolist()
+            if self.placement.device.type == "cpu":
+                on_device[lengths] = torch.from_numpy(widths)
+            else:
+                on_device[lengths] = lengths.on_device[selection.samples].amax(1).long()
+        return on_host, on_device
+
+    def _mask(
+        self,
+        selection: Selection,
+        buffers: dict[Any, torch.Tensor],
+        widths: dict[Any, list[int]],
+        on_device: torch.Tensor | None,
+    ) -> MaskedLabels:
+        """Mask `input_ids` in place, add `labels` to the buffers, and return their hint."""
+        masker = self.table.masker
+        assert masker is not None
+        block = selection.block
+        if self.order.mixing:  # it may serve a sample several times in an epoch, so positions key its masks instead
+            selection = Selection(self._positions, block._replace(key=UNSHUFFLED), self.placement)
+        length = self._served["labels"].field.length
+        if on_device is None:
+            on_device = selection.samples.new_full((block.steps,), length)
+        labels = buffers["labels"] = torch.empty_like(buffers["input_ids"])
+        self.placement.run(MASK, buffers["input_ids"], labels, masker, selection.samples, on_device, block.salt)
+        return MaskedLabels(selection, labels.shape[1], masker, widths.get("labels", [length] * block.steps))
+
+    def _allocate(self, name: Any, block: Block, row_words: int) -> torch.Tensor:
+        slot = _aligned(block.rows * row_words)
+        if slot > LARGEST_BATCH:
+            raise ValueError(f"a batch of {name!r} would hold over 2^31 values; lower batch_size")
+        dtype = self.table.outputs[name].encoding.gathered
+        if self.placement.backend is Backend.NUMBA:
+            return self._recyclers[name].empty((block.steps, slot), dtype)
+        return torch.empty((block.steps, slot), dtype=dtype, device=self.placement.device)
+
+    def _rearrange(self, filled: Filled, samples: np.ndarray) -> Filled:
+        """Copy those of a collator's tensors that are not served as they are stored into their own shapes."""
+        steps, rows = samples.shape
+        buffers = dict(filled.buffers)
+        shapes = {}
+        for name, leaf in self._rearranged.items():
+            row_shapes = leaf.row_shapes(samples)
+            shapes[name] = [[*shape[: leaf.batch_dim], rows, *shape[leaf.batch_dim :]] for shape in row_shapes]
+            slot = _aligned(max(map(math.prod, shapes[name])))
+            buffers[name] = torch.empty((steps, slot), dtype=leaf.dtype, device=self.placement.device)
+            if not leaf.is_empty:
+                outs = _shaped_views(buffers[name], shapes[name])
+                for out, stored, shape in zip(outs, self._views(filled, name), row_shapes, strict=True):
+                    out.copy_(_as_collated(stored, leaf, shape))
+        return filled._replace(buffers=buffers, shapes=shapes)
+
+    def split(self, filled: Filled) -> Iterable[Any]:
+        if filled.hint:
+            hints.leave(filled.buffers["labels"], filled.hint)
+        views = {name: self._views(filled, name) for name in filled.buffers}
+        steps = zip(*views.values(), strict=True)
+        if self.table.layout:
+            build = self.table.layout.structure.build
+            return [build(dict(zip(views, step, strict=True))) for step in steps]
+        if self.table.positional:
+            return views.get(None, steps)
+        return [dict(zip(views, step, strict=True)) for step in steps]
+
+    def _views(self, filled: Filled, name: Any) -> Iterable[torch.Tensor]:
+        """Return one column of each batch. `.data` and `unsafe_split` give each view a version counter of its own."""
+        buffer = filled.buffers[name]
+        if filled.shapes and name in filled.shapes:
+            return _shaped_views(buffer, filled.shapes[name])
+        rows = filled.block.rows
+        shape = self._served[name].shape
+        widths = (filled.widths or {}).get(name)
+        steps, slot = buffer.shape
+        item = math.prod(shape)
+        if widths is None and slot == rows * item:
+            return buffer.view(steps * rows, *shape).unsafe_split_with_sizes([rows] * steps)
+        strides = tuple(math.prod(shape[at + 1 :]) for at in range(len(shape)))
+        if widths is None:
+            return [buffer.as_strided((rows, *shape), (item, *strides), step * slot).data for step in range(steps)]
+        return [
+            buffer.as_strided((rows, width, *shape), (width * item, item, *strides), step * slot).data
+            for step, width in enumerate(widths)
+        ]
+
+    def _numbers(self, source: int, sample: int, in_source: int) -> list[int]:
+        numbers = self.table.numbers[source]
+        return [in_source if numbers is None else int(numbers[in_source])]
 
     def summary(self, dropped: np.ndarray, filler: int) -> list[str]:
         shapes = {
             name: ["ragged", *output.shape] if output.lengths else list(output.shape)
-            for name, output in self._outputs.items()
+            for name, output in self.table.outputs.items()
         }
         return [f"columns {shapes}".replace("'", ""), f"{len(dropped):,} samples left out"]
 
 
-def _check(table: Table, options: Options) -> None:
-    for_documents = {
-        "pack": options.pack,
-        "seq_len": options.seq_len,
-        "overflow": options.overflow,
-        "output='pair'": options.output == "pair" and not table.positional,
-    }
-    if given := [name for name, value in for_documents.items() if value and name not in table.takes]:
-        raise ValueError(
-            f"{given[0]} is for language-model data, and this is columns ({table.reason}); leave it out, or "
-            "pass the token ids with no builder around them, alone or as {'input_ids': ids, 'labels': unshifted}"
-        )
-    limits = [limit for limit in (options.vocab_size, table.masking and table.masking.vocab_size) if limit]
-    id_columns = [column for name, column in table.columns.items() if holds_ids(name)]
-    pad_id, eos_id, *_ = options.pad_candidates
-    for_ids = {"vocab_size": options.vocab_size, "pad_id": pad_id, "eos_id": eos_id}
-    if not id_columns and (unused := [name for name, value in for_ids.items() if value is not None]):
-        notice(
-            f"{' and '.join(unused)} has no effect, since none of the columns {list(table.columns)} is `input_ids`; "
-            "leave it out, or give the ids that name in a dict"
-        )
-    if options.ignore_index != IGNORE_INDEX and not table.masking and not any(map(holds_labels, table.columns)):
-        notice(f"ignore_index has no effect, since none of the columns {list(table.columns)} is `labels`; leave it out")
-    for column in id_columns if limits else ():
-        tokens = column.as_tokens()
-        for start, values in chunks(column.values):
-            check_ids(values, start, tokens, min(limits))
+def load_table(data: Table | Mixture[Table], options: Options, seed: int) -> ColumnPipeline:
+    if isinstance(data, Mixture):
+        table = stacking.tables(data.sources)
+        parts = list(data.sources.values())
+        mixing = Mixing(tuple(data.sources), tuple(part.samples for part in parts), data.weights, seed)
+        fingerprint = fingerprint_mixture({name: fingerprint_table(part) for name, part in data.sources.items()})
+    else:
+        table = data
+        parts = [table]
+        mixing = None
+        fingerprint = fingerprint_table(table)
+    roles.check(table, options)
+    numbers = [part.numbering.numbers if part.numbering else None for part in parts]
+    stored, placement = store(table, fingerprint, numbers, options)
+    return ColumnPipeline(stored, mixing, placement, options.ignore_index)
 
 
-def _countable_labels(table: Table) -> Column | None:
-    """Not a collator's, if their padding is learnt or their batches are copied: the counts would not fit those."""
-    labels = table.columns.get("labels")
-    if labels is None or table.layout is None:
-        return labels
-    return labels if table.layout.leaves["labels"].is_served_as_stored and labels.pad in (None, IGNORE_INDEX) else None
+def _aligned(cells: int) -> int:
+    return max(-(-cells // SLOT_ALIGN), 1) * SLOT_ALIGN
 
 
-def _masker(masking: Masking, ignore_index: int, device: torch.device) -> Masker:
-    special = np.isin(np.arange(masking.vocab_size), masking.special_ids).astype(np.uint8)
-    return Masker(
-        torch.from_numpy(special).to(device), round(masking.probability * 2**32), masking.mask_id, ignore_index
-    )
+def _as_collated(stored: torch.Tensor, leaf: Leaf, row_shape: list[int]) -> torch.Tensor:
+    """Return one gathered batch as the collator would have shaped it. See `Leaf` for how it was stored."""
+    left = [dim for dim, pads_left in zip(leaf.varying, leaf.pads_left, strict=True) if pads_left]
+    if leaf.is_ragged:
+        rows = (stored.flip(1) if left else stored).movedim(1, 1 + leaf.varying[0])
+    else:
+        rows = stored[(slice(None), *region(row_shape, leaf.largest, left))]
+    return rows.movedim(0, leaf.batch_dim)
+
+
+def _shaped_views(buffer: torch.Tensor, shapes: list[list[int]]) -> list[torch.Tensor]:
+    return [slot[: math.prod(shape)].view(shape).data for slot, shape in zip(buffer, shapes, strict=True)]
+
+
+class Recycler:
+    """Reuses large host buffers, since the page faults of a fresh one cost more than filling it.
+
+    A buffer is reused only when no batch, and no view of one, is left.
+    """
+
+    def __init__(self) -> None:
+        self._free: list[np.ndarray] = []
+
+    def empty(self, shape: tuple[int, int], dtype: torch.dtype) -> torch.Tensor:
+        """Return an uninitialized tensor. `dtype` must be a signed integer."""
+        kind = f"i{dtype.itemsize}"
+        size = shape[0] * shape[1] * dtype.itemsize
+        if size < WORTH_RECYCLING:
+            return torch.from_numpy(np.empty(shape, kind))
+        memory = self._free.pop() if self._free else None
+        if memory is None or len(memory) < size:
+            memory = np.empty(size, np.uint8)
+        array = memory[:size].view(kind).reshape(shape)
+        weakref.finalize(array, _keep, self._free, memory)
+        return torch.from_numpy(array)
+
+
+def _keep(free: list[np.ndarray], memory: np.ndarray) -> None:
+    if len(free) < 2:  # a loop holds one batch while the next is made
+        free.append(memory)

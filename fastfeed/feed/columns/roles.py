@@ -1,4 +1,4 @@
-"""What a column's name says about it: how it is padded, and which attention mask goes with it."""
+"""Tell a column's role from its name: how it is padded and checked, and which attention mask goes with it."""
 
 import functools
 import re
@@ -9,10 +9,12 @@ import numpy as np
 import torch
 
 from fastfeed.constants import IGNORE_INDEX
+from fastfeed.feed.options import Options
 from fastfeed.notices import notice
 from fastfeed.source.tables.columns import Column
 from fastfeed.source.tables.table import Table
-from fastfeed.source.values.flat import mapped, ones
+from fastfeed.source.values.flat import chunks, mapped, ones
+from fastfeed.source.values.ids import check_ids
 
 IDS = re.compile(r"(.*_)?input_ids(_.*)?|(prompt|completion|chosen|rejected)_ids")
 LABELS = re.compile(r"(.*_)?(labels|label_ids)(_.*)?")
@@ -34,8 +36,38 @@ def padding_of(name: Any, column: Column, pad_id: int, ignore_index: int) -> int
     return pad_id if holds_ids(name) else 0
 
 
+def check(table: Table, options: Options) -> None:
+    """Refuse arguments that do not apply to columns, warn of those without effect, and check the ids."""
+    for_documents = {
+        "pack": options.pack,
+        "seq_len": options.seq_len,
+        "overflow": options.overflow,
+        "output='pair'": options.output == "pair" and not table.positional,
+    }
+    if given := [name for name, value in for_documents.items() if value and name not in table.takes]:
+        raise ValueError(
+            f"{given[0]} is for language-model data, and this is columns ({table.reason}); leave it out, or "
+            "pass the token ids with no builder around them, alone or as {'input_ids': ids, 'labels': unshifted}"
+        )
+    limits = [limit for limit in (options.vocab_size, table.masking and table.masking.vocab_size) if limit]
+    id_columns = [column for name, column in table.columns.items() if holds_ids(name)]
+    pad_id, eos_id, *_ = options.pad_candidates
+    for_ids = {"vocab_size": options.vocab_size, "pad_id": pad_id, "eos_id": eos_id}
+    if not id_columns and (unused := [name for name, value in for_ids.items() if value is not None]):
+        notice(
+            f"{' and '.join(unused)} has no effect, since none of the columns {list(table.columns)} is `input_ids`; "
+            "leave it out, or give the ids that name in a dict"
+        )
+    if options.ignore_index != IGNORE_INDEX and not table.masking and not any(map(holds_labels, table.columns)):
+        notice(f"ignore_index has no effect, since none of the columns {list(table.columns)} is `labels`; leave it out")
+    for column in id_columns if limits else ():
+        tokens = column.as_tokens()
+        for start, values in chunks(column.values):
+            check_ids(values, start, tokens, min(limits))
+
+
 def servable(table: Table, ignore_index: int) -> Table:
-    """The table with room in its dtypes for the padding, and with labels that mark what is ignored in one way."""
+    """Return the table with dtypes that can hold the padding, and with `ignore_index` in place of -100."""
     if table.layout:
         return table
     _check_masks(table)
@@ -62,9 +94,9 @@ def _ignoring(ignore_index: int, labels: np.ndarray) -> np.ndarray:
 
 
 def attended_column(table: Table) -> Any:
-    """The column that an added `attention_mask` describes, or None if none is added.
+    """Return the column that an added `attention_mask` describes, or None if none is added.
 
-    One is added to ragged inputs. It is the model's main input that it describes, never the decoder's or the labels.
+    Ragged inputs get a mask. It describes the model's main input, and never the decoder's or the labels.
     """
     if table.layout or table.main_ragged is None or "attention_mask" in table.columns:
         return None
@@ -86,11 +118,11 @@ def _check_masks(table: Table) -> None:
         if mask is None or (ids.offsets is None and mask.offsets is None):
             continue
         if ids.offsets is None or mask.offsets is None or not np.array_equal(ids.offsets, mask.offsets):
-            raise ValueError(f"the rows of {_mask_of(name)!r} are not as long as those of {name!r}; mend or remove it")
+            raise ValueError(f"the rows of {_mask_of(name)!r} are not as long as those of {name!r}; fix or remove it")
 
 
 def _warn_of_one_mask_for_many(table: Table, attended: Any) -> None:
-    """Padding at the end is harmless to a decoder, so its ids need no mask."""
+    """Warn of ragged ids that get no mask. A decoder's need none, since padding at the end is harmless to it."""
     unmasked = [
         name
         for name, column in table.columns.items()

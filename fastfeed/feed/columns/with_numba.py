@@ -1,4 +1,4 @@
-"""The column gather on a CPU. See with_torch.py for the shapes."""
+"""The column gather on a CPU. See gather.py for the reference and the shapes."""
 
 import numpy as np
 import torch
@@ -95,7 +95,7 @@ def _mask(
         for row in range(chosen.shape[1]):
             sample = chosen[step, row]
             key = avalanche(avalanche((sample ^ salt) & LOW_32) ^ (sample >> 32))
-            for column in range(widths[step]):  # apart from the branches, so that it vectorizes
+            for column in range(widths[step]):  # a loop with no branches vectorizes
                 draws[column] = avalanche(key ^ places[column])
             for column in range(widths[step]):
                 cell = row * widths[step] + column

@@ -17,13 +17,15 @@ from fastfeed.feed.stream.worker import Abandoned, Worker
 from fastfeed.source.options import ReadOptions
 
 RAGGED = -1
-UNFIT_STATE = (LookupError, TypeError, ValueError, AssertionError)  # from a source that is given another's state
+UNFIT_STATE = (LookupError, TypeError, ValueError, AssertionError)  # what a source raises for another one's state
 
 
 class Cut(NamedTuple):
+    """The items of one window."""
+
     start: Mark
-    data: Any  # for FastFeed's reader
-    checksum: int  # of all items up to its end
+    data: Any  # the items, in a form that `source.read` takes
+    checksum: int  # covers all items up to the window's end
     is_ragged: bool  # whether the stream's items of ids have had two lengths by now
 
 
@@ -52,7 +54,7 @@ class Cutter:
         raise ValueError(f"the source gave no item, so there is nothing to serve; if it is used up, {FRESH}")
 
     def from_saved(self, saved: Identity) -> Generator[Cut]:
-        """The saved window, and those after it."""
+        """Yield the saved window, and those after it."""
         if saved.start.bookmark and self._begins_as_before(saved):
             with contextlib.closing(self._from_bookmark(saved.start)) as cuts:
                 found = None
@@ -63,7 +65,7 @@ class Cutter:
                     del found
                     yield from cuts
                     return
-        # Many a source's own state is not exact. So only reading from the start shows that the items have changed.
+        # A source's own state is often inexact, so only reading from the start can show that its items have changed.
         with contextlib.closing(self.from_start()) as cuts:
             for cut in cuts:
                 if cut.start.first_item != saved.start.first_item:
@@ -112,7 +114,7 @@ class Cutter:
             start = replace(start, width=width, lead=next_lead, bookmark=bookmark)
 
     def _take(self, rest: Iterator[Any], kind: Kind, start: Mark) -> tuple[list[Any], bool]:
-        """A window's items, and whether they fill it. No item is cut, so a long one makes its window longer."""
+        """Return a window's items, and whether they fill it. No item is cut, so a long one makes its window longer."""
         size_of = items.SIZES[kind]
         least = 2 if start.number == 0 else 1  # it takes two to tell documents from padded rows
         taken: list[Any] = []
@@ -133,7 +135,7 @@ class Cutter:
         return taken, False
 
     def _take_ids(self, rest: Iterator[Any], lead: list[int]) -> tuple[list[Any], bool]:
-        """A flat stream's window ends with a document, or where a row of a long document would end anyway."""
+        """Take single ids up to the end of a document, or to where a row of a long document would end anyway."""
         options = self.options
         assert options.seq_len is not None
         may_split = options.overflow in (None, "split") or options.eos_id is None

@@ -1,4 +1,4 @@
-"""StreamFeed: composes the stages of a stream, and owns the position."""
+"""StreamFeed, which composes the stages of a stream and owns the position."""
 
 import contextlib
 import copy
@@ -6,37 +6,35 @@ import functools
 import re
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, NoReturn, Self
+from typing import Any
 
 import torch
 
-from fastfeed import arguments
-from fastfeed.arguments import integer, optional_integer
-from fastfeed.backends import Backend
-from fastfeed.backends.devices import CPU, choose_device
+from fastfeed import arguments, migrations
+from fastfeed.arguments import integer
 from fastfeed.constants import IGNORE_INDEX
-from fastfeed.feed import frameworks, ranks, residency
-from fastfeed.feed.interface import Contents, NextPass, Sampling
-from fastfeed.feed.options import Options, checked_options
+from fastfeed.feed import frameworks, options, ranks, residency
+from fastfeed.feed.interface import BaseFeed, Contents, NextPass
 from fastfeed.feed.permutation import SHUFFLE
 from fastfeed.feed.prefetch import Uploader
 from fastfeed.feed.schedule import Tail
 from fastfeed.feed.stream.cutting import Cutter
 from fastfeed.feed.stream.source import Source
-from fastfeed.feed.stream.state import Cursor, from_dict, to_dict
+from fastfeed.feed.stream.state import Cursor, from_dict, place_at, to_dict
 from fastfeed.feed.stream.steps import Dealer, Placed, Step, marking_the_last
-from fastfeed.feed.stream.window import Builder, Window
+from fastfeed.feed.stream.window import Window, WindowBuilder
 from fastfeed.feed.stream.worker import Worker
 from fastfeed.feed.tokens.gather import GATHER
 from fastfeed.notices import notice
+from fastfeed.source.options import ReadOptions
 from fastfeed.upstream import lightning
 
-WINDOW = 1 << 20  # tokens: seconds of training, and about a second of tokenizing before the first batch
-BYTES_A_TOKEN = 8  # at most, on the device: two windows of 4-byte ids
+WINDOW = 1 << 20  # tokens: they last for seconds of training, and take about a second to tokenize
+BYTES_PER_TOKEN = 8  # the device holds at most two windows of 4-byte ids
 DETAILS = re.compile(r"\([^()]*\d[^()]*\)|\d[\d,.]*")  # places and counts, which differ from window to window
 
 
-class StreamFeed:
+class StreamFeed(BaseFeed):
     """A FastFeed for language-model data that is never loaded whole.
 
     `source` is a `datasets.IterableDataset`, or a function that returns a fresh iterable, which may be endless. Its
@@ -47,7 +45,9 @@ class StreamFeed:
     takes its share of each step. The other arguments are FastFeed's, and docs/streams.md is the guide.
     """
 
-    batch_sampler = None  # Lightning reads it from any loader that has a `sampler`
+    __slots__ = ("_noticed", "_read_options", "_source", "_tokenizer", "_uploader", "_window")
+
+    _cursor: Cursor
 
     def __init__(
         self,
@@ -78,62 +78,33 @@ class StreamFeed:
         if dataloader_arguments.pop("collate_fn", None) is not None:
             raise TypeError("StreamFeed takes no `collate_fn`: it pads by itself, and packs with pack=True")
         arguments.check_dataloader_arguments(dataloader_arguments, "StreamFeed")
-        self.batch_size = integer("batch_size", batch_size, 1)
-        self.device = choose_device(device)
-        self._source = Source(source)
-        self._window = integer("window", window, 1)
-        self._seed = integer("seed", seed)
-        self._shuffle = bool(shuffle)
-        self._tail = Tail.DROPPED if drop_last else Tail.FILLED
-        self._ranks = ranks.Ranks(optional_integer("rank", rank, 0), optional_integer("world_size", world_size, 1))
-        self._ranks.resolve()
-        self._cursor = Cursor()
-        self._is_for_evaluation = False
-        self._noticed: set[str] = set()
-        self._tokenizer = arguments.tokenizer(tokenizer)
+        super().__init__(batch_size, shuffle, seed, drop_last, device, rank, world_size)
         seq_len = integer("seq_len", seq_len)
-        # A call with truncation in the user's loop would truncate the worker's texts too.
-        own_tokenizer = copy.deepcopy(self._tokenizer)
-        self._read_options, options = checked_options(
-            self.device,
-            seq_len=seq_len,
-            output=output,
-            vocab_size=vocab_size,
-            pad_id=pad_id,
-            eos_id=eos_id,
-            pack=pack,
-            tokenizer=own_tokenizer,
-            token_dtype=token_dtype,
-            residency=residency,
-            backend=backend,
-            overflow=overflow,
-            ignore_index=ignore_index,
+        read_options = options.for_reading(
+            seq_len, pad_id, eos_id, pack, tokenizer, token_dtype, overflow, ignore_index
         )
-        self._options = replace(options, device=CPU, backend=Backend.NUMBA, residency="device")
-        self._place(options)
+        self._options = options.for_serving(read_options, self.device, output, vocab_size, residency, backend)
+        self._cursor = Cursor()
+        self._set_up(source, integer("window", window, 1), read_options)
 
-    @property
-    def sampler(self) -> "StreamFeed":
-        """The feed itself, for Lightning and other code that calls `loader.sampler.set_epoch`."""
-        return self
+    def _set_up(self, source: Any, window: int, read_options: ReadOptions) -> None:
+        self._source = Source(source)
+        self._window = window
+        self._noticed: set[str] = set()
+        self._tokenizer = read_options.tokenizer
+        # The worker has a copy, or a call with truncation in the user's loop would truncate its texts too.
+        self._read_options = replace(read_options, tokenizer=copy.deepcopy(self._tokenizer))
+        staged = residency.stays_on_host(lambda: BYTES_PER_TOKEN * window, False, self._options)
+        placement = residency.place(self._options, staged)
+        placement.check(SHUFFLE)
+        placement.check(GATHER)
+        self._uploader = Uploader(placement, self.device)
 
     def __iter__(self) -> Iterator[Any]:
-        """One epoch, or what is left of a restored one. Nothing is read or changed until a batch is drawn."""
+        """Yield one epoch, or what is left of a restored one. Nothing is read or changed until a batch is drawn."""
         with contextlib.closing(self.steps()) as steps:
             for step, _ in steps:
                 yield step.batch
-
-    def repeat(self) -> Iterator[Any]:
-        """Epoch after epoch, without end. The feed's state follows it."""
-        while True:
-            yield from self
-
-    def __getitem__(self, index: Any) -> NoReturn:
-        """Reached when a feed is taken for a dataset."""
-        raise TypeError(
-            "a StreamFeed serves whole batches, and has no rows to index; loop over it in place of the DataLoader, "
-            "and under transformers import Trainer from fastfeed.integrations.trainer"
-        )
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass serve `epoch`: from its start, or from the position that was just restored in it."""
@@ -149,7 +120,7 @@ class StreamFeed:
             lightning.restart_pass()
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch handed out: small, JSON-serialisable, versioned and the same on every rank."""
+        """Return the position after the last batch handed out. It is JSON-serializable, and the same on every rank."""
         return to_dict(self._cursor, self._seed, self._settings)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -160,18 +131,48 @@ class StreamFeed:
         rows = f"{'packed rows' if self._options.pack else 'rows'} of {self._options.seq_len} tokens"
         return f"StreamFeed(on {self.device}, batches of {self.batch_size}, {rows}, windows of {self._window:,} tokens)"
 
+    def __getstate__(self) -> dict[str, Any]:
+        read = self._read_options
+        cursor = self._cursor
+        state = self.state_dict()
+        return super().__getstate__() | {
+            "source": (self._source.given, self._window),
+            "reading": (read.pad_id, read.eos_id, read.tokenizer, read.token_dtype),
+            "cursor": (
+                cursor.epoch,
+                state["window"],
+                state["position"],
+                cursor.ended,
+                cursor.started,
+                cursor.requested,
+            ),
+        }
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        record = migrations.stream_record(self, saved)
+        self._restore(record)
+        own = self._options
+        source, window = record["source"]
+        pad_id, eos_id, tokenizer, token_dtype = record["reading"]
+        read_options = options.for_reading(
+            own.seq_len, pad_id, eos_id, own.pack, tokenizer, token_dtype, own.overflow, own.ignore_index
+        )
+        self._set_up(source, window, read_options)
+        epoch, identity, position, *flags = record["cursor"]
+        self._cursor = Cursor(epoch, place_at(identity, position), *flags)
+
     # What fastfeed's integrations ask of a feed. These are not public API.
 
     def steps(self, marks_the_last: bool = False) -> Generator[tuple[Step, bool]]:
-        """A pass. With `marks_the_last`, each step comes with whether it ends the epoch."""
+        """Yield a pass's steps. With `marks_the_last`, each step comes with whether it ends the epoch."""
         is_drawn_ahead = lightning.caller_draws_ahead()
         cursor = self._cursor = self._next_cursor(is_drawn_ahead)
         cursor.started = True
-        reached = None  # after the last step that was handed out
+        reached = None  # the place after the last step that was handed out
         try:
             with contextlib.closing(self._steps_from(cursor)) as steps:
                 for step, is_last in marking_the_last(steps) if marks_the_last else ((step, False) for step in steps):
-                    # A batch that waits in Lightning has not been trained on.
+                    # Lightning draws one batch ahead, and has not trained on that one.
                     cursor.place = (reached or cursor.place) if is_drawn_ahead else step.place
                     cursor.ended = is_last
                     reached = step.place
@@ -196,51 +197,11 @@ class StreamFeed:
             ignore_index=self._options.ignore_index,
         )
 
-    def sampling(self) -> Sampling:
-        return Sampling(self.batch_size, self._seed, self._shuffle, self._tail is Tail.DROPPED)
-
-    def with_sampling(self, sampling: Sampling) -> Self:
-        """This feed if it already samples so. Otherwise another on the same source, with a cursor of its own."""
-        if sampling == self.sampling():
-            return self
-        other = self._restarted()
-        other.batch_size = integer("batch_size", sampling.batch_size, 1)
-        other._seed = sampling.seed
-        other._shuffle = sampling.shuffle
-        other._tail = Tail.DROPPED if sampling.drop_last else Tail.FILLED
-        return other
-
-    def first_batch(self) -> Any:
-        """The stream's first rows, the same on every rank. It does not move the feed."""
-        other = self.for_evaluation()
-        other._ranks = ranks.Ranks(0, 1)
-        return next(iter(other))
-
-    def for_evaluation(self) -> Self:
-        """The same rows in each pass, unshuffled, with a cursor of its own and the tail that accelerate expects."""
-        other = self._restarted()
-        other._shuffle = False
-        other._is_for_evaluation = True
-        if self._tail is not Tail.DROPPED and self._ranks.resolve()[1] > 1:
-            other._tail = Tail.PADDED
-        return other
-
-    def _restarted(self) -> Self:
-        other = copy.copy(self)
-        other._cursor = Cursor()
-        return other
-
-    def _place(self, options: Options) -> None:
-        placement = residency.place(BYTES_A_TOKEN * self._window, False, options)
-        placement.check(SHUFFLE)
-        placement.check(GATHER)
-        self._uploader = Uploader(placement, self.device)
-
     @property
     def _settings(self) -> dict[str, Any]:
-        """What a state must match."""
-        options = self._options
-        return {"seq_len": options.seq_len, "pack": options.pack, "window": self._window, "shuffle": self._shuffle}
+        """The settings that a state must match."""
+        own = self._options
+        return {"seq_len": own.seq_len, "pack": own.pack, "window": self._window, "shuffle": self._shuffle}
 
     def _next_cursor(self, is_drawn_ahead: bool) -> Cursor:
         cursor = self._cursor
@@ -255,7 +216,8 @@ class StreamFeed:
         if cursor.ended:
             return
         place = cursor.place
-        dealer = Dealer(self.batch_size, *self._ranks.resolve(), self._tail)
+        rank, world_size = self._ranks.resolve()
+        dealer = Dealer(self.batch_size, rank, world_size, self._tail(Tail.FILLED, world_size))
         is_empty = True
         with contextlib.closing(self._windows(cursor, dealer)) as windows:
             for step in dealer.steps(windows, place.position if place else 0):
@@ -276,7 +238,7 @@ class StreamFeed:
         worker = Worker()
         opener = functools.partial(self._source.open, epoch, self._shuffle, dealer.world_size)
         cutter = Cutter(opener, self._window, self._read_options, worker)
-        builder = Builder(self._read_options, self._options, self._seed, epoch, self._shuffle)
+        builder = WindowBuilder(self._read_options, self._options, self._seed, epoch, self._shuffle)
         built = builder.windows(cutter, cursor.place.window if cursor.place else None)
         with contextlib.closing(worker.one_ahead(built)) as windows:
             for at, window in enumerate(windows):
@@ -285,7 +247,7 @@ class StreamFeed:
                 self._tell(window.notices)
                 self._share_template()
                 if window.pipeline:
-                    yield Placed(window.identity, window.order, *self._uploader.upload(window.pipeline))
+                    yield Placed(window.identity, window.order, self._uploader.upload(window.pipeline))
 
     def _check_start(self, first: Window, cursor: Cursor, dealer: Dealer) -> None:
         position = cursor.place.position if cursor.place else 0
@@ -300,13 +262,13 @@ class StreamFeed:
             ranks.agree(dealer.rank, dealer.world_size, facts)
 
     def _share_template(self) -> None:
-        """Chats give a tokenizer that has no template a plain one, and the user's is the one that will be saved."""
+        """Copy a default chat template from the worker's tokenizer to the user's, which is the one that gets saved."""
         template = getattr(self._read_options.tokenizer, "chat_template", None)
         if template and not self._tokenizer.chat_template:
             self._tokenizer.chat_template = template
 
     def _tell(self, notices: list[str]) -> None:
-        """Each thing once, for the first window that has it."""
+        """Give each kind of warning once, for the first window that has it."""
         for message in notices:
             if (subject := DETAILS.sub("", message)) not in self._noticed:
                 self._noticed.add(subject)

@@ -1,4 +1,4 @@
-"""A source's items before they are read as tokens: their kind, their size and their checksum."""
+"""Classify, copy, measure and checksum a source's items, before they are read as tokens."""
 
 import json
 import os
@@ -16,18 +16,18 @@ from fastfeed.source.memory.arrays import Array, to_numpy
 from fastfeed.source.tables.columns import Column
 from fastfeed.source.values.flat import Tokens, offsets_of
 
-CHARACTERS_A_TOKEN = 4  # about, in English. Windows are cut before they are tokenized, so saved states depend on it
+CHARACTERS_PER_TOKEN = 4  # roughly, in English. Windows are cut by this estimate, so saved states depend on it
 
 
 class Kind(Enum):
-    """The first item decides it for the whole stream."""
+    """The kind of a stream's items, which its first item decides."""
 
-    ID = "id"  # of one flat stream
+    ID = "id"  # one id of a flat stream
     DOCUMENT = "document"  # a sequence of ids
     ROW = "row"  # a dict with `input_ids`
     TEXT = "text"
     PATH = "path"
-    RECORD = "record"  # of text, or a conversation
+    RECORD = "record"  # a dict of texts, or a conversation
 
 
 def kind_of(item: Any, has_tokenizer: bool) -> Kind:
@@ -46,7 +46,7 @@ def kind_of(item: Any, has_tokenizer: bool) -> Kind:
 
 
 def own_copy(item: Any) -> Any:
-    """A source may fill one dict, list or array again for its next item."""
+    """Copy an item, since a source may fill the same dict, list or array again for its next item."""
     if type(item) is list:
         return item.copy() if not item or isinstance(item[0], int) else list(map(own_copy, item))
     if isinstance(item, Mapping):
@@ -57,7 +57,7 @@ def own_copy(item: Any) -> Any:
 
 
 def kept(item: Any, kind: Kind) -> Any:
-    """A copy to keep until its window is built. Lists of ids become arrays, which are cheaper to hold and to free."""
+    """Copy an item to keep until its window is built. Lists of ids become arrays, which are cheaper to hold."""
     if kind is Kind.ROW and type(item) is dict:
         return {name: _kept_ids(value) for name, value in item.items()}
     return _kept_ids(item) if kind is Kind.DOCUMENT else own_copy(item)
@@ -80,17 +80,17 @@ def _characters(value: Any) -> int:
     return sum(map(_characters, value)) if isinstance(value, list | tuple) else 1
 
 
-SIZES: dict[Kind, Callable[[Any], int]] = {  # in tokens, about
+SIZES: dict[Kind, Callable[[Any], int]] = {  # each estimates an item's tokens
     Kind.DOCUMENT: len,
     Kind.ROW: lambda row: len(row["input_ids"]),
-    Kind.TEXT: lambda text: len(text) // CHARACTERS_A_TOKEN,
-    Kind.PATH: lambda path: os.path.getsize(path) // CHARACTERS_A_TOKEN,
-    Kind.RECORD: lambda record: _characters(record) // CHARACTERS_A_TOKEN,
+    Kind.TEXT: lambda text: len(text) // CHARACTERS_PER_TOKEN,
+    Kind.PATH: lambda path: os.path.getsize(path) // CHARACTERS_PER_TOKEN,
+    Kind.RECORD: lambda record: _characters(record) // CHARACTERS_PER_TOKEN,
 }
 
 
 def gathered(items: list[Any], kind: Kind) -> Any:
-    """What FastFeed's reader takes for these items. Lists of ids become arrays here, once, and not at each look."""
+    """Put items in a form that `source.read` takes. Lists of ids become arrays once here, and not at each read."""
     if kind is Kind.ID and (column := _as_column([items])):
         return Tokens(column.values)
     if kind is Kind.DOCUMENT and (column := _as_column(items)):
@@ -104,7 +104,7 @@ def gathered(items: list[Any], kind: Kind) -> Any:
 
 
 def _as_column(rows: list[Any]) -> Column | None:
-    """None unless all are flat sequences of integers. The reader names what is wrong with any others."""
+    """Return None unless all rows are flat sequences of integers. `source.read` names what is wrong with others."""
     if not (kinds := set(map(type, rows))) <= {list, np.ndarray, torch.Tensor}:
         return None
     try:
@@ -122,7 +122,7 @@ def _as_column(rows: list[Any]) -> Column | None:
 
 
 def _flattened(rows: list[list[Any]], type_code: str = "I") -> np.ndarray:
-    """Python converts to an unsigned type in half the time that it takes for a signed one, and a quarter of numpy's."""
+    """Join lists of ids. An unsigned `array` converts them twice as fast as a signed one, and 4x as fast as numpy."""
     values = array(type_code)
     try:
         for row in rows:
@@ -135,7 +135,7 @@ def _flattened(rows: list[list[Any]], type_code: str = "I") -> np.ndarray:
 
 
 def checksum(data: Any, before: int = 0) -> int:
-    """Of all that `gathered` returned, going on from the checksum of what came before it."""
+    """Return the CRC-32 of what `gathered` returned, continuing from the checksum `before`."""
     if isinstance(data, dict):
         for name in sorted(data, key=str):
             before = checksum(data[name], before)
@@ -148,7 +148,7 @@ def checksum(data: Any, before: int = 0) -> int:
 
 
 def _plain(value: Any) -> Any:
-    """Other objects count by their type alone, since what they print may hold an address."""
+    """Convert a value for JSON. An unknown object becomes its type's name, since its repr may hold an address."""
     if isinstance(value, Array | np.generic):
         return value.tolist()
     if isinstance(value, os.PathLike):

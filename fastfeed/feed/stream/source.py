@@ -8,7 +8,7 @@ from typing import Any
 
 from fastfeed.upstream import datasets
 
-ARROW_ROWS = 512  # that are taken from a dataset at once
+ARROW_ROWS = 512  # rows that are taken from a dataset at once
 LARGEST_BOOKMARK = 1 << 16  # characters of JSON. A larger state is left out, and a resumed feed reads past instead
 FRESH = "pass a function that returns a fresh iterable, as in StreamFeed(lambda: read_documents(path), ...)"
 
@@ -16,17 +16,17 @@ Bookmark = dict[str, Any]  # the source's own "state", and the "items" that it h
 
 
 class Reader:
-    """One pass over the items."""
+    """Reads one pass over a source's items."""
 
     def __init__(self, iterable: Any, has_state: bool) -> None:
         self._iterable = iterable
         self.has_state = has_state
 
     def items(self, bookmark: Bookmark | None = None, first: int = 0) -> Generator[Any]:
-        """From item `first` on. The bookmark is one that was made there."""
+        """Yield the items from number `first` on. A bookmark must be one that was made for that item."""
         given = 0
         if bookmark:
-            self._iterable.load_state_dict(json.loads(json.dumps(bookmark["state"])))  # it may keep and change it
+            self._iterable.load_state_dict(json.loads(json.dumps(bookmark["state"])))  # a copy, as it may be edited
             given = bookmark["items"]
         iterator = self._iterator(given)
         try:
@@ -36,7 +36,7 @@ class Reader:
                 iterator.close()
 
     def bookmark(self, given: int) -> Bookmark | None:
-        """Of the place after the last item, which was number `given - 1`."""
+        """Return a bookmark for the place after the `given` items so far, if the source has a state that JSON holds."""
         if not self.has_state:
             return None
         state = self._iterable.state_dict()
@@ -51,7 +51,7 @@ class Reader:
 
 
 class ArrowReader(Reader):
-    """A dataset of ids, whose rows are views of its tables. To make Python lists of them takes most of a pass."""
+    """Reads a dataset of ids as views of its Arrow tables. Making Python lists of them would take most of a pass."""
 
     _before_table: Bookmark | None = None
 
@@ -83,6 +83,8 @@ def _rows_of(column: Any) -> list[Any]:
 
 
 class Source:
+    """The user's iterable, or the function that returns one."""
+
     def __init__(self, given: Any) -> None:
         kind = type(given).__name__
         if isinstance(given, Iterator):
@@ -93,15 +95,12 @@ class Source:
             raise TypeError(
                 f"source is a {kind}; give a streaming dataset, or {FRESH}. FastFeed takes paths, chats() and mix()"
             )
-        self._given = datasets.own_copy(given, given.epoch) if datasets.is_streaming(given) else given
+        self.given = datasets.own_copy(given, given.epoch) if datasets.is_streaming(given) else given
         self._last: Any = None  # what the function returned last
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_last": None}
-
     def open(self, epoch: int, shuffle: bool, world_size: int) -> Reader:
-        is_function = not isinstance(self._given, Iterable)
-        iterable = self._given() if is_function else self._given
+        is_function = not isinstance(self.given, Iterable)
+        iterable = self.given() if is_function else self.given
         if datasets.is_streaming(iterable):
             return _open_dataset(iterable, epoch, shuffle, world_size)
         if not isinstance(iterable, Iterable) or isinstance(iterable, str | bytes | Mapping):

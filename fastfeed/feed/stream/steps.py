@@ -8,12 +8,16 @@ from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
+
+from fastfeed import hints
 from fastfeed.backends.operands import Block
-from fastfeed.feed.pipeline import Pipeline
+from fastfeed.constants import UNSHUFFLED
+from fastfeed.feed.pipeline import Filled, Pipeline
 from fastfeed.feed.prefetch import Inline
 from fastfeed.feed.schedule import Epoch, Schedule, Tail
-from fastfeed.feed.stream.joining import join
 from fastfeed.feed.stream.state import Identity, Place
+from fastfeed.feed.tokens.hint import JoinedHint
 
 
 class Placed(NamedTuple):
@@ -21,14 +25,13 @@ class Placed(NamedTuple):
 
     identity: Identity
     order: Epoch
-    pipeline: Pipeline
     prefetch: Inline
 
 
 class Step(NamedTuple):
     batch: Any
-    place: Place  # after it
-    rows: int  # over all ranks, without filler
+    place: Place  # the stream's place after this step
+    rows: int  # the number of rows over all ranks, without filler
 
 
 class Rows(NamedTuple):
@@ -41,7 +44,7 @@ class Rows(NamedTuple):
     def batch(self, filler: int) -> Any:
         number, key, salt = self.window.order
         rows = self.stop - self.start + filler
-        block = Block(key, self.window.pipeline.count, self.start, 1, rows, rows, self.stop, salt, number)
+        block = Block(key, self.window.prefetch.pipeline.count, self.start, 1, rows, rows, self.stop, salt, number)
         [batch] = self.window.prefetch.batches([block])
         return batch
 
@@ -54,11 +57,11 @@ class Dealer:
     tail: Tail  # PADDED adds filler here, and no repeats
 
     def steps(self, windows: Iterable[Placed], position: int) -> Generator[Step]:
-        """`position` is in the first window."""
+        """Yield this rank's steps, from `position` in the first window on."""
         stride = self.batch_size * self.world_size
-        waiting: list[Rows] = []  # too few for a step
+        waiting: list[Rows] = []  # rows that are still too few for a step
         for window in windows:
-            count = window.pipeline.count
+            count = window.prefetch.pipeline.count
             if waiting:
                 position = min(stride - _count(waiting), count)
                 waiting.append(Rows(window, 0, position))
@@ -78,7 +81,7 @@ class Dealer:
             yield self._step_of(waiting)
 
     def _step_of(self, waiting: list[Rows]) -> Step:
-        """This rank's share of one step's rows."""
+        """Return this rank's share of one step's rows."""
         count = _count(waiting)
         last = waiting[-1]
         tail = Tail.PADDED if self.tail is Tail.PADDED else Tail.FILLED
@@ -94,10 +97,23 @@ class Dealer:
             high -= stop - start
         *others, final = parts or [Rows(last.window, 0, 0)]
         batches = [*(part.batch(filler=0) for part in others), final.batch(filler=own.rows - _count(parts))]
-        return Step(join(batches, last.window.pipeline.gather), Place(last.window.identity, last.stop), count)
+        return Step(_join(batches, last.window.prefetch.pipeline), Place(last.window.identity, last.stop), count)
 
     def _schedule(self, rows: int, tail: Tail) -> Schedule:
         return Schedule(rows, self.batch_size, self.rank, self.world_size, tail)
+
+
+def _join(parts: list[Any], pipeline: Pipeline) -> Any:
+    """Join batches from several windows into one, with a hint. Each part must be the only batch of its block."""
+    if len(parts) == 1:
+        return parts[0]
+    named = [part if isinstance(part, dict) else {"input_ids": part[0], "shift_labels": part[1]} for part in parts]
+    hint = JoinedHint([getattr(part["input_ids"].untyped_storage(), hints.ATTRIBUTE) for part in named])
+    block = Block(UNSHUFFLED, hint.rows, 0, 1, hint.rows, hint.rows, hint.rows)
+    with torch.inference_mode(False):
+        buffer = torch.cat([part[key] for key in hint.keys for part in named])
+        [batch] = pipeline.split(Filled(block, {None: buffer}, hint))
+    return batch
 
 
 def _count(parts: list[Rows]) -> int:
@@ -105,7 +121,7 @@ def _count(parts: list[Rows]) -> int:
 
 
 def marking_the_last(steps: Generator[Step]) -> Generator[tuple[Step, bool]]:
-    """It draws one step ahead. An error there is raised only after the step before it has been served."""
+    """Pair each step with whether it is the last. An error in drawing ahead is raised only once its step is due."""
     ahead = next(steps, None)
     while (step := ahead) is not None:
         try:

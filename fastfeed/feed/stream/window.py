@@ -8,13 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from fastfeed import source
+from fastfeed.backends import Backend
+from fastfeed.backends.devices import CPU
 from fastfeed.constants import UNSHUFFLED
 from fastfeed.feed.options import Options
 from fastfeed.feed.permutation import hash_key
 from fastfeed.feed.schedule import Epoch
 from fastfeed.feed.stream.cutting import Cut, Cutter, changed
 from fastfeed.feed.stream.state import Identity
-from fastfeed.feed.tokens import TokenPipeline
+from fastfeed.feed.tokens.pipeline import TokenPipeline, load_tokens
 from fastfeed.notices import collected
 from fastfeed.source.options import ReadOptions
 from fastfeed.source.read import language_only
@@ -34,15 +36,15 @@ class Window(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Builder:
+class WindowBuilder:
     read_options: ReadOptions
-    options: Options  # for the host
+    options: Options
     seed: int
     epoch: int
     shuffle: bool
 
     def windows(self, cutter: Cutter, saved: Identity | None) -> Generator[Window]:
-        """Those of an epoch, from the saved one on."""
+        """Yield an epoch's windows, from the saved one on."""
         with contextlib.closing(cutter.from_saved(saved) if saved else cutter.from_start()) as cuts:
             for cut in cuts:
                 with cutter.worker.busy():
@@ -55,7 +57,7 @@ class Builder:
 
     def _build(self, cut: Cut) -> Window:
         number = cut.start.number
-        seed = hash_key("window", self.seed, number) if number else self.seed  # so one window serves as a FastFeed
+        seed = hash_key("window", self.seed, number) if number else self.seed  # the first is ordered as in a FastFeed
         key = hash_key(seed, self.epoch) if self.shuffle else UNSHUFFLED
         where = f"in the stream's window that begins at item {cut.start.items:,}"
         pipeline = None
@@ -75,7 +77,7 @@ class Builder:
 
     def _pipeline(self, cut: Cut, seed: int) -> TokenPipeline:
         read_options = self.read_options
-        if cut.is_ragged and _is_of_one_length(cut.data):  # by chance, so they are no rows with padding to strip
+        if cut.is_ragged and _is_of_one_length(cut.data):  # that is chance, so there is no padding to strip
             read_options = replace(read_options, pad_id=None, eos_id=None, tokenizer=None)
         tokens = language_only(source.read(cut.data, read_options))
         options = self.options
@@ -85,7 +87,7 @@ class Builder:
             lengths = np.diff(tokens.boundaries())
             if lengths.any() and not lengths[lengths <= options.seq_len].any():
                 raise NothingToLearn(f"overflow='drop' leaves no token to learn in seq_len={options.seq_len}; raise it")
-        return TokenPipeline(tokens, options, seed)
+        return load_tokens(tokens, replace(options, device=CPU, backend=Backend.NUMBA, residency="device"), seed)
 
 
 def _for_streams(message: str) -> str:

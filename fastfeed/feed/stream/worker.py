@@ -1,4 +1,4 @@
-"""The thread that builds a pass's windows, one ahead of the loop."""
+"""Build a pass's windows in a thread, one ahead of the training loop."""
 
 import atexit
 import contextlib
@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 
-PATIENCE = 1.0  # seconds that a loop which is left waits for its source: one that blocks cannot be interrupted
+PATIENCE = 1.0  # seconds to wait for the thread when a pass ends early, since a blocked source cannot be interrupted
 
 
 class Abandoned(BaseException):
-    """The loop has been left. It unwinds the thread, and nobody sees it."""
+    """Unwinds the worker's thread once the training loop has left its pass."""
 
 
 class Worker:
@@ -26,7 +26,7 @@ class Worker:
         self._is_busy = threading.Lock()
 
     def one_ahead(self, items: Generator[Item]) -> Generator[Item]:
-        """Yields each item while the next is being made. An error is raised here, when its item is due."""
+        """Yield each item while the next is being made. An error is raised here, when its item is due."""
         thread = threading.Thread(target=self._work, args=(items,), name="fastfeed-stream", daemon=True)
 
         def stop() -> None:
@@ -51,7 +51,7 @@ class Worker:
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:
-        """Around work that is sure to end, so that a loop which is left waits for all of it."""
+        """Mark work that is sure to end, so that a pass which ends early waits for it however long it takes."""
         with self._is_busy:
             if self.is_abandoned:
                 raise Abandoned

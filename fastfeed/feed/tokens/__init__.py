@@ -1,5 +1,1 @@
-"""Language-model data."""
-
-from fastfeed.feed.tokens.pipeline import TokenPipeline
-
-__all__ = ["TokenPipeline"]
+"""Serves language-model data: rows, streams of ids, documents and packs."""

@@ -1,30 +1,72 @@
-"""Language-model batches. A block has one int64 buffer, with the same bits on every backend."""
+"""The token gather: its reference in plain torch, and its first-use trial.
 
-import copy
-from collections.abc import Callable, Iterable
-from dataclasses import replace
-from typing import Any, Self
+A block has one int64 buffer, with the same bits on every backend. kernels/gather.py is the version for the GPU.
+"""
+
+from typing import Any
 
 import numpy as np
 import torch
 
-from fastfeed import hints
 from fastfeed.backends.fast_paths import FeedKernel, Function
 from fastfeed.backends.operands import BatchFormat, Corpus, Outputs, Samples
 from fastfeed.constants import FILLER
-from fastfeed.feed.order import Selection
-from fastfeed.feed.pipeline import Filled
-from fastfeed.feed.residency import Placement
-from fastfeed.feed.tokens import with_numba, with_torch
-from fastfeed.feed.tokens.hint import BlockHint
+from fastfeed.feed.tokens import with_numba
 
 PAIR = Outputs(input_ids=0, shift_labels=1)
 UNPACKED = PAIR._replace(labels=2)
 PACKED = UNPACKED._replace(position_ids=3)
 
 
+def with_torch(chosen: torch.Tensor, corpus: Corpus, samples: Samples, batch_format: BatchFormat) -> torch.Tensor:
+    """Gather the `chosen` samples, int64 [steps, rows], into int64 [outputs * steps * rows, seq_len], with no sync."""
+    start, span, offset = _pieces(chosen.reshape(-1, 1), samples)
+    has_input = offset < span
+    has_target = offset + 1 < span
+    at = (start + offset) * has_input
+    ahead = (start + offset + 1) * has_target
+    token = _ids(corpus, at)
+
+    def labels(token: torch.Tensor, at: torch.Tensor, present: torch.Tensor) -> torch.Tensor:
+        if corpus.loss_mask is not None:
+            present = present & ((corpus.loss_mask[at >> 3].long() >> (at & 7)) & 1).bool()
+        return token.masked_fill(~present, batch_format.ignore_index)
+
+    outputs = batch_format.outputs
+    out = chosen.new_empty((batch_format.size, chosen.numel(), samples.seq_len))
+    out[outputs.input_ids] = token.masked_fill(~has_input, batch_format.pad_id)
+    out[outputs.shift_labels] = labels(_ids(corpus, ahead), ahead, has_target)
+    if outputs.position_ids is not None:
+        out[outputs.labels] = labels(token, at, has_input & (offset > 0))
+        out[outputs.position_ids] = torch.where(has_input, offset, offset - span)
+    elif outputs.labels is not None:
+        out[outputs.labels] = labels(token, at, has_input)
+    return out.flatten(0, 1)
+
+
+def _pieces(sample: torch.Tensor, samples: Samples) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Return, for each cell, the start and span of the piece that covers it, and the cell's offset in that piece."""
+    is_real = sample != FILLER
+    piece = sample.clamp(min=0)
+    offset = torch.arange(samples.seq_len, device=sample.device)
+    if samples.starts is None or samples.spans is None:
+        return piece * samples.seq_len, is_real * samples.span, offset
+    if samples.firsts is not None and samples.columns is not None:
+        last = samples.firsts[piece + 1] - 1
+        piece = samples.firsts[piece]
+        for bit in reversed(range(samples.search_bits)):
+            probe = torch.minimum(piece + (1 << bit), last)
+            piece = torch.where(samples.columns[probe] <= offset, probe, piece)
+        offset = offset - samples.columns[piece] * is_real
+    return samples.starts[piece], samples.spans[piece] * is_real, offset
+
+
+def _ids(corpus: Corpus, at: torch.Tensor) -> torch.Tensor:
+    return corpus.tokens[at].long() & ((1 << 8 * corpus.tokens.itemsize) - 1)
+
+
 def _trial(gather: Function, device: torch.device) -> list[torch.Tensor]:
-    """A stream of 2-byte ids, and packs of 4-byte ids with a loss mask. Both have a filler row."""
+    """Gather from a stream of 2-byte ids, and from packs of 4-byte ids with a loss mask. Both have a filler row."""
 
     def tensor(values: Any, dtype: torch.dtype = torch.int64) -> torch.Tensor:
         return torch.from_numpy(np.array(values)).to(dtype).to(device)
@@ -48,61 +90,4 @@ def _trial(gather: Function, device: torch.device) -> list[torch.Tensor]:
     ]
 
 
-GATHER = FeedKernel("token gather", "fastfeed.kernels.gather:gather", with_torch.gather, _trial, with_numba.gather)
-
-
-class TokenBatches:
-    """What the gathers from memory and from disk share. `samples` has its tables on the host."""
-
-    def __init__(self, samples: Samples, batch_format: BatchFormat, placement: Placement) -> None:
-        self._samples = samples
-        self._format = batch_format
-        self._placement = placement
-        placement.check(GATHER)
-        self.row_bytes = 8 * batch_format.size * samples.seq_len
-
-    def split(self, filled: Filled) -> Iterable[Any]:
-        assert filled.hint is not None
-        hints.leave(filled.buffers[None], filled.hint)
-        # Plain views share one version counter, so editing one batch would break another's backward. These do not.
-        steps = filled.block.steps
-        views = filled.buffers[None].unsafe_split_with_sizes([filled.block.rows] * (steps * self._format.size))
-        input_ids, shift_labels, labels, positions = [
-            () if place is None else views[place * steps : (place + 1) * steps] for place in self._format.outputs
-        ]
-        if not labels:
-            return zip(input_ids, shift_labels, strict=True)
-        batches: list[dict[str, Any]] = [
-            {"input_ids": ids, "labels": same_ids, "shift_labels": next_ids}
-            for ids, same_ids, next_ids in zip(input_ids, labels, shift_labels, strict=True)
-        ]
-        if positions:
-            for batch, position_ids in zip(batches, positions, strict=True):
-                batch.update(position_ids=position_ids, use_cache=False)
-        return batches
-
-
-class TokenGather(TokenBatches):
-    def __init__(self, corpus: Corpus, samples: Samples, batch_format: BatchFormat, placement: Placement) -> None:
-        super().__init__(samples, batch_format, placement)
-        self._corpus = corpus
-        self._placed_samples = samples.to(placement.device)
-        self.tensors = corpus.tensors + self._placed_samples.tensors
-
-    def moved(self, placement: Placement, move: Callable[[torch.Tensor], torch.Tensor]) -> Self:
-        """For one that was built on the host."""
-        other = copy.copy(self)
-        loss_mask = self._corpus.loss_mask
-        starts, spans, firsts, columns = (None if table is None else move(table) for table in self._samples.tables)
-        other._placement = placement
-        other._corpus = Corpus(move(self._corpus.tokens), None if loss_mask is None else move(loss_mask), loss_mask)
-        other._placed_samples = replace(self._samples, starts=starts, spans=spans, firsts=firsts, columns=columns)
-        other.tensors = other._corpus.tensors + other._placed_samples.tensors
-        return other
-
-    def fill(self, selection: Selection) -> Filled:
-        buffer = self._placement.run(GATHER, selection.samples, self._corpus, self._placed_samples, self._format)
-        hint = BlockHint(
-            selection.block, selection.on_host, self._samples, self._corpus.loss_mask_on_host, self._format
-        )
-        return Filled(selection.block, {None: buffer}, hint=hint)
+GATHER = FeedKernel("token gather", "fastfeed.kernels.gather:gather", with_torch, _trial, with_numba.gather)

@@ -1,7 +1,7 @@
-"""The hint of a block of language-model batches. See fastfeed/hints.py."""
+"""Work out a block's documents and targets on the host, so that a model need not synchronize. See hints.py."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -50,11 +50,41 @@ class BlockHint(TokenHint):
         key = self.keys[plane]
         if plane != last_plane or key not in ("labels", "shift_labels"):
             return None
-        chosen = self._chosen[first_row : last_row + 1]
+        skipped = int(key == "shift_labels" or "position_ids" in self.keys)
+        return self.targets(slice(first_row, last_row + 1), skipped)
+
+    def targets(self, rows: slice, skipped: int) -> int:
+        """Count the targets in these rows, leaving out the first `skipped` tokens of each piece."""
+        chosen = self._chosen[rows]
         pieces = pieces_of(self._samples, chosen[chosen != FILLER])
-        skipped = int(key == "shift_labels" or "position_ids" in self.keys)  # a piece's first token
         counts = pieces.spans - skipped
         if self._loss_mask is None:
             return int(counts.sum())
         tokens = ranges(pieces.starts + skipped, counts)
         return int(((self._loss_mask.numpy()[tokens >> 3] >> (tokens & 7)) & 1).sum())
+
+
+class JoinedHint(BlockHint):
+    """Describes a batch that a stream has put together from the rows of several windows."""
+
+    def __init__(self, parts: list[BlockHint]) -> None:
+        self._parts = parts
+        self.rows = sum(part.rows for part in parts)
+        self.seq_len = parts[0].seq_len
+        self.keys = parts[0].keys
+        self.ignore_index = parts[0].ignore_index
+
+    def documents(self, rows: slice) -> Documents:
+        found = [part.documents(share) for part, share in self._shares(rows)]
+        return Documents(*map(np.concatenate, zip(*found, strict=True)))
+
+    def targets(self, rows: slice, skipped: int) -> int:
+        return sum(part.targets(share, skipped) for part, share in self._shares(rows))
+
+    def _shares(self, rows: slice) -> Iterator[tuple[BlockHint, slice]]:
+        """Yield each part with those of its own rows that lie in `rows`, which may be none."""
+        start, stop, _ = rows.indices(self.rows)
+        for part in self._parts:
+            yield part, slice(max(start, 0), max(stop, 0))
+            start -= part.rows
+            stop -= part.rows

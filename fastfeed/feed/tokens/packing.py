@@ -1,4 +1,4 @@
-"""PackedRows which pieces share a row. The plan for a seed is part of the format of a saved state.
+"""Assign pieces of documents to rows. The plan for a seed is part of the format of a saved state.
 
 Best-fit-decreasing fills rows well, but packs each document with others of its own length. Here a row takes pieces in
 random order for as long as the gap that they leave can still be closed, and only then the piece that fits best.
@@ -13,11 +13,11 @@ import numpy as np
 from fastfeed.backends.jit import compiled
 from fastfeed.feed.permutation import hash_key
 
-GROUP = 1 << 15  # pieces, on average
+GROUP = 1 << 15  # the average number of pieces in a group
 
 
 class PackedRows(NamedTuple):
-    starts: np.ndarray  # of the pieces, in row order
+    starts: np.ndarray  # where each piece starts in the corpus, row after row
     spans: np.ndarray
     firsts: np.ndarray  # [rows + 1]: each row's first piece
     columns: np.ndarray  # where each piece starts in its row
@@ -35,7 +35,7 @@ def plan(starts: np.ndarray, spans: np.ndarray, seq_len: int, seed: int) -> Pack
 
 @compiled
 def _random(key: int, index: int, below: int) -> int:
-    """SplitMix64's value number `index`, scaled to a range under 2^32."""
+    """Return SplitMix64's value number `index`, scaled to a range under 2^32."""
     x = np.uint64(key) + np.uint64(index) * np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -94,7 +94,7 @@ def _pack(
 
 @compiled
 def _fill_rows(sizes: np.ndarray, columns: np.ndarray, seq_len: int) -> np.ndarray:
-    """The order in which to lay out pieces that come in random order; `columns` gets where each one goes."""
+    """Return the order in which to lay out these shuffled pieces, and write each one's column to `columns`."""
     # The pieces of size s that are still free are queue[front[s]:back[s]], in their random order.
     largest = sizes.max()
     mean = sizes.sum() // len(sizes)

@@ -2,136 +2,182 @@
 
 import contextlib
 import copy
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 import torch
 
+from fastfeed import hints
 from fastfeed.backends.devices import CPU
-from fastfeed.backends.operands import BatchFormat, Corpus
+from fastfeed.backends.operands import BatchFormat, Block, Corpus
 from fastfeed.feed import residency
 from fastfeed.feed.mixing import Mixing
 from fastfeed.feed.options import Options
-from fastfeed.feed.pipeline import Pipeline
+from fastfeed.feed.order import Order, Selection
+from fastfeed.feed.pipeline import Filled, Pipeline
+from fastfeed.feed.residency import Placement
 from fastfeed.feed.schedule import Tail
 from fastfeed.feed.state import fingerprint_mixture, fingerprint_tokens
 from fastfeed.feed.tokens import corpus
-from fastfeed.feed.tokens.disk import DiskGather
-from fastfeed.feed.tokens.gather import PACKED, PAIR, UNPACKED, TokenGather
-from fastfeed.feed.tokens.samples import Layout, inputs_per_row, pieces_of, row_length, stacked
+from fastfeed.feed.tokens.gather import GATHER, PACKED, PAIR, UNPACKED
+from fastfeed.feed.tokens.hint import BlockHint
+from fastfeed.feed.tokens.samples import Boundaries, inputs_per_row, pieces_of, row_length, stacked
 from fastfeed.source.compose import stacking
 from fastfeed.source.compose.mix import Mixture, Name, naming
 from fastfeed.source.documents import overflow
 from fastfeed.source.values.flat import Tokens, offsets_of
 
 
-class TokenPipeline(Pipeline):
-    """A mixture's sources lie end to end in one corpus, so that one launch gathers from them all."""
+@dataclass(frozen=True)
+class StoredTokens:
+    """Loaded language-model data. A mixture's sources lie end to end, so that one launch gathers from them all."""
 
+    tokens: Corpus | Tokens  # `Tokens` stay on disk
+    sources: list[Boundaries]
+    overflowed: int  # the number of tokens that `overflow` removed
+    fingerprint: dict[str, Any]
+
+
+class TokenPipeline(Pipeline):
     tail = Tail.FILLED
 
-    def __init__(self, data: Tokens | Mixture[Tokens], options: Options, seed: int) -> None:
+    def __init__(
+        self, stored: StoredTokens, mixing: Mixing | None, placement: Placement, options: Options, seed: int
+    ) -> None:
+        """The mixture's sizes and seed are set here, since packing decides how many samples a source has."""
+        self.stored = stored
+        self.placement = placement
+        self.fingerprint = stored.fingerprint
         self._options = options
-        is_mixed = isinstance(data, Mixture)
-        given: dict[Name, Tokens] = data.sources if isinstance(data, Mixture) else {0: data}
-        has_documents = not all(source.is_stream for source in given.values())
-        if options.pack and not has_documents:
-            raise ValueError("pack=True needs documents, and this is one stream; pass the eos_id that ends each one")
-        stated = options.seq_len or (stacking.row_length(given) if is_mixed else None)
-        sources: dict[Name, Tokens] = {}
-        self._layouts = []
-        for name, source in given.items():
-            with naming(name) if is_mixed else contextlib.nullcontext():
-                seq_len = row_length(source, stated)
-                rule = None if source.is_stream and has_documents else options.overflow
-                sources[name] = overflow.apply(source, seq_len, rule)
-                self._layouts.append(Layout(sources[name], seq_len, options.pack))
-        self._bases = offsets_of([len(source.ids) for source in sources.values()])
-        self._overflowed = sum(len(source.ids) for source in given.values()) - int(self._bases[-1])
-        self._place(sources, is_mixed)
+        self._bases = offsets_of([source.size for source in stored.sources])
+        parts = [source.cut(seed) for source in stored.sources]
+        self._samples = stacked(parts, self._bases, options.pack) if mixing else parts[0]
+        self._placed_samples = self._samples.to(placement.device)
+        self.count = self._samples.count
+        self.order = Order(placement, mixing and replace(mixing, sizes=tuple(part.count for part in parts), seed=seed))
+        outputs = PAIR if options.output == "pair" else PACKED if options.pack else UNPACKED
+        self._format = BatchFormat(outputs, options.pad_id, options.ignore_index)
+        self.row_bytes = 8 * self._format.size * self._samples.seq_len
+        placement.check(GATHER)
 
-        prints = {name: fingerprint_tokens(source, seq_len, options.pack) for name, source in sources.items()}
-        self.fingerprint: dict[str, Any] = fingerprint_mixture(prints) if is_mixed else prints[0]
-        if isinstance(data, Mixture):
-            self.mixing = Mixing(tuple(sources), (), data.weights, seed)
-        self._cut(seed)
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        tokens = self.stored.tokens
+        return (tokens.tensors if isinstance(tokens, Corpus) else []) + self._placed_samples.tensors
 
-    def _place(self, sources: dict[Name, Tokens], is_mixed: bool) -> None:
-        vocab_size = self._options.vocab_size
-        whole = stacking.tokens(sources) if is_mixed else sources[0]
-        self.placement = residency.place(corpus.estimate_bytes(whole, vocab_size), whole.on_disk, self._options)
-        self._data: Tokens | Corpus = whole
-        if not (self.placement.staged and whole.on_disk):
-            self._data = corpus.load(whole, self.placement.device, vocab_size)
-        elif is_mixed:
-            self._data = stacking.tokens({name: _own(name, each, vocab_size) for name, each in sources.items()})
+    def fill(self, block: Block) -> Filled:
+        selection = Selection(self.order, block, self.placement)
+        tokens = self.stored.tokens
+        if isinstance(tokens, Corpus):
+            buffer = self.placement.run(GATHER, selection.samples, tokens, self._placed_samples, self._format)
+            hint = BlockHint(block, selection.on_host, self._samples, tokens.loss_mask_on_host, self._format)
+        else:
+            chosen, read, samples = corpus.read_block(
+                tokens, self._samples, selection.on_host(), self._options.vocab_size
+            )
+            buffer = self.placement.run(GATHER, torch.from_numpy(chosen), read, samples, self._format)
+            hint = BlockHint(block, lambda: chosen, samples, read.loss_mask, self._format)
+        return Filled(block, {None: buffer}, hint)
+
+    def split(self, filled: Filled) -> Iterable[Any]:
+        assert filled.hint is not None
+        hints.leave(filled.buffers[None], filled.hint)
+        # Plain views share one version counter, so editing one batch would break another's backward. These do not.
+        steps = filled.block.steps
+        views = filled.buffers[None].unsafe_split_with_sizes([filled.block.rows] * (steps * self._format.size))
+        input_ids, shift_labels, labels, positions = [
+            () if place is None else views[place * steps : (place + 1) * steps] for place in self._format.outputs
+        ]
+        if not labels:
+            return zip(input_ids, shift_labels, strict=True)
+        batches: list[dict[str, Any]] = [
+            {"input_ids": ids, "labels": same_ids, "shift_labels": next_ids}
+            for ids, same_ids, next_ids in zip(input_ids, labels, shift_labels, strict=True)
+        ]
+        if positions:
+            for batch, position_ids in zip(batches, positions, strict=True):
+                batch.update(position_ids=position_ids, use_cache=False)
+        return batches
 
     def reseeded(self, seed: int) -> Self:
-        if not self._options.pack:  # only the packs depend on the seed
-            return super().reseeded(seed)
-        other = copy.copy(self)
-        other._cut(seed)
-        return other
+        if self._options.pack:
+            return type(self)(self.stored, self.order.mixing, self.placement, self._options, seed)
+        return super().reseeded(seed)
 
-    def moved(self, placement: residency.Placement, move: Callable[[torch.Tensor], torch.Tensor]) -> Self:
-        """A stream's window, which was built in the host's memory, with its tensors sent to their place by `move`."""
-        assert isinstance(self.gather, TokenGather)
+    def moved(self, placement: Placement, move: Callable[[torch.Tensor], torch.Tensor]) -> Self:
+        """Return a copy whose tensors `move` has sent to their place. A stream builds its windows on the host."""
+        on_host = self.stored.tokens
+        assert isinstance(on_host, Corpus)
+        tensors = on_host.tokens, on_host.loss_mask, *self._samples.tables
+        tokens, loss_mask, starts, spans, firsts, columns = (None if each is None else move(each) for each in tensors)
+        assert tokens is not None
         other = copy.copy(self)
         other.placement = placement
-        other.gather = self.gather.moved(placement, move)
+        other.stored = replace(self.stored, tokens=Corpus(tokens, loss_mask, on_host.loss_mask))
+        other._placed_samples = replace(self._samples, starts=starts, spans=spans, firsts=firsts, columns=columns)
         return other
-
-    def _cut(self, seed: int) -> None:
-        options = self._options
-        parts = [layout.cut(seed) for layout in self._layouts]
-        samples = parts[0]
-        if self.mixing:
-            samples = stacked(parts, self._bases, options.pack)
-            self.mixing = replace(self.mixing, sizes=tuple(part.count for part in parts), seed=seed)
-        self.order = self._new_order()
-        self.count = samples.count
-        self._samples = samples
-        self._inputs_a_row = inputs_per_row(samples)
-        outputs = PAIR if options.output == "pair" else PACKED if options.pack else UNPACKED
-        batch_format = BatchFormat(outputs, options.pad_id, options.ignore_index)
-        if isinstance(self._data, Tokens):
-            self.gather = DiskGather(self._data, samples, batch_format, self.placement, options.vocab_size)
-        else:
-            self.gather = TokenGather(self._data, samples, batch_format, self.placement)
 
     def _numbers(self, source: int, sample: int, in_source: int) -> list[int]:
         starts = pieces_of(self._samples, np.array([sample])).starts
-        return self._layouts[source].numbers(starts - self._bases[source]).tolist()
+        return self.stored.sources[source].numbers_at(starts - self._bases[source]).tolist()
 
     def summary(self, dropped: np.ndarray, filler: int) -> list[str]:
         seq_len = self._samples.seq_len
+        inputs = inputs_per_row(self._samples)
         rows = f"{'packed rows' if self._options.pack else 'rows'} of {seq_len} tokens"
-        in_no_row = sum(layout.leftover for layout in self._layouts) + self._overflowed
-        if self.mixing:
-            tokens = np.add.reduceat(self._inputs_a_row, offsets_of(self.mixing.sizes)[:-1], dtype=np.int64)
-            fill = np.average(tokens / self.mixing.sizes, weights=self.mixing.weights) / seq_len
-            return [
-                rows,
-                f"fill about {fill:.1%}",
-                f"{in_no_row:,} tokens in no row",
-                f"{len(dropped):,} rows left out",
-            ]
-        lost = int(self._inputs_a_row[dropped].sum())
-        served = int(self._inputs_a_row.sum()) - lost
+        unused = sum(source.leftover for source in self.stored.sources) + self.stored.overflowed
+        if mixing := self.order.mixing:
+            tokens = np.add.reduceat(inputs, offsets_of(mixing.sizes)[:-1], dtype=np.int64)
+            fill = np.average(tokens / mixing.sizes, weights=mixing.weights) / seq_len
+            return [rows, f"fill about {fill:.1%}", f"{unused:,} tokens in no row", f"{len(dropped):,} rows left out"]
+        lost = int(inputs[dropped].sum())
+        served = int(inputs.sum()) - lost
         cells = (self.count - len(dropped) + filler) * seq_len
-        return [
-            rows,
-            f"fill {served / cells:.1%}",
-            f"{served:,} tokens served",
-            f"{cells - served:,} padded",
-            f"{in_no_row + lost:,} left out",
-        ]
+        counts = f"{served:,} tokens served", f"{cells - served:,} padded", f"{unused + lost:,} left out"
+        return [rows, f"fill {served / cells:.1%}", *counts]
 
 
-def _own(name: Name, source: Tokens, vocab_size: int | None) -> Tokens:
-    """Beside sources that stay on disk, one from memory is copied, so that later edits to it reach no batch."""
+def load_tokens(data: Tokens | Mixture[Tokens], options: Options, seed: int) -> TokenPipeline:
+    is_mixed = isinstance(data, Mixture)
+    given: dict[Name, Tokens] = data.sources if isinstance(data, Mixture) else {0: data}
+    has_documents = not all(source.is_stream for source in given.values())
+    if options.pack and not has_documents:
+        raise ValueError("pack=True needs documents, and this is one stream; pass the eos_id that ends each one")
+    stated = options.seq_len or (stacking.row_length(given) if is_mixed else None)
+    sources: dict[Name, Tokens] = {}
+    boundaries = []
+    for name, source in given.items():
+        with naming(name) if is_mixed else contextlib.nullcontext():
+            seq_len = row_length(source, stated)
+            rule = None if source.is_stream and has_documents else options.overflow
+            sources[name] = overflow.apply(source, seq_len, rule)
+            boundaries.append(Boundaries.of(sources[name], seq_len, options.pack))
+    overflowed = sum(len(source.ids) for source in given.values()) - sum(each.size for each in boundaries)
+    tokens, placement = _place(sources, is_mixed, options)
+
+    prints = {name: fingerprint_tokens(source, seq_len, options.pack) for name, source in sources.items()}
+    stored = StoredTokens(tokens, boundaries, overflowed, fingerprint_mixture(prints) if is_mixed else prints[0])
+    mixing = Mixing(tuple(sources), (), data.weights, seed) if isinstance(data, Mixture) else None
+    return TokenPipeline(stored, mixing, placement, options, seed)
+
+
+def _place(sources: dict[Name, Tokens], is_mixed: bool, options: Options) -> tuple[Corpus | Tokens, Placement]:
+    vocab_size = options.vocab_size
+    whole = stacking.tokens(sources) if is_mixed else sources[0]
+    staged = residency.stays_on_host(lambda: corpus.estimate_bytes(whole, vocab_size), whole.on_disk, options)
+    placement = residency.place(options, staged)
+    if not (staged and whole.on_disk):
+        return corpus.load(whole, placement.device, vocab_size), placement
+    corpus.spot_check(whole, vocab_size)
+    if is_mixed:
+        whole = stacking.tokens({name: _snapshot(name, source, vocab_size) for name, source in sources.items()})
+    return whole, placement
+
+
+def _snapshot(name: Name, source: Tokens, vocab_size: int | None) -> Tokens:
+    """Copy a source that is in memory while others stay on disk, so that later edits to it reach no batch."""
     if source.on_disk:
         return source
     with naming(name):

@@ -1,5 +1,6 @@
 """Cut the flat corpus into samples: rows, stretches of a stream, documents or packs."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -23,77 +24,86 @@ def row_length(source: Tokens, stated: int | None) -> int:
     return seq_len
 
 
-class Layout:
-    """How a source is cut. It keeps only the documents' offsets, to pack them again for another seed."""
+@dataclass(frozen=True)
+class Boundaries:
+    """Says where one source's rows or documents lie. That is enough to cut it into samples, again for each seed."""
 
-    def __init__(self, source: Tokens, seq_len: int, pack: bool) -> None:
-        self._size = len(source.ids)
-        self._pack = pack
-        self.seq_len = seq_len
-        self._is_stream = source.is_stream
-        self._numbering = source.numbering
-        if self._is_stream and self._size <= self.seq_len and not source.stretches:
+    size: int  # the number of tokens
+    seq_len: int
+    pack: bool
+    is_stream: bool
+    offsets: np.ndarray | None  # where the documents begin, or None if the samples are evenly spaced
+    numbers: np.ndarray | None  # the user's number for each document or row, if that is not its index
+    stretches: Stretches | None
+
+    @staticmethod
+    def of(source: Tokens, seq_len: int, pack: bool) -> "Boundaries":
+        size = len(source.ids)
+        if source.stretches and not _within(source.stretches, seq_len)[1].any():
             raise ValueError(
-                f"the stream has {self._size} tokens, and one sample of seq_len={self.seq_len} needs one more than "
-                "that; lower seq_len"
+                f"this side of the split has blocks of up to {np.diff(source.stretches.offsets).max():,} tokens, and "
+                f"none holds a whole sample of seq_len={seq_len}; lower seq_len, or give this side more with held_out"
             )
-        evenly_spaced = self._is_stream or (source.width == self.seq_len and not pack)
-        self._offsets = None if evenly_spaced else source.boundaries()
-        self.leftover = (self._size - 1) % self.seq_len if self._is_stream else 0  # tokens that no sample reaches
-        self._stretches = source.stretches
-        if source.stretches:
-            self.leftover = self._size - _check_stretches(source.stretches, seq_len) * seq_len
+        if source.is_stream and size <= seq_len:
+            raise ValueError(
+                f"the stream has {size} tokens, and one sample of seq_len={seq_len} needs one more than that; "
+                "lower seq_len"
+            )
+        evenly_spaced = source.is_stream or (source.width == seq_len and not pack)
+        offsets = None if evenly_spaced else source.boundaries()
+        numbers = source.numbering.numbers if source.numbering else None
+        return Boundaries(size, seq_len, pack, source.is_stream, offsets, numbers, source.stretches)
 
-    def numbers(self, starts: np.ndarray) -> np.ndarray:
-        """The document, row or sample of a stream that each of these pieces is from, as the user counts them."""
-        if self._stretches:
-            stretch = self._stretches.offsets.searchsorted(starts, "right") - 1
-            starts = starts + self._stretches.starts[stretch] - self._stretches.offsets[stretch]
-        own = starts // self.seq_len if self._offsets is None else self._offsets.searchsorted(starts, "right") - 1
-        return self._numbering.numbers[own] if self._numbering else own
+    @property
+    def leftover(self) -> int:
+        """The number of tokens that no sample reaches."""
+        if self.stretches:
+            return self.size - int(_within(self.stretches, self.seq_len)[1].sum()) * self.seq_len
+        return (self.size - 1) % self.seq_len if self.is_stream else 0
+
+    def numbers_at(self, starts: np.ndarray) -> np.ndarray:
+        """Return the user's number for the document, row or sample that holds each of these tokens."""
+        if self.stretches:
+            stretch = self.stretches.offsets.searchsorted(starts, "right") - 1
+            starts = starts + self.stretches.starts[stretch] - self.stretches.offsets[stretch]
+        own = starts // self.seq_len if self.offsets is None else self.offsets.searchsorted(starts, "right") - 1
+        return own if self.numbers is None else self.numbers[own]
 
     def cut(self, seed: int) -> Samples:
-        """The samples, with their tables on the host."""
+        """Return the samples, with their tables on the host. Only packs depend on the seed."""
         seq_len = self.seq_len
-        if self._stretches:
-            firsts, counts = _within(self._stretches, seq_len)
-            shifts = np.repeat(self._stretches.offsets[:-1] - self._stretches.starts, counts)
+        if self.stretches:
+            firsts, counts = _within(self.stretches, seq_len)
+            shifts = np.repeat(self.stretches.offsets[:-1] - self.stretches.starts, counts)
             starts = ranges(firsts, counts) * seq_len + shifts
             spans = np.full(len(starts), seq_len + 1, np.int32)
             return Samples(len(starts), seq_len, starts=torch.from_numpy(starts), spans=torch.from_numpy(spans))
-        if self._is_stream:
-            return Samples((self._size - 1) // seq_len, seq_len, span=seq_len + 1)
-        if self._offsets is None:
-            return Samples(self._size // seq_len, seq_len, span=seq_len)
-        count = _split(self._offsets, seq_len, np.empty(0, np.int64), np.empty(0, np.int32))
+        if self.is_stream:
+            return Samples((self.size - 1) // seq_len, seq_len, span=seq_len + 1)
+        if self.offsets is None:
+            return Samples(self.size // seq_len, seq_len, span=seq_len)
+        count = _split(self.offsets, seq_len, np.empty(0, np.int64), np.empty(0, np.int32))
         starts = np.empty(count, np.int64)
         spans = np.empty(count, np.int32)
-        _split(self._offsets, seq_len, starts, spans)
-        if not self._pack:
+        _split(self.offsets, seq_len, starts, spans)
+        if not self.pack:
             return Samples(count, seq_len, starts=torch.from_numpy(starts), spans=torch.from_numpy(spans))
         with progress("planning the packs (the first time, this compiles for several seconds)"):
-            return packs(packing.plan(starts, spans, seq_len, seed), seq_len)
+            return _packs(packing.plan(starts, spans, seq_len, seed), seq_len)
 
 
 def _within(stretches: Stretches, seq_len: int) -> tuple[np.ndarray, np.ndarray]:
-    """The whole stream's samples that lie inside each stretch, targets and all: the first, and their count."""
+    """Return, for each stretch, the first of the whole stream's samples that fits inside it, and how many fit."""
     firsts = -(-stretches.starts // seq_len)
     ends = (stretches.starts + np.diff(stretches.offsets) - 1) // seq_len
     return firsts, np.maximum(ends - firsts, 0)
 
 
-def _check_stretches(stretches: Stretches, seq_len: int) -> int:
-    count = int(_within(stretches, seq_len)[1].sum())
-    if not count:
-        raise ValueError(
-            f"this side of the split has blocks of up to {np.diff(stretches.offsets).max():,} tokens, and none holds a "
-            f"whole sample of seq_len={seq_len}; lower seq_len, or give this side more with held_out"
-        )
-    return count
+Layout = Boundaries.of  # MOVED
 
 
 def stacked(parts: list[Samples], bases: np.ndarray, pack: bool) -> Samples:
-    """The samples of corpora that lie end to end, from `bases` on. Among packs, a stream's sample is a pack of one."""
+    """Join the samples of sources that begin at `bases` in one corpus. Among packs, a stream's sample is a pack too."""
     seq_len = parts[0].seq_len
     pieces = [pieces_of(part, np.arange(part.count)) for part in parts]
     starts = np.concatenate([each.starts + base for each, base in zip(pieces, bases, strict=False)])
@@ -102,10 +112,10 @@ def stacked(parts: list[Samples], bases: np.ndarray, pack: bool) -> Samples:
         return Samples(len(starts), seq_len, starts=torch.from_numpy(starts), spans=torch.from_numpy(spans))
     firsts = offsets_of(np.concatenate([each.counts for each in pieces]))
     columns = [np.zeros(part.count, np.int32) if part.columns is None else part.columns.numpy() for part in parts]
-    return packs(packing.PackedRows(starts, spans, firsts, np.concatenate(columns)), seq_len)
+    return _packs(packing.PackedRows(starts, spans, firsts, np.concatenate(columns)), seq_len)
 
 
-def packs(plan: packing.PackedRows, seq_len: int) -> Samples:
+def _packs(plan: packing.PackedRows, seq_len: int) -> Samples:
     most_pieces = int(np.diff(plan.firsts).max())
     return Samples(
         count=len(plan.firsts) - 1,
@@ -119,16 +129,16 @@ def packs(plan: packing.PackedRows, seq_len: int) -> Samples:
 
 
 class Pieces(NamedTuple):
-    """Those of some samples, sample after sample."""
+    """The pieces of some samples, listed sample by sample."""
 
-    numbers: np.ndarray
+    numbers: np.ndarray  # their indices in the tables
     starts: np.ndarray
     spans: np.ndarray
-    counts: np.ndarray  # in each sample
+    counts: np.ndarray  # the number of pieces in each sample
 
 
 def pieces_of(samples: Samples, chosen: np.ndarray) -> Pieces:
-    """The tables must be on the host."""
+    """Look up the chosen samples' pieces. The tables must be on the host."""
     starts, spans, firsts = samples.arrays
     counts = np.ones_like(chosen) if firsts is None else firsts[chosen + 1] - firsts[chosen]
     numbers = chosen if firsts is None else ranges(firsts[chosen], counts)
@@ -138,13 +148,13 @@ def pieces_of(samples: Samples, chosen: np.ndarray) -> Pieces:
 
 
 def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """`counts[i]` integers from each `starts[i]`, end to end."""
+    """Return `counts[i]` consecutive integers from each `starts[i]`, end to end."""
     edges = offsets_of(counts)
     return np.arange(edges[-1]) + np.repeat(starts - edges[:-1], counts)
 
 
 def inputs_per_row(samples: Samples) -> np.ndarray:
-    """The tokens in each sample's row. The tables must be on the host."""
+    """Count the tokens in each sample's row. The tables must be on the host."""
     if samples.spans is None:
         return np.broadcast_to(samples.seq_len, samples.count)
     if samples.firsts is None or samples.columns is None:

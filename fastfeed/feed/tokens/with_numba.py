@@ -1,4 +1,4 @@
-"""The token gather on a CPU. See with_torch.py for the shapes."""
+"""The token gather on a CPU. See gather.py for the reference and the shapes."""
 
 import numpy as np
 import torch
@@ -8,8 +8,8 @@ from fastfeed.backends.jit import compiled
 from fastfeed.backends.operands import BatchFormat, Corpus, Samples
 from fastfeed.constants import FILLER
 
-AHEAD = 4  # rows: shuffled reads miss the cache, and this is about how long a miss takes
-PREFETCH_BYTES = 1024  # of a row; from there on the CPU's own prefetcher has caught on
+AHEAD = 4  # rows to prefetch: shuffled reads miss the cache, and a miss lasts about this many rows
+PREFETCH_BYTES = 1024  # only a row's start is prefetched, since the CPU's own prefetcher then takes over
 
 
 def gather(chosen: torch.Tensor, corpus: Corpus, samples: Samples, batch_format: BatchFormat) -> torch.Tensor:
@@ -79,7 +79,7 @@ def _fill(
     """
     chosen = samples.ravel()
     skip = int(-np.intp(out.ctypes.data) % LINE // 8)
-    size = len(chosen) * seq_len  # of one output
+    size = len(chosen) * seq_len  # the cells in one output
     row_starts = chosen * seq_len
     row_spans = np.full(len(chosen), span)
     if firsts is None:  # look them all up first, so that the cache misses overlap

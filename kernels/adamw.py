@@ -21,7 +21,7 @@ STEP_STRIDE = tl.constexpr(updates.STEP_STRIDE)
 CLIP_EPS = tl.constexpr(updates.CLIP_EPS)
 FIRST_MULTIPLIER, SECOND_MULTIPLIER = map(tl.constexpr, constants.MULTIPLIERS)
 ROW_BYTES = tl.constexpr(updates.ROW.itemsize)
-SKIP = tl.constexpr(-1.0)  # in place of the factor that clips
+SKIP = tl.constexpr(-1.0)  # stored in place of the clipping factor, to skip the step
 
 
 @triton.constexpr_function
@@ -31,7 +31,7 @@ def _offset(name: str) -> int:
 
 @triton.jit
 def _number(row: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
-    """The address of one of a row's floats."""
+    """Returns the address of one of a row's floats."""
     return (row + _offset(NAME)).to(tl.pointer_type(tl.float32))
 
 
@@ -42,7 +42,7 @@ def _integer(row: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _own_chunk(table: tl.tensor, count: tl.tensor) -> tl.tuple:
-    """The address of this program's row, where its chunk starts in the tensor, and how many values are left there."""
+    """Returns the address of this program's row, where its chunk starts in the tensor, and the chunk's size."""
     low = 0
     high = count
     while high - low > 1:
@@ -115,8 +115,8 @@ def gradient_norms(table: tl.tensor, loss_scale: tl.tensor, norms: tl.tensor, co
 
 
 @triton.jit
-def _one_less_power(log_beta: tl.tensor, step: tl.tensor) -> tl.tensor:
-    """1 - beta ** step. In the first steps that difference would cancel, so they take the series."""
+def _bias_correction(log_beta: tl.tensor, step: tl.tensor) -> tl.tensor:
+    """Returns 1 - beta ** step. In the first steps that difference would cancel, so they take the series."""
     x = step * log_beta
     series = -x * (1 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720))))))
     return tl.where(x > -0.25, series, 1 - tl.exp(x))
@@ -153,8 +153,8 @@ def adamw_scalars(
         lr_address = _integer(row, "lr_address")
         lr = tl.load(tl.where(lr_address == 0, row + _offset("lr"), lr_address).to(tl.pointer_type(tl.float32)))
         tl.store(_number(row, "next_step"), step)
-        tl.store(_number(row, "step_size"), lr / _one_less_power(tl.load(_number(row, "log_beta1")), step))
-        tl.store(_number(row, "unbias"), tl.rsqrt(_one_less_power(tl.load(_number(row, "log_beta2")), step)))
+        tl.store(_number(row, "step_size"), lr / _bias_correction(tl.load(_number(row, "log_beta1")), step))
+        tl.store(_number(row, "unbias"), tl.rsqrt(_bias_correction(tl.load(_number(row, "log_beta2")), step)))
         tl.store(_number(row, "shrink"), 1 - lr * tl.load(_number(row, "weight_decay")))
         tl.store(_number(row, "clip"), clip)
 
@@ -176,7 +176,7 @@ def _rounded_at_random(values: tl.tensor, noise: tl.tensor) -> tl.tensor:
 def _update_chunk(
     row: tl.tensor, start: tl.tensor, size: tl.tensor, unscale: tl.tensor, MOMENTS: tl.constexpr, WHOLE: tl.constexpr
 ) -> tl.tensor:
-    """Returns the norm of its gradient."""
+    """Updates one chunk, and returns the norm of its gradient."""
     end = start + size
     weights, rests = _integer(row, "weight"), _integer(row, "rest")
     means, squares = _integer(row, "mean"), _integer(row, "square")

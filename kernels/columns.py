@@ -1,4 +1,4 @@
-"""The column gather: take and mask. fastfeed/feed/columns/with_torch.py has the reference and the shapes."""
+"""Gather the rows of a column, and mask tokens. fastfeed/feed/columns/ has the reference and the shapes."""
 
 import math
 
@@ -14,7 +14,7 @@ from fastfeed.kernels.order import avalanche
 SLOT_ALIGN = tl.constexpr(constants.SLOT_ALIGN)
 MASK_SHARE = tl.constexpr(constants.MASK_SHARE)
 CHANGED_SHARE = tl.constexpr(constants.MASK_SHARE + constants.RANDOM_SHARE)
-PROGRAM_BYTES = 4096  # written: two 128-bit stores for each of 128 threads
+PROGRAM_BYTES = 4096  # that a program writes: two 128-bit stores for each of 128 threads
 WIDEST_GROUP = 16  # words: 128 bits of the narrowest
 
 
@@ -22,7 +22,7 @@ WIDEST_GROUP = 16  # words: 128 bits of the narrowest
 def _locate(
     chosen: tl.tensor, rows: tl.tensor, slots: tl.tensor, size: tl.tensor, CELLS: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """For each cell: its offset, whether it is in the slot and in the batch, its sample and column."""
+    """Returns each cell's offset, whether it is in the slot and in the batch, its sample and its column."""
     step = tl.program_id(1).to(tl.int64)
     slot = slots.to(tl.int32) * SLOT_ALIGN
     cell = tl.program_id(0) * CELLS + tl.arange(0, CELLS)
@@ -102,7 +102,7 @@ def mask_tokens(
 
 
 def _tiling(out: torch.Tensor, chosen: torch.Tensor) -> tuple[tuple[int, int], dict[str, int]]:
-    """The grid, and the arguments that `_locate` needs."""
+    """Returns the grid, and the arguments that `_locate` needs."""
     steps, slot = out.shape
     cells = PROGRAM_BYTES // out.itemsize
     grid = triton.cdiv(slot, cells), steps

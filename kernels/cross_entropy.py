@@ -1,4 +1,4 @@
-"""The row kernel: logits to losses and, in the same launch, to their gradient.
+"""Turn rows of logits into their losses and their gradient, in one launch.
 
 fastfeed/loss/rows.py has the reference.
 """
@@ -20,7 +20,7 @@ MAX_WARPS = 16  # wide programs keep few rows in flight, so that the second read
 
 @triton.jit
 def _tanh(x: tl.tensor) -> tl.tensor:
-    """Near 0 the exponential form cancels, and the card's own tanh has only 11 bits."""
+    """Near 0 the exponential form cancels, and the GPU's own tanh has only 11 bits."""
     square = x * x
     series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
     return tl.where(square < SERIES_BELOW, series, 1 - 2 / (tl.exp(2 * x) + 1))
@@ -70,7 +70,7 @@ def _through_softcap(gradient: tl.tensor, capped: tl.tensor, softcap: tl.tensor)
 def _floor(
     smoothing: tl.tensor, classes: tl.tensor, column: tl.tensor, mask: tl.tensor, VOCAB: tl.constexpr
 ) -> tl.tensor:
-    """What label smoothing gives these classes."""
+    """Returns the probability that label smoothing gives each of these classes."""
     floor = smoothing / VOCAB
     if classes is not None:
         floor = floor * tl.load(classes + column, mask=mask, other=0.0)
@@ -138,7 +138,7 @@ def cross_entropy_rows(
     edge_x = _load(logits, bias, factor, softcap, start + edge, edge, in_edge & counted)
     peak = tl.maximum(tl.max(edge_x), LOWEST)
     mass = tl.sum(tl.exp(edge_x - peak))
-    floors = smoothing  # their sum
+    floors = smoothing  # the sum of the floors
     if SMOOTH:
         edge_floor = _floor(smoothing, classes, edge, in_edge, VOCAB)
         floored = tl.sum(tl.where(in_edge, edge_x * edge_floor, 0.0))
@@ -169,7 +169,7 @@ def cross_entropy_rows(
 
     # The peak is kept apart from the logarithm: added up, a large peak would round the logarithm away.
     mass = tl.where(counted, mass, 1.0)
-    total = hit + floors  # of q
+    total = hit + floors  # the sum of q
     loss = hit * (peak - wanted) + total * tl.log(mass)
     if SMOOTH:
         loss += floors * peak - floored
@@ -189,7 +189,7 @@ def cross_entropy_rows(
         if loss_weights is not None:
             scale *= tl.load(loss_weights + row)
         scale = _blanked(scale, counted, known)
-        share = scale * total / mass  # of exp(x - peak)
+        share = scale * total / mass  # the factor on exp(x - peak)
         hit *= scale
         tilt = None  # how that share changes with x - peak
         if entropy_weights is not None:

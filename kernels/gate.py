@@ -21,7 +21,7 @@ CUBIC = tl.constexpr(2 * math.sqrt(2 / math.pi) * 0.044715)
 
 @triton.jit
 def _opening(x: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
-    """The activation is x times this."""
+    """Returns the sigmoid that the activation multiplies x by."""
     if GELU:
         x *= LINEAR + CUBIC * x * x
     return 1 / (1 + tl.exp(-x))
@@ -76,7 +76,7 @@ def gate_backward(
     COLUMNS: tl.constexpr,
     GELU: tl.constexpr,
 ) -> None:
-    """It reads those and `d_out`, and writes `d_x`, `d_up`, and the bias's gradient summed over its own rows."""
+    """A program reads `x`, `up` and `d_out`, and writes `d_x`, `d_up`, and the bias's gradient over its own rows."""
     strip = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     column = strip[None, :]
     if bias is not None:

@@ -1,6 +1,6 @@
 """Gather, widen, shift and mask a block of language-model batches in one launch.
 
-fastfeed/feed/tokens/with_torch.py has the reference and the shapes.
+fastfeed/feed/tokens/ has the reference and the shapes.
 """
 
 import torch
@@ -13,7 +13,7 @@ from fastfeed.backends.operands import BatchFormat, Corpus, Samples
 
 FILLER = tl.constexpr(constants.FILLER)
 MAX_COLUMNS = 1024  # a program's share of a row: 8 tokens, one 128-bit load, for each of 128 threads
-MIN_COLUMNS = 256  # and for each of one warp's 32
+MIN_COLUMNS = 256  # the same for the 32 threads of one warp
 ROW_ALIGN = 8  # tokens in such a load
 
 
@@ -87,7 +87,7 @@ def gather_tokens(
     target = tl.load(tokens + at + 1, mask=has_target, other=0).to(tl.int64)
 
     cell = out + row * seq_len + column
-    size = tl.num_programs(0).to(tl.int64) * seq_len  # of one output
+    size = tl.num_programs(0).to(tl.int64) * seq_len  # the size of one output
     tl.store(cell + INPUT_IDS * size, tl.where(has_input, token, pad_id.to(tl.int64)), mask=inside)
     tl.store(cell + SHIFT_LABELS * size, _label(target, has_target, at + 1, loss_mask, ignore_index), mask=inside)
     if POSITION_IDS is not None:

@@ -8,7 +8,7 @@ import triton
 from triton.runtime import driver
 
 POINTER_ALIGN = 16  # bytes; Triton compiles other code for a pointer that is a multiple of this
-MOST_SIGNATURES = 4096  # batches of changing shape add some each
+MOST_SIGNATURES = 4096  # each new shape of batch adds a few
 
 
 class Launcher:
@@ -30,7 +30,7 @@ class Launcher:
         scalars: tuple[Any, ...],
     ) -> None:
         if device.index is not None and device.index != torch.cuda.current_device():
-            with torch.cuda.device(device):  # Triton launches on the current card, whichever one its tensors are on
+            with torch.cuda.device(device):  # Triton launches on the current GPU, wherever its tensors are
                 return self.launch(device, grid, warps, tensors, scalars)
         current = driver.active.get_current_device()
         pointers = [None if each is None else (each.dtype, each.data_ptr() % POINTER_ALIGN == 0) for each in tensors]

@@ -1,4 +1,4 @@
-"""A mixture's order on a GPU. fastfeed/feed/interleaving.py explains it, and has its reference."""
+"""Compute a mixture's order on a GPU. fastfeed/feed/interleaving.py explains it, and has its reference."""
 
 import torch
 import triton
@@ -39,7 +39,7 @@ def interleave_rows(
     stride: tl.int64,
     end: tl.int64,
 ) -> None:
-    """One program writes one row's sample, or FILLER: 8 bytes. It reads 8 for each of the `count` sources, and 48."""
+    """One program writes one row's sample, or FILLER: 8 bytes. It reads 48, and 8 for each of `count` sources."""
     cell = tl.program_id(0)
     rows = rows.to(tl.int32)
     position = first.to(tl.int64) + (cell // rows).to(tl.int64) * stride + cell % rows

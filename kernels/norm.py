@@ -37,7 +37,7 @@ def _mean(x: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 def _standardised(
     x: tl.tensor, mask: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr, CENTRES: tl.constexpr
 ) -> tl.tuple:
-    """And the factor that made it so. Both are 0 in rows past the end, even if eps is."""
+    """Returns the normalised rows and their factors. Both are 0 in rows past the end, even if eps is 0."""
     if CENTRES:
         x = tl.where(mask, x - _mean(x, WIDTH), 0.0)
     factor = tl.where(mask, tl.rsqrt(_mean(x * x, WIDTH) + eps), 0.0)
@@ -89,7 +89,7 @@ def add_norm_forward(
                 branch = dropped(branch, key, row, column, threshold, gain)
             rounded = (x + branch).to(total.dtype.element_ty)
             tl.store(total + at, rounded, mask=mask)
-            x = rounded.to(tl.float32)  # which is what backward will see
+            x = rounded.to(tl.float32)  # backward will see the rounded sum too
         if weight is not None:
             y = _standardised(x, mask, eps, WIDTH, CENTRES)[0] * scale
             if bias is not None:
@@ -180,7 +180,7 @@ _BACKWARD = Launcher(add_norm_backward)
 
 
 def _scalars(count: int, width: int, shape: Tiling, branch: Branch | None, norm: Norm | None) -> tuple[float, ...]:
-    """What both kernels take after their pointers."""
+    """Returns the arguments that both kernels take after their pointers."""
     threshold, gain = (branch.threshold, 1 / (1 - branch.dropout)) if branch else (0, 1.0)
     eps, centres, offset = (norm.eps, norm.centres, norm.offset) if norm else (0.0, False, 0.0)
     return count, shape.tiles, threshold, gain, eps, width, shape.rows, shape.columns, centres, offset

@@ -1,4 +1,4 @@
-"""The shuffle on a GPU. fastfeed/feed/permutation.py explains it, and has its reference."""
+"""Compute the shuffle on a GPU. fastfeed/feed/permutation.py explains it, and has its reference."""
 
 import torch
 import triton

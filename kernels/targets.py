@@ -1,4 +1,4 @@
-"""A causal model's targets, from `labels` and `shift_labels`. fastfeed/models/head/targets.py has the reference."""
+"""Merge `labels` and `shift_labels` into a causal model's targets. fastfeed/models/head/ has the reference."""
 
 import torch
 import triton
@@ -31,13 +31,13 @@ def merge_targets(
     ignored: tl.int64,
     is_stale: tl.int32,
 ) -> None:
-    """One program does the whole batch, since every cell has a say: it reads 40 bytes a token, and writes 8."""
+    """One program does the whole batch, since any cell can change the result. It moves 48 bytes a token."""
     first_label = tl.load(labels)
     differs = tl.zeros([TILE], tl.int32)  # flags of one bit would spill
-    replaces = differs  # one token by another
-    is_foreign = differs  # a target that is not the next id
-    is_unlike = differs  # `labels` and `shift_labels`, cell by cell
-    varies = differs  # `labels`
+    replaces = differs  # `labels` has another token than `shift_labels`
+    is_foreign = differs  # a target is not the next id
+    is_unlike = differs  # `labels` and `shift_labels` differ in the same cell
+    varies = differs  # `labels` holds more than one value
     for start in range(0, count, TILE):
         at = start + tl.arange(0, TILE)
         inside = at < count

@@ -1,4 +1,4 @@
-"""How the layers' kernels share rows out among programs."""
+"""Divide rows among the programs of the layers' kernels."""
 
 import functools
 from typing import NamedTuple
@@ -21,7 +21,7 @@ class Tiling(NamedTuple):
     rows: int
     columns: int
     tiles: int
-    programs: int  # down the rows
+    programs: int  # how many programs divide the rows
     warps: int
 
 
@@ -36,13 +36,13 @@ def tiling(count: int, width: int, programs: int = PROGRAMS) -> Tiling:
 
 @functools.lru_cache(256)
 def strip_tiling(count: int, width: int) -> Tiling:
-    """Where nothing is summed along a row, four times the usual number of programs cost little."""
+    """Also divides the columns into strips, for kernels that sum nothing along a row. More programs cost little."""
     return tiling(count, min(width, STRIP), triton.cdiv(4 * PROGRAMS, triton.cdiv(width, STRIP)))
 
 
 @triton.jit
 def tile_rows(tile: tl.tensor, tiles: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
-    """int64 [ROWS, 1]: the rows in one of this program's tiles."""
+    """Returns the rows in one of this program's tiles, as int64 [ROWS, 1]."""
     return (tl.program_id(0).to(tl.int64) * tiles + tile) * ROWS + tl.arange(0, ROWS)[:, None]
 
 

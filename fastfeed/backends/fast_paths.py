@@ -1,8 +1,8 @@
-"""Trust no fast path until it has run on this device.
+"""Check each fast path against its reference before its first use on a device.
 
 A *fast path* is a Triton kernel, or an op that torch keeps private or has on some devices only. Each has a reference in
-plain torch. Before its first use on a device, both run on a tiny input. If the fast path fails to build, to launch or
-to agree, the reference takes over, with one warning.
+plain torch. The check runs both on a tiny input. If the fast path fails to build, to launch or to agree, the reference
+takes over, with one warning.
 """
 
 import contextlib
@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from fastfeed.backends import SWITCH, Backend, toolchain
@@ -22,14 +23,14 @@ from fastfeed.notices import notice
 Function = Callable[..., Any]
 Trial = Callable[[Function, torch.device], list[torch.Tensor]]  # runs one version on a tiny input, on this device
 
-# A few units in the last place: a card approximates exp, and adds in another order.
+# A few units in the last place: a GPU approximates exp, and adds in another order.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 UNCHECKED = Obstacle("cannot be checked during a graph capture", "run one step before the capture, as torch advises")
 SYNC_WARNING = "called a synchronizing CUDA operation"  # torch's words in sync debug mode
 
 ALL: list["FastPath"] = []
 
-_told: set[str] = set()  # cures that a warning has given. A missing header fails every kernel, and is said once
+_told: set[str] = set()  # the cures that warnings have given. A missing header fails every kernel, but warns once
 _lock = threading.RLock()
 _thread = threading.local()
 
@@ -60,11 +61,11 @@ class FastPath:
             failure = self._explain(error)
         result = self.reference(*arguments)  # if this raises as well, the fault was not the fast path's
         self.verdicts[device] = failure
-        self._tell(device, failure)
+        self._warn_once(device, failure)
         return result
 
     def is_trusted(self, backend: Backend, device: torch.device) -> bool:
-        """Whether to take the fast path. Only the first call for a device waits for it."""
+        """Whether to take the fast path. Only the first call for a device synchronizes."""
         if backend is not Backend.AUTO or not self.suits(device):
             return False
         if self.verdicts.get(device, UNCHECKED) is None:
@@ -74,11 +75,11 @@ class FastPath:
         else:
             failure = self.check(device)
         if failure:
-            self._tell(device, failure)
+            self._warn_once(device, failure)
         return failure is None
 
     def check(self, device: torch.device) -> Obstacle | None:
-        """What is wrong with the fast path on `device`, if anything. It is tried once a process."""
+        """Returns what is wrong with the fast path on `device`, if anything. Each process tries it once."""
         if device not in self.verdicts:
             with _lock, checking(device):
                 self.verdicts[device] = self._try(device)
@@ -102,12 +103,12 @@ class FastPath:
     def _general_cure(self) -> str:
         return "try another release of torch"
 
-    def _tell(self, device: torch.device, failure: Obstacle) -> None:
+    def _warn_once(self, device: torch.device, failure: Obstacle) -> None:
         if failure.cure not in _told:
             _told.add(failure.cure)
             notice(
-                f"fastfeed's {self.name} {failure.cause} on {device}, so plain torch takes over from it and from any "
-                f"other that fails alike: as exact, but slower. To mend it, {failure.cure}. "
+                f"fastfeed's {self.name} {failure.cause} on {device}, so plain torch takes over from it, and from any "
+                f"other that fails in this way. That is as exact, but slower. To fix it, {failure.cure}. "
                 f"`fastfeed doctor` checks them all, and {SWITCH}=torch uses plain torch from the start"
             )
 
@@ -143,7 +144,7 @@ class Kernel(FastPath):
 
 
 class FeedKernel(Kernel):
-    """The feed's kernels have a third version, for the CPU."""
+    """A kernel of the feed, which also has a numba version for the CPU."""
 
     def __init__(self, name: str, launcher: str, reference: Function, trial: Trial, with_numba: Function) -> None:
         super().__init__(name, launcher, reference, trial)
@@ -151,27 +152,27 @@ class FeedKernel(Kernel):
 
 
 def is_checking() -> bool:
-    """Whether this thread is inside a check, whose waits are none of the user's doing."""
+    """Whether this thread is inside a check, whose synchronizations are not the user's fault."""
     return getattr(_thread, "checking", False)
 
 
 @contextlib.contextmanager
 def checking(device: torch.device) -> Iterator[None]:
-    """Around a check before first use, which may wait for the device."""
+    """Marks the block as a check before first use, and allows it to synchronize."""
     with contextlib.ExitStack() as undo:
         undo.callback(setattr, _thread, "checking", is_checking())
         _thread.checking = True
         if device.type == "cuda":
-            if mode := torch.cuda.get_sync_debug_mode():  # or the check's own wait would pass for a failure
+            if mode := torch.cuda.get_sync_debug_mode():  # or the check's own sync would count as a failure
                 undo.callback(torch.cuda.set_sync_debug_mode, mode)
                 torch.cuda.set_sync_debug_mode(0)
-            torch.cuda.current_stream(device).synchronize()  # so that an error in earlier work is raised as that
+            torch.cuda.current_stream(device).synchronize()  # so that an earlier error is not blamed on the check
         yield
 
 
 @contextlib.contextmanager
 def differentiating(device: torch.device) -> Iterator[None]:
-    """Around a check that takes gradients, whatever modes the caller is in. Their random numbers stay as they were."""
+    """Lets the block take gradients whatever modes the caller is in, and restores the random state afterwards."""
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
@@ -190,3 +191,8 @@ def _agrees(actual: torch.Tensor, expected: torch.Tensor) -> bool:
     tolerance = TOLERANCE[expected.dtype]
     typical = float(expected.double().abs().mean())
     return torch.allclose(actual.double(), expected.double(), rtol=tolerance, atol=tolerance * typical)
+
+
+def sample(device: torch.device, seed: int, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """Returns normal values for a trial or a probe, without using torch's random numbers."""
+    return torch.from_numpy(np.random.default_rng(seed).standard_normal(shape)).to(dtype).to(device)

@@ -1,4 +1,4 @@
-"""Compile loops for the CPU."""
+"""Compile loops for the CPU with numba, and give them the machine operations that numba lacks."""
 
 import contextlib
 from collections.abc import Callable
@@ -7,8 +7,13 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 import torch
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+LINE = 64  # bytes in a cache line; a store that crosses one costs two
 
 
 def compiled(function: Function, **options: Any) -> Function:
@@ -32,7 +37,7 @@ def vectorized(function: Function) -> Function:
 
 
 class _ForgivingCache:
-    """numba raises where a file of its cache is damaged or cannot be written. Compiling again is always possible."""
+    """Compiles again where numba would raise because a file of its cache is damaged or cannot be written."""
 
     def __init__(self, cache: Any) -> None:
         self._cache = cache
@@ -54,5 +59,43 @@ class _ForgivingCache:
 
 
 def as_array(tensor: torch.Tensor | None) -> np.ndarray | None:
-    """An optional tensor, as a compiled function takes it."""
+    """Converts an optional tensor to what a compiled function takes."""
     return None if tensor is None else tensor.numpy()
+
+
+# numba's cache does not notice a change to the operations below. So add to them, but never edit one.
+
+
+@intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    """Asks for the cache line at an address, without waiting for it. It cannot fault."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointer = ir.IntType(8).as_pointer()
+        word = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(arguments[0], pointer), word(0), word(3), word(1)])
+
+    return types.void(types.intp), generate
+
+
+@intrinsic
+def copy_bytes(_: Any, destination: Any, source: Any, count: Any) -> Any:
+    """Calls memcpy on two integer addresses."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointers = [builder.inttoptr(address, cgutils.voidptr_t) for address in arguments[:2]]
+        cgutils.raw_memcpy(builder, *pointers, arguments[2], 1)
+
+    return types.void(types.intp, types.intp, types.intp), generate
+
+
+@intrinsic
+def as_pointer(_: Any, address: Any) -> Any:
+    """Converts an integer address to the pointer that `numba.carray` takes."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], cgutils.voidptr_t)
+
+    return types.voidptr(types.intp), generate

@@ -1,4 +1,4 @@
-"""What the kernels take. The Triton, numba and torch versions of a kernel all take the same."""
+"""The kernels' operands, which the Triton, numba and torch versions of a kernel share."""
 
 import functools
 from dataclasses import dataclass, field, replace
@@ -19,14 +19,14 @@ class Block(NamedTuple):
     A position before `end` but past the samples repeats the last one.
     """
 
-    key: int  # of this epoch's shuffle, or UNSHUFFLED
+    key: int  # this epoch's shuffle key, or UNSHUFFLED
     samples: int
     first: int
     steps: int
     rows: int
     stride: int
     end: int
-    salt: int = 0  # for what else is random in this epoch, shuffled or not
+    salt: int = 0  # seeds this epoch's other random choices, shuffled or not
     epoch: int = 0
 
     @property
@@ -37,7 +37,7 @@ class Block(NamedTuple):
 
 class _WithArrays:
     def __getstate__(self) -> dict[str, object]:
-        """`arrays` are views of the tensors, and a pickle would hold their values twice."""
+        """Leaves out `arrays`. They are views of the tensors, so a pickle would hold their values twice."""
         return {name: value for name, value in vars(self).items() if name != "arrays"}
 
 
@@ -47,9 +47,9 @@ class Blend(_WithArrays):
 
     sources: torch.Tensor  # int64 [K, 4]: each source's first sample, its samples, its shuffle's bits, and its key
     starts: torch.Tensor  # int64 [phases]: each phase's first position, counted over all epochs
-    shares: torch.Tensor  # int64 [phases, K]: of the positions that the sources before it leave, in fixed point
+    shares: torch.Tensor  # int64 [phases, K]: each source's fixed-point share of what earlier sources leave
     drawn: torch.Tensor  # int64 [phases, K]: the rows that each source gave in the phases before
-    on_host: "Blend | None" = None  # the same, if these tables are on a device
+    on_host: "Blend | None" = None  # a copy on the host, if these tables are on a device
 
     @property
     def tensors(self) -> list[torch.Tensor]:
@@ -57,7 +57,7 @@ class Blend(_WithArrays):
 
     @functools.cached_property
     def arrays(self) -> tuple[np.ndarray, ...]:
-        """For numba: the tables on the host."""
+        """The host's tables, as numba takes them."""
         return tuple(table.numpy() for table in (self.on_host or self).tensors)
 
     def to(self, device: torch.device) -> "Blend":
@@ -71,7 +71,7 @@ class Corpus(_WithArrays):
 
     tokens: torch.Tensor  # int16 or int32 [N]
     loss_mask: torch.Tensor | None = None  # uint8 [N / 8]: bit i % 8 of byte i // 8 says whether token i is a target
-    loss_mask_on_host: torch.Tensor | None = None  # the same, for counting a batch's targets with no wait
+    loss_mask_on_host: torch.Tensor | None = None  # a copy, to count a batch's targets with no sync
 
     @property
     def unsigned(self) -> torch.Tensor:
@@ -83,7 +83,7 @@ class Corpus(_WithArrays):
 
     @functools.cached_property
     def arrays(self) -> tuple[np.ndarray, np.ndarray | None]:
-        """For numba: the unsigned tokens and the loss mask."""
+        """The unsigned tokens and the loss mask, as numba takes them."""
         return self.unsigned.numpy(), as_array(self.loss_mask)
 
 
@@ -99,7 +99,7 @@ class Samples(_WithArrays):
 
     count: int
     seq_len: int
-    span: int = 0  # of every piece, where there are no tables
+    span: int = 0  # every piece's span, where there are no tables
     starts: torch.Tensor | None = None  # int64 [pieces]
     spans: torch.Tensor | None = None  # int32 [pieces]
     firsts: torch.Tensor | None = None  # int64 [count + 1]: each pack's first piece
@@ -116,7 +116,7 @@ class Samples(_WithArrays):
 
     @functools.cached_property
     def arrays(self) -> tuple[np.ndarray | None, np.ndarray | None, np.ndarray | None]:
-        """For numba: `starts`, `spans` and `firsts`."""
+        """`starts`, `spans` and `firsts`, as numba takes them."""
         return as_array(self.starts), as_array(self.spans), as_array(self.firsts)
 
     def to(self, device: torch.device) -> "Samples":
@@ -144,7 +144,7 @@ class BatchFormat:
 
     @functools.cached_property
     def size(self) -> int:
-        """The tensors in a batch."""
+        """The number of tensors in a batch."""
         return len(self.keys)
 
     @functools.cached_property
@@ -165,7 +165,7 @@ class Field:
     values: torch.Tensor | None  # None stands for ones: an attention mask
     offsets: torch.Tensor | None  # int64 [rows + 1]
     item: int
-    length: int  # with offsets, of the longest row
+    length: int  # with offsets, the longest row's length
     skip: int = 0
     bias: int = 0  # added to each word
     pad: int = 0
@@ -196,11 +196,11 @@ class LossOptions(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """Contiguous, and in the dtype of the losses."""
+    """Optional factors on the loss. Each is contiguous, and in the dtype of the losses."""
 
     classes: torch.Tensor | None = None  # [vocab]: torch's `weight`
-    tokens: torch.Tensor | None = None  # [N]: of each row's loss
-    entropies: torch.Tensor | None = None  # [N]: of each row's entropy, for the gradient alone
+    tokens: torch.Tensor | None = None  # [N]: multiplies each row's loss
+    entropies: torch.Tensor | None = None  # [N]: multiplies each row's entropy, in the gradient only
 
     def of_rows(self, rows: slice | torch.Tensor) -> "Weights":
         tokens, entropies = (None if weights is None else weights[rows] for weights in self[1:])
@@ -229,9 +229,9 @@ class Rows:
 
 
 class Folded(NamedTuple):
-    """Rows of hidden states and a head, both bf16 and contiguous.
+    """The operands of the softmax matmul: hidden states and an output layer, both bf16 and contiguous.
 
-    out[i] * shares[i] = d (weights[i] * losses[i]) / d logits[i]. That product and the loss are 0 for an ignored row.
+    out[i] * shares[i] = d (weights[i] * losses[i]) / d logits[i]. An ignored row gets 0, and a loss of 0.
     """
 
     hidden: torch.Tensor  # [N, D]
@@ -252,14 +252,14 @@ class Norm(NamedTuple):
     bias: torch.Tensor | None
     eps: float
     centres: bool  # whether the row's mean is taken off first, as in LayerNorm
-    offset: float  # 1 for Gemma, which stores its weight less one
-    dtype: torch.dtype  # of the result
+    offset: float  # 1 for Gemma, which stores its weight minus one
+    dtype: torch.dtype  # the result's
 
 
 class Branch(NamedTuple):
     """What is done to a layer's output before it joins the residual stream: `dropout(output + bias)`."""
 
-    dtype: torch.dtype  # of that output
+    dtype: torch.dtype  # the output's
     bias: torch.Tensor | None = None  # [D]
     dropout: float = 0.0
     seed: torch.Tensor | None = None  # int64 [1], on the device, so that a CUDA graph draws a new one in each replay
@@ -271,17 +271,17 @@ class Branch(NamedTuple):
 
 
 class NormGradients(NamedTuple):
-    """None for what was not there, or not asked for."""
+    """The gradients of the norm kernel's inputs. One is None if its input was absent, or it was not asked for."""
 
     stream: torch.Tensor
-    output: torch.Tensor | None  # of the branch
+    output: torch.Tensor | None  # the branch's output
     weight: torch.Tensor | None
     bias: torch.Tensor | None
     branch_bias: torch.Tensor | None
 
 
 class Activation(Enum):
-    """Both are `x * sigmoid(f(x))`."""
+    """The activations that the gate kernel computes. Both have the form `x * sigmoid(f(x))`."""
 
     SILU = "silu"
-    GELU = "gelu"  # with tanh
+    GELU = "gelu"  # the tanh approximation

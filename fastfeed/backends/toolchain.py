@@ -1,4 +1,4 @@
-"""Whether Triton can build kernels for a device, and what to do where it cannot."""
+"""Tell whether Triton can build kernels for a device, and what to do where it cannot."""
 
 import functools
 import importlib
@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 import torch
 
-OLDEST_CARD = (7, 5)  # Turing: the oldest target that the kernels are compiled for in the tests
+OLDEST_GPU = (7, 5)  # Turing: the oldest target that the kernels are compiled for in the tests
+OLDEST_CARD = OLDEST_GPU  # MOVED
 BUNDLED_COMPILER = "runtime/tcc/tcc.exe"  # inside the package that triton-windows installs
 
 
@@ -23,20 +24,20 @@ class Obstacle(NamedTuple):
     cure: str
 
 
-@functools.cache  # each launch asks, and reading a card's capability takes microseconds
+@functools.cache  # each launch asks, and reading a GPU's capability takes microseconds
 def suits(device: torch.device) -> bool:
     """Whether the kernels are meant for this device. They may still fail to build."""
     return device.type == "cuda" and is_installed() and not _is_too_old(device)
 
 
 def obstacle(device: torch.device) -> Obstacle | None:
-    """Why Triton cannot run on `device`, or None. CPU and meta tensors are let through, for its interpreter."""
+    """Returns why Triton cannot run on `device`, or None. CPU and meta tensors pass, for its interpreter."""
     if device.type not in ("cuda", "cpu", "meta"):
-        return Obstacle(f"Triton has no backend for {device.type}", "use an NVIDIA or AMD card")
+        return Obstacle(f"Triton has no backend for {device.type}", "use an NVIDIA or AMD GPU")
     if device.type == "cuda" and _is_too_old(device):
         major, minor = torch.cuda.get_device_capability(device)
-        cause = f"this card has compute capability {major}.{minor}, and the kernels need 7.5"
-        return Obstacle(cause, "use a card from the T4 or RTX 20 series on; no setting helps this one")
+        cause = f"this GPU has compute capability {major}.{minor}, and the kernels need 7.5"
+        return Obstacle(cause, "use a GPU from the T4 or RTX 20 series on; no setting helps this one")
     if not is_installed():
         return Obstacle("Triton is not installed", matching_triton())
     if device.type == "cuda" and not has_c_compiler():
@@ -45,7 +46,7 @@ def obstacle(device: torch.device) -> Obstacle | None:
 
 
 def _is_too_old(device: torch.device) -> bool:
-    return not torch.version.hip and torch.cuda.get_device_capability(device) < OLDEST_CARD
+    return not torch.version.hip and torch.cuda.get_device_capability(device) < OLDEST_GPU
 
 
 @functools.cache
@@ -61,15 +62,12 @@ def has_c_compiler() -> bool:
     if "CC" in os.environ:
         return True
     packages = [Path(sysconfig.get_paths()["platlib"], "triton"), *map(Path, sys.modules["triton"].__path__)]
-    return any((package / BUNDLED_COMPILER).exists() for package in packages) or _compiler_on_path()
-
-
-def _compiler_on_path() -> bool:
-    return any(shutil.which(name) for name in ("gcc", "clang", "cl"))
+    is_bundled = any((package / BUNDLED_COMPILER).exists() for package in packages)
+    return is_bundled or any(shutil.which(name) for name in ("gcc", "clang", "cl"))
 
 
 def describe(error: Exception) -> str:
-    """One line. A compiler's command says nothing, and Triton's messages end with what is wrong."""
+    """Returns the error in one line. It keeps the last line of a long message, where Triton says what is wrong."""
     if isinstance(error, subprocess.CalledProcessError):
         program = error.cmd if isinstance(error.cmd, str) else error.cmd[0]
         return f"{program} exited with status {error.returncode}"
@@ -79,7 +77,7 @@ def describe(error: Exception) -> str:
 
 
 def cure_for(error: Exception) -> str:
-    """What to do about an error from building or launching a kernel."""
+    """Returns what to do about an error from building or launching a kernel."""
     message = str(error)
     compiler_failed = isinstance(error, subprocess.CalledProcessError)
     if "Python.h" in message or (compiler_failed and not _has_python_headers()):
@@ -97,7 +95,7 @@ def cure_for(error: Exception) -> str:
 
 
 def matching_triton() -> str:
-    """Each release of torch is tested with one release of Triton, which it names among its requirements."""
+    """Returns advice to install the release of Triton that this torch names among its requirements."""
     if platform.system() == "Windows":
         return (
             "install the release of triton-windows that its README lists for your torch (`pip install triton-windows`)"
@@ -108,7 +106,7 @@ def matching_triton() -> str:
 
 
 def _has_python_headers() -> bool:
-    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")  # Debian's own, as Triton treats it
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")  # as Triton does on Debian
     return Path(sysconfig.get_paths(scheme)["include"], "Python.h").exists()
 
 

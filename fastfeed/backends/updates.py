@@ -1,4 +1,4 @@
-"""What AdamW's kernels take: many tensors, as one table of their addresses.
+"""The operands of AdamW's kernels: many tensors, as one table of their addresses.
 
 A bf16 weight has a signed 16-bit *rest*. Added to the weight's bits, it gives those of the fp32 *master* weight.
 """
@@ -18,9 +18,9 @@ CLIP_EPS = 1e-6  # as in torch's clip_grad_norm_
 
 # What the host knows of each tensor. An address is 0 where there is no such tensor.
 PLACES = ("size", "weight", "step", "mean", "square", "rest", "gradient", "has_bf16_gradient")
-LASTING_PLACES = PLACES.index("gradient")  # the first ones, which stay from step to step
+LASTING_PLACES = PLACES.index("gradient")  # this many of them stay the same from step to step
 OPTIONS = ("lr", "weight_decay", "eps", "beta1", "beta2", "gain1", "gain2", "log_beta1", "log_beta2")
-DERIVED = ("next_step", "step_size", "unbias", "shrink", "clip")  # from those, on the device, in each step
+DERIVED = ("next_step", "step_size", "unbias", "shrink", "clip")  # computed on the device in each step
 ROW = np.dtype(
     [(name, np.int64) for name in (*PLACES, "first_chunk", "lr_address")]
     + [(name, np.float32) for name in (*OPTIONS, *DERIVED)]
@@ -28,18 +28,18 @@ ROW = np.dtype(
 
 
 class Update(NamedTuple):
-    """One weight with its gradient and state. Of a sharded weight, this rank's part."""
+    """One weight with its gradient and state. For a sharded weight, these are this rank's parts."""
 
     weight: torch.Tensor
     gradient: torch.Tensor
     step: torch.Tensor  # fp32 []
-    mean: torch.Tensor  # of the gradient
-    square: torch.Tensor  # the mean of its square
+    mean: torch.Tensor  # the first moment
+    square: torch.Tensor  # the second moment
     rest: torch.Tensor | None
 
 
 def places_of(update: Update) -> tuple[int, ...]:
-    """Its PLACES."""
+    """Returns the values that PLACES names."""
     weight, gradient, *state = update
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in state]
     return weight.numel(), weight.data_ptr(), *addresses, gradient.data_ptr(), gradient.dtype is torch.bfloat16
@@ -47,7 +47,7 @@ def places_of(update: Update) -> tuple[int, ...]:
 
 @dataclass
 class Updates:
-    """Those on one device. If `is_flat`, each one's tensors are dense and laid out alike, so the kernels take them."""
+    """Updates on one device. If `is_flat`, each one's tensors are dense with equal strides, as the kernels need."""
 
     device: torch.device
     is_flat: bool
@@ -65,7 +65,7 @@ class Updates:
 
     @functools.cached_property
     def table(self) -> np.ndarray:
-        """A ROW for each tensor."""
+        """Holds one ROW for each tensor."""
         table = np.zeros(len(self.tensors), ROW)
         table.view(np.int64).reshape(len(table), -1)[:, : len(PLACES)] = np.reshape(self.places, (len(table), -1))
         chunks = _chunks(table["size"])
@@ -100,5 +100,5 @@ class Updates:
 
 
 def _chunks(sizes: np.ndarray) -> np.ndarray:
-    """An empty shard has one too, which counts its steps."""
+    """Returns each tensor's number of chunks. An empty shard gets one too, to count its steps."""
     return np.maximum(-(-sizes // CHUNK), 1)

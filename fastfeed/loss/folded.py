@@ -1,7 +1,7 @@
-"""The head's product with the softmax folded in: hidden states to losses, with no pass over the logits.
+"""Fold the softmax into the head's matmul, which takes hidden states to losses with no pass over the logits.
 
-Each row's gradient comes as a row of `out` times that row's *share*. The share then goes to the small side of both
-other products. kernels/softmax_product.py says how the kernel keeps `out` in range.
+A row's gradient is a row of `out` times one number, its *share*. The two other matmuls apply the shares to their small
+operand or result. kernels/softmax_matmul.py says how the kernel keeps `out` in range.
 """
 
 import numpy as np
@@ -12,9 +12,9 @@ from fastfeed.backends.fast_paths import Function, Kernel
 from fastfeed.backends.operands import Folded, LossOptions, Rows, Weights
 from fastfeed.constants import IGNORE_INDEX
 from fastfeed.loss import rows as row_step
-from fastfeed.loss.products import product
+from fastfeed.loss.matmul import matmul
 
-OLDEST_GPU = (9, 0)  # Hopper. It has been timed on no older one
+OLDEST_GPU = (9, 0)  # Hopper. The kernel has not been timed on an older GPU
 POINTER_ALIGN = 16  # bytes
 
 
@@ -28,13 +28,13 @@ def aligned(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def with_torch(rows: Folded) -> None:
-    """`out` is the gradient itself, so each share is 1."""
+    """Writes the gradient itself to `out`, so each share is 1."""
     size = max(1, row_step.DEVICE_TILE_BYTES // (4 * len(rows.weight)))
     options = LossOptions(ignore_index=rows.ignore_index)
     for start in range(0, len(rows.targets), size):
         tile = slice(start, start + size)
         logits = rows.losses.new_empty((len(rows.targets[tile]), len(rows.weight)))
-        product(logits, rows.hidden[tile], rows.weight.T, Backend.TORCH)
+        matmul(logits, rows.hidden[tile], rows.weight.T, Backend.TORCH)
         weights = Weights(tokens=rows.weights).of_rows(tile)
         out = None if rows.out is None else rows.out[tile].zero_()
         row_step.with_torch(
@@ -45,7 +45,7 @@ def with_torch(rows: Folded) -> None:
 
 
 def _trial(run: Function, device: torch.device) -> list[torch.Tensor]:
-    """More than one tile each way, and then with losses large enough for the second launch."""
+    """Runs more than one tile each way, first with usual losses and then with ones that need the second launch."""
     count, vocab, width, depth = 130, 300, 320, 80
     random = np.random.default_rng(0)
     targets = torch.from_numpy(np.append(random.integers(0, vocab, count - 2), [IGNORE_INDEX, vocab - 1])).to(device)
@@ -60,4 +60,4 @@ def _trial(run: Function, device: torch.device) -> list[torch.Tensor]:
     return results
 
 
-SOFTMAX_PRODUCT = Kernel("softmax product", "fastfeed.kernels.softmax_product:run", with_torch, _trial, suits)
+SOFTMAX_MATMUL = Kernel("softmax matmul", "fastfeed.kernels.softmax_matmul:run", with_torch, _trial, suits)

@@ -1,4 +1,4 @@
-"""Cross-entropy on logits that already exist. It saves only them for backward: no fp32 copy, no log-softmax."""
+"""Cross-entropy on logits that already exist. Backward keeps only the logits: no fp32 copy, no log-softmax."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The losses as modules."""
+"""The losses as modules. Pickles name this file and its classes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,8 +6,7 @@ from typing import Any
 import torch
 
 from fastfeed.backends.operands import LossOptions
-from fastfeed.loss.checks import checked_options
-from fastfeed.loss.functional import cross_entropy, linear_cross_entropy
+from fastfeed.loss.functional import checked_options, cross_entropy, linear_cross_entropy
 from fastfeed.loss.targets import check_class_weights
 
 

@@ -1,4 +1,4 @@
-"""The row step of both losses: logits in, losses and the logits' gradient out."""
+"""Turn rows of logits into their losses and their gradient. Both losses use this kernel and its reference."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ DEVICE_TILE_BYTES = 128 << 20  # bounds the fp32 copy of 16-bit logits
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
-    """What sums are kept in."""
+    """Returns the dtype that sums are kept in."""
     return torch.promote_types(dtype, torch.float32)
 
 
@@ -50,7 +50,7 @@ def _run_tile(rows: Rows, tile: slice) -> None:
 
     hit: Any = 1 - options.label_smoothing
     floor: Any = options.label_smoothing / rows.vocab
-    total: Any = 1  # of q
+    total: Any = 1  # the sum of q
     if weights.classes is not None:
         hit = hit * weights.classes[targets]
         floor = floor * weights.classes
@@ -97,7 +97,7 @@ def _run_tile(rows: Rows, tile: slice) -> None:
 
 
 def _logits(rows: Rows, tile: slice) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """After their bias, scale and softcap, and the softcap's slope there."""
+    """Returns the logits after their bias, scale and softcap, and the softcap's derivative."""
     x = rows.logits[tile, : rows.vocab].to(rows.losses.dtype)
     if rows.bias is not None:
         x = x + rows.bias
@@ -110,7 +110,7 @@ def _logits(rows: Rows, tile: slice) -> tuple[torch.Tensor, torch.Tensor | None]
 
 
 def _trial(step: Function, device: torch.device) -> list[torch.Tensor]:
-    """Every option on rows that start anywhere, and the in-place step in each 16-bit dtype.
+    """Runs every option on unaligned rows, and then works in place in each 16-bit dtype.
 
     The vocabulary is large enough for the kernel to use all its warps, and to go round its loops twice.
     """

@@ -1,16 +1,22 @@
-"""Checks on the values of targets and class weights, and the reduction over rows."""
+"""Check the targets' values, leave out the ignored rows, and reduce the losses over the rest.
+
+Nothing here synchronizes with a GPU. To leave rows out, the host needs only a bound on the number of targets. That
+comes from the caller, from a feed's hint, or on a CPU from counting them.
+"""
 
 from typing import NamedTuple
 
 import torch
 
-from fastfeed.backends import Backend
+from fastfeed import hints
+from fastfeed.backends import Backend, loss_backend
 from fastfeed.backends.operands import LossOptions, Weights
+from fastfeed.loss.plan import rows_for
 from fastfeed.loss.rows import wide_dtype
 
 SCHEMA_TYPES = {int: "SymInt", float: "float", float | None: "float?", bool: "bool", str: "str"}
 
-# An op takes no structure, so it takes each option by keyword: `op(..., **options._asdict())`.
+# A registered op cannot take a named tuple, so it takes each option by keyword: `op(..., **options._asdict())`.
 OPTIONS_SCHEMA = ", ".join(f"{SCHEMA_TYPES[kind]} {name}" for name, kind in LossOptions.__annotations__.items())
 
 
@@ -19,7 +25,7 @@ class TargetOutOfRange(IndexError, ValueError):
 
 
 class PerRow(NamedTuple):
-    """What the row step writes, each [N]."""
+    """The results for each row, each [N]."""
 
     losses: torch.Tensor
     hits: torch.Tensor | None
@@ -36,11 +42,11 @@ class Reduced(NamedTuple):
     loss: torch.Tensor  # with no targets, a mean is 0
     divisor: torch.Tensor  # what the sum was divided by
     accuracy: torch.Tensor  # empty unless it was asked for
-    entropies: torch.Tensor  # the same
+    entropies: torch.Tensor  # empty unless they were asked for
 
 
 def can_look(tensor: torch.Tensor, backend: Backend) -> bool:
-    """Only a CPU's values can be read without a wait. Triton's interpreter behaves as a card does."""
+    """Whether the values can be read without synchronizing. Triton's interpreter is treated as a GPU."""
     return tensor.device.type == "cpu" and backend is not Backend.TRITON
 
 
@@ -53,10 +59,10 @@ def check_class_weights(weights: torch.Tensor) -> None:
 def checked(
     targets: torch.Tensor, weights: Weights, vocab: int, options: LossOptions, backend: Backend
 ) -> torch.Tensor:
-    """Raises where it can look. Elsewhere a bad target gives NaN, and a bad class weight makes every target bad."""
+    """Raises for a bad target or class weight on a CPU. On a GPU, either makes the kernel return NaN."""
     if not can_look(targets, backend):
         is_bad = None if weights.classes is None else (weights.classes < 0).any()
-        return targets.contiguous() if is_bad is None else spoiled(targets, is_bad, options.ignore_index)
+        return targets.contiguous() if is_bad is None else _invalidated(targets, is_bad, options.ignore_index)
     if weights.classes is not None:
         check_class_weights(weights.classes)
     unknown = ((targets < 0) | (targets >= vocab)) & (targets != options.ignore_index)
@@ -69,13 +75,13 @@ def checked(
     return targets.contiguous()
 
 
-def spoiled(targets: torch.Tensor, when: torch.Tensor, ignore_index: int) -> torch.Tensor:
-    """`targets`, with each counted one outside the vocabulary if `when` is true."""
+def _invalidated(targets: torch.Tensor, when: torch.Tensor, ignore_index: int) -> torch.Tensor:
+    """If `when` is true, moves every target that is not ignored outside the vocabulary, so that its loss is NaN."""
     return targets.masked_fill(when & (targets != ignore_index), -2 if ignore_index == -1 else -1)
 
 
 def divisor_of(targets: torch.Tensor, class_weights: torch.Tensor | None, options: LossOptions) -> torch.Tensor:
-    """A mean's is the number of targets or the sum of their class weights, and 1 in place of 0."""
+    """Returns what a mean divides by: the number of targets or the sum of their class weights, with 1 for 0."""
     if options.reduction != "mean":
         return (targets if class_weights is None else class_weights).new_ones(())
     counted = targets != options.ignore_index
@@ -86,7 +92,7 @@ def divisor_of(targets: torch.Tensor, class_weights: torch.Tensor | None, option
 
 
 def rescaled(class_weights: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
-    """A bad weight stays bad, and makes no other so, for `checked` to find."""
+    """Multiplies the weights by `factor`, but keeps exactly the bad ones bad, for `checked` to find."""
     return torch.where(class_weights > 0, class_weights * factor.abs().nan_to_num(1), class_weights)
 
 
@@ -103,7 +109,7 @@ def reduce(rows: PerRow, targets: torch.Tensor, weights: Weights, options: LossO
 
 
 def reduced_shapes(targets: torch.Tensor, weights: Weights, dtype: torch.dtype, options: LossOptions) -> Reduced:
-    """What `reduce` returns, for tracing."""
+    """Returns empty tensors like those of `reduce`, for tracing."""
     loss = targets.new_empty(targets.shape if options.reduction == "none" else (), dtype=wide_dtype(dtype))
     return Reduced(
         loss,
@@ -111,3 +117,48 @@ def reduced_shapes(targets: torch.Tensor, weights: Weights, dtype: torch.dtype, 
         loss.new_empty(() if options.return_accuracy else (0,)),
         loss.new_empty(targets.shape if options.return_entropy else (0,)),
     )
+
+
+def max_unignored_targets(
+    bound: int | None, targets: torch.Tensor, served: list[torch.Tensor], options: LossOptions
+) -> int | None:
+    """Returns the lowest bound that the host can know, or None where a bound would skip nothing."""
+    if type(targets) is not torch.Tensor:  # it is being traced
+        return bound
+    if can_look(targets, loss_backend(options.backend, targets.device)):
+        count = int((targets != options.ignore_index).sum())
+        if bound is not None and count > bound:
+            raise TargetOutOfRange(
+                f"{count} targets are not ignored, and max_targets={bound}; raise it, or leave it out"
+            )
+        return count
+    hinted = [hints.most_targets(tensor, options.ignore_index) for tensor in served]
+    if not hinted or None in hinted:
+        return bound
+    most = max(count for count in hinted if count is not None)
+    if bound is not None:
+        return min(bound, most)
+    return most if rows_for(len(targets), most, targets.device) < len(targets) else None
+
+
+def within_bound(targets: torch.Tensor, bound: int | None, options: LossOptions, backend: Backend) -> torch.Tensor:
+    """On a GPU, invalidates the targets if they exceed `bound`, so that the result is NaN and never just wrong."""
+    if bound is None or bound >= len(targets) or can_look(targets, backend):
+        return targets
+    return _invalidated(targets, (targets != options.ignore_index).sum() > bound, options.ignore_index)
+
+
+class Compaction:
+    """Moves the counted rows, in order, to the first of `size` places. The places left over are ignored."""
+
+    def __init__(self, targets: torch.Tensor, ignore_index: int, size: int) -> None:
+        counted = targets != ignore_index
+        so_far = counted.cumsum(0)
+        ranks = torch.arange(1, size + 1, device=targets.device)
+        self.rows = torch.searchsorted(so_far, ranks).clamp_(max=len(targets) - 1)  # the row in each place
+        self.targets = targets[self.rows].masked_fill_(ranks > so_far[-1], ignore_index)
+        self._places = torch.where(counted, so_far.clamp_(max=size) - 1, size)  # the place of each row
+
+    def spread(self, values: torch.Tensor) -> torch.Tensor:
+        """Moves the values back to their own rows, with 0 for the ignored ones."""
+        return torch.cat([values, values.new_zeros((1, *values.shape[1:]))]).index_select(0, self._places)

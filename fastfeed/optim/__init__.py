@@ -1,4 +1,4 @@
-"""AdamW that loses no update of a 16-bit weight. `adamw` is the optimizer, and `stepping` picks who does its work."""
+"""AdamW that loses no update of a 16-bit weight."""
 
 from fastfeed.optim.adamw import AdamW
 

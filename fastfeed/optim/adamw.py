@@ -1,4 +1,7 @@
-"""The optimizer: its options, its state, and the sorting of weights into batches that one launch can step."""
+"""The optimizer: its options, its state, and the sorting of weights into batches that one launch can step.
+
+Where FSDP2 or tensor parallelism has spread a weight over ranks, each rank steps its own part.
+"""
 
 import itertools
 import math
@@ -10,8 +13,7 @@ from torch.optim.optimizer import ParamsT
 
 from fastfeed.backends.devices import is_capturing
 from fastfeed.backends.updates import LASTING_PLACES, Update, Updates, places_of
-from fastfeed.optim import sharding, stepping
-from fastfeed.optim.sharding import Sharding
+from fastfeed.optim import stepping
 from fastfeed.upstream.torch import UnscalesInStep, is_flattened_by_fsdp1
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16)
@@ -24,6 +26,7 @@ SKIPPED = (
     "a gradient was not finite, so fastfeed's AdamW skipped that step; if the loss stalls, lower the learning rate"
 )
 
+Sharding = tuple[Any, tuple[bool, ...]]  # a DTensor's mesh, and along which of its axes the ranks hold different parts
 Batches = dict[tuple[torch.device, bool, Sharding | None], Updates]
 
 
@@ -75,19 +78,19 @@ class AdamW(UnscalesInStep, torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         saved = super().state_dict()
         for key, state in saved["state"].items():
-            if sharding.is_sharded(rest := state.get("rest")) and rest.dtype == torch.int16:
+            if _is_sharded(rest := state.get("rest")) and rest.dtype == torch.int16:
                 saved["state"][key] = state | {"rest": rest.int()}  # neither NCCL nor gloo can gather int16
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """It also takes the state of torch's AdamW. `max_grad_norm` and `moments` stay as they were given here."""
+        """Also takes the state of torch's AdamW. `max_grad_norm` and `moments` stay as they were given here."""
         states: dict[torch.Tensor, dict[str, Any]] = {}
 
         def set_aside(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
-            """torch would cast the state to each weight's dtype."""
+            """Takes the state out before torch sees it, since torch would cast it to each weight's dtype."""
             for group in saved["param_groups"]:
                 _check_group(group)
-            if _sizes(saved["param_groups"]) == _sizes(self.param_groups):  # or torch raises
+            if _sizes(saved["param_groups"]) == _sizes(self.param_groups):  # otherwise torch raises
                 for key, weight in zip(_params(saved["param_groups"]), _params(self.param_groups), strict=True):
                     if state := saved["state"].get(key):
                         _check_keys(state, STATE[:3])
@@ -111,9 +114,9 @@ class AdamW(UnscalesInStep, torch.optim.Optimizer):
 
     def _step(self, batches: Batches) -> torch.Tensor:
         if self.max_grad_norm is None:
-            norm = _whole(batches, stepping.step)
+            norm = _total_norm(batches, stepping.step)
         else:
-            norms = _whole(batches, stepping.norms).reshape(-1)
+            norms = _total_norm(batches, stepping.norms).reshape(-1)
             limit = float(self.max_grad_norm)
             norm, *_ = [stepping.step(each, norms.to(each.device), limit) for each in batches.values()]
         for each in batches.values():
@@ -134,7 +137,7 @@ class AdamW(UnscalesInStep, torch.optim.Optimizer):
                         "or give its weight to torch.optim.SparseAdam"
                     )
                 update, places = self._update_of(weight, gradient)
-                key = update.weight.device, bool(places) and _is_flat(update), sharding.of(weight)
+                key = update.weight.device, bool(places) and _is_flat(update), _sharding_of(weight)
                 if key not in batches:
                     loss_scale, overflow = self.scaling_on(key[0])
                     batches[key] = Updates(*key[:2], self.moments, loss_scale, overflow)
@@ -142,7 +145,7 @@ class AdamW(UnscalesInStep, torch.optim.Optimizer):
         return batches
 
     def _update_of(self, weight: torch.Tensor, gradient: torch.Tensor) -> tuple[Update, tuple[int, ...]]:
-        """With its places. The kernels trust addresses, so a state is checked again whenever one has changed."""
+        """Returns the update and its PLACES. The kernels trust addresses, so the state is checked if one changes."""
         update, places = _located(weight, gradient, self.state[weight])
         if update.step is None or self._conformed.get(id(weight)) != (weight.dtype, places[:LASTING_PLACES]):
             self.state[weight] = self._state_for(weight, self.state[weight], copy=False)
@@ -151,7 +154,7 @@ class AdamW(UnscalesInStep, torch.optim.Optimizer):
         return update, places
 
     def _state_for(self, weight: torch.Tensor, given: dict[str, Any], copy: bool) -> dict[str, Any]:
-        """`given`, in the dtypes and the layout that a step needs, with zeros for what it lacks."""
+        """Returns `given` in the dtypes and strides that a step needs, with zeros for what it lacks."""
         if self.max_grad_norm is not None and is_flattened_by_fsdp1(weight):
             raise ValueError(
                 "under FullyShardedDataParallel, max_grad_norm would see one rank's gradients alone; "
@@ -165,7 +168,7 @@ class AdamW(UnscalesInStep, torch.optim.Optimizer):
         if weight.dtype in REST_DTYPES:
             dtypes["rest"] = REST_DTYPES[weight.dtype]
         if "rest" in state and weight.dtype != (torch.float16 if state["rest"].is_floating_point() else torch.bfloat16):
-            del state["rest"]  # the weight had another dtype then
+            del state["rest"]  # it was saved for a weight of another dtype
 
         for name, dtype in dtypes.items():
             value = state.get(name)
@@ -186,10 +189,10 @@ class AdamW(UnscalesInStep, torch.optim.Optimizer):
 
 
 def _located(weight: torch.Tensor, gradient: torch.Tensor, state: dict[str, Any]) -> tuple[Update, tuple[int, ...]]:
-    """A subclass of Tensor may have no memory of its own, and so gets no places."""
+    """Returns the update and its PLACES. A subclass of Tensor gets none, since it may have no memory of its own."""
     tensors: Any = weight, gradient, *map(state.get, STATE)
     if type(weight) not in PLAIN:
-        tensors = [sharding.local(each, weight) for each in tensors]
+        tensors = [_local(each, weight) for each in tensors]
     update = Update(*tensors)
     return update, places_of(update) if type(update.weight) in PLAIN and type(update.gradient) in PLAIN else ()
 
@@ -201,6 +204,7 @@ def _is_like(value: Any, model: torch.Tensor, dtype: torch.dtype) -> bool:
 
 
 def _is_flat(update: Update) -> bool:
+    """Whether the kernels can treat its tensors as flat arrays whose values correspond."""
     weight, gradient = update[:2]
     if weight.dtype not in KERNEL_DTYPES or gradient.dtype not in KERNEL_DTYPES:
         return False
@@ -211,17 +215,17 @@ def _is_flat(update: Update) -> bool:
     return weight.stride() == gradient.stride() == update.mean.stride()  # the state is dense, whatever the weight is
 
 
-def _whole(batches: Batches, norms_of: Callable[[Updates], torch.Tensor]) -> torch.Tensor:
-    """The norm over all batches and ranks. For one batch on one rank, it is whatever `norms_of` gives."""
+def _total_norm(batches: Batches, norms_of: Callable[[Updates], torch.Tensor]) -> torch.Tensor:
+    """Returns the norm over all batches and ranks. For one batch on one rank, it returns what `norms_of` does."""
     parts = [(norms_of(each), spread) for (*_, spread), each in batches.items()]
     if len(parts) == 1 and parts[0][1] is None:
         return parts[0][0]
-    norms = [sharding.whole_norm(*part) for part in parts]
+    norms = [_norm_over_ranks(*part) for part in parts]
     return torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms]))
 
 
 def _check_group(group: dict[str, Any]) -> None:
-    """Other keys are left alone, since schedulers and frameworks keep their own there."""
+    """Checks the known options. Other keys are allowed, since schedulers and frameworks keep their own there."""
     for name in OTHER_ALGORITHMS:
         if group.get(name):
             raise ValueError(f"fastfeed.AdamW has no {name}={group[name]!r}; leave it out, or use torch.optim.AdamW")
@@ -250,3 +254,36 @@ def _sizes(groups: list[dict[str, Any]]) -> list[int]:
 
 def _params(groups: list[dict[str, Any]]) -> list[Any]:
     return list(itertools.chain.from_iterable(group["params"] for group in groups))
+
+
+def _is_sharded(tensor: Any) -> bool:
+    """Whether it is a DTensor. Importing that class takes long, and not every build of torch has it."""
+    return hasattr(type(tensor), "device_mesh")
+
+
+def _sharding_of(weight: Any) -> Sharding | None:
+    if not _is_sharded(weight):
+        return None
+    return weight.device_mesh, tuple(not placement.is_replicate() for placement in weight.placements)
+
+
+def _local(tensor: Any, weight: Any) -> Any:
+    """Returns the part of `tensor` that matches this rank's part of `weight`."""
+    if not _is_sharded(tensor):
+        return tensor
+    if tensor.placements != weight.placements:
+        tensor = tensor.redistribute(placements=weight.placements)
+    part = tensor.to_local()
+    return part.wait() if hasattr(part, "wait") else part
+
+
+def _norm_over_ranks(norms: torch.Tensor, sharding: Sharding | None) -> torch.Tensor:
+    """Returns the norm of `norms`, together with those of the ranks that hold other parts."""
+    if sharding is None:
+        return torch.linalg.vector_norm(norms)
+    mesh, is_split = sharding
+    squares = norms.square().sum().to(mesh.device_type)
+    for axis in range(mesh.ndim):
+        if is_split[axis]:
+            torch.distributed.all_reduce(squares, group=mesh.get_group(axis))
+    return squares.sqrt()

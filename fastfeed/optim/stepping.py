@@ -12,12 +12,12 @@ from fastfeed.optim import with_numba, with_torch
 
 
 def norms(given: Updates) -> torch.Tensor:
-    """Those of parts of the gradients, after unscaling."""
+    """Returns the norms of parts of the unscaled gradients."""
     return _run(NORMS, with_numba.norms, given)
 
 
 def step(given: Updates, all_norms: torch.Tensor | None = None, max_norm: float = 0.0) -> torch.Tensor:
-    """With `all_norms` it clips, and returns their total. Without, it returns the norm of these gradients."""
+    """Given `all_norms`, clips by their total and returns that. Otherwise returns the norm of these gradients."""
     return _run(STEP, with_numba.step, given, all_norms, max_norm)
 
 
@@ -29,7 +29,7 @@ def _run(kernel: Kernel, on_a_cpu: Function, given: Updates, *arguments: Any) ->
 
 
 def _sample(device: torch.device, moments: torch.dtype, loss_scale: torch.Tensor | None = None) -> Updates:
-    """Each kind of weight and gradient, with a whole chunk and with a part of one."""
+    """Returns each kind of weight and gradient, with a whole chunk and with a part of one."""
     random = np.random.default_rng(0)
     given = Updates(device, True, moments, loss_scale)
     group = {"lr": 0.1, "betas": (0.9, 0.99), "eps": 1e-8, "weight_decay": 0.1}
@@ -51,7 +51,7 @@ def _norms_trial(run: Function, device: torch.device) -> list[torch.Tensor]:
 
 
 def _step_trial(run: Function, device: torch.device) -> list[torch.Tensor]:
-    """Clipped, and then scaled with moments in bf16."""
+    """Runs one step with clipping, and one with a loss scale and bf16 moments."""
     three = torch.full((1,), 3.0, dtype=torch.float32, device=device)
     results = []
     for given, all_norms in (

@@ -10,12 +10,11 @@ import numba
 import numpy as np
 import torch
 
-from fastfeed.backends.intrinsics import as_pointer
-from fastfeed.backends.jit import compiled, vectorized
+from fastfeed.backends.jit import as_pointer, compiled, vectorized
 from fastfeed.backends.updates import CHUNK, CLIP_EPS, LARGEST_REST, STEP_STRIDE, Updates
 from fastfeed.constants import MULTIPLIERS
 
-CHUNKS_A_THREAD = 32  # at least, or starting it takes longer than its work
+CHUNKS_A_THREAD = 32  # with fewer, starting a thread takes longer than its work
 
 
 def norms(given: Updates) -> torch.Tensor:
@@ -60,7 +59,7 @@ def _shorts(address: int, start: int, size: int) -> np.ndarray:
 
 @compiled
 def _in_fp32(address: int, is_bf16: bool, start: int, size: int, spare: np.ndarray) -> np.ndarray:
-    """The values where they lie, or widened into `spare`."""
+    """Returns fp32 values where they lie, and bf16 values widened into `spare`."""
     if not is_bf16:
         return _floats(address, start, size)
     source, bits = _shorts(address, start, size), spare.view(np.int32)
@@ -92,7 +91,7 @@ def _norms(
 
 @compiled
 def _count_step(table: np.ndarray, clip: float) -> None:
-    """Fills in each row's DERIVED numbers."""
+    """Advances each tensor's step count, and fills in its row's DERIVED numbers."""
     for row in table:
         count = _floats(row.step, 0, 1)
         count[0] += 1

@@ -12,7 +12,7 @@ PIECE = 1 << 22  # values at a time, so that an embedding needs no temporaries o
 
 
 def joined(weight: torch.Tensor, rest: torch.Tensor | None) -> torch.Tensor:
-    """The master weight. An fp16 weight's rest is the plain difference, in fp32."""
+    """Returns the master weight. An fp16 weight's rest is the plain difference, in fp32."""
     if rest is None:
         return weight
     if weight.dtype == torch.float16:
@@ -29,7 +29,7 @@ def _rest_of(master: torch.Tensor, rounded: torch.Tensor) -> torch.Tensor:
 
 
 def norms(given: Updates) -> torch.Tensor:
-    """Of parts of the gradients, after unscaling."""
+    """Returns the norms of parts of the unscaled gradients."""
     parts = []
     for update in given.tensors:
         for gradient in _pieces(update.gradient):
@@ -38,7 +38,7 @@ def norms(given: Updates) -> torch.Tensor:
 
 
 def step(given: Updates, all_norms: torch.Tensor | None, max_norm: float) -> torch.Tensor:
-    """With `all_norms` it clips, and returns their total. Without, it returns the norm of these gradients."""
+    """Given `all_norms`, clips by their total and returns that. Otherwise returns the norm of these gradients."""
     total = torch.linalg.vector_norm(norms(given) if all_norms is None else all_norms)
     clip = torch.ones_like(total)
     proceeds = torch.ones_like(total, dtype=torch.bool)
@@ -73,7 +73,7 @@ def _unscaled(gradient: torch.Tensor, given: Updates) -> torch.Tensor:
 
 
 def _stepped(piece: Update, group: dict[str, Any], first: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    """Each tensor that changes, with its new values. `first` is the piece's place in its weight."""
+    """Returns each tensor that changes, with its new values. `first` is the piece's offset in its weight."""
     lr = group["lr"].to(piece.weight.device).reshape(()) if isinstance(group["lr"], torch.Tensor) else group["lr"]
     beta1, beta2 = map(float, group["betas"])
     master = joined(piece.weight, piece.rest)
@@ -82,8 +82,8 @@ def _stepped(piece: Update, group: dict[str, Any], first: int) -> list[tuple[tor
 
     mean = torch.add(piece.mean.to(master.dtype) * beta1, gradient, alpha=1 - beta1)
     square = torch.addcmul(piece.square.to(master.dtype) * beta2, gradient, gradient, value=1 - beta2)
-    spread = (square / _one_less_power(beta2, count)).sqrt_().add_(group["eps"])
-    master = master * (1 - lr * group["weight_decay"]) - mean / spread * (lr / _one_less_power(beta1, count))
+    spread = (square / _bias_correction(beta2, count)).sqrt_().add_(group["eps"])
+    master = master * (1 - lr * group["weight_decay"]) - mean / spread * (lr / _bias_correction(beta1, count))
 
     if piece.mean.dtype == torch.bfloat16:
         noise = _noise(first, piece.step, mean)
@@ -93,12 +93,13 @@ def _stepped(piece: Update, group: dict[str, Any], first: int) -> list[tuple[tor
     return changes if piece.rest is None else [*changes, (piece.rest, _rest_of(master, rounded))]
 
 
-def _one_less_power(beta: float, count: torch.Tensor) -> torch.Tensor:
+def _bias_correction(beta: float, count: torch.Tensor) -> torch.Tensor:
+    """Returns 1 - beta ** count, without the cancellation of the first steps."""
     return -torch.expm1(count * (math.log(beta) if beta else -math.inf))
 
 
 def _noise(first: int, count: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """32 bits for each value, from its place and the step alone. So all ranks agree, and a run resumes exactly."""
+    """Returns 32 random bits for each value, from its index and the step alone, so ranks and resumed runs agree."""
     index = torch.arange(first, first + like.numel(), device=like.device).view(like.shape)
     bits = (index + count.long() * STEP_STRIDE) & LOW_32
     for shift, multiplier in zip((16, 15), MULTIPLIERS, strict=True):
@@ -107,5 +108,5 @@ def _noise(first: int, count: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 
 
 def _rounded_at_random(values: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
-    """Up or down, so that the mean is right. The second moment changes by less than half a step of bf16 at a time."""
+    """Rounds stochastically. Rounding to nearest would lose each change of the second moment, which is tiny."""
     return ((values.view(torch.int32) + (noise & 0xFFFF).int()) >> 16).short().view(torch.bfloat16)

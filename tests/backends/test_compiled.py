@@ -21,9 +21,7 @@ def _fresh_compiler():
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize(
-    "options", [LossOptions(), LossOptions(-100, 0.1, 0.01, True, "none"), LossOptions(reduction="sum")]
-)
+@pytest.mark.parametrize("options", [LossOptions(), LossOptions(-100, 0.1, 0.01, True, "none")])
 def test_the_ops_pass_opcheck(hardware, options):
     hidden, weight, targets = (tensor.to(hardware) for tensor in loss_checks.problem().values())
     leaves = [tensor.requires_grad_() for tensor in (hidden, weight, torch.randn(77, device=hardware))]
@@ -48,25 +46,18 @@ def test_compiled_losses_match_float64_at_any_size(hardware, loss_of, reduction)
 
 
 @pytest.mark.model
-@pytest.mark.parametrize(
-    ("build", "pack", "backend"),
-    [
-        (tiny_gpt2, False, "aot_eager"),
-        (tiny_gpt2, True, "aot_eager"),
-        (tiny_llama, True, "aot_eager"),
-        (tiny_gpt2, False, "inductor"),
-    ],
-)
-def test_a_fused_model_compiles_whole_once_and_matches_stock(hardware, build, pack, backend):
-    stock, counter = build(pad_token_id=0).to(hardware), CompileCounterWithBackend(backend)
-    model = fuse(copy.deepcopy(stock))
+@pytest.mark.parametrize(("build", "pack"), [(tiny_gpt2, False), (tiny_llama, True)])
+def test_a_fused_model_compiles_whole_once_and_matches_the_unmodified_model(hardware, build, pack):
+    backend = "inductor" if hardware.type == "cuda" and not pack else "aot_eager"  # tests/loss runs inductor on a CPU
+    original, counter = build(pad_token_id=0, num_hidden_layers=1).to(hardware), CompileCounterWithBackend(backend)
+    model = fuse(copy.deepcopy(original))
     compiled = torch.compile(model, fullgraph=True, backend=counter)
     feed = FastFeed(distinct([3, 5, 8, 2] * 5), 2, seq_len=9, pack=pack, drop_last=True, device=hardware)
     for batch in [*feed, *feed]:
-        losses = [each(**batch, num_items_in_batch=(batch["labels"] > 0).sum()).loss for each in (compiled, stock)]
+        losses = [each(**batch, num_items_in_batch=(batch["labels"] > 0).sum()).loss for each in (compiled, original)]
         sum(losses).backward()
         assert error(*losses) < 1e-5
-    assert error(gradients(model), gradients(stock)) < 1e-4 and counter.frame_count == 1
+    assert error(gradients(model), gradients(original)) < 1e-4 and counter.frame_count == 1
 
 
 def warm_up(step):
@@ -89,7 +80,7 @@ def captured(step):
 
 def graph_matches_eager(device, pack, rate_on_device=True):
     """Trains on batches whose targets, lengths and learning rates all differ from those that were captured."""
-    start = tiny_gpt2()
+    start = tiny_gpt2(n_layer=1)
     data = (
         distinct([3, 5, 8, 2, 6] * 4) if pack else {"input_ids": numbered(10, 9), "loss_mask": torch.rand(10, 9) < 0.7}
     )

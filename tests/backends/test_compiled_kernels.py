@@ -35,7 +35,7 @@ from fastfeed.kernels import (
     norm,
     order,
     rotary,
-    softmax_product,
+    softmax_matmul,
     targets,
 )
 from fastfeed.loss import linear, logits
@@ -82,12 +82,16 @@ def packs(block=BLOCK, pad=0):
     documents(block, pad, packed=True)
 
 
-def mixture(block=BLOCK, pad=0):
+def interleaving(block=BLOCK, pad=0):
     count = 1 + pad % 17  # of sources and of phases
-    chosen = mixing.interleave(
+    return mixing.interleave(
         block._replace(epoch=pad % 33 if block.samples < 2**31 else 0),
         Blend(meta(count, 4), meta(count), *[meta(count, count)] * 2),
     )
+
+
+def mixture(block=BLOCK, pad=0):
+    chosen = interleaving(block, pad)
     samples = Samples(10**6, 512, 0, meta(10**7), meta(10**7, dtype=torch.int32))
     gather.gather(chosen, Corpus(meta(2**32, dtype=torch.int16)), samples, BatchFormat(UNPACKED, pad, -pad))
 
@@ -152,7 +156,7 @@ def plain_logits(count=8192, ignore=-100):
         )
 
 
-def one_norm(count, width, dtype, has_biases=False, has_branch=True):
+def one_norm(count, width, dtype, has_biases=False, has_branch=True, also_without_norm=False):
     stream, short, vector = (
         meta(count, width, dtype=dtype),
         meta(count, width, dtype=torch.bfloat16),
@@ -163,13 +167,13 @@ def one_norm(count, width, dtype, has_biases=False, has_branch=True):
     form = Norm(vector, bias, 1e-5, has_biases, 0.0, short.dtype)
     norm.forward(stream, short if has_branch else None, branch, form)
     norm.backward(stream, stream, short, branch, form, (True, has_biases, has_biases))
-    if has_biases:
+    if also_without_norm:
         norm.forward(stream, short, branch, None)
         norm.backward(None, stream, None, branch, None, (False, False, True))
 
 
 def norms(count=8192):
-    one_norm(count, 768, torch.float32, has_biases=True)
+    one_norm(count, 768, torch.float32, has_biases=True, also_without_norm=True)
     one_norm(count, 576, torch.float32)
     one_norm(count, 128, torch.bfloat16, has_branch=False)
 
@@ -187,11 +191,10 @@ def activations(count=8192):
 
 
 def rotations(count=8192):
-    for heads, width, dtype in ((9, 64, torch.bfloat16), (32, 128, torch.float32)):
+    for heads, width, dtype, transposed in ((9, 64, torch.bfloat16, False), (32, 128, torch.float32, True)):
         query, key = (meta(2, count, each, width, dtype=dtype).transpose(1, 2) for each in (heads, heads // 3))
         angles = meta(1, count, width, dtype=torch.float32)
-        for transposed in (False, True):
-            rotary.run(query, key, angles, angles, (torch.bfloat16,) * 2, transposed)
+        rotary.run(query, key, angles, angles, (torch.bfloat16,) * 2, transposed)
 
 
 def adapter_dropouts(count=8192):
@@ -200,23 +203,24 @@ def adapter_dropouts(count=8192):
         dropout.run(meta(*shape, dtype=torch.bfloat16), branch, 3)
 
 
-def adamw_steps(count=2):
-    for moments, loss_scale in ((torch.float32, None), (torch.bfloat16, meta(dtype=torch.float32))):
+def adamw_steps(count=2, kinds=(torch.float32, torch.bfloat16)):
+    for moments in kinds:
+        loss_scale = meta(dtype=torch.float32) if moments == torch.bfloat16 else None
         given = Updates(torch.device("meta"), True, moments, loss_scale, loss_scale, [None] * count)
         given.uploaded, given.chunks = meta(count * 17), 7 * count
         adamw.step(given, adamw.norms(given) if loss_scale is None else None, 1.0)
 
 
-def folded_head(count=8192, vocab=50257, tiles=softmax_product.LARGE):
+def folded_head(count=8192, vocab=50257, tiles=softmax_matmul.LARGE, gradients=(True, False)):
     hidden, weight, out = (meta(*shape, dtype=torch.bfloat16) for shape in ((count, 768), (vocab, 768), (count, 50304)))
     losses = meta(count, dtype=torch.float32)
-    with mock.patch.object(softmax_product, "_layout", lambda device: (tiles, 132)):
-        for outputs in ((out, losses), (None, None)):
-            softmax_product.run(Folded(hidden, weight, vocab, meta(count), -100, losses, None, *outputs))
+    with mock.patch.object(softmax_matmul, "_tiles_for", lambda device: (tiles, 132)):
+        for outputs in [(out, losses) if is_wanted else (None, None) for is_wanted in gradients]:
+            softmax_matmul.run(Folded(hidden, weight, vocab, meta(count), -100, losses, None, *outputs))
 
 
-def merged_targets():
-    for ids in (meta(16, 512), None):
+def merged_targets(all_ids=None):
+    for ids in all_ids or (meta(16, 512), None):
         targets.merge(meta(16, 512), meta(16, 512), ids, -100, False)
 
 
@@ -236,21 +240,22 @@ def kernels_of(*calls, target=90):
 
 @pytest.mark.parametrize("target", [t if t == 90 else pytest.param(t, marks=pytest.mark.slow) for t in TARGETS])
 def test_every_kernel_compiles(target):
-    tiles = {90: softmax_product.LARGE, 100: softmax_product.LARGE, 120: softmax_product.SMALL}.get(target)
-    folded = [lambda: folded_head(tiles=tiles)] if tiles else []
-    kernels = kernels_of(*GATHERS, *LOSSES, *LAYERS, merged_targets, adamw_steps, *folded, target=target)
+    """Each kernel in its most demanding variant. The tests below compile the other variants, for sm_90."""
+    tiles = {90: softmax_matmul.LARGE, 100: softmax_matmul.LARGE, 120: softmax_matmul.SMALL}.get(target)
+    layers = kernels_of(widest_norms, activations, rotations, adapter_dropouts, target=target)
+    others = [packs, interleaving, masked_columns, head_fp16_with_options, lambda: merged_targets([meta(16, 512)])]
+    others += [lambda: adamw_steps(kinds=[torch.float32])]
+    others += [lambda: folded_head(tiles=tiles, gradients=[True])] if tiles else []
+    kernels = [*layers, *kernels_of(*others, target=target)]
     assert all(kernel.asm["hsaco" if isinstance(target, str) else "cubin"] for kernel in kernels)
     modules = [importlib.import_module(f"fastfeed.kernels.{path.stem}") for path in (ROOT / "kernels").glob("*.py")]
-    modules = [each for each in modules if tiles or each is not softmax_product]
+    modules = [each for each in modules if tiles or each is not softmax_matmul]
     launched = {name for m in modules for name, value in vars(m).items() if getattr(value, "do_not_specialize", None)}
     assert {kernel.name for kernel in kernels} == launched
-    spills = {
-        (call.__name__, each.name): spilled_bytes(each) for call in LAYERS for each in kernels_of(call, target=target)
-    }
-    assert not any(spills.values()), spills
+    assert [kernel.name for kernel in layers if spilled_bytes(kernel)] == []
 
 
-@pytest.mark.parametrize("call", [*GATHERS, *LOSSES, merged_targets, adamw_steps, folded_head])
+@pytest.mark.parametrize("call", [*GATHERS, *LOSSES, norms, merged_targets, adamw_steps, folded_head])
 def test_nothing_spills_on_an_h100(call):
     assert {spilled_bytes(kernel) for kernel in kernels_of(call)} == {0}
 

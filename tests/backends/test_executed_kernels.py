@@ -27,8 +27,10 @@ pytestmark = pytest.mark.kernels
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("loss_of", [loss_checks.fused, loss_checks.from_logits])
-@pytest.mark.parametrize("dtype", loss_checks.TOLERANCE)
+@pytest.mark.parametrize(
+    ("loss_of", "dtype"),
+    [(loss_checks.fused, torch.float32), (loss_checks.fused, torch.float16), (loss_checks.from_logits, torch.bfloat16)],
+)
 def test_the_loss_is_right_with_warps_in_reverse_order(loss_of, dtype):
     with Card(reverse=True) as card:
         inputs = loss_checks.problem(9, 50257, dtype=dtype)

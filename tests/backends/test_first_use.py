@@ -1,4 +1,4 @@
-"""No kernel is trusted until it has run on this card. Faults are planted in Triton's driver, below fastfeed."""
+"""No kernel is trusted until it has run on this GPU. Faults are planted in Triton's driver, below fastfeed."""
 
 import json
 import subprocess
@@ -12,7 +12,7 @@ pytest.importorskip("triton")
 
 from fastfeed import AdamW, FastFeed, cross_entropy, fuse, masked, mix, watch
 from fastfeed.backends import fast_paths, toolchain
-from fastfeed.loss import products
+from fastfeed.loss import matmul
 from fastfeed.models.head import targets
 from tests.gpusim import driver, ptx, tensors
 from tests.gpusim.cuda import Card
@@ -22,9 +22,7 @@ from tests.support.oracles import error, no_waits, numbered, plain, tiny_gpt2
 pytestmark = pytest.mark.kernels
 
 OF_DATA = ["order_rows", "interleave_rows", "gather_tokens", "take_rows", "mask_tokens", "cross_entropy_rows"]
-KERNELS = [*OF_DATA, "add_norm_forward", "add_norm_backward", "gate_forward", "gate_backward", "rotate_heads"]
-KERNELS += ["merge_targets", "dropouts", "exp_product", "gradient_norms", "adamw_update"]
-LAUNCHED_WITH = {"exp_product": {"target_logits", "row_losses"}, "adamw_update": {"adamw_scalars"}}
+LAUNCHED_WITH = {"exp_matmul": {"target_logits", "row_losses"}, "adamw_update": {"adamw_scalars"}}
 SOURCES = [
     lambda: numbered(9),
     lambda: mix([numbered(150)] * 2, [1, 2]),
@@ -46,25 +44,51 @@ def said():
         yield lambda: [str(warning.message) for warning in caught if "torch" in str(warning.message)]
 
 
-def use_the_feed_and_the_loss(device="cuda:0"):
-    for source in SOURCES:
-        assert plain(FastFeed(source(), 4, device=device)) == plain(FastFeed(source(), 4, device="cpu"))
+def use_feed(source, device):
+    assert plain(FastFeed(source(), 4, device=device)) == plain(FastFeed(source(), 4, device="cpu"))
+
+
+def use_loss(device):
     loss_checks.check(loss_checks.fused, loss_checks.problem(), device)
 
 
-def use_every_kernel(device="cuda:0"):
-    use_the_feed_and_the_loss(device)
-    layer_checks.check_gpt2s_block(device, torch.float32, (37, 21))
-    layer_checks.check_gate(device, torch.float32, (70, 13))
-    layer_checks.check_rotation(device, torch.float32, 2, 6, 2)
-    layer_checks.check_dropouts(device)
+def use_folded_loss(device):
     loss_checks.check(loss_checks.fused, loss_checks.problem(6, 77, 16, torch.bfloat16), device, 1.5e-2)
+
+
+def use_optimizer(device):
     weight = torch.zeros(3, device=device, requires_grad=True)
     weight.grad = torch.ones_like(weight)
     AdamW([weight], 0.5, max_grad_norm=1).step()
     assert error(weight, torch.full((3,), -0.5)) < 1e-6
+
+
+def use_targets(device):
     ids = numbered(3, 8).to(device)
     assert (targets.of(ids.masked_fill(ids > 3, -1), ids.roll(-1, 1), ids, -1) >= 0).sum() == (ids[:, 1:] <= 3).sum()
+
+
+USES = {  # each checks its own result, and launches these kernels
+    ("order_rows", "gather_tokens"): lambda device: use_feed(SOURCES[0], device),
+    ("interleave_rows", "gather_tokens"): lambda device: use_feed(SOURCES[1], device),
+    ("order_rows", "take_rows", "mask_tokens"): lambda device: use_feed(SOURCES[2], device),
+    ("cross_entropy_rows",): use_loss,
+    ("exp_matmul",): use_folded_loss,
+    ("add_norm_forward", "add_norm_backward"): lambda device: layer_checks.check_gpt2s_block(
+        device, torch.float32, (37, 21)
+    ),
+    ("gate_forward", "gate_backward"): lambda device: layer_checks.check_gate(device, torch.float32, (70, 13)),
+    ("rotate_heads",): lambda device: layer_checks.check_rotation(device, torch.float32, 2, 6, 2),
+    ("dropouts",): layer_checks.check_dropouts,
+    ("gradient_norms", "adamw_update"): use_optimizer,
+    ("merge_targets",): use_targets,
+}
+KERNELS = sorted({kernel for kernels in USES for kernel in kernels})
+
+
+def use_every_kernel(device="cuda:0"):
+    for use in USES.values():
+        use(device)
 
 
 def launched(card):
@@ -90,7 +114,7 @@ class Faulty(Card):
         if self.fault == "launch":
             raise RuntimeError("Triton Error [CUDA]: too many resources requested for launch")
         written = [tensor for tensor, _, stored in ptx.execute(launch, reachable=self.reachable(launch)) if stored]
-        if written:  # the product's second launch stores only where the first one overflowed
+        if written:  # the matmul's second launch stores only where the first one overflowed
             written[0][(slice(1),) * written[0].ndim].add_(1)
 
 
@@ -108,7 +132,7 @@ def no_headers(monkeypatch, tmp_path):
 
 
 @pytest.mark.slow
-def test_sound_kernels_are_checked_once_and_then_never_wait(gpu, said, monkeypatch):
+def test_sound_kernels_are_checked_once_and_then_never_synchronize(gpu, said, monkeypatch):
     generator_state = torch.get_rng_state()
     FastFeed(numbered(9), 4, device=gpu)
     assert torch.equal(torch.get_rng_state(), generator_state)
@@ -125,7 +149,7 @@ def test_a_feed_is_checked_when_it_is_built_and_a_loss_at_its_first_call():
     with Card() as card:
         feeds = [FastFeed(source(), 4) for source in SOURCES]
         logits, targets = torch.zeros(2, 9, device="cuda"), torch.ones(2, dtype=torch.int64, device="cuda")
-        with no_waits():  # the check's own wait is no failure
+        with no_waits():  # the check's own sync is no failure
             cross_entropy(logits, targets)
             assert torch.cuda.get_sync_debug_mode() == 2
         assert launched(card) == set(OF_DATA)
@@ -139,22 +163,25 @@ def test_a_feed_is_checked_when_it_is_built_and_a_loss_at_its_first_call():
 @pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.slow
 def test_torch_takes_over_from_a_faulty_kernel_alone_with_one_warning(said, kernel, fault, cause):
+    together = next(kernels for kernels in USES if kernel in kernels)
     with Faulty(kernel, fault) as card:
-        use_every_kernel()
-        card.launches.clear()
-        use_every_kernel()
-        assert launched(card) == with_their_helpers(set(KERNELS) - {kernel})
+        for _ in range(2):
+            card.launches.clear()
+            USES[together]("cuda:0")
+            (use_optimizer if kernel == "merge_targets" else use_targets)("cuda:0")
+        bystanders = {"gradient_norms", "adamw_update"} if kernel == "merge_targets" else {"merge_targets"}
+        assert launched(card) == with_their_helpers({*together, *bystanders} - {kernel})
     [message] = said()
     assert cause in message and "pip install" in message and "FASTFEED_BACKEND=torch" in message
 
 
 @pytest.mark.model
 def test_without_pythons_headers_everything_works_with_one_warning(no_headers, said):
-    ids, stock = numbered(2, 8), tiny_gpt2()
-    expected = stock(ids, labels=ids).loss
+    ids, original = numbered(2, 8), tiny_gpt2()
+    expected = original(ids, labels=ids).loss
     with Card() as card:
         use_every_kernel()
-        assert error(fuse(stock).to("cuda")(ids.to("cuda"), labels=ids.to("cuda")).loss, expected) < 1e-5
+        assert error(fuse(original).to("cuda")(ids.to("cuda"), labels=ids.to("cuda")).loss, expected) < 1e-5
     [message] = said()
     assert "gcc exited with status 1" in message and "Python.h" in message and not card.launches
     assert f"apt install python{sysconfig.get_python_version()}-dev" in message
@@ -188,9 +215,9 @@ def test_a_compiler_named_by_cc_need_not_be_on_the_path(monkeypatch):
 
 def test_a_later_build_that_fails_falls_back_too(said):
     with Faulty(None, "launch") as card:
-        use_every_kernel()
+        use_loss("cuda:0")
         card.kernel = "cross_entropy_rows"
-        use_every_kernel()
+        use_loss("cuda:0")
     assert len(said()) == 1
 
 
@@ -201,13 +228,14 @@ def test_running_out_of_memory_is_not_held_against_a_kernel(past_the_check, said
 
     with Card() as card:
         if past_the_check:
-            use_every_kernel()
+            use_loss("cuda:0")
         card.run_kernel = full
         with pytest.raises(torch.OutOfMemoryError):
-            use_every_kernel()
+            use_loss("cuda:0")
         del card.run_kernel
-        use_every_kernel()
-        assert launched(card) == with_their_helpers(KERNELS) and said() == []
+        card.launches.clear()
+        use_loss("cuda:0")
+        assert launched(card) == {"cross_entropy_rows"} and said() == []
 
 
 def test_triton_by_name_is_not_checked_and_its_errors_are_raised():
@@ -239,11 +267,11 @@ def test_watch_does_not_blame_the_user_for_a_check(gpu):
     assert watched.report.findings == []
 
 
-def test_a_widening_product_that_rounds_is_left_out(monkeypatch, said):
+def test_a_widening_matmul_that_rounds_is_left_out(monkeypatch, said):
     monkeypatch.setattr(tensors, "wide_product", lambda *args, real=tensors.wide_product: real(*args).mul_(1.002))
     with Card():
         loss_checks.check(loss_checks.fused, loss_checks.problem(dtype=torch.float16), "cuda:0", 1e-3)
-    assert ["fp16 product into fp32 gives other results" in message for message in said()] == [True]
+    assert ["fp16 matmul into fp32 gives other results" in message for message in said()] == [True]
 
 
 def test_a_result_of_another_shape_or_dtype_never_agrees():
@@ -253,11 +281,11 @@ def test_a_result_of_another_shape_or_dtype_never_agrees():
 
 
 def test_a_private_op_that_has_changed_is_left_out(monkeypatch, said):
-    monkeypatch.setattr(products, "LARGE", 0)
-    monkeypatch.setattr(products, "_onednn_is_faster", lambda: True)
+    monkeypatch.setattr(matmul, "LARGE", 0)
+    monkeypatch.setattr(matmul, "_onednn_is_faster", lambda: True)
     monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", lambda renamed: None, raising=False)
     loss_checks.check(loss_checks.fused, loss_checks.problem(), "cpu")
-    assert ["oneDNN product failed to run (TypeError" in message for message in said()] == [True]
+    assert ["oneDNN matmul failed to run (TypeError" in message for message in said()] == [True]
 
 
 @pytest.mark.parametrize(
@@ -285,7 +313,9 @@ def test_the_switch_sends_everything_to_torch(monkeypatch, command, tiny_model, 
         monkeypatch.setattr(f"fastfeed.feed.{module}", None)
     (tmp_path / "a.txt").write_text("Some text. " * 20)
     with Card() as card:
-        use_the_feed_and_the_loss()
+        for source in SOURCES:
+            use_feed(source, "cuda:0")
+        use_loss("cuda:0")
         assert len(list(FastFeed(numbered(5), 2, residency="host"))) == 3
         options = "--model", tiny_model, "--seq-len", 8, "--batch-size", 2, "--steps", 1, "--out", tmp_path / "run"
         assert command("train", tmp_path / "a.txt", *options)[0] == 0

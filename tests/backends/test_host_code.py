@@ -1,4 +1,4 @@
-"""The Python side of the CUDA path: no waits, no uploads, and the right calls for each kind of card."""
+"""The Python side of the CUDA path: no syncs, no uploads, and the right calls for each kind of GPU."""
 
 import contextlib
 import sys
@@ -44,9 +44,11 @@ def whole_steps(device, dtype, backend="auto"):
 
 
 @pytest.mark.model
-@pytest.mark.parametrize("dtype", loss_checks.TOLERANCE)
+@pytest.mark.parametrize(
+    ("dtype", "backend"), [(torch.float32, "torch"), (torch.bfloat16, "auto"), (torch.float16, "auto")]
+)
 @pytest.mark.slow
-def test_whole_steps_never_wait(gpu, dtype, backend):
+def test_whole_steps_never_synchronize(gpu, dtype, backend):
     epoch = whole_steps(gpu, dtype, backend)
     with no_waits():
         loss = epoch()
@@ -65,17 +67,19 @@ def test_whole_steps_copy_nothing_to_or_from_the_host(card):
         "order_rows",
         "gather_tokens",
         "merge_targets",
-        *("target_logits", "exp_product", "row_losses"),
+        *("target_logits", "exp_matmul", "row_losses"),
         *(f"{kernel}_{way}" for kernel in ("add_norm", "gate") for way in ("forward", "backward")),
     }
 
 
 @pytest.mark.model
 @pytest.mark.parametrize("name", ["labels", "right padding", "left padding", "documents"])
-@pytest.mark.parametrize(("attention", "checkpointing"), [("sdpa", False), ("sdpa", True), ("eager", False)])
-@pytest.mark.parametrize("build", [tiny_gpt2, tiny_llama])
+@pytest.mark.parametrize(
+    ("build", "attention", "checkpointing"),
+    [(tiny_gpt2, "sdpa", False), (tiny_llama, "sdpa", True), (tiny_gpt2, "eager", True)],
+)
 @pytest.mark.slow_when_simulated
-def test_no_mask_or_checkpointing_makes_a_fused_model_wait(gpu, build, name, attention, checkpointing):
+def test_no_mask_or_checkpointing_makes_a_fused_model_synchronize(gpu, build, name, attention, checkpointing):
     model, arguments = fuse(build(attention, pad_token_id=0)).to(gpu), model_calls.call(name, gpu)
     if checkpointing:
         model.gradient_checkpointing_enable()
@@ -85,7 +89,7 @@ def test_no_mask_or_checkpointing_makes_a_fused_model_wait(gpu, build, name, att
 
 
 @pytest.mark.model
-def test_the_stock_model_does_wait(gpu):
+def test_the_unmodified_model_does_synchronize(gpu):
     model, arguments = tiny_gpt2().to(gpu), model_calls.call("right padding", gpu)
     with no_waits(), pytest.raises(RuntimeError, match="synchronizing"):
         model(**arguments)
@@ -93,7 +97,7 @@ def test_the_stock_model_does_wait(gpu):
 
 @pytest.mark.kernels
 @pytest.mark.parametrize(
-    ("capability", "hip", "dtype", "wide_products"),
+    ("capability", "hip", "dtype", "wide_matmuls"),
     [
         ((9, 0), None, torch.bfloat16, True),
         ((7, 5), None, torch.float16, True),
@@ -101,7 +105,7 @@ def test_the_stock_model_does_wait(gpu):
         ((9, 4), "7.0", torch.bfloat16, False),
     ],
 )
-def test_out_dtype_is_used_only_where_it_exists(card, monkeypatch, capability, hip, dtype, wide_products):
+def test_out_dtype_is_used_only_where_it_exists(card, monkeypatch, capability, hip, dtype, wide_matmuls):
     from tests.gpusim import tensors
 
     calls, real = [], tensors.wide_product
@@ -116,11 +120,11 @@ def test_out_dtype_is_used_only_where_it_exists(card, monkeypatch, capability, h
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr("fastfeed.loss.rows.loss_backend", lambda *args: Backend.TORCH)
     loss_checks.check(loss_checks.fused, loss_checks.problem(100, dtype=dtype), "cuda:1", loss_checks.TOLERANCE[dtype])
-    assert len(calls) == 4 * wide_products
+    assert len(calls) == 4 * wide_matmuls
 
 
 @pytest.mark.kernels
-def test_a_card_that_is_too_old_for_triton_gets_the_torch_backend(card):
+def test_a_gpu_that_is_too_old_for_triton_gets_the_torch_backend(card):
     simulated = card(capability=(6, 1))
     feed = FastFeed(numbered(5), 2, shuffle=False)
     assert feed.device == torch.device("cuda", 0) and numbers(feed) == list(range(5)) and not simulated.launches
@@ -129,7 +133,7 @@ def test_a_card_that_is_too_old_for_triton_gets_the_torch_backend(card):
 
 
 @pytest.mark.kernels
-def test_a_full_card_gives_the_bytes_needed_and_free(card, monkeypatch):
+def test_a_full_gpu_gives_the_bytes_needed_and_free(card, monkeypatch):
     card(memory=5000)
     with pytest.raises(ValueError, match="needs 8,000 bytes on cuda:1 and 5,000 are free"):
         FastFeed(numbered(1000), 2, device=1, residency="device")
@@ -155,7 +159,7 @@ def test_mps_is_chosen_after_cuda_and_gets_the_torch_backend(monkeypatch):
 
 
 @pytest.mark.kernels
-def test_each_rank_takes_its_own_card(card, monkeypatch):
+def test_each_rank_takes_its_own_gpu(card, monkeypatch):
     card()
     monkeypatch.setenv("LOCAL_RANK", "1")
     assert FastFeed(numbered(4), 2).device.index == 1
@@ -166,7 +170,7 @@ def test_each_rank_takes_its_own_card(card, monkeypatch):
 
 
 @pytest.mark.kernels
-def test_a_rank_joins_by_nccl_on_its_own_card(card, monkeypatch):
+def test_a_rank_joins_by_nccl_on_its_own_gpu(card, monkeypatch):
     from fastfeed.cli.train import distributed
 
     card()

@@ -1,4 +1,4 @@
-"""The loss with the softmax folded into the head's product, which bf16 takes on sm_90 and up."""
+"""The loss with the softmax folded into the head's matmul, which bf16 takes on sm_90 and up."""
 
 import functools
 
@@ -15,8 +15,8 @@ LIMIT = 6e-3  # two roundings to bf16
 @pytest.fixture(autouse=True)
 def calls(monkeypatch):
     """The rows of each launch."""
-    rows, run = [], folded.SOFTMAX_PRODUCT.run
-    monkeypatch.setattr(folded.SOFTMAX_PRODUCT, "run", lambda *given: rows.append(len(given[2].hidden)) or run(*given))
+    rows, run = [], folded.SOFTMAX_MATMUL.run
+    monkeypatch.setattr(folded.SOFTMAX_MATMUL, "run", lambda *given: rows.append(len(given[2].hidden)) or run(*given))
     return rows
 
 

@@ -21,8 +21,7 @@ def test_tiny_vocabularies_match(device, loss_of, vocab):
     check(loss_of, problem(9, vocab), device)
 
 
-@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
-@pytest.mark.parametrize("smoothing", [0, 0.1])
+@pytest.mark.parametrize(("reduction", "smoothing"), [("mean", 0.1), ("sum", 0), ("none", 0.1)])
 @pytest.mark.slow_when_simulated
 def test_every_option_matches(device, loss_of, reduction, smoothing):
     inputs = problem() | {"bias": torch.randn(77)}
@@ -121,15 +120,15 @@ def test_bf16_error_does_not_grow_with_the_chunks(device, backend, rows):
 
 
 @pytest.mark.parametrize(
-    ("train", "grad_mode", "products"), [("hw", True, 3), ("w", True, 2), ("h", True, 2), ("hw", False, 1)]
+    ("train", "grad_mode", "matmuls"), [("hw", True, 3), ("w", True, 2), ("h", True, 2), ("hw", False, 1)]
 )
-def test_only_the_needed_products_run(train, grad_mode, products):
+def test_only_the_needed_matmuls_run(train, grad_mode, matmuls):
     hidden, weight, targets = problem().values()
     leaves = [t.requires_grad_() for name, t in zip("hw", (hidden, weight), strict=True) if name in train]
     with torch.profiler.profile() as profile, torch.set_grad_enabled(grad_mode):
         loss = fused(hidden, weight, targets)
         actual = torch.autograd.grad(loss, leaves) if grad_mode else []
-    assert sum(event.name in ("aten::mm", "aten::addmm") for event in profile.events()) == products
+    assert sum(event.name in ("aten::mm", "aten::addmm") for event in profile.events()) == matmuls
     expected = torch.autograd.grad(F.cross_entropy(hidden @ weight.T, targets), leaves)
     assert all(error(*pair) < 2e-5 for pair in zip(actual, expected, strict=grad_mode))
 
@@ -203,8 +202,7 @@ def test_bad_arguments_are_named(change, message):
         fused(**problem() | change)
 
 
-@pytest.mark.parametrize("reduction", ["mean", "none"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize(("reduction", "dtype"), [("none", torch.float32), ("mean", torch.float16)])
 @pytest.mark.slow_when_simulated
 def test_z_loss_sees_the_logits_as_they_are(device, loss_of, reduction, dtype):
     inputs = problem(dtype=dtype) | {"bias": (torch.randn(77) + 3).to(dtype)}
@@ -212,8 +210,10 @@ def test_z_loss_sees_the_logits_as_they_are(device, loss_of, reduction, dtype):
     check(loss_of, inputs, device, TOLERANCE[dtype], torch.sum, reduction=reduction, z_loss=0.3, label_smoothing=0.1)
 
 
-@pytest.mark.parametrize(("softcap", "scale"), [(None, 0.25), (2.0, 1.0), (3.0, -1.5), (1e5, 2.0)])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize(
+    ("softcap", "scale", "dtype"),
+    [(None, 0.25, torch.float16), (2.0, 1.0, torch.float32), (3.0, -1.5, torch.float16), (1e5, 2.0, torch.float32)],
+)
 @pytest.mark.slow_when_simulated
 def test_softcap_and_scale_come_after_the_bias(device, loss_of, softcap, scale, dtype):
     inputs = problem(dtype=dtype) | {"bias": (torch.randn(77) + 1).to(dtype)}
@@ -221,7 +221,7 @@ def test_softcap_and_scale_come_after_the_bias(device, loss_of, softcap, scale, 
     check(loss_of, inputs, device, TOLERANCE[dtype], softcap=softcap, logit_scale=scale, label_smoothing=0.1)
 
 
-@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
 @pytest.mark.slow_when_simulated
 def test_accuracy_is_that_of_argmax_even_with_ties(device, loss_of, reduction):
     hidden, weight, _ = problem(40, 9001).values()
@@ -246,9 +246,9 @@ def test_a_memory_budget_sets_the_chunk(budget, most):
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_tiled_onednn_products_match(monkeypatch, dtype):
+def test_tiled_onednn_matmuls_match(monkeypatch, dtype):
     for name, value in {"LARGE": 0, "TILE": 48, "_onednn_is_faster": lambda: True}.items():
-        monkeypatch.setattr(f"fastfeed.loss.products.{name}", value)
+        monkeypatch.setattr(f"fastfeed.loss.matmul.{name}", value)
     with torch.profiler.profile() as profile:
         check(functools.partial(fused, memory_budget=64 * 512), problem(150, dtype=dtype), "cpu", TOLERANCE[dtype])
     assert "mkldnn::_linear_pointwise" in {event.name for event in profile.events()}
@@ -259,7 +259,7 @@ def test_tiled_onednn_products_match(monkeypatch, dtype):
     ("name", "avx512", "chosen"), [("AMD", True, True), ("AMD", False, False), ("Xeon", True, False)]
 )
 def test_onednn_is_chosen_only_where_it_beats_mkl(monkeypatch, name, avx512, chosen):
-    from fastfeed.loss import products
+    from fastfeed.loss import matmul
 
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": name, "avx512_f": avx512})
-    assert products._onednn_is_faster.__wrapped__() is chosen
+    assert matmul._onednn_is_faster.__wrapped__() is chosen

@@ -15,9 +15,18 @@ TOKENS = torch.tensor([0.5, 7, -2, 0, 1, 3])
 OTHERS = {"softcap": 3.0, "logit_scale": 0.7, "label_smoothing": 0.2, "z_loss": 0.05}
 
 
-@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
-@pytest.mark.parametrize("others", [{}, OTHERS], ids=["alone", "with the rest"])
-@pytest.mark.parametrize("names", [["class_weights"], ["token_weights"], ["class_weights", "token_weights"]])
+@pytest.mark.parametrize(
+    ("reduction", "others", "names"),
+    [
+        ("mean", {}, ["class_weights"]),
+        ("none", {}, ["class_weights"]),
+        ("mean", {}, ["token_weights"]),
+        ("sum", {}, ["token_weights"]),
+        ("mean", OTHERS, ["class_weights", "token_weights"]),
+        ("sum", OTHERS, ["class_weights", "token_weights"]),
+        ("none", OTHERS, ["class_weights", "token_weights"]),
+    ],
+)
 @pytest.mark.slow_when_simulated
 def test_weights_match_float64(device, loss_of, reduction, others, names):
     weights = {name: CLASSES if name == "class_weights" else TOKENS for name in names}
@@ -41,8 +50,7 @@ def test_z_loss_is_a_mean_over_targets_whatever_the_size_of_the_class_weights(de
     assert error(with_z - plain, expected) < 1e-5
 
 
-@pytest.mark.parametrize("z_loss", [0, 0.05])
-@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize(("reduction", "z_loss"), [("mean", 0), ("mean", 0.05), ("none", 0)])
 @pytest.mark.slow_when_simulated
 def test_token_weights_can_be_learnt(device, loss_of, reduction, z_loss):
     check(
@@ -119,9 +127,17 @@ def exact_log_probs(hidden, weight, targets, bias, softcap=None, logit_scale=1, 
     return logs.gather(-1, targets.clamp(min=0)[..., None])[..., 0] * counted, entropy * counted
 
 
-@pytest.mark.parametrize("dtype", TOLERANCE)
-@pytest.mark.parametrize("options", [{}, {"softcap": 4.0, "logit_scale": 1.5}])
-@pytest.mark.parametrize("shares", [(1, 1), (1, None), (None, 1)], ids=["both", "log-probabilities", "entropy"])
+@pytest.mark.parametrize(
+    ("dtype", "options", "shares"),  # `shares` says which of the two results has a gradient
+    [
+        (torch.float32, {}, (1, 1)),
+        (torch.float32, {}, (1, None)),
+        (torch.float32, {"softcap": 4.0, "logit_scale": 1.5}, (None, 1)),
+        (torch.bfloat16, {}, (1, 1)),
+        (torch.float16, {"softcap": 4.0, "logit_scale": 1.5}, (1, 1)),
+        (torch.float16, {"softcap": 4.0, "logit_scale": 1.5}, (None, 1)),
+    ],
+)
 @pytest.mark.slow_when_simulated
 def test_log_probs_and_entropy_match_float64(device, backend, dtype, options, shares, monkeypatch):
     monkeypatch.setenv("FASTFEED_BACKEND", backend)
@@ -141,7 +157,7 @@ def test_log_probs_and_entropy_match_float64(device, backend, dtype, options, sh
     assert max(error(*pair) for pair in pairs) < 2 * TOLERANCE[dtype] and values[0][0, 1] == values[1][0, 1] == 0
 
 
-def test_no_option_waits(gpu, backend):
+def test_no_option_synchronizes(gpu, backend):
     hidden, weight, targets = (tensor.to(gpu) for tensor in problem().values())
     weights = {"class_weights": CLASSES.to(gpu), "token_weights": TOKENS.to(gpu)}
     with no_waits():

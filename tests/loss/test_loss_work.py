@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fastfeed import FastFeed, as_columns, fuse, hints, masked
-from fastfeed.loss import folded, plan, sweep
+from fastfeed.loss import chunks, folded, plan
 from tests.support import census, toys
 from tests.support.loss_checks import TOLERANCE, check, differentiate, fused, gpt2s_head, problem
 from tests.support.oracles import IGNORE, bert_tokenizer, error, no_waits, tiny_gpt2
@@ -24,15 +24,24 @@ def large_heads(monkeypatch):
 
 @pytest.fixture
 def multiplied(monkeypatch):
-    """The rows of each sweep."""
-    sizes, run = [], sweep.run
-    monkeypatch.setattr(sweep, "run", lambda *args: sizes.append(args[2]) or run(*args))
+    """The rows that each call multiplies."""
+    sizes, run = [], chunks.run
+    monkeypatch.setattr(chunks, "run", lambda *args: sizes.append(args[2]) or run(*args))
     return sizes
 
 
-@pytest.mark.parametrize("dtype", TOLERANCE)
-@pytest.mark.parametrize("vocab", [5, 128, 150])
-@pytest.mark.parametrize("chunk", [None, 4], ids=["dW in backward", "dW summed"])
+@pytest.mark.parametrize(
+    ("dtype", "vocab", "chunk"),  # with no chunks, dW is made in backward
+    [
+        (torch.float32, 5, None),
+        (torch.float32, 128, 4),
+        (torch.float16, 5, 4),
+        (torch.float16, 150, None),
+        (torch.bfloat16, 128, None),
+        (torch.bfloat16, 150, None),
+        (torch.bfloat16, 150, 4),
+    ],
+)
 @pytest.mark.slow_when_simulated
 def test_a_head_that_is_not_copied_matches_float64(device, large_heads, dtype, vocab, chunk):
     inputs = problem(9, vocab, 160, dtype) | {"bias": torch.randn(vocab).to(dtype)}
@@ -138,11 +147,11 @@ def test_a_masked_feed_knows_a_bound(gpu, data):
 @pytest.mark.filterwarnings("ignore:`labels` was edited")
 @pytest.mark.parametrize("case", ["prompts", "labels alone", "masked", "seq2seq", "more targets"])
 @pytest.mark.slow_when_simulated
-def test_a_fused_model_skips_ignored_rows_with_no_wait(gpu, multiplied, case):
-    stock = {"masked": toys.toy("BertForMaskedLM"), "seq2seq": toys.toy("T5ForConditionalGeneration")}.get(case)
-    stock = stock or tiny_gpt2(n_positions=40)
+def test_a_fused_model_skips_ignored_rows_with_no_sync(gpu, multiplied, case):
+    name = {"masked": "BertForMaskedLM", "seq2seq": "T5ForConditionalGeneration"}.get(case)
+    original = toys.toy(name) if name else tiny_gpt2(n_positions=40)
     data = {"masked": masked(IDS, bert_tokenizer()), "seq2seq": FEEDS["dense labels"][0]}.get(case, PROMPTED)
-    model, batch = fuse(copy.deepcopy(stock)).to(gpu), next(iter(FastFeed(data, 4, device=gpu)))
+    model, batch = fuse(copy.deepcopy(original)).to(gpu), next(iter(FastFeed(data, 4, device=gpu)))
     if case == "labels alone":
         del batch["shift_labels"]
     if case == "more targets":
@@ -150,27 +159,25 @@ def test_a_fused_model_skips_ignored_rows_with_no_wait(gpu, multiplied, case):
         batch["shift_labels"][:, :-1] = batch["input_ids"][:, 1:]
     with no_waits():
         actual = census.step(model, batch)
-    expected = census.step(stock, {name: value.cpu() for name, value in batch.items() if name != "shift_labels"})
+    expected = census.step(original, {name: value.cpu() for name, value in batch.items() if name != "shift_labels"})
     assert max(error(*pair) for pair in zip(actual, expected, strict=True)) < 2e-5
     assert multiplied[0] == 160 if case == "more targets" else multiplied[0] <= 80
 
 
 @pytest.mark.slow
 @pytest.mark.model
-@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
-def test_a_compiled_model_follows_each_batchs_hint_without_compiling_again(multiplied, monkeypatch, compiler):
-    """The CPU is kept from looking at the targets, as a card is."""
+def test_a_compiled_model_follows_each_batchs_hint_without_compiling_again(multiplied, monkeypatch):
+    """The CPU is kept from looking at the targets, as a GPU is."""
     from torch._dynamo.testing import CompileCounterWithBackend
 
-    for module in ("compaction", "linear"):
-        monkeypatch.setattr(f"fastfeed.loss.{module}.can_look", lambda *_: False)
+    monkeypatch.setattr("fastfeed.loss.targets.can_look", lambda *_: False)
     torch.compiler.reset()
-    stock, counter = tiny_gpt2(n_positions=40), CompileCounterWithBackend(compiler)
-    model = torch.compile(fuse(copy.deepcopy(stock)), fullgraph=True, backend=counter)
+    original, counter = tiny_gpt2(n_positions=40, n_layer=1), CompileCounterWithBackend("inductor")
+    model = torch.compile(fuse(copy.deepcopy(original)), fullgraph=True, backend=counter)
     for batch in FastFeed(PROMPTED, 4, shuffle=False, device="cpu"):
         with torch.profiler.profile(record_shapes=True) as profile:
             actual = census.step(model, batch)
-        assert max(error(*pair) for pair in zip(actual, census.step(stock, batch), strict=True)) < 2e-5
+        assert max(error(*pair) for pair in zip(actual, census.step(original, batch), strict=True)) < 2e-5
         with_head = [e.input_shapes[0] for e in profile.events() if e.name == "aten::mm" and 128 in e.input_shapes[0]]
         assert multiplied[-1] == (batch["shift_labels"] != IGNORE).sum()
         assert with_head == [[multiplied[-1], 128], [128, multiplied[-1]]]

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from fastfeed import fuse, unfuse
-from fastfeed.models.layers import hub
+from fastfeed.models.layers import swapping
 from tests.support import census, toys
 from tests.support.oracles import error, swapped_layers_on_the_cpu, tiny_gpt2, tiny_llama
 
@@ -24,7 +24,7 @@ OURS = {
 
 @pytest.fixture
 def ran(monkeypatch):
-    """The hub's layers that have run. They are chosen as for a card."""
+    """The hub's layers that have run. They are chosen as for a GPU."""
     from transformers.integrations import hub_kernels
     from transformers.models.llama import modeling_llama
 
@@ -45,12 +45,12 @@ def ran(monkeypatch):
     cache = kernels.kernelize.__globals__["kernelize_layer"].__globals__
     monkeypatch.setitem(cache, "_CACHED_LAYER", {})
     monkeypatch.setattr(kernels.LayerRepository, "load", lambda self: layers[self.layer_name])
-    monkeypatch.setattr(hub_kernels, "_kernels_kernelize", on_a_card(hub_kernels._kernels_kernelize))
-    hub._forward_in.cache_clear()
+    monkeypatch.setattr(hub_kernels, "_kernels_kernelize", on_a_gpu(hub_kernels._kernels_kernelize))
+    swapping._hub_forward.cache_clear()
     return names
 
 
-def on_a_card(kernelize):
+def on_a_gpu(kernelize):
     def as_if(model, device, **options):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(torch.cuda, "get_device_capability", lambda device=None: (9, 0))

@@ -1,4 +1,4 @@
-"""The layers' ops against torch's own in float64: the kernels on a card, and their references on the CPU."""
+"""The layers' ops against torch's own in float64: the kernels on a GPU, and their references on the CPU."""
 
 import pytest
 import torch
@@ -87,7 +87,7 @@ def test_gradients_can_be_differentiated_again(device):
     check_gate(device, torch.float32, (70, 13), twice=True)
 
 
-def test_dropout_follows_torchs_seed_and_takes_no_wait(device):
+def test_dropout_follows_torchs_seed_and_takes_no_sync(device):
     like = torch.zeros(37, 21, device=device)
     first = kept(like, 0.5)
     with no_waits(device):

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from peft import LoraConfig, get_peft_model
 
 from fastfeed import fuse, unfuse
-from fastfeed.models.layers import steps
+from fastfeed.models.layers import linear
 from fastfeed.models.ops import dropout
 from tests.support import graph_runs, toys
 from tests.support.layer_checks import check_dropouts
@@ -69,9 +69,9 @@ CONFIGS = {
 @pytest.mark.parametrize("name", CONFIGS)
 def test_any_targets_ranks_and_scalings_give_pefts_gradients(references, name):
     options, count = CONFIGS[name]
-    model, stock = pair(tiny_llama(attention_bias=True, mlp_bias=True), **options)
-    exact = step(copy.deepcopy(stock).double())
-    ours, theirs = (gap(step(each), exact) for each in (model, stock))
+    model, original = pair(tiny_llama(attention_bias=True, mlp_bias=True), **options)
+    exact = step(copy.deepcopy(original).double())
+    ours, theirs = (gap(step(each), exact) for each in (model, original))
     assert ours < max(1e-4, 2 * theirs) < 1e-3 and fast_layers(model) == count
 
 
@@ -81,9 +81,9 @@ def test_any_targets_ranks_and_scalings_give_pefts_gradients(references, name):
 )
 def test_other_families_take_the_fast_path_in_every_layer(references, name):
     options = {"clip_qkv": 0.5} if "Olmo" in name else {}  # which edits the projections in place
-    model, stock = pair(toys.toy(name, **options))
-    assert gap(step(model.eval()), step(stock.eval())) < 1e-4
-    assert fast_layers(model) == sum(hasattr(module, "lora_A") for module in stock.modules())
+    model, original = pair(toys.toy(name, **options))
+    assert gap(step(model.eval()), step(original.eval())) < 1e-4
+    assert fast_layers(model) == sum(hasattr(module, "lora_A") for module in original.modules())
 
 
 @pytest.mark.slow_when_simulated
@@ -92,23 +92,23 @@ def test_other_families_take_the_fast_path_in_every_layer(references, name):
     ("weights", "autocast"), [(torch.bfloat16, torch.bfloat16), (torch.bfloat16, None), (torch.float32, torch.float16)]
 )
 def test_in_16_bits_it_is_as_near_to_fp32_as_peft_is(gpu, build, weights, autocast):
-    model, stock = pair(build().to(weights), bias="all")
-    exact = copy.deepcopy(stock).float()
+    model, original = pair(build().to(weights), bias="all")
+    exact = copy.deepcopy(original).float()
     step(exact)
-    for each in (model, stock):
+    for each in (model, original):
         step(each.to(gpu), autocast)
-    ours, theirs = (error(gradients(each), gradients(exact)) for each in (model, stock))
+    ours, theirs = (error(gradients(each), gradients(exact)) for each in (model, original))
     assert ours < 1.5 * theirs and fast_layers(model) > 0
     assert all(weight.grad.dtype == weight.dtype for weight in model.parameters() if weight.requires_grad)
 
 
 def test_fp16_without_autocast_does_not_lose_the_small_gradients_of_a_young_adapter(references):
-    model, stock = pair(tiny_llama().half())
-    for each in (model, stock):
+    model, original = pair(tiny_llama().half())
+    for each in (model, original):
         for name, weight in each.named_parameters():
             weight.data.mul_(1e-6 if "lora_B" in name else 1)
         step(each)
-    assert error(*(layer(each).lora_A["default"].weight.grad for each in (model, stock))) < 0.02
+    assert error(*(layer(each).lora_A["default"].weight.grad for each in (model, original))) < 0.02
 
 
 def switch(model):
@@ -143,16 +143,29 @@ EDITS = {
 
 @pytest.mark.parametrize("edit", EDITS)
 def test_a_change_between_steps_takes_effect(references, edit):
-    model, stock = pair(tiny_llama(num_hidden_layers=1))
+    model, original = pair(tiny_llama(num_hidden_layers=1))
     step(model)
-    for each in (model, stock):
+    for each in (model, original):
         EDITS[edit](each)
-    assert gap(step(model), step(stock)) < 1e-4
+    assert gap(step(model), step(original)) < 1e-4
+
+
+def test_offloaded_checkpoints_allow_a_forward_without_the_adapter_before_backward(references):
+    """As in DPO, whose reference model is the policy with its adapter disabled."""
+    model, original = pair(tiny_llama(num_hidden_layers=1))
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda x: x):
+        loss = model(input_ids=IDS, labels=IDS).loss
+    with torch.no_grad(), model.disable_adapter():
+        model(input_ids=IDS, labels=IDS)
+    loss.backward()
+    step(original)
+    assert error(gradients(model), gradients(original)) < 1e-4
 
 
 def test_an_empty_input_is_left_to_peft(references):
     model, _ = pair(tiny_llama(num_hidden_layers=1))
-    assert steps.project(layer(model), torch.ones(0, 16)).shape == (0, 16)
+    assert linear.project(layer(model), torch.ones(0, 16)).shape == (0, 16)
 
 
 def test_an_input_on_another_device_is_pefts_to_refuse(references):
@@ -163,10 +176,9 @@ def test_an_input_on_another_device_is_pefts_to_refuse(references):
 
 
 @pytest.mark.slow_when_simulated
-@pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("checkpoints", [False, True])
 def test_dropout_gives_pefts_gradients_under_the_same_masks(gpu, monkeypatch, checkpoints):
-    model, stock = pair(tiny_llama(num_hidden_layers=1), lora_dropout=0.3)
+    model, original = pair(tiny_llama(num_hidden_layers=1), lora_dropout=0.3)
     if checkpoints:
         model.gradient_checkpointing_enable()
     drawn, real = {}, dropout.dropouts
@@ -185,7 +197,7 @@ def test_dropout_gives_pefts_gradients_under_the_same_masks(gpu, monkeypatch, ch
 
     assert [copies for _, copies in drawn.values()] == [3, 1, 2, 1]
     monkeypatch.setattr(F, "dropout", masked)
-    assert gap(actual, step(stock)) < 1e-4 and masks == []
+    assert gap(actual, step(original)) < 1e-4 and masks == []
 
 
 def test_each_copy_drops_its_own_share_and_the_sum_is_the_gradient(gpu):
@@ -200,8 +212,8 @@ def test_a_second_derivative_is_pefts(references, rate):
         first = torch.autograd.grad(logits.sin().sum(), trained, create_graph=True)
         return torch.autograd.grad(sum(each.square().sum() for each in first), trained)
 
-    fast, stock = pair(tiny_llama("eager", num_hidden_layers=1), lora_dropout=rate)
-    assert gap(penalty(fast), penalty(stock)) < 1e-3 and fast_layers(fast) == 7
+    fast, original = pair(tiny_llama("eager", num_hidden_layers=1), lora_dropout=rate)
+    assert gap(penalty(fast), penalty(original)) < 1e-3 and fast_layers(fast) == 7
 
 
 def four_bit(folder, dtype, nested):
@@ -221,12 +233,12 @@ def four_bit(folder, dtype, nested):
 @pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "nested", "limit"), [(torch.float32, False, 1e-4), (torch.bfloat16, True, 0.2)])
 def test_a_4_bit_base_gives_pefts_gradients_and_is_never_kept_whole(references, tmp_path, dtype, nested, limit):
-    model, stock = four_bit(tmp_path, dtype, nested)
+    model, original = four_bit(tmp_path, dtype, nested)
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each.shape) or each, lambda each: each):
         step(fuse(model))
-    step(stock)
-    assert error(gradients(model), gradients(stock)) < limit and fast_layers(model) == 7
+    step(original)
+    assert error(gradients(model), gradients(original)) < limit and fast_layers(model) == 7
     assert (128 * 64 // 2, 1) in saved and not {(128, 64), (64, 128)} & set(saved)
 
 
@@ -240,12 +252,12 @@ def test_graphs_replay_the_fast_path(gpu):
 
 
 @pytest.mark.slow
-def test_a_4_bit_weight_is_dequantised_straight_into_the_dtype_of_the_product(references, tmp_path):
-    model, stock = four_bit(tmp_path, torch.float32, False)
+def test_a_4_bit_weight_is_dequantised_straight_into_the_dtype_of_the_matmul(references, tmp_path):
+    model, original = four_bit(tmp_path, torch.float32, False)
     for module in model.modules():
         if state := getattr(getattr(module, "weight", None), "quant_state", None):
             state.dtype = torch.bfloat16  # as in a model that was loaded so, and then prepared for training
-    assert gap(step(fuse(model)), step(stock)) < 1e-4
+    assert gap(step(fuse(model)), step(original)) < 1e-4
 
 
 @pytest.mark.slow
@@ -267,9 +279,9 @@ HEADS = {
 @pytest.mark.parametrize("is_disabled", [False, True])
 def test_a_head_that_peft_trains_keeps_the_fused_loss(name, is_disabled):
     base = tiny_llama(tie_word_embeddings=name == "tied rows")
-    model, stock = pair(base, target_modules=["q_proj"], **HEADS[name])
+    model, original = pair(base, target_modules=["q_proj"], **HEADS[name])
     results = []
-    for each in (model, stock):
+    for each in (model, original):
         for weight in (weight for weight in each.parameters() if weight.requires_grad):
             weight.data.mul_(1.5)
         with each.disable_adapter() if is_disabled else contextlib.nullcontext(), no_warnings():
@@ -278,17 +290,17 @@ def test_a_head_that_peft_trains_keeps_the_fused_loss(name, is_disabled):
 
 
 def test_a_hook_inside_pefts_head_takes_effect():
-    model, stock = pair(tiny_llama(), target_modules=["q_proj"], modules_to_save=["lm_head"])
-    for each in (model, stock):
+    model, original = pair(tiny_llama(), target_modules=["q_proj"], modules_to_save=["lm_head"])
+    for each in (model, original):
         each.lm_head.modules_to_save["default"].register_forward_hook(lambda *call: call[-1] * 2)
     with pytest.warns(UserWarning, match="adapted, quantised or hooked"):
-        assert gap(step(model), step(stock)) < 1e-4
+        assert gap(step(model), step(original)) < 1e-4
 
 
 def test_the_files_and_the_unfused_model_are_pefts(references, tmp_path):
-    model, stock = pair(tiny_llama())
+    model, original = pair(tiny_llama())
     step(model)
-    for name, each in (("ours", model), ("theirs", stock)):
+    for name, each in (("ours", model), ("theirs", original)):
         each.save_pretrained(tmp_path / name)
     saved = [(tmp_path / name / "adapter_model.safetensors").read_bytes() for name in ("ours", "theirs")]
-    assert saved[0] == saved[1] and gap(step(unfuse(model)), step(stock)) == 0
+    assert saved[0] == saved[1] and gap(step(unfuse(model)), step(original)) == 0

@@ -9,7 +9,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_
 
 from fastfeed.models import layers
 from fastfeed.models.layers import recognition, steps
-from fastfeed.models.ops import norm, running
+from fastfeed.models.ops import norm
 from tests.support.oracles import error, swapped_layers_on_the_cpu
 
 pytestmark = pytest.mark.model
@@ -17,6 +17,7 @@ pytestmark = pytest.mark.model
 ENTRY = "residual = h\nh = self.norm(h)\n"
 BODIES = {
     "the usual": ENTRY + "h = self.mlp(h)\nh = residual + h\nreturn h",
+    "two branches": 2 * (ENTRY + "h = self.mlp(h)\nh = residual + h\n") + "return h",
     "the output is read again": ENTRY + "out = self.mlp(h)\nh = residual + out\nreturn h * out",
     "the norm is read again": ENTRY + "out = self.mlp(h)\ntotal = residual + out\nreturn total + h",
     "the norm is added to in place": ENTRY + "out = self.mlp(h)\nh += out\nreturn residual + h",
@@ -29,6 +30,13 @@ BODIES = {
     "a closure reads it later": "late = lambda: h\n"
     + ENTRY
     + "out = self.mlp(h)\nx = residual + out\nreturn x + late()",
+}
+BRANCHES = {  # what `entered` holds, where that is not one branch with no pending sum
+    "two branches": [False, True],
+    "the residual is changed in place": [],
+    "the sum is read before the next norm": [False, False],
+    "the branch is broadcast": [False, True],
+    "a closure reads it later": [],
 }
 
 
@@ -44,9 +52,22 @@ def layer_source(name, body):
     return f"class {name}(torch.nn.Module):\n  def forward(self, h):\n{textwrap.indent(body, '    ')}\n"
 
 
+@pytest.fixture
+def entered(monkeypatch):
+    """For each residual branch that a rewritten forward began: whether the norm was given a pending sum."""
+    pending, enter = [], steps.enter
+
+    def noted(layer, stream, *reader):
+        pending.append(isinstance(stream, steps.PendingResidual))
+        return enter(layer, stream, *reader)
+
+    monkeypatch.setattr(steps, "enter", noted)
+    return pending
+
+
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("case", BODIES)
-def test_no_other_line_sees_a_value_that_is_held_back(tmp_path, case, autocast):
+def test_no_other_line_sees_a_value_that_is_held_back(tmp_path, entered, case, autocast):
     mlp = layer_source("MLP", "h = self.proj(h)\nh = self.dropout(h)\nreturn h")
     made_up = module_from(tmp_path / "m.py", layer_source("Block", BODIES[case]) + mlp)
     block = made_up.Block()
@@ -63,7 +84,7 @@ def test_no_other_line_sees_a_value_that_is_held_back(tmp_path, case, autocast):
     layers.swap(block)
     with swapped_layers_on_the_cpu():
         actual = results()
-    assert actual[0].dtype == expected[0].dtype
+    assert entered == BRANCHES.get(case, [False]) and actual[0].dtype == expected[0].dtype
     assert max(error(*pair) for pair in zip(actual, expected, strict=True)) < (2e-2 if autocast else 1e-6)
 
 
@@ -81,13 +102,16 @@ def test_a_decorator_that_finds_its_function_in_another_way_is_not_rewrapped(tmp
 
 
 def test_a_norm_that_works_in_place_or_on_dtypes_that_were_not_probed_is_left_alone():
+    def is_taken(layer, dtype):
+        x = torch.ones(2, len(layer.weight), dtype=dtype)
+        return steps.norm_for(recognition.norm_kind(layer), layer, x) is not None
+
     assert recognition.activation_kind(torch.nn.SiLU(inplace=True)) is None
     with swapped_layers_on_the_cpu():
-        assert steps.norm_of(LlamaRMSNorm(8).half(), torch.ones(2, 8).bfloat16()) is None
-        assert steps.norm_of(LlamaRMSNorm(norm.WIDEST + 8), torch.ones(2, norm.WIDEST + 8)) is None
-        assert steps.norm_of(LlamaRMSNorm(8), torch.ones(2, 8)) and not running.takes(
-            norm.FORWARD, torch.ones(2).double()
-        )
+        assert is_taken(LlamaRMSNorm(8), torch.float32)
+        assert not is_taken(LlamaRMSNorm(8).half(), torch.bfloat16)
+        assert not is_taken(LlamaRMSNorm(8).double(), torch.float64)
+        assert not is_taken(LlamaRMSNorm(norm.WIDEST + 8), torch.float32)
 
 
 def test_angles_that_are_learnt_get_their_gradient():

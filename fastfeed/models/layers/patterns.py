@@ -13,19 +13,20 @@
                                        _steps.project(self.q, h, _shared[0]), _steps.project(self.k, h, _shared[1])
     self.any_other(x)                  _steps.project(self.any_other, x)
 
-Each step looks at the layers that it is given when it runs, and does just what the old lines did if it does not know
-them. So all that is decided here is whether any other line could see a value that a step holds back.
+A step does what the original lines did if it does not know the layers that it is given. So all that is decided here is
+whether any other line could see a value that a step holds back. A *child* is whatever is called as `self.name(...)`.
 """
 
 import ast
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-STEPS = "_steps"  # two keyword arguments that a rewritten forward gains
-DEFERS = "_defers"
-SHARED = "_shared"
+STEPS = "_steps"  # a keyword argument that a rewritten forward gains: the module of steps
+DEFERS = "_defers"  # another: whether the caller will apply the last bias and dropout
+SHARED = "_shared"  # a variable that it gains: the results of `project_together`
 ROTATION = "apply_rotary_pos_emb"
 BRANCHING = (ast.IfExp, ast.BoolOp, ast.comprehension, ast.NamedExpr)
 SHAPE_ONLY = ("shape", "size", "device")
@@ -34,6 +35,8 @@ Lines = list[ast.stmt]
 
 
 class Part(StrEnum):
+    """What a kernel can take over, as `print(model)` names it."""
+
     BRANCH = "residual branches"
     ADD = "residual adds"
     ROTATION = "rotary embeddings"
@@ -42,7 +45,6 @@ class Part(StrEnum):
     LAYER_NORM = "layer norms"
     LORA = "LoRA layers"
     GELU = "gelu_new made one op each"
-    TAIL = "last projections and dropouts"
 
 
 class Site(NamedTuple):
@@ -50,19 +52,19 @@ class Site(NamedTuple):
     name: str  # of the child, or of the global function
 
 
-def rewrite(forward: ast.FunctionDef, first_argument: str) -> list[Site]:
-    """In place. Returns what it found."""
+def rewrite(forward: ast.FunctionDef, first_argument: str) -> tuple[list[Site], bool]:
+    """Changes `forward` in place. Returns what it found, and whether its last bias and dropout can be deferred."""
     sites: list[Site] = []
-    forward.body = _with_tail(forward.body, sites)
-    forward.body = _with_residuals(forward.body, sites)
-    forward.body = _with_activations(forward.body, sites)
+    has_tail = _rewrite_tail(forward.body)
+    _rewrite_residuals(forward.body, sites)
+    _rewrite_activations(forward.body, sites)
     _Expressions(sites).visit(forward)
-    _with_projections(forward, first_argument)
-    return sites
+    _rewrite_projections(forward, first_argument)
+    return sites, has_tail
 
 
 def projections(forward: ast.FunctionDef, name: str) -> tuple[str, ...] | None:
-    """The children that are given the argument `name`, if nothing else reads its values."""
+    """Returns the children that are given the argument `name`, or None if anything else reads its values."""
     children = []
     for line in forward.body:
         reads = _reads(name, line)
@@ -87,7 +89,7 @@ def _is_name(node: ast.AST, name: str) -> bool:
 
 
 def _reads(name: str, *trees: ast.AST) -> int:
-    """`name += ...` reads it too."""
+    """Counts the reads of a variable. `name += ...` is one."""
     nodes = [node for tree in trees for node in ast.walk(tree)]
     in_place = sum(isinstance(node, ast.AugAssign) and _is_name(node.target, name) for node in nodes)
     return in_place + sum(_is_name(node, name) and not isinstance(node.ctx, ast.Store) for node in nodes)  # type: ignore[attr-defined]
@@ -111,7 +113,7 @@ def _is_dead(name: str, rest: Sequence[ast.stmt]) -> bool:
 
 
 def _child(node: ast.AST) -> str | None:
-    """`name`, in `self.name(...)`."""
+    """Matches `self.name(...)`, and returns the name."""
     match node:
         case ast.Call(ast.Attribute(ast.Name("self"), name)):
             return name
@@ -119,7 +121,7 @@ def _child(node: ast.AST) -> str | None:
 
 
 def _child_on(variable: str, node: ast.AST) -> str | None:
-    """`name`, in `self.name(variable)`."""
+    """Matches `self.name(variable)`, and returns the name."""
     match node:
         case ast.Call(args=[ast.Name(given)], keywords=[]) if given == variable:
             return _child(node)
@@ -127,7 +129,7 @@ def _child_on(variable: str, node: ast.AST) -> str | None:
 
 
 def _update(line: ast.stmt) -> tuple[str, str] | None:
-    """`(x, name)`, in `x = self.name(x)`."""
+    """Matches `x = self.name(x)`, and returns `(x, name)`."""
     match line:
         case ast.Assign([ast.Name(variable)], value) if child := _child_on(variable, value):
             return variable, child
@@ -135,7 +137,7 @@ def _update(line: ast.stmt) -> tuple[str, str] | None:
 
 
 def _two_updates(lines: Sequence[ast.stmt]) -> tuple[str, str, str] | None:
-    """`(x, first, second)`, in `x = self.first(x); x = self.second(x)`."""
+    """Matches `x = self.first(x); x = self.second(x)`, and returns `(x, first, second)`."""
     match [_update(line) for line in lines[:2]]:
         case [(variable, first), (again, second)] if again == variable:
             return variable, first, second
@@ -143,7 +145,7 @@ def _two_updates(lines: Sequence[ast.stmt]) -> tuple[str, str, str] | None:
 
 
 def _entry(lines: Sequence[ast.stmt]) -> tuple[str, str, str] | None:
-    """`(residual, h, norm)`, in `residual = h; h = self.norm(h)`."""
+    """Matches `residual = h; h = self.norm(h)`, and returns `(residual, h, norm)`."""
     match lines:
         case [ast.Assign([ast.Name(residual)], ast.Name(stream)), second, *_] if residual != stream:
             if (update := _update(second)) and update[0] == stream:
@@ -152,26 +154,27 @@ def _entry(lines: Sequence[ast.stmt]) -> tuple[str, str, str] | None:
 
 
 def _is_only_an_operand(name: str, lines: Lines) -> bool:
-    """So nothing changes it in place, which autograd refuses for a view that an op of ours returns."""
+    """Whether only operators such as `+` read it. Our op returns it as a view, which may not be changed in place."""
     operations = [node for line in lines for node in ast.walk(line) if isinstance(node, ast.BinOp)]
     return _reads(name, *lines) == sum(_is_name(node.left, name) + _is_name(node.right, name) for node in operations)
 
 
 def _sole_reader(name: str, lines: Sequence[ast.stmt]) -> tuple[str, str | None] | None:
-    """The child that the first line gives `name` to, if no one else gets it. And the keyword, unless it comes first."""
+    """Returns `(child, keyword)` if the first line gives `name` to one child and nothing else reads it.
+
+    The keyword is None if it is the child's first positional argument.
+    """
     match lines:
-        case [ast.Assign(value=ast.Call() as call) as line, *rest] if (child := _child(call)) and _reads(
-            name, line
-        ) == 1:
+        case [ast.Assign(value=ast.Call() as call) as line, *rest] if child := _child(call):
             keywords: list[str | None] = [None] if call.args and _is_name(call.args[0], name) else []
             keywords += [each.arg for each in call.keywords if each.arg and _is_name(each.value, name)]
-            if keywords and (_binds(name, line) or _is_dead(name, rest)):
+            if keywords and _reads(name, line) == 1 and (_binds(name, line) or _is_dead(name, rest)):
                 return child, keywords[0]
     return None
 
 
 def _exit(lines: Sequence[ast.stmt], residual: str) -> tuple[str, str] | None:
-    """`(output, h)`, in `output, ... = self.child(...); h = residual + output`, if that is all that reads output."""
+    """Matches `out, ... = self.child(...); h = residual + out` if nothing else reads `out`. Returns `(out, h)`."""
     match lines:
         case [
             ast.Assign([ast.Name(output) | ast.Tuple([ast.Name(output), *_])], call),
@@ -183,8 +186,8 @@ def _exit(lines: Sequence[ast.stmt], residual: str) -> tuple[str, str] | None:
     return None
 
 
-def _is_optional(line: ast.stmt, name: str) -> bool:
-    """An `if` whose test runs no code and does not read `name`, as around GPT-2's cross-attention."""
+def _is_optional(name: str, line: ast.stmt) -> bool:
+    """Matches `if other is not None:`, as around GPT-2's cross-attention. That test cannot read `name`."""
     match line:
         case ast.If(ast.Compare(ast.Name(tested), [ast.IsNot()], [ast.Constant(None)]), orelse=[]):
             return tested != name
@@ -195,7 +198,7 @@ def _is_optional(line: ast.stmt, name: str) -> bool:
 
 
 def _line(text: str, like: ast.stmt) -> ast.stmt:
-    """A traceback then shows the stock line."""
+    """Parses a new line, and gives it the position of `like`, so that a traceback shows the original."""
     line = ast.parse(text).body[0]
     for node in ast.walk(line):
         ast.copy_location(node, like)
@@ -207,78 +210,73 @@ def _step(name: str, *args: ast.expr, **keywords: ast.expr) -> ast.Call:
     return ast.Call(function, list(args), [ast.keyword(*each) for each in keywords.items()])
 
 
-def _with_tail(lines: Lines, sites: list[Site]) -> Lines:
-    """`x = self.projection(x); x = self.dropout(x); return x, ...`."""
+def _rewrite_tail(lines: Lines) -> bool:
+    """Rewrites a final `x = self.projection(x); x = self.dropout(x); return x, ...`. Returns whether it found one."""
     match _two_updates(lines[-3:-1]), lines[-1]:
         case (x, projection, dropout), ast.Return(ast.Name(first) | ast.Tuple([ast.Name(first), *_])) if first == x:
             if _reads(x, lines[-1]) == 1 and "drop" in dropout:
-                sites.append(Site(Part.TAIL, dropout))
                 text = f"{x} = {STEPS}.tail(self.{projection}, self.{dropout}, {x}, {DEFERS})"
-                return [*lines[:-3], _line(text, lines[-3]), lines[-1]]
-    return lines
+                lines[-3:-1] = [_line(text, lines[-3])]
+                return True
+    return False
 
 
-def _with_residuals(lines: Lines, sites: list[Site]) -> Lines:
-    def is_entry(rest: Lines) -> bool:
-        return bool((entry := _entry(rest)) and _is_only_an_operand(entry[0], lines))
+def _rewrite_residuals(lines: Lines, sites: list[Site]) -> None:
+    """Rewrites the start and the end of each residual branch. A sum stays pending if the next norm can take it."""
+    entries = {at: _entry(lines[at:]) for at in range(len(lines))}
+    entries = {at: entry for at, entry in entries.items() if entry and _is_only_an_operand(entry[0], lines)}
+    rewritten: Lines = []
+    residual = None
+    at = 0
+    while at < len(lines):
+        rest = lines[at + 2 :]
+        if entry := entries.get(at):
+            residual, stream, norm = entry
+            reader = _sole_reader(stream, rest)
+            to_whom = f", self.{reader[0]}, {reader[1]!r}" if reader else ""
+            sites.append(Site(Part.BRANCH, norm))
+            text = f"{residual}, {stream} = {STEPS}.enter(self.{norm}, {stream}{to_whom})"
+            rewritten.append(_line(text, lines[at + 1]))
+            at += 2
+        elif residual and (found := _exit(lines[at:], residual)):
+            output, stream = found
+            line: Any = lines[at]
+            line.value.func, line.value.args = _step("call_deferring").func, [line.value.func, *line.value.args]
+            rewritten += line, _line(f"{stream} = {STEPS}.PendingResidual({residual}, {output})", lines[at + 1])
 
-    def rewritten() -> Iterator[ast.stmt]:
-        residual = None
-        rest = lines
-        while rest:
-            if (entry := _entry(rest)) and is_entry(rest):
-                residual, stream, norm = entry
-                reader = _sole_reader(stream, rest[2:])
-                to_whom = f", self.{reader[0]}, {reader[1]!r}" if reader else ""
-                sites.append(Site(Part.BRANCH, norm))
-                yield _line(f"{residual}, {stream} = {STEPS}.enter(self.{norm}, {stream}{to_whom})", rest[1])
-                rest = rest[2:]
-            elif residual and (found := _exit(rest, residual)):
-                yield from leaving(rest, residual, *found)
-                rest = rest[2:]
+            optional: list[Any] = list(itertools.takewhile(functools.partial(_is_optional, stream), rest))
+            following = entries.get(at + 2 + len(optional))
+            apply = _line(f"{stream} = {STEPS}.apply_pending_residual({stream})", lines[at + 1])
+            if following and following[1] == stream:
+                for branch in optional:
+                    branch.body.insert(0, apply)
             else:
-                yield rest[0]
-                rest = rest[1:]
-
-    def leaving(rest: Lines, residual: str, output: str, stream: str) -> Iterator[ast.stmt]:
-        """The sum is held back if the next norm can take it."""
-        call: Any = rest[0]
-        call_deferring = _step("call_deferring", call.value.func, *call.value.args)
-        call_deferring.keywords = call.value.keywords
-        yield ast.copy_location(ast.Assign(call.targets, call_deferring), call)
-        yield _line(f"{stream} = {STEPS}.PendingResidual({residual}, {output})", rest[1])
-        settle = f"{stream} = {STEPS}.apply_pending_residual({stream})"
-        optional: list[Any] = list(itertools.takewhile(lambda line: _is_optional(line, stream), rest[2:]))
-        following = rest[2 + len(optional) :]
-        if (entry := _entry(following)) and is_entry(following) and entry[1] == stream:
-            for branch in optional:
-                branch.body.insert(0, _line(settle, rest[1]))
+                rewritten.append(apply)
+            at += 2
         else:
-            yield _line(settle, rest[1])
+            rewritten.append(lines[at])
+            at += 1
+    lines[:] = rewritten
 
-    return list(rewritten())
 
-
-def _with_activations(lines: Lines, sites: list[Site]) -> Lines:
-    """`x = self.projection(x); x = self.act(x)`."""
+def _rewrite_activations(lines: Lines, sites: list[Site]) -> None:
+    """Rewrites each `x = self.projection(x); x = self.act(x)`."""
     for at in range(len(lines)):
         match _two_updates(lines[at:]):
             case x, projection, activation if "act" in activation:
                 sites.append(Site(Part.ACTIVATION, activation))
-                line = _line(f"{x} = {STEPS}.activated(self.{projection}, self.{activation}, {x})", lines[at])
-                return [*lines[:at], line, *_with_activations(lines[at + 2 :], sites)]
-    return lines
+                text = f"{x} = {STEPS}.activated(self.{projection}, self.{activation}, {x})"
+                lines[at : at + 2] = [_line(text, lines[at])]
 
 
-def _with_projections(forward: ast.FunctionDef, name: str) -> None:
-    """Any child that is called on one value may be a LoRA layer. Those that always get `name` can share work on it."""
+def _rewrite_projections(forward: ast.FunctionDef, name: str) -> None:
+    """Rewrites each call of a child on one value. Those that get `name` whatever branch runs are computed together."""
     shared: list[tuple[int, Any]] = []
     for at, line in enumerate(forward.body if projections(forward, name) else ()):
-        if isinstance(line, ast.Assign | ast.Return) and not any(
-            isinstance(node, BRANCHING) for node in ast.walk(line)
-        ):
-            shared += [(at, node) for node in ast.walk(line) if _child_on(name, node)]
-        elif any(isinstance(node, ast.Return) or _is_name(node, name) for node in ast.walk(line)) and shared:
+        nodes = list(ast.walk(line))
+        if isinstance(line, ast.Assign | ast.Return) and not any(isinstance(node, BRANCHING) for node in nodes):
+            shared += [(at, node) for node in nodes if _child_on(name, node)]
+        elif shared and any(isinstance(node, ast.Return) or _is_name(node, name) for node in nodes):
             break
         if _binds(name, line):
             break
@@ -295,7 +293,7 @@ def _with_projections(forward: ast.FunctionDef, name: str) -> None:
 
 
 def _is_activation(node: ast.AST) -> bool:
-    """By its name, which only chooses where to look."""
+    """Goes by the child's name. That only chooses where to look: the step checks what the child computes."""
     return _is_plain_call(node, 1) and "act" in (_child(node) or "")
 
 
@@ -305,11 +303,13 @@ def _is_plain_call(node: ast.AST, count: int) -> bool:
 
 
 class _Expressions(ast.NodeTransformer):
+    """Rewrites gates, activations and rotations wherever they stand in an expression."""
+
     def __init__(self, sites: list[Site]) -> None:
         self._sites = sites
 
     def visit_BinOp(self, node: Any) -> ast.AST:
-        """Keywords keep the operands in the order in which they were computed."""
+        """Passes the operands by keyword, so that they are evaluated in their original order."""
         if isinstance(node.op, ast.Mult) and _is_activation(node.left):
             act = node.left
             step = _step("gated", layer=act.func, x=act.args[0], up=node.right)

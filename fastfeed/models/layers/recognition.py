@@ -1,6 +1,6 @@
-"""Tell which function a small layer computes, by running it: its name cannot say, as Gemma's norm is not Llama's.
+"""Tell which function a small layer computes, by running it. Its name cannot say: Gemma's norm is not Llama's.
 
-Only a library's own code is tried. It counts as one of our ops if its values and gradients are that op's, on inputs
+Only a library's own code is probed. It counts as one of our ops if its values and gradients are that op's, on inputs
 from far below any epsilon to far beyond any clipping.
 """
 
@@ -14,31 +14,34 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from fastfeed.backends.devices import CPU
-from fastfeed.backends.fast_paths import differentiating
+from fastfeed.backends.fast_paths import differentiating, sample
 from fastfeed.backends.operands import Activation, Norm
 from fastfeed.models.modules import KEPT_FUNCTIONS, LIBRARIES, is_written_in, stock_forward
 from fastfeed.models.ops import gate, norm, rotary
-from fastfeed.models.ops.running import autocast_dtype, sample
+from fastfeed.models.ops.running import autocast_dtype
 from fastfeed.upstream.torch import BUFFERS, CHILDREN, PARAMETERS
 
 Found = TypeVar("Found")
 
 TOLERANCE = 1e-5  # fp32's rounding stays below it. The two GELUs differ by 50 times this
 SCALES = (1e-6, 1e-3, 1.0, 1e4)
-ANY_HEAD_WIDTH = 8  # to try a rotation on, before a call has shown the real one
+ANY_HEAD_WIDTH = 8  # to probe a rotation with, before a call has shown the real width
 EPS_NAMES = ("variance_epsilon", "eps")
-WEIGHTS = ("weight", "bias")  # which FSDP and DataParallel make plain attributes, anew in each step
-PLAIN_VALUES = (bool, int, float, str, torch.dtype, type(None))
+WEIGHTS = ("weight", "bias")  # FSDP and DataParallel set these as plain attributes, anew in each step
+PLAIN_VALUES = frozenset({bool, int, float, str, torch.dtype, type(None)})
 
 
 class NormKind(NamedTuple):
+    """What a norm layer computes, apart from its weights. `Norm` explains the first three fields."""
+
     eps: float
     centres: bool
     offset: float
-    widens: tuple[bool, bool] | None  # to fp32, a 16-bit input; beside a 16-bit weight, an fp32 one. None in LayerNorm
+    # Whether the result is fp32 when only the weight is, and when only the input is. None for torch's LayerNorm.
+    widens: tuple[bool, bool] | None
 
-    def of(self, module: Any, x: torch.Tensor) -> Norm | None:
-        """With the dtype that the module gives for `x`, if that is known."""
+    def operands(self, module: Any, x: torch.Tensor) -> Norm | None:
+        """Returns None if it is not known which dtype the module would return for `x`."""
         weight = module.weight
         dtype = x.dtype
         if self.widens is None and autocast_dtype(x):
@@ -53,7 +56,7 @@ class NormKind(NamedTuple):
 
 
 def _is_same(theirs: Callable[..., Any], ours: Callable[..., Any], *inputs: torch.Tensor) -> bool:
-    """Both return a tensor, or several."""
+    """Whether the two functions agree in their results and gradients. Each returns a tensor, or several."""
 
     def results(function: Callable[..., Any]) -> list[torch.Tensor]:
         leaves = [each.clone().requires_grad_() for each in inputs]
@@ -71,60 +74,57 @@ def _is_same(theirs: Callable[..., Any], ours: Callable[..., Any], *inputs: torc
 
 
 @functools.cache
-def _names_used(function: Any) -> tuple[tuple[dict[str, Any], str], ...]:
-    """The global functions that it calls, or that a function which it wraps does."""
+def _globals_called(function: Any) -> tuple[tuple[dict[str, Any], str], ...]:
+    """Returns (scope, name) for each global function that `function` calls, or that one which it wraps calls."""
     scope = function.__globals__
     own = [(scope, name) for name in function.__code__.co_names if inspect.isfunction(scope.get(name))]
     wrapped = [each for each in inspect.getclosurevars(function).nonlocals.values() if inspect.isfunction(each)]
-    return (*own, *(name for each in wrapped if each is not function for name in _names_used(each)))
+    return (*own, *(name for each in wrapped if each is not function for name in _globals_called(each)))
 
 
 def _helpers(function: Any) -> tuple[Any, ...]:
-    """Those as they are now, since someone may patch them."""
-    return tuple(itertools.starmap(dict.get, _names_used(function)))
+    """Returns the global functions that `function` would call now. Someone may have patched them."""
+    return tuple(itertools.starmap(dict.get, _globals_called(function)))
 
 
 @functools.lru_cache(KEPT_FUNCTIONS)
-def _watched(kind: type, forward: Any, attributes: tuple[str, ...]) -> tuple[list[str], list[str]]:
-    """The names of a module's settings, and of the methods that its forward calls."""
+def _watched(cls: type, forward: Any, attributes: tuple[str, ...]) -> tuple[list[str], list[str]]:
+    """Returns the names to look up on a module, and those on its class, that its forward's result depends on."""
     settings = [name for name in attributes if name[0] != "_" and name not in WEIGHTS]
-    methods = [name for name in forward.__code__.co_names if inspect.isfunction(getattr(kind, name, None))]
+    methods = [name for name in forward.__code__.co_names if inspect.isfunction(getattr(cls, name, None))]
     return settings + methods, methods
 
 
-def _remembered(probe: Callable[[Any], Found | None]) -> Callable[[Any], Found | None]:
-    """A probe runs once for all modules with one forward and the same settings, and again if either changes."""
+def _cached(probe: Callable[[Any], Found | None]) -> Callable[[Any], Found | None]:
+    """Runs a probe once for all modules with the same code and settings, and again if either changes."""
     known: dict[Any, tuple[Found | None, list[Any]]] = {}
 
     @functools.wraps(probe)
     def recall(module: Any) -> Found | None:
         if not isinstance(module, torch.nn.Module):
             return None
-        state = vars(module)
-        if state[CHILDREN] or state[BUFFERS]:
+        state = module.__dict__
+        if state[CHILDREN] or state[BUFFERS] or not is_written_in(LIBRARIES, forward := stock_forward(module)):
             return None
-        forward = stock_forward(module)
-        if not is_written_in(LIBRARIES, forward):
-            return None
-        kind: type = type(module)
-        own, methods = _watched(kind, forward, tuple(state))
+        cls: type = type(module)
+        names, methods = _watched(cls, forward, tuple(state))
+        settings = list(map(state.get, names))
         weight = state[PARAMETERS].get("weight", state.get("weight"))
         key = (
             forward,
             getattr(weight, "shape", None),
             _helpers(forward),
-            *map(getattr, itertools.repeat(kind), methods),
-            *[value if isinstance(value, PLAIN_VALUES) else id(value) for value in map(state.get, own)],
+            *map(getattr, itertools.repeat(cls), methods),
+            *[value if type(value) in PLAIN_VALUES else id(value) for value in settings],
         )
-        found = known.get(key)
-        if found is None:
-            found = known[key] = probe(module), list(map(state.get, own))  # which are kept, so that no id is used again
-        return found[0]
+        if key not in known:
+            known[key] = probe(module), settings  # the settings are kept alive, so that no id is used again
+        return known[key][0]
 
     return recall
 
 
-@_remembered
+@_cached
 def norm_kind(module: Any) -> NormKind | None:
     weight = getattr(module, "weight", None)
     if not isinstance(weight, torch.Tensor) or weight.ndim != 1:
@@ -155,7 +155,7 @@ def norm_kind(module: Any) -> NormKind | None:
     return None
 
 
-@_remembered
+@_cached
 def activation_kind(module: Any) -> Activation | None:
     if vars(module)[PARAMETERS]:
         return None
@@ -167,15 +167,16 @@ def activation_kind(module: Any) -> Activation | None:
     return None
 
 
-def is_rotation(function: Any, width: int) -> bool:
+def is_rotation(function: Any, width: int = ANY_HEAD_WIDTH) -> bool:
     """Whether `function(query, key, cos, sin)` is our rotary op, for heads of this width."""
     code = type(function).forward if isinstance(function, torch.nn.Module) else function
-    return is_written_in(LIBRARIES, code) and _rotates(function, width, _helpers(code))
+    return is_written_in(LIBRARIES, code) and _probe_rotation(function, width, _helpers(code))
 
 
 @functools.cache
-def _rotates(function: Any, width: int, helpers: tuple[Any, ...]) -> bool:
-    with differentiating(CPU):  # under inference_mode they could not be saved for backward
+def _probe_rotation(function: Any, width: int, helpers: tuple[Any, ...]) -> bool:
+    """`helpers` is only part of the cache's key."""
+    with differentiating(CPU):  # tensors that are made under inference_mode cannot be saved for backward
         cos, sin = sample(CPU, 0, 2, 2, 5, width)
 
     def ours(query: torch.Tensor, key: torch.Tensor) -> Any:

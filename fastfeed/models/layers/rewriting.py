@@ -1,7 +1,7 @@
-"""Make a second version of a layer's forward from its source, with patterns.py's changes. The stock one is untouched.
+"""Compile a second version of a layer's forward from its source, with the changes of patterns.py.
 
-It keeps the stock one's globals, defaults, decorators and line numbers. So no forward is copied into this project, and
-one that transformers changes, or that someone has patched, is never replaced by an old idea of it.
+It keeps the original's globals, defaults, decorators and line numbers. So no forward is copied into this project, and
+one that transformers changes, or that someone has patched, is never replaced by an outdated copy.
 """
 
 import ast
@@ -13,7 +13,7 @@ from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from fastfeed.models.layers import patterns
-from fastfeed.models.layers.patterns import DEFERS, STEPS, Part, Site
+from fastfeed.models.layers.patterns import DEFERS, STEPS, Site
 from fastfeed.models.modules import TRANSFORMERS, is_written_in
 
 INTROSPECTION = {"locals", "vars", "eval", "exec"}  # could read a variable that the patterns take for unread
@@ -28,32 +28,31 @@ class Rewriting(NamedTuple):
 
 
 @functools.cache
-def of(stock: Any, steps: ModuleType) -> Rewriting | None:
-    """None unless `stock`, and each decorator around it, is transformers' own and can be read. It calls `steps`."""
-    if not is_written_in(TRANSFORMERS, stock):
+def of(original: Any, steps: ModuleType) -> Rewriting | None:
+    """Returns None unless the forward and its decorators are transformers' own, and its source can be read."""
+    if not is_written_in(TRANSFORMERS, original):
         return None
-    if hasattr(stock, "__wrapped__"):
-        inner = of(stock.__wrapped__, steps)
-        wrapper = inner and _rewrapped(stock, inner.forward)
+    if hasattr(original, "__wrapped__"):
+        inner = of(original.__wrapped__, steps)
+        wrapper = inner and _rewrapped(original, inner.forward)
         return inner._replace(forward=wrapper) if inner and wrapper else None
-    code = stock.__code__
+    code = original.__code__
     definition = _definitions(code.co_filename).get(code)
     is_plain = not (code.co_freevars or INTROSPECTION.intersection(code.co_names))
     if definition is None or not is_plain or code.co_argcount < 2 or code.co_varnames[0] != "self":
         return None
     definition = copy.deepcopy(definition)
     if any(isinstance(node, ast.Lambda | ast.FunctionDef) for line in definition.body for node in ast.walk(line)):
-        return None  # which could read a variable later than its place suggests
+        return None  # a closure could read a variable later than its place suggests
     first_argument = code.co_varnames[1]
     projections = patterns.projections(definition, first_argument)
-    sites = tuple(patterns.rewrite(definition, first_argument))
-    has_tail = any(site.part is Part.TAIL for site in sites)
-    return Rewriting(_compiled(definition, stock, steps), sites, first_argument, projections, has_tail)
+    sites, has_tail = patterns.rewrite(definition, first_argument)
+    return Rewriting(_compiled(definition, original, steps), tuple(sites), first_argument, projections, has_tail)
 
 
 @functools.cache
 def _definitions(path: str) -> dict[CodeType, ast.FunctionDef]:
-    """Each `forward` in a file, by its code. So one that has changed on disk since it was imported is not found."""
+    """Returns each `forward` in a file by its code, so one that changed on disk since its import is not found."""
     try:
         tree = ast.parse("".join(linecache.getlines(path)))
     except SyntaxError:
@@ -71,20 +70,20 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
             yield from _codes(constant)
 
 
-def _compiled(definition: ast.FunctionDef, stock: FunctionType, steps: ModuleType) -> FunctionType:
+def _compiled(definition: ast.FunctionDef, original: FunctionType, steps: ModuleType) -> FunctionType:
     added = {STEPS: steps, DEFERS: False}
     definition.args.kwonlyargs += [ast.arg(name) for name in added]
     definition.args.kw_defaults += [None] * len(added)
     tree = ast.fix_missing_locations(ast.Module([definition], []))
-    codes = _codes(compile(tree, stock.__code__.co_filename, "exec", dont_inherit=True))
-    forward = FunctionType(next(each for each in codes if each.co_name == "forward"), stock.__globals__)
-    forward.__defaults__ = stock.__defaults__
-    forward.__kwdefaults__ = (stock.__kwdefaults__ or {}) | added
+    codes = _codes(compile(tree, original.__code__.co_filename, "exec", dont_inherit=True))
+    forward = FunctionType(next(each for each in codes if each.co_name == "forward"), original.__globals__)
+    forward.__defaults__ = original.__defaults__
+    forward.__kwdefaults__ = (original.__kwdefaults__ or {}) | added
     return forward
 
 
 def _rewrapped(wrapper: Any, inner: Callable[..., Any]) -> FunctionType | None:
-    """A decorator's wrapper holds what it wraps in a cell. This one holds `inner` there."""
+    """Returns a copy of a decorator's wrapper whose closure holds `inner` in place of the function that it wraps."""
     cells = wrapper.__closure__ or ()
     is_wrapped = [cell == CellType(wrapper.__wrapped__) for cell in cells]
     if not any(is_wrapped):

@@ -1,10 +1,11 @@
-"""Swap a model's layers for ones that compute the same function in fewer passes over memory, and swap them back.
+"""Swap a model's layers for ones that run our kernels, swap them back, and describe what the kernels take over.
 
-A swapped layer is the same object, with a subclass of its own class. On a CUDA card, a norm then runs our kernel, and a
-block, an attention layer or an MLP runs a rewritten forward. Anywhere else they run their stock code. On every device,
-`gelu_new` becomes one op, and an attention layer takes attention/function.py in place of sdpa.
+A swapped layer is the same object, with a subclass of its own class. On a CUDA GPU, a norm then runs our kernel, and a
+block, an attention layer or an MLP runs a rewritten forward. Anywhere else they run their original code. On every
+device, `gelu_new` becomes one op, and an attention layer calls fastfeed's attention function in place of sdpa.
 """
 
+import collections
 import functools
 import inspect
 from collections.abc import Callable
@@ -15,27 +16,28 @@ import transformers
 
 from fastfeed.backends.operands import Activation
 from fastfeed.models.attention import configs, function  # noqa: F401  # which registers itself
-from fastfeed.models.layers import gelu, recognition, replay, report, steps
+from fastfeed.models.fusion import Call
+from fastfeed.models.layers import binding, gelu, recognition, steps
 from fastfeed.models.layers.patterns import Part
 from fastfeed.models.modules import stock_forward, words_in
 from fastfeed.models.ops import gate, running
 from fastfeed.upstream.torch import CHILDREN
-from fastfeed.upstream.transformers import has_hub_function
+from fastfeed.upstream.transformers import HUB_REPOSITORY, has_hub_function, hub_functions
 
 GELU_CHAIN = "NewGELUActivation"  # torch's tanh GELU, written as eight ops
-STAYS_STOCK = "_stays_stock"
+STAYS_UNMODIFIED = "_stays_stock"  # marks a layer that `restore` could not give its class back. Pickles hold the name
 
 
 def swap(model: torch.nn.Module) -> None:
-    """All of a class are swapped or none, since FSDP and others choose the layers to wrap by one class."""
+    """Swaps all layers of a class or none, since FSDP and others choose the layers to wrap by one class."""
     candidates = [module for module in model.modules() if _may_swap(module)]
-    kinds = {type(module) for module in candidates if _parts(module) or _calls_attention(module)}
+    classes = {type(module) for module in candidates if _parts(module) or _calls_attention(module)}
     for module in candidates:
-        if type(module) in kinds:
+        if type(module) in classes:
             module.__class__ = _swapped_class(type(module))  # type: ignore[arg-type]
             _pass_config_through_class(module)
     for module in model.modules():
-        vars(module).pop(STAYS_STOCK, None)
+        vars(module).pop(STAYS_UNMODIFIED, None)
 
 
 def restore(model: torch.nn.Module) -> None:
@@ -44,126 +46,167 @@ def restore(model: torch.nn.Module) -> None:
             module.__class__ = module._unswapped  # type: ignore[assignment]
             vars(module).pop("_real_config", None)
         elif hasattr(module, "_unswapped"):  # FSDP or a parametrization has since made a subclass, which has to stay
-            vars(module)[STAYS_STOCK] = True
+            vars(module)[STAYS_UNMODIFIED] = True
     gelu.restore(model)
 
 
-def expected_parts(model: torch.nn.Module) -> list[Part]:
-    """What kernels would take over on a GPU."""
-    swapped = [module for module in model.modules() if hasattr(module, "_unswapped") and not _is_patched(module)]
-    return [part for module in swapped for part in _parts(module, as_patched=True)]
-
-
-def _pass_config_through_class(module: torch.nn.Module) -> None:
-    if "config" in vars(module):
-        module.config = vars(module)["config"]
+def new_swapped(original: type) -> Any:
+    """Pickles of fused models name this function."""
+    return object.__new__(_swapped_class(original))
 
 
 def _may_swap(module: torch.nn.Module) -> bool:
-    kind = type(module)
-    is_a_layer = kind.__module__.startswith("transformers.") and not issubclass(kind, transformers.PreTrainedModel)
-    return is_a_layer and not hasattr(kind, "_unswapped") and "forward" not in vars(module)
-
-
-def _is_patched(module: torch.nn.Module) -> bool:
-    return isinstance(module, torch.nn.Module) and ("forward" in vars(module) or has_hub_function(module))
-
-
-def _is_gelu_chain(module: torch.nn.Module) -> bool:
-    return type(module).__name__ == GELU_CHAIN and recognition.activation_kind(module) is Activation.GELU
+    cls = type(module)
+    is_a_layer = cls.__module__.startswith("transformers.") and not issubclass(cls, transformers.PreTrainedModel)
+    return is_a_layer and not hasattr(cls, "_unswapped") and "forward" not in vars(module)
 
 
 def _calls_attention(module: torch.nn.Module) -> bool:
     return "config" in vars(module) and configs.calls_attention(type(module))
 
 
-def _is_lone_norm(module: torch.nn.Module) -> bool:
-    """LayerNorm is one op already, and gains only beside its cast and its residual."""
-    kind = recognition.norm_kind(module)
-    return kind is not None and kind.widens is not None
+def _pass_config_through_class(module: torch.nn.Module) -> None:
+    """Sets the config again, so that the swapped class's property sees it."""
+    if "config" in vars(module):
+        module.config = vars(module)["config"]
 
 
-def _parts(module: torch.nn.Module, as_patched: bool = False) -> list[Part]:
-    """What a kernel would take over in it. With `as_patched`, not the children that run someone else's forward."""
-    if _is_gelu_chain(module):
+def _is_patched(module: Any) -> bool:
+    return isinstance(module, torch.nn.Module) and ("forward" in vars(module) or has_hub_function(module))
+
+
+def _parts(module: torch.nn.Module, skip_patched: bool = False) -> list[Part]:
+    """Returns what kernels would take over in this module's own forward."""
+    if type(module).__name__ == GELU_CHAIN and recognition.activation_kind(module) is Activation.GELU:
         return [Part.GELU]
-    if _is_lone_norm(module):
+    if (kind := recognition.norm_kind(module)) and kind.widens is not None:  # a LayerNorm alone is one op already
         return [Part.RMS_NORM]
-    forward = stock_forward(module)
-    read = steps.rewritten(forward) if vars(module)[CHILDREN] else None
+    if not (vars(module)[CHILDREN] and (rewriting := steps.rewriting_of(module))):
+        return []
 
     def child(name: str) -> Any:
-        found: Any = getattr(module, name, None)
-        return None if as_patched and _is_patched(found) else found
+        found = getattr(module, name, None)
+        return None if skip_patched and _is_patched(found) else found
 
-    scope = getattr(inspect.unwrap(forward), "__globals__", {})
+    scope = inspect.unwrap(stock_forward(module)).__globals__
     is_known: dict[Part, Callable[[str], Any]] = {
         Part.BRANCH: lambda name: recognition.norm_kind(child(name)),
         Part.ACTIVATION: lambda name: recognition.activation_kind(child(name)),
-        Part.ROTATION: lambda name: recognition.is_rotation(scope.get(name), recognition.ANY_HEAD_WIDTH),
-        Part.TAIL: lambda name: False,  # the block around it asks for that
+        Part.ROTATION: lambda name: recognition.is_rotation(scope.get(name)),
     }
-    return [part for part, name in (read.sites if read else ()) if is_known[part](name)]
+    return [part for part, name in rewriting.sites if is_known[part](name)]
 
 
 def _kernel_input(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor | None:
-    """The call's first argument, if the call may run kernels.
+    """Returns the call's first argument, or None if the call may not run kernels.
 
-    Generation and validation stay stock. Gradient checkpointing's first forward has no gradient, but it trains.
+    Generation and validation run the original code. A checkpoint's first forward has no gradient, but it trains.
     """
     if not running.is_eager() or not (module.training or torch.is_grad_enabled()):
         return None
-    if STAYS_STOCK in module.__dict__ or has_hub_function(module):
+    if STAYS_UNMODIFIED in module.__dict__ or has_hub_function(module):
         return None
     first: Any = args[0] if args else next(iter(kwargs.values()), None)
     if type(first) not in running.PLAIN:
         return None
-    return first if replay.is_inside_a_layer() or running.suits(first.device) else None
+    return first if binding.is_inside_a_layer() or running.suits(first.device) else None
 
 
 @functools.cache
-def _swapped_class(stock: Any) -> type:
+def _swapped_class(original: Any) -> type:
+    unpatched_forward = original.forward
+
     def with_kernels(self: Any, *args: Any, **kwargs: Any) -> Any:
         if (first := _kernel_input(self, args, kwargs)) is not None:
-            if self.__dict__[CHILDREN] and (read := steps.rewritten(stock.forward)):
-                return replay.call(read.forward, self, first, args, kwargs)
-            if len(args) == 1 and not kwargs and (form := steps.norm_of(self, first)):
+            if self.__dict__[CHILDREN] and (rewriting := steps.rewritten(original.forward)):
+                return binding.call(rewriting.forward, self, first, args, kwargs)
+            if len(args) == 1 and not kwargs and (form := steps.norm_for(recognition.norm_kind(self), self, first)):
                 return steps.add_norm(first, form)[1]
-        return stock.forward(self, *args, **kwargs)
+        return original.forward(self, *args, **kwargs)
 
-    def one_op(self: Any, input: torch.Tensor) -> torch.Tensor:
-        if stock.forward is not recognised:
-            return stock.forward(self, input)
+    def gelu_in_one_op(self: Any, input: torch.Tensor) -> torch.Tensor:
+        if original.forward is not unpatched_forward:
+            return original.forward(self, input)
         if not torch.compiler.is_compiling():
-            report.count(Part.GELU)
+            binding.count(Part.GELU)
         return gate.activate(Activation.GELU, input)
 
     def config(self: Any) -> Any:
         state = self.__dict__
-        is_known = stock.forward is recognised and "forward" not in state and STAYS_STOCK not in state
+        is_known = original.forward is unpatched_forward and "forward" not in state and STAYS_UNMODIFIED not in state
         return configs.for_attention(self._real_config) if is_known else self._real_config
 
     def set_config(self: Any, config: Any) -> None:
         real = config.real_config if isinstance(config, configs.Renamed) else config
-        vars(self).update(config=real, _real_config=real)  # Dynamo cannot read the first past this property
+        vars(self).update(config=real, _real_config=real)  # Dynamo cannot read `config` from behind this property
 
     def set_state(self: Any, state: dict[str, Any]) -> None:
-        stock.__setstate__(self, state)
+        original.__setstate__(self, state)
         _pass_config_through_class(self)
 
-    recognised = stock.forward
-    forward = functools.wraps(stock.forward)(one_op if stock.__name__ == GELU_CHAIN else with_kernels)
-
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
-        return new_swapped, (stock,), self.__getstate__()  # by name, pickle would find the stock class
+        return new_swapped, (original,), self.__getstate__()  # by name, pickle would find the original class
 
-    vars(forward)["unswapped"] = stock
-    members = {"forward": forward, "__reduce_ex__": reduce, "_unswapped": stock, "__module__": stock.__module__}
-    if configs.calls_attention(stock) and "config" in words_in(stock):
+    forward = functools.wraps(original.forward)(gelu_in_one_op if original.__name__ == GELU_CHAIN else with_kernels)
+    vars(forward)["unswapped"] = original
+    members = {"forward": forward, "__reduce_ex__": reduce, "_unswapped": original, "__module__": original.__module__}
+    if configs.calls_attention(original) and "config" in words_in(original):
         members |= {"config": property(config, set_config), "__setstate__": set_state}
-    return type(stock.__name__, (stock,), members)
+    return type(original.__name__, (original,), members)
 
 
-def new_swapped(stock: type) -> Any:
-    """Pickles of fused models name this function."""
-    return object.__new__(_swapped_class(stock))
+def take_over_from_hub(model: Any) -> bool:
+    """Removes the Hugging Face hub's kernels from the layers that ours can compute. Returns whether there were any.
+
+    transformers installs them in `from_pretrained`, and again at each `train()` and `eval()`. Each replaces one small
+    layer's forward, which could then not be fused with the ops around it. Those from a user's `kernel_config` stay.
+    """
+    if not getattr(model, "use_kernels", False) or getattr(model, "kernel_config", None) is not None:
+        return False
+    layers = [module for module in model.modules() if _runs_hub_kernel(module)]
+    ours = [layer for layer in layers if recognition.norm_kind(layer) or recognition.activation_kind(layer)]
+    functions = [each for module in model.modules() for each in hub_functions(module) if _runs_hub_kernel(each)]
+    ours += [each for each in functions if _wraps_rotation(type(each))]  # type: ignore[arg-type]
+    for layer in ours:
+        del layer.forward
+        delattr(layer, HUB_REPOSITORY)
+    return bool(ours)
+
+
+def _runs_hub_kernel(layer: torch.nn.Module) -> bool:
+    """Whether the layer's forward is the hub's, and not a patch that someone has put over that."""
+    repository = vars(layer).get(HUB_REPOSITORY)
+    forward = getattr(vars(layer).get("forward"), "__func__", None)
+    return repository is not None and forward is _hub_forward(repository)
+
+
+@functools.cache
+def _hub_forward(repository: Any) -> Any:
+    return repository.load().forward
+
+
+@functools.cache
+def _wraps_rotation(cls: type) -> bool:
+    """Probes a new module of this class, which calls transformers' own function and not the hub's."""
+    return recognition.is_rotation(cls())
+
+
+def expected_parts(model: torch.nn.Module) -> list[Part]:
+    """Returns what kernels would take over on a GPU."""
+    swapped = [module for module in model.modules() if hasattr(module, "_unswapped") and not _is_patched(module)]
+    return [part for module in swapped for part in _parts(module, skip_patched=True)]
+
+
+def describe_expected(parts: list[Part]) -> str:
+    return _listed(collections.Counter(parts), "not trained yet; on a GPU, expect") or "left alone"
+
+
+def describe_call(call: Call) -> str:
+    return _listed(call.kernels, "in the latest training call,") or "left alone, since no kernel ran"
+
+
+def _listed(counts: dict[Part, int], when: str) -> str | None:
+    changes = [f"{counts[Part.GELU]} {Part.GELU}"] if Part.GELU in counts else []
+    if kernels := [f"{counts[part]} {part}" for part in Part if part in counts and part is not Part.GELU]:
+        changes.append(f"{when} kernels for {', '.join(kernels)}")
+    return "; ".join([*changes, "the rest left alone"]) if changes else None

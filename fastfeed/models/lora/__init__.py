@@ -1,1 +1,1 @@
-"""peft's LoRA layers, computed with few passes over the activations. The model and its files stay peft's."""
+from fastfeed.models import peft_head as heads  # noqa: F401  # MOVED

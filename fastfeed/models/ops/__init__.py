@@ -1,4 +1,4 @@
-"""The ops that a fused model's layers run: each is a Triton kernel, its reference in torch, and their gradient.
+"""The ops that a fused model's layers run. Each joins a Triton kernel, its reference in torch, and their gradient.
 
-They are autograd functions and not registered ops, which cost the host more, and which torch.compile could not fuse.
+They are autograd functions. Registered ops would take more host time, and torch.compile could not fuse them.
 """

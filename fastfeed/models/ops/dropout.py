@@ -2,14 +2,14 @@
 
 import torch
 
-from fastfeed.backends.fast_paths import Function, Kernel
+from fastfeed.backends.fast_paths import Function, Kernel, sample
 from fastfeed.backends.operands import Branch
 from fastfeed.models.ops.norm import dropped
-from fastfeed.models.ops.running import run, sample, wide
+from fastfeed.models.ops.running import run, wide
 
 
 def dropouts(source: torch.Tensor, branch: Branch, copies: int) -> torch.Tensor:
-    """From [N, D] to [copies, N, D]. Given the latter, it is the gradient: the sum of each copy under its mask."""
+    """Maps [N, D] to [copies, N, D]. Given [copies, N, D], it returns the gradient: the sum of the masked copies."""
     return run(DROPOUT, source.device, source, branch, copies)
 
 
@@ -19,7 +19,7 @@ def with_torch(source: torch.Tensor, branch: Branch, copies: int) -> torch.Tenso
 
 
 def _trial(function: Function, device: torch.device) -> list[torch.Tensor]:
-    """More than one strip, and more than one program."""
+    """Runs each direction, on more than one strip and more than one program."""
     branch = Branch(torch.bfloat16, None, 0.25, torch.tensor([0x1234_5678_9ABC_DEF0], device=device))
     sources = sample(device, 0, 9, 304, dtype=torch.bfloat16), sample(device, 1, 3, 9, 304, dtype=torch.float16)
     return [function(source, branch, 3) for source in sources]

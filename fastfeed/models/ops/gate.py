@@ -1,13 +1,13 @@
-"""`activation(x + bias) * up`: a gated activation, or a plain one that takes its projection's bias along."""
+"""`activation(x + bias) * up`: a gated activation, or a plain one that also adds its projection's bias."""
 
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from fastfeed.backends.fast_paths import Function, Kernel
+from fastfeed.backends.fast_paths import Function, Kernel, sample
 from fastfeed.backends.operands import Activation
-from fastfeed.models.ops.running import run, sample, wide
+from fastfeed.models.ops.running import run, wide
 
 
 def gate(activation: Activation, x: torch.Tensor, bias: torch.Tensor | None, up: torch.Tensor | None) -> torch.Tensor:
@@ -68,7 +68,7 @@ def backward_with_torch(
 
 
 def _cases(device: torch.device) -> list[tuple[Activation, torch.Tensor, torch.Tensor | None, torch.Tensor | None]]:
-    """Llama's on the halves of one tensor, and GPT-2's. Both take more than one strip, and more than one program."""
+    """Returns Llama's gate, on the halves of one tensor, and GPT-2's. Both take several strips and programs."""
     x, up = sample(device, 0, 9, 600, dtype=torch.bfloat16).chunk(2, 1)
     plain = 3 * sample(device, 1, 9, 304, dtype=torch.float16)
     return [(Activation.SILU, x, None, up), (Activation.GELU, plain, sample(device, 2, 304), None)]

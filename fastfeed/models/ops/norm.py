@@ -4,14 +4,14 @@ from typing import Any
 
 import torch
 
-from fastfeed.backends.fast_paths import Function, Kernel
+from fastfeed.backends.fast_paths import Function, Kernel, sample
 from fastfeed.backends.operands import Branch, Norm, NormGradients
 from fastfeed.constants import DROPOUT_BITS, LOW_32
 from fastfeed.feed.permutation import avalanche
-from fastfeed.models.ops.running import run, sample, wide
+from fastfeed.models.ops.running import run, wide
 
 WIDEST = 8192  # values in a row, which has to stay in registers
-WIDEST_WITH_BIASES = 4096  # their gradients take registers too
+WIDEST_WITH_BIASES = 4096  # the biases' gradients take registers too
 
 
 def add_norm(
@@ -21,9 +21,9 @@ def add_norm(
     bias: torch.Tensor | None = None,
     dropout: float = 0.0,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """`(total, normed)`. stream, output: [..., D].
+    """Returns `(total, normed)`. stream, output: [..., D].
 
-    With no `output`, total is a view of `stream`. Whoever goes on from that view saves backward an add.
+    With no `output`, total is a view of `stream`. A caller that continues from that view saves an add in backward.
     """
     branch = None
     if output is not None:
@@ -74,6 +74,7 @@ class _AddNorm(torch.autograd.Function):
 
 
 def dropped(x: torch.Tensor, branch: Branch) -> torch.Tensor:
+    """Applies dropout with the kernels' mask, which is a hash of the seed, the row and the column."""
     if branch.seed is None:
         return x
     width = x.shape[-1]
@@ -114,7 +115,7 @@ def backward_with_torch(
     norm: Norm | None,
     wanted: tuple[bool, bool, bool],
 ) -> NormGradients:
-    """`total`, `d_normed` and `norm` are there together, or not at all."""
+    """`total`, `d_normed` and `norm` are either all given or all None."""
     like = d_total if total is None else total
     assert like is not None
     d_x: Any = 0 if d_total is None else wide(d_total)
@@ -136,7 +137,7 @@ def backward_with_torch(
 
 
 def _cases(device: torch.device) -> list[tuple[torch.Tensor, Branch | None, Norm]]:
-    """GPT-2's every part on rows that take several warps, and Gemma's norm on narrow rows that share a tile."""
+    """Returns GPT-2's whole branch, on rows that take several warps, and Gemma's norm, on rows that share a tile."""
     seed = torch.tensor([0x1234_5678_9ABC_DEF0], device=device)
     weight, bias, branch_bias = (sample(device, at, 1000) for at in range(3))
     every_part = Branch(torch.float16, branch_bias, 0.25, seed), Norm(weight, bias, 0.1, True, 0.0, torch.float16)

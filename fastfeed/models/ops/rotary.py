@@ -1,11 +1,11 @@
-"""Rotary position embedding, in which value i of a head's first half turns with value i of its second."""
+"""Rotary position embedding, in which value i of a head's first half rotates with value i of its second."""
 
 from typing import Any
 
 import torch
 
-from fastfeed.backends.fast_paths import Function, Kernel
-from fastfeed.models.ops.running import run, sample, wide
+from fastfeed.backends.fast_paths import Function, Kernel, sample
+from fastfeed.models.ops.running import run, wide
 
 WIDEST = 1024  # values in a head
 
@@ -15,6 +15,15 @@ Pair = tuple[torch.Tensor, torch.Tensor]
 def rotate(query: torch.Tensor, key: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, dtype: torch.dtype) -> Pair:
     """query, key: [B, heads, T, D]. cos, sin: [B or 1, T, D], with no gradient."""
     return _Rotate.apply(_dense_heads(query), _dense_heads(key), cos.contiguous(), sin.contiguous(), dtype)
+
+
+def takes_shapes(query: torch.Tensor, key: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> bool:
+    """Whether the tensors are as `rotate` needs them."""
+    if query.ndim != 4 or key.ndim != 4 or cos.requires_grad or sin.requires_grad:
+        return False
+    rows, _, length, width = query.shape
+    has_angles = cos.shape == sin.shape and cos.shape in ((rows, length, width), (1, length, width))
+    return has_angles and key.shape == (rows, key.shape[1], length, width) and width % 2 == 0 and width <= WIDEST
 
 
 def _dense_heads(tensor: torch.Tensor) -> torch.Tensor:
@@ -56,7 +65,7 @@ def with_torch(
 
 
 def _trial(rotation: Function, device: torch.device) -> list[torch.Tensor]:
-    """Each way, on heads that take two tiles and several warps, with angles for each row and for all."""
+    """Runs both directions on heads that take two tiles and several warps, with angles for each row and shared."""
     query = sample(device, 0, 2, 3, 17, 80, dtype=torch.bfloat16).transpose(1, 2)
     key = sample(device, 1, 2, 3, 3, 80)
     cos, sin = sample(device, 2, 2, 2, 3, 80)

@@ -1,8 +1,7 @@
-"""When a layer's kernel may run, and which version then does."""
+"""Decide whether a layer's kernel may run, and run it or its reference."""
 
 from typing import Any
 
-import numpy as np
 import torch
 
 from fastfeed.backends import Backend, is_switched_to_torch, toolchain
@@ -14,7 +13,7 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16)  # the kernels compute i
 
 
 def is_eager() -> bool:
-    """A compiler fuses these chains by itself, and no tracer or torch.func transform can follow a kernel."""
+    """False under a compiler, which fuses by itself, or a tracer or torch.func, which cannot follow a kernel."""
     return not (torch.compiler.is_compiling() or torch.jit.is_tracing() or is_in_func_transform())
 
 
@@ -27,7 +26,7 @@ def is_trusted(kernel: Kernel, device: torch.device) -> bool:
 
 
 def takes(kernel: Kernel, first: Any, *others: Any) -> bool:
-    """Whether `kernel` may run on these, among which None stands for what is absent."""
+    """Whether `kernel` may run on these tensors. Any but the first may be None."""
     if type(first) not in PLAIN or torch.compiler.is_dynamo_compiling():
         return False
     device = first.device
@@ -40,19 +39,15 @@ def takes(kernel: Kernel, first: Any, *others: Any) -> bool:
 
 
 def run(kernel: Kernel, device: torch.device, *arguments: Any) -> Any:
-    """Inside an autograd function. Under `create_graph=True`, backward takes the reference, which has a gradient."""
+    """Runs a kernel from an autograd function. `create_graph=True` gets the reference, which has a gradient."""
     return kernel.run(Backend.TORCH if torch.is_grad_enabled() else Backend.AUTO, device, *arguments)
 
 
 def autocast_dtype(tensor: torch.Tensor) -> torch.dtype | None:
-    kind = "cuda" if tensor.is_cuda else "cpu"  # where the references stand in. `device.type` takes ten times as long
+    kind = "cuda" if tensor.is_cuda else "cpu"  # `device.type` takes ten times as long
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
 
 def wide(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns the tensor in at least fp32."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
-def sample(device: torch.device, seed: int, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    """Normal values for a trial or a probe, which leave torch's random numbers as they were."""
-    return torch.from_numpy(np.random.default_rng(seed).standard_normal(shape)).to(dtype).to(device)

@@ -1,7 +1,7 @@
-"""Adapted layers that read one input, as one autograd function.
+"""Compute LoRA layers that read one input, as one autograd function.
 
-Their A's make one product, and each B's is added in place. Backward keeps the input once, and N x rank values a layer.
-A 4-bit weight is dequantised for each product, and never kept.
+Their A matrices share one matmul, and each B's matmul adds to its output in place. Backward keeps the input once, and
+N x rank values for each layer. A 4-bit weight is dequantised for each matmul, and never kept.
 """
 
 import copy
@@ -14,13 +14,24 @@ import torch.nn.functional as F
 
 from fastfeed.backends import Backend
 from fastfeed.backends.operands import Branch
-from fastfeed.loss.products import product
-from fastfeed.models.lora.adapters import Adapted
+from fastfeed.loss.matmul import matmul
 from fastfeed.models.ops import dropout
 from fastfeed.upstream.torch import copy_all
 
 Tensors = Sequence[torch.Tensor]
-OPERANDS = 4  # of each layer: weight, bias, A and B
+OPERANDS = 4  # tensors for each layer: weight, bias, A and B
+
+
+class Adapted(NamedTuple):
+    """`x @ weight.T + bias + scale * dropout(x) @ a.T @ b.T`, with a frozen weight."""
+
+    weight: torch.Tensor  # [out, in], or its packed values if there is a `quant_state`
+    bias: torch.Tensor | None
+    a: torch.Tensor  # [rank, in]
+    b: torch.Tensor  # [out, rank]
+    scale: float
+    dropout: float
+    quant_state: Any
 
 
 class Group(NamedTuple):
@@ -30,7 +41,7 @@ class Group(NamedTuple):
 
 
 def project(x: torch.Tensor, layers: Sequence[Adapted], dtype: torch.dtype) -> Tensors:
-    """Each layer's output, in `dtype`. They have one scale and one rate of dropout. x: [..., in]."""
+    """Returns each layer's output, in `dtype`. All must have the same scale and dropout rate. x: [..., in]."""
     operands: list[torch.Tensor | None] = []
     for each in layers:
         weight = each.weight if each.quant_state is not None else _as(dtype, each.weight)
@@ -50,8 +61,8 @@ class _Project(torch.autograd.Function):
         weights, biases, downs, ups = _by_kind(operands)
         rows = x.view(-1, x.shape[-1])
         ranks = [each.shape[0] for each in downs]
-        a, bs = _narrowed(downs, ups, ranks, rows)
-        xa = rows.new_empty((rows.shape[0], a.shape[0]))  # times the scale
+        a, bs = _cast_adapters(downs, ups, ranks, rows)
+        xa = rows.new_empty((rows.shape[0], a.shape[0]))  # scale * x @ a.T
         parts = xa.split_with_sizes(ranks, 1)
         if seed is None:
             xa.addmm_(rows, a.T, beta=0, alpha=group.scale)
@@ -61,7 +72,7 @@ class _Project(torch.autograd.Function):
 
         outputs = []
         for weight, state, bias, part, b in zip(weights, group.quant_states, biases, parts, bs, strict=True):
-            output = rows.new_empty((*x.shape[:-1], b.shape[0]))  # no view, which the caller could not edit in place
+            output = rows.new_empty((*x.shape[:-1], b.shape[0]))  # the caller could not edit a view in place
             flat = output.view(-1, b.shape[0])
             right = _dense(weight, state, x.dtype).T
             torch.mm(rows, right, out=flat) if bias is None else torch.addmm(bias, rows, right, out=flat)
@@ -83,7 +94,7 @@ class _Project(torch.autograd.Function):
         ranks = [each.shape[1] for each in bs]
         d_ys = [each.reshape(-1, each.shape[-1]) for each in d_outputs]
 
-        d_xa = torch.empty_like(xa)  # of the product before its scale
+        d_xa = torch.empty_like(xa)  # the gradient of x @ a.T, without the scale
         d_parts = d_xa.split_with_sizes(ranks, 1)
         for d_part, d_y, b in zip(d_parts, d_ys, bs, strict=True):
             d_part.addmm_(d_y, b, beta=0, alpha=group.scale)
@@ -115,8 +126,8 @@ def _by_kind(operands: Sequence[Any]) -> list[Sequence[Any]]:
     return [operands[kind::OPERANDS] for kind in range(OPERANDS)]
 
 
-def _narrowed(downs: Tensors, ups: Tensors, ranks: list[int], rows: torch.Tensor) -> tuple[torch.Tensor, Tensors]:
-    """The A's one below the other, and each B, in the dtype of `rows`. It takes one launch."""
+def _cast_adapters(downs: Tensors, ups: Tensors, ranks: list[int], rows: torch.Tensor) -> tuple[torch.Tensor, Tensors]:
+    """Returns the A matrices stacked, and each B, cast to the dtype of `rows` in one launch."""
     a = rows.new_empty((sum(ranks), rows.shape[1]))
     bs = [rows.new_empty(each.shape) for each in ups]
     copy_all([*a.split_with_sizes(ranks), *bs], [*downs, *ups])
@@ -128,7 +139,7 @@ def _dense(weight: torch.Tensor, quant_state: Any, dtype: torch.dtype) -> torch.
         return weight
     from bitsandbytes.functional import dequantize_4bit
 
-    if quant_state.dtype != dtype:  # that of the model when it was loaded, which need not be the one to compute in
+    if quant_state.dtype != dtype:  # the state has the dtype that the model was loaded in
         quant_state = copy.copy(quant_state)
         quant_state.dtype = dtype
     return dequantize_4bit(weight.view(-1, 1), quant_state)
@@ -140,12 +151,12 @@ def _dropouts(source: torch.Tensor, group: Group, seed: torch.Tensor) -> torch.T
 
 def _in_fp32(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     out = left.new_empty((left.shape[0], right.shape[1]), dtype=torch.float32)
-    product(out, left, right, Backend.AUTO)
+    matmul(out, left, right, Backend.AUTO)
     return out
 
 
 def _differentiable_gradients(group: Group, seed: Any, given: list[Any], d_outputs: Tensors) -> list[Any]:
-    """Under `create_graph=True`, from the same function in plain torch."""
+    """Differentiates the same function written in plain torch, for `create_graph=True`."""
     x, *operands = given = [each.view_as(each) if each is not None and each.requires_grad else each for each in given]
     inputs = itertools.repeat(x) if seed is None else _dropouts(x.flatten(0, -2), group, seed).view(-1, *x.shape)
     outputs = [

@@ -1,4 +1,4 @@
-"""The weights of an output layer that peft trains whole (`modules_to_save`) or in some rows (trainable tokens)."""
+"""Find the weights of an output layer that peft trains whole (`modules_to_save`) or in some rows (trainable tokens)."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ def only_chooses_weights(module: torch.nn.Module) -> bool:
 
 
 def operands_of(wrapper: Any, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
-    """peft's own code chooses them, by the adapters that are active."""
+    """Returns `(hidden, weight, bias)`. peft's own code chooses the last two, by the adapters that are active."""
     weight, bias = wrapper(_Input())
     return hidden, weight, bias
 

@@ -1,4 +1,4 @@
-"""Matrix products into a given tensor, which may be fp32 where the operands are 16-bit."""
+"""Multiply matrices into a given tensor, which may be fp32 where the operands are 16-bit."""
 
 import functools
 import itertools
@@ -15,8 +15,8 @@ TILE = 4096  # rows and columns of a result from oneDNN, which allocates it: sma
 LARGE = 1 << 30  # multiplications; below this, oneDNN's set-up costs more than it saves
 
 
-def product(out: torch.Tensor, left: torch.Tensor, right: torch.Tensor, backend: Backend, *, add: bool = False) -> None:
-    """`out = left @ right`, or `out += left @ right`, with no rounding to the operands' dtype on the way."""
+def matmul(out: torch.Tensor, left: torch.Tensor, right: torch.Tensor, backend: Backend, *, add: bool = False) -> None:
+    """Computes `out = left @ right`, or `out += left @ right`, without rounding to the operands' dtype."""
     device = out.device
     widens = left.dtype != out.dtype and _can_widen(left.dtype, device)
     # Widening is a public op, so a backend that is asked for by name takes it unchecked, as plain torch.
@@ -69,7 +69,7 @@ def _suits_onednn(device: torch.device) -> bool:
 
 @functools.cache
 def _onednn_is_faster() -> bool:
-    """torch sends fp32 products to MKL, which is tuned for Intel.
+    """torch sends fp32 matmuls to MKL, which is tuned for Intel.
 
     On an EPYC that has AVX-512, oneDNN takes 0.6 of MKL's time. On one that has not, MKL is the faster.
     """
@@ -80,7 +80,7 @@ def _onednn_is_faster() -> bool:
 
 def _trial(dtype: torch.dtype) -> Trial:
     def trial(multiply: Function, device: torch.device) -> list[torch.Tensor]:
-        """Small whole numbers: their products are exact in any precision, and their sums only in fp32."""
+        """Multiplies small whole numbers, whose sums are exact in fp32 but not in 16 bits."""
         values = np.random.default_rng(0).integers(-60, 60, (2, 64, 64))
         left, right = torch.from_numpy(values).to(device, dtype)
         out = torch.ones((64, 64), dtype=torch.float32, device=device)
@@ -92,8 +92,8 @@ def _trial(dtype: torch.dtype) -> Trial:
     return trial
 
 
-ONEDNN = FastPath("oneDNN product", _with_onednn, _plain, _trial(torch.float32), _suits_onednn)
+ONEDNN = FastPath("oneDNN matmul", _with_onednn, _plain, _trial(torch.float32), _suits_onednn)
 WIDENING = {
-    dtype: FastPath(f"{name} product into fp32", _widening, _plain, _trial(dtype), functools.partial(_can_widen, dtype))
+    dtype: FastPath(f"{name} matmul into fp32", _widening, _plain, _trial(dtype), functools.partial(_can_widen, dtype))
     for name, dtype in (("fp16", torch.float16), ("bf16", torch.bfloat16))
 }

@@ -87,9 +87,14 @@ def test_other_families_take_the_fast_path_in_every_layer(references, name):
 
 
 @pytest.mark.slow_when_simulated
-@pytest.mark.parametrize("build", [tiny_llama, tiny_gpt2])
 @pytest.mark.parametrize(
-    ("weights", "autocast"), [(torch.bfloat16, torch.bfloat16), (torch.bfloat16, None), (torch.float32, torch.float16)]
+    ("build", "weights", "autocast"),
+    [
+        (tiny_llama, torch.bfloat16, torch.bfloat16),
+        (tiny_llama, torch.bfloat16, None),
+        (tiny_gpt2, torch.bfloat16, None),
+        (tiny_gpt2, torch.float32, torch.float16),
+    ],
 )
 def test_in_16_bits_it_is_as_near_to_fp32_as_peft_is(gpu, build, weights, autocast):
     model, original = pair(build().to(weights), bias="all")

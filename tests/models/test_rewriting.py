@@ -2,6 +2,7 @@
 
 import importlib.util
 import textwrap
+from unittest import mock
 
 import pytest
 import torch
@@ -86,6 +87,28 @@ def test_no_other_line_sees_a_value_that_is_held_back(tmp_path, entered, case, a
         actual = results()
     assert entered == BRANCHES.get(case, [False]) and actual[0].dtype == expected[0].dtype
     assert max(error(*pair) for pair in zip(actual, expected, strict=True)) < (2e-2 if autocast else 1e-6)
+
+
+MLPS = {  # a forward, and the children that it computes together
+    "an activation within an expression": ("return self.down(self.act(self.up(h)))", None),
+    "the gate comes second": ("return self.down(self.up(h) * self.act(self.gate(h)))", {"up", "gate"}),
+    "the input is replaced": ("x = self.up(h)\nh = self.gate(h)\nreturn x + self.down(h)", {"up", "gate"}),
+    "it may return early": ("x = self.up(h)\nif x.ndim: return self.down(x * self.act(x))\nreturn self.gate(h)", None),
+}
+
+
+@pytest.mark.parametrize("case", MLPS)
+def test_projections_are_computed_together_only_if_all_get_the_same_input(tmp_path, monkeypatch, case):
+    body, expected_together = MLPS[case]
+    mlp = module_from(tmp_path / "m.py", layer_source("MLP", body)).MLP()
+    mlp.up, mlp.gate, mlp.down, mlp.act = *(torch.nn.Linear(8, 8) for _ in range(3)), torch.nn.SiLU()
+    names = {child: name for name, child in mlp.named_children()}
+    together = mock.Mock(wraps=steps.project_together)
+    monkeypatch.setattr(steps, "project_together", together)
+    x = torch.randn(2, 8)
+    with swapped_layers_on_the_cpu():
+        assert error(steps.rewriting_of(mlp).forward(mlp, x), mlp(x)) < 1e-6
+    assert expected_together == ({names[each] for each in together.call_args.args[1:]} if together.called else None)
 
 
 @pytest.mark.parametrize("edit", ["return h + 1", "return h +"])

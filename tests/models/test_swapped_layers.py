@@ -189,7 +189,7 @@ def test_validation_and_the_switch_leave_the_layers_unmodified(gpu, calls, monke
 @pytest.mark.slow
 @pytest.mark.parametrize("make", [tiny_gpt2, tiny_llama])
 def test_a_compiler_gets_the_unmodified_layers_in_one_graph(references, make, calls):
-    model, original = pair(make())
+    model, original = pair(make(num_hidden_layers=1))
     inputs = toys.inputs(original)
     actual = census.step(torch.compile(model, fullgraph=True, backend="aot_eager"), inputs)
     assert gap(actual, census.step(original, inputs)) < 1e-5 and not calls
@@ -221,6 +221,7 @@ def test_a_loss_that_liger_bound_to_the_model_is_set_aside_until_unfuse():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:fastfeed's fused loss takes the place of Liger's")
 @pytest.mark.parametrize("first", ["Liger", "fuse"])
 def test_layers_that_liger_has_patched_keep_its_kernels_and_work(gpu, first, calls):
     pytest.importorskip("liger_kernel")

@@ -38,7 +38,7 @@ class TextFile:
     def __init__(self, path: Path, open_bytes: Callable[[], Any] | None = None) -> None:
         self.path = path
         self.suffix = path.suffix.lower()
-        self._open_bytes: Callable[[], Any] = open_bytes or functools.partial(path.open, "rb")
+        self._open_bytes = open_bytes or (lambda: path.open("rb"))
         with self._open_bytes() as file:
             self.head: bytes = file.read(HEAD)
         self.encoding = sniff(self.head)  # None if the file is not text

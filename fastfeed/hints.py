@@ -1,8 +1,8 @@
-"""What the host knows of a batch because it planned it, and a model would have to ask the device for.
+"""Facts about a batch that the host knows because it planned the batch, and that a model would need a sync to read.
 
 A batch's tensors are views of their block's buffer. The feed leaves a *hint* on that buffer's storage, so batches gain
 no key, and nothing is worked out until someone asks. A copy of a tensor has another storage, and so no hint.
-So a hint may add speed or a message, and must never decide a result.
+A hint may therefore add speed or a message, and must never decide a result.
 """
 
 from abc import ABC, abstractmethod
@@ -14,15 +14,15 @@ import torch
 from fastfeed.backends.devices import is_capturing
 from fastfeed.upstream.torch import was_edited
 
-ATTRIBUTE = "_fastfeed_hint"  # of a storage, whose Python object lives as long as its memory
+ATTRIBUTE = "_fastfeed_hint"  # set on a storage, whose Python object lives as long as its memory
 
 
 class Documents(NamedTuple):
     """The documents in some rows of a block."""
 
-    lengths: np.ndarray  # of every document, row after row
-    counts: np.ndarray  # of the documents in each row
-    padding: np.ndarray  # the tokens that fill each row up
+    lengths: np.ndarray  # the length of every document, row after row
+    counts: np.ndarray  # the number of documents in each row
+    padding: np.ndarray  # the number of padding tokens in each row
 
     @property
     def runs(self) -> np.ndarray:
@@ -35,11 +35,11 @@ class Hint(ABC):
 
     @abstractmethod
     def most_targets(self, first: int, last: int) -> int | None:
-        """A bound on the labels that are not ignored, between these two cells of the buffer. None if they hold none."""
+        """Bounds the number of targets between these two cells of the buffer. None if the cells are not labels."""
 
 
 class TokenHint(Hint):
-    """About a buffer that holds one plane of `rows` x `seq_len` for each of a language-model batch's keys."""
+    """Describes a buffer with one plane of `rows` x `seq_len` for each key of a language-model batch."""
 
     rows: int
     seq_len: int
@@ -47,11 +47,11 @@ class TokenHint(Hint):
 
     @abstractmethod
     def documents(self, rows: slice) -> Documents:
-        """Only for packed rows, which are those with `position_ids`."""
+        """Returns the documents in these rows. Only packed blocks, which have `position_ids`, support it."""
 
 
 class Served(NamedTuple):
-    """Where a tensor lies in a block."""
+    """Where a tensor that a feed served lies in its block."""
 
     hint: TokenHint
     key: str
@@ -65,14 +65,14 @@ class Served(NamedTuple):
 
     @property
     def is_intact(self) -> bool:
-        """Whether it is whole rows, with the values that the feed wrote."""
+        """True if the tensor is whole rows, with the values that the feed wrote."""
         return not self.is_edited and self.columns == slice(0, self.hint.seq_len)
 
     def documents(self) -> Documents:
         return self.hint.documents(self.rows)
 
     def joins_documents(self) -> bool:
-        """Whether any of its rows reaches a second document."""
+        """True if any of the tensor's rows reaches a second document."""
         if not self.is_packed:
             return False
         documents = self.documents()
@@ -85,7 +85,7 @@ def leave(buffer: torch.Tensor, hint: Hint) -> None:
 
 
 def _hint_of(tensor: torch.Tensor) -> Hint | None:
-    """A captured graph would freeze a hint, so it gets none."""
+    """Returns None during a graph capture, since the graph would keep this batch's hint for every replay."""
     if type(tensor) is not torch.Tensor or tensor.numel() == 0:
         return None
     try:
@@ -96,7 +96,7 @@ def _hint_of(tensor: torch.Tensor) -> Hint | None:
 
 
 def most_targets(labels: torch.Tensor, ignore_index: int) -> int | None:
-    """A bound on the labels that are not ignored. None unless they are a feed's, or a view of those, and unedited."""
+    """Bounds the number of labels that are not ignored. None unless they are a feed's own tensor, and unedited."""
     hint = _hint_of(labels)
     if hint is None or hint.ignore_index != ignore_index or was_edited(labels):
         return None
@@ -107,7 +107,7 @@ def most_targets(labels: torch.Tensor, ignore_index: int) -> int | None:
 
 
 def served(tensor: object) -> Served | None:
-    """None unless `tensor` is from a language-model batch, or a slice of one."""
+    """Locates `tensor` in its block. None unless it is from a language-model batch, or a slice of one."""
     if not isinstance(tensor, torch.Tensor) or tensor.ndim != 2 or not isinstance(hint := _hint_of(tensor), TokenHint):
         return None
     if tensor.dtype != torch.int64 or tensor.stride(1) != 1 or (tensor.stride(0) != hint.seq_len and len(tensor) > 1):
@@ -122,6 +122,6 @@ def served(tensor: object) -> Served | None:
 
 
 def of_positions(positions: torch.Tensor) -> Served | None:
-    """None unless these are whole rows of a feed's `position_ids`, unedited."""
+    """Locates `positions` in their block. None unless they are whole rows of a feed's `position_ids`, unedited."""
     found = served(positions)
     return found if found and found.key == "position_ids" and found.is_intact else None

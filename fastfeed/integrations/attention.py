@@ -1,5 +1,1 @@
-"""A name that released pickles of fused models hold."""
-
-from fastfeed.models.attention.masks import drop_marker
-
-__all__ = ["drop_marker"]
+from fastfeed.models.subclass import before_embedding as drop_marker  # noqa: F401  # MOVED

@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
-from fastfeed.models import backbone, fusion, inputs
+from fastfeed.models import backbone, fusion
 from fastfeed.models.fusion import Call, record, this_thread, untraced, warn_once
-from fastfeed.models.graphs import tally
-from fastfeed.models.head import counts, loss, outputs
+from fastfeed.models.graphs import cache
+from fastfeed.models.head import loss, targets
 from fastfeed.models.layers import report
-from fastfeed.models.packing import calls
+from fastfeed.models.packing import guard
 from fastfeed.models.traits import Traits
 from fastfeed.upstream import trl
 from fastfeed.upstream.torch import is_in_backward
@@ -18,8 +18,9 @@ from fastfeed.upstream.torch import is_in_backward
 def forward(model: Any, traits: Traits, kwargs: dict[str, Any]) -> Any:
     state = model._fusion
     call = this_thread.call
-    counts.uncover(kwargs)
-    if state.key != state.owner and call is not None and call.owner == state.owner:
+    if isinstance(count := kwargs.get(targets.COUNT), targets.HiddenCount):
+        kwargs[targets.COUNT] = count.items
+    if state.key != state.owner and call is not None and call.owner == state.owner:  # a backbone, called by its model
         return _run(model, traits, kwargs, call)
 
     skip_logits = kwargs.pop("skip_logits", None)
@@ -27,7 +28,7 @@ def forward(model: Any, traits: Traits, kwargs: dict[str, Any]) -> Any:
         return traits.stock.forward(model, **kwargs)
     if skip_logits is None and kwargs.get("labels") is None and model.training and torch.is_grad_enabled():
         _warn_of_own_loss(model)
-    call = inputs.prepare(model, traits, kwargs)
+    call = guard.prepare(model, traits, kwargs)
     call.skip_logits = skip_logits
     with fusion.inside(call):
         output = _run(model, traits, kwargs, call)
@@ -39,14 +40,13 @@ def forward(model: Any, traits: Traits, kwargs: dict[str, Any]) -> Any:
 
 
 def _run(model: Any, traits: Traits, kwargs: dict[str, Any], call: Call) -> Any:
-    has_targets = calls.has_any(kwargs, calls.TARGETS)
     if model._fusion.is_backbone and traits.has_stock_forward:
         return _run_backbone(model, traits, kwargs, call)
-    if model._fusion.is_backbone or not has_targets:
+    if model._fusion.is_backbone or not fusion.has_any(kwargs, fusion.TARGETS):
         return traits.stock.forward(model, **kwargs)
     if traits.parent is None:
         return loss.run(model, traits, kwargs, call)
-    output = outputs.without_unread_logits(traits.stock.forward(model, **kwargs))
+    output = loss.without_unread_logits(traits.stock.forward(model, **kwargs))  # it may call `from_subclass`
     if not call.is_from_subclass:
         loss.report_no_gain(model, "its forward does not hand `labels` to transformers' own", "shift_labels" in kwargs)
     return output
@@ -57,15 +57,15 @@ def _run_backbone(model: Any, traits: Traits, kwargs: dict[str, Any], call: Call
     if graphs is not None and not torch.compiler.is_compiling():
         return graphs.run(model, traits, kwargs, call)
     if graphs is not None and graphs.is_asked_for:
-        tally.warn(model, 'the model is compiled; torch.compile has mode="reduce-overhead" for that')
+        cache.warn(model, 'the model is compiled; torch.compile has mode="reduce-overhead" for that')
     return backbone.run(model, traits, kwargs, call)
 
 
 def from_subclass(model: Any, traits: Traits, kwargs: dict[str, Any]) -> Any:
-    """What `super().forward` runs in a user's subclass. `traits` are those of transformers' class."""
+    """Runs as `super().forward` in a user's subclass. `traits` are those of transformers' class."""
     call = this_thread.call
-    if call is None and not torch.compiler.is_compiling() and is_in_backward():  # a checkpoint repeats it
-        with fusion.inside(inputs.prepare(model, traits, kwargs)):
+    if call is None and not torch.compiler.is_compiling() and is_in_backward():  # a checkpoint repeats the forward
+        with fusion.inside(guard.prepare(model, traits, kwargs)):
             return from_subclass(model, traits, kwargs)
     if call is None or call.owner != model._fusion.owner:
         return traits.stock.forward(model, **kwargs)
@@ -79,6 +79,7 @@ def from_subclass(model: Any, traits: Traits, kwargs: dict[str, Any]) -> Any:
 
 @untraced
 def _warn_of_own_loss(model: Any) -> None:
+    """Warns that a language model is being trained without `labels`, and so without the fused loss."""
     owner = fusion.model_of(model._fusion.owner)
     if owner is None or not owner._fusion.head or is_in_backward():
         return

@@ -1,34 +1,33 @@
-"""The class that a fused model takes, and the way into it and back.
+"""Converts a model to its fused class, and back.
 
-Fusing gives one model, and each backbone in it, a subclass of its own class, whose `forward` wraps the stock one.
+The model, and each backbone in it, gets a subclass of its own class, whose `forward` wraps the unmodified one.
 A class, unlike a hook or an instance attribute, is still found when PEFT calls `forward` directly, when DataParallel
 copies the module, and when accelerate wraps it.
 """
 
+import contextlib
 import functools
 import inspect
 from typing import Any
 
+import torch
 import transformers
 from transformers.loss.loss_utils import LOSS_MAPPING
 
-from fastfeed.models import backbone, forward, fusion, hooks, layers
-from fastfeed.models.attention import masks
-from fastfeed.models.fusing import is_fused
-from fastfeed.models.graphs import tally
-from fastfeed.models.graphs.cache import Graphs
-from fastfeed.models.head import counts, layer
+from fastfeed.models import backbone, forward, fusion, layers
+from fastfeed.models.fusion import is_fused, this_thread
+from fastfeed.models.graphs import cache
+from fastfeed.models.head import layer, targets
 from fastfeed.models.layers import hub, report, swapping
-from fastfeed.models.modules import is_written_in
-from fastfeed.models.traits import Traits
+from fastfeed.models.traits import Traits, is_written_in
 from fastfeed.notices import notice
 from fastfeed.upstream import trl
-from fastfeed.upstream.torch import MOVE
+from fastfeed.upstream.torch import MOVE, remove_pre_hook
 from fastfeed.upstream.transformers import forward_slot, has_assigned_loss, implementation_of
 
 PADDING_WARNING = "warn_if_padding_and_no_attention_mask"
 LIGERS_FORWARD = "_ligers_forward"
-WANTS_GRAPHS = "_wants_graphs"  # of a backbone: `graphs`, if given. Copies and pickles keep this, and capture their own
+WANTS_GRAPHS = "_wants_graphs"  # a backbone's attribute with `fuse`'s option, so that copies and pickles keep it
 
 
 def convert(model: Any) -> None:
@@ -60,12 +59,12 @@ def revert(model: Any) -> None:
     set_graphs(model, False)
     had_hub_kernels = model._fusion.displaced_hub_kernels
     for module in model.modules():
-        if "_stock_class" in vars(type(module)):  # a backbone that FSDP has sharded keeps its class, and runs as stock
+        if "_stock_class" in vars(type(module)):  # a backbone that FSDP has sharded keeps its class, but runs unfused
             _change_class(module, module._stock_class)
         for name in ("_fusion", PADDING_WARNING, WANTS_GRAPHS):
             vars(module).pop(name, None)
+        remove_pre_hook(module, before_embedding)
     layers.restore(model)
-    hooks.remove(model)
     if had_hub_kernels and model.use_kernels:
         model.set_use_kernels(True)
     if LIGERS_FORWARD in vars(model):
@@ -79,24 +78,24 @@ def set_graphs(model: Any, wanted: bool | None) -> None:
         if wanted is not None:
             vars(each)[WANTS_GRAPHS] = bool(wanted)
         if wanted or wanted is None:
-            each._fusion.graphs = each._fusion.graphs or Graphs()
+            each._fusion.graphs = each._fusion.graphs or cache.Graphs()
             each._fusion.graphs.is_asked_for = bool(wanted)
         elif each._fusion.graphs:
             each._fusion.graphs.release()
             each._fusion.graphs = None
     if wanted and not backbones:
-        tally.warn(model, f"this {type(model).__name__} has no backbone with transformers' own forward")
+        cache.warn(model, f"this {type(model).__name__} has no backbone with transformers' own forward")
 
 
 def _backbones(model: Any) -> list[Any]:
-    """Those whose calls come to fastfeed."""
+    """Returns the backbones whose forward is transformers' own, or calls that through `super()`."""
     fused = [module for module in model.modules() if is_fused(module) and module._fusion.is_backbone]
     traits = [Traits.of(module._stock_class) for module in fused]
     return [module for module, its in zip(fused, traits, strict=True) if its.has_stock_forward or its.parent]
 
 
 def _set_ligers_loss_aside(model: Any) -> None:
-    """Liger binds a forward of its own to a model that it patches. That too is the stock one with a fused loss."""
+    """Removes, until `unfuse`, the forward that Liger binds to a model. It only adds a fused loss, as ours does."""
     slot = forward_slot(model)
     function = getattr(vars(model).get(slot), "__func__", None)
     if is_written_in(("liger_kernel.",), function):
@@ -108,14 +107,14 @@ def _set_ligers_loss_aside(model: Any) -> None:
 
 
 def _go_below_trls_head(model: Any) -> None:
-    """As if the model had been fused before the trainer was built. After `unfuse`, this forward is the stock one."""
+    """Makes TRL's wrapper call the fused forward, as if the model had been fused before the trainer was built."""
     cell = trl.below_head(model)
     if cell and cell.cell_contents == model._stock_class.forward.__get__(model):
         cell.cell_contents = type(model).forward.__get__(model)
 
 
 def _attach(model: Any) -> None:
-    """Also for a model that was just built, copied or unpickled."""
+    """Fuses the parts of a model that has its fused class, also after it was built, copied or unpickled."""
     head = layer.find(model)
     has_loss = head or Traits.of(model._stock_class).is_language_model
     backbones = [each for each in backbone.find(model) if not (each is model and has_loss)]
@@ -124,15 +123,18 @@ def _attach(model: Any) -> None:
             _change_class(each, fused_class(type(each)))  # type: ignore[arg-type]
     fusion.attach(model, head, backbones)
     layers.swap(model)
-    hooks.add(model)
     for module in model.modules():
+        remove_pre_hook(module, before_embedding)  # a copy brings the hook along
         if isinstance(module, transformers.PreTrainedModel):
-            setattr(module, PADDING_WARNING, masks.no_padding_warning)
+            setattr(module, PADDING_WARNING, no_padding_warning)
+    with contextlib.suppress(NotImplementedError):
+        if isinstance(embedding := model.get_input_embeddings(), torch.nn.Module):
+            embedding.register_forward_pre_hook(before_embedding)
     set_graphs(model, next((vars(each).get(WANTS_GRAPHS) for each in backbones), None))
 
 
 def _describe(model: Any) -> list[str]:
-    """Lines for the model's `repr`."""
+    """Returns the lines that the model's `repr` gains."""
     head = ".".join(model._fusion.head)
     outcomes = {
         "loss": f"{head} and the loss become one op if they can, which the first call with labels will show",
@@ -150,7 +152,7 @@ def _is_part_of_another(model: Any) -> bool:
 
 
 def _is_class_forward(model: Any, method: Any) -> bool:
-    """Whether an instance attribute only repeats the class's forward, as accelerate leaves one after unwrapping."""
+    """True if an instance attribute only repeats the class's forward. accelerate leaves one when it unwraps."""
     function = getattr(method, "__func__", None)
     is_mapped = forward_slot(model) != "forward"
     is_fused_forward = hasattr(function, "wraps_stock") and not trl.is_head(function)
@@ -158,6 +160,7 @@ def _is_class_forward(model: Any, method: Any) -> bool:
 
 
 def _change_class(model: Any, kind: type) -> None:
+    """Also updates any instance attribute that would go on calling the previous class's forward."""
     slot = forward_slot(model)
     repeats_class = _is_class_forward(model, vars(model).get(slot))
     model.__class__ = kind
@@ -168,41 +171,42 @@ def _change_class(model: Any, kind: type) -> None:
 
 
 @functools.cache
-def fused_class(stock: Any) -> type:
-    traits = Traits.of(stock)
+def fused_class(unmodified: Any) -> type:
+    """Returns the subclass that models of this class take. It has the same name, which `save_pretrained` records."""
+    traits = Traits.of(unmodified)
 
-    @functools.wraps(stock.__init__)
+    @functools.wraps(unmodified.__init__)
     def init(self: Any, *args: Any, **kwargs: Any) -> None:  # as in `type(model).from_pretrained(...)`
-        stock.__init__(self, *args, **kwargs)
+        unmodified.__init__(self, *args, **kwargs)
         _attach(self)
 
-    @functools.wraps(stock.set_use_kernels)
+    @functools.wraps(unmodified.set_use_kernels)
     def set_use_kernels(self: Any, *args: Any, **kwargs: Any) -> None:  # which `train()` and `eval()` call too
-        stock.set_use_kernels(self, *args, **kwargs)
+        unmodified.set_use_kernels(self, *args, **kwargs)
         if is_fused(self):
             self._fusion.displaced_hub_kernels |= hub.take_over(self)
 
     def move(self: Any, *args: Any, **kwargs: Any) -> Any:  # a graph would keep the weights' old memory
-        moved = getattr(stock, MOVE)(self, *args, **kwargs)
+        moved = getattr(unmodified, MOVE)(self, *args, **kwargs)
         if is_fused(self) and self._fusion.graphs:
             self._fusion.graphs.forget_if_changed(self)
         return moved
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         state = {name: value for name, value in self.__getstate__().items() if name != "_fusion"}
-        return new_fused, (stock,), state  # by name, pickle would find the stock class
+        return new_fused, (unmodified,), state  # by name, pickle would find the unmodified class
 
     def set_state(self: Any, state: dict[str, Any]) -> None:
-        stock.__setstate__(self, state)
+        unmodified.__setstate__(self, state)
         _attach(self)
 
     def extra_repr(self: Any) -> str:
         lines = _describe(self) if is_fused(self) and not _is_part_of_another(self) else []
-        return "\n".join(filter(None, [stock.extra_repr(self), *lines]))
+        return "\n".join(filter(None, [unmodified.extra_repr(self), *lines]))
 
     def init_subclass(subclass: type, **options: Any) -> None:
         super(fused, subclass).__init_subclass__(**options)  # type: ignore[arg-type]
-        counts.cover_under_fsdp(subclass)
+        targets.hide_count_from_fsdp(subclass)
 
     members = {
         "forward": _wrapped(traits, forward.forward),
@@ -213,46 +217,58 @@ def fused_class(stock: Any) -> type:
         "__reduce_ex__": reduce,
         "__setstate__": set_state,
         "__init_subclass__": classmethod(init_subclass),
-        "_stock_class": stock,
-        "__module__": stock.__module__,
-        "__qualname__": stock.__qualname__,
+        "_stock_class": unmodified,
+        "__module__": unmodified.__module__,
+        "__qualname__": unmodified.__qualname__,
     }
-    if stock.loss_function is transformers.PreTrainedModel.loss_function:
-        members["loss_function"] = stock.loss_function.getter(_loss_function)
-    bases = (stock,) if traits.parent is None else (stock, _below_subclass(traits.parent.stock))
-    fused = type(stock.__name__, bases, members)  # save_pretrained records the name
+    if unmodified.loss_function is transformers.PreTrainedModel.loss_function:
+        members["loss_function"] = unmodified.loss_function.getter(_loss_function)
+    bases = (unmodified,) if traits.parent is None else (unmodified, _below_subclass(traits.parent.stock))
+    fused = type(unmodified.__name__, bases, members)
     return fused
 
 
 @functools.cache
-def _below_subclass(stock: Any) -> type:
-    """It comes between a user's subclass and transformers' class, where `super().forward` finds it."""
-    members = {"forward": _wrapped(Traits.of(stock), forward.from_subclass), "__module__": stock.__module__}
-    return type(stock.__name__, (stock,), members)
+def _below_subclass(unmodified: Any) -> type:
+    """Returns a class that goes between a user's subclass and transformers' class, where `super().forward` finds it."""
+    members = {"forward": _wrapped(Traits.of(unmodified), forward.from_subclass), "__module__": unmodified.__module__}
+    return type(unmodified.__name__, (unmodified,), members)
 
 
 def _wrapped(traits: Traits, fused_forward: Any) -> Any:
-    stock = traits.stock
+    unmodified = traits.stock
 
-    @functools.wraps(stock.forward)
+    @functools.wraps(unmodified.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not hasattr(self, "_fusion"):  # a wrapper or FSDP kept this function past unfuse()
-            return stock.forward(self, *args, **kwargs)
+            return unmodified.forward(self, *args, **kwargs)
         return fused_forward(self, traits, traits.by_name(args, kwargs))
 
-    # Trainer and generate read the signature. accelerate would follow `__wrapped__` back to the stock forward.
-    vars(forward).update(__signature__=inspect.signature(stock.forward), wraps_stock=True)
+    # Trainer and generate read the signature. accelerate would follow `__wrapped__` to the unfused forward.
+    vars(forward).update(__signature__=inspect.signature(unmodified.forward), wraps_stock=True)
     del forward.__wrapped__
     return forward
 
 
 def _loss_function(model: Any) -> Any:
-    """The stock property, less the line that it logs for GPT-2 and its kin, which torch.compile cannot trace."""
+    """Acts as transformers' property, without the line that it logs for GPT-2, which torch.compile cannot trace."""
     if getattr(model, "loss_type", None) is None and not has_assigned_loss(model):
         return LOSS_MAPPING["ForCausalLM"]
     return transformers.PreTrainedModel.loss_function.fget(model)
 
 
-def new_fused(stock: type) -> Any:
-    """Pickles of fused models name this function."""
-    return object.__new__(fused_class(stock))
+# Pickles of fused models name the three functions below, so they must keep their names and this module.
+
+
+def new_fused(unmodified: type) -> Any:
+    return object.__new__(fused_class(unmodified))
+
+
+def before_embedding(_: torch.nn.Module, args: tuple[Any, ...]) -> None:
+    """Notes the ids that prompt tuning embeds by itself. It passes the model no tensor that shows a packed batch."""
+    if not torch.compiler.is_compiling() and this_thread.call is None and args:
+        this_thread.embedded = args[0]
+
+
+def no_padding_warning(input_ids: Any, attention_mask: Any) -> None:
+    """Replaces transformers' warning of a missing attention mask, which synchronizes to read the ids."""

@@ -39,7 +39,9 @@ def step(model, kind, device="cpu"):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("family", [tiny_gpt2, tiny_llama])
-def test_a_model_with_no_language_head_runs_the_kernels_with_no_wait_and_matches_stock(device, kind, family):
+def test_a_model_with_no_language_head_runs_the_kernels_with_no_sync_and_matches_the_unmodified_model(
+    device, kind, family
+):
     stock = built(kind, family)
     model = fuse(copy.deepcopy(stock)).to(device)
     with no_warnings():
@@ -52,7 +54,7 @@ def test_a_model_with_no_language_head_runs_the_kernels_with_no_wait_and_matches
 def test_it_copies_saves_and_unfuses(kind, tmp_path):
     stock = built(kind)
     model = pickle.loads(pickle.dumps(fuse(copy.deepcopy(stock))))
-    assert gap(step(model, kind), step(stock, kind)) < 1e-5 and "with no wait" in repr(model)
+    assert gap(step(model, kind), step(stock, kind)) < 1e-5 and "with no sync" in repr(model)
     model.save_pretrained(tmp_path / "fused"), stock.save_pretrained(tmp_path / "stock")
     assert len({(tmp_path / name / "config.json").read_text() for name in ("fused", "stock")}) == 1
     assert repr(unfuse(model)) == repr(stock) and b"fastfeed" not in pickle.dumps(model)
@@ -91,7 +93,7 @@ def test_a_backbone_belongs_to_the_model_that_was_fused_last():
     model = tiny_llama()
     fuse(model.model), fuse(model), unfuse(model.model)
     assert model(IDS, labels=IDS).logits is None and repr(model).count("fastfeed layers") == 1
-    assert "with no wait" in repr(model) and b"fastfeed" not in pickle.dumps(unfuse(model))
+    assert "with no sync" in repr(model) and b"fastfeed" not in pickle.dumps(unfuse(model))
 
 
 class Scaled(transformers.LlamaForCausalLM):
@@ -122,7 +124,7 @@ def ops_of(model, arguments):
     return output, {event.name for event in profile.events()}
 
 
-def test_a_subclass_that_calls_the_stock_forward_gets_the_fused_loss_and_keeps_documents_apart():
+def test_a_subclass_that_calls_the_unmodified_forward_gets_the_fused_loss_and_keeps_documents_apart():
     stock = Scaled(tiny_llama().config)
     model = pickle.loads(pickle.dumps(fuse(copy.deepcopy(stock))))
     with no_warnings():
@@ -211,7 +213,7 @@ class Normalised(transformers.LlamaModel):
         return (super().forward(*args, **kwargs).last_hidden_state.tanh(),)
 
 
-def test_a_subclass_of_a_backbone_builds_its_masks_with_no_wait(device):
+def test_a_subclass_of_a_backbone_builds_its_masks_with_no_sync(device):
     stock = Normalised(tiny_llama().config)
     model, batch = fuse(copy.deepcopy(stock)).to(device), packed(device)
     arguments = {name: batch[name] for name in ("input_ids", "position_ids")}

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import census
 
-pytestmark = [pytest.mark.model, pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+pytestmark = [pytest.mark.model, pytest.mark.slow]
 
 PACKS = "Llama Mistral Qwen2 Qwen3 Gemma Gemma2 Gemma3 Phi Phi3 Cohere Cohere2 Granite Olmo2 GPTNeoX OPT Falcon"
 PACKS += " Starcoder2 SmolLM3 Mixtral Qwen3Moe GptOss Llama4"
@@ -27,7 +27,7 @@ EXPECTED = {
 
 
 @pytest.mark.parametrize("name", EXPECTED)
-def test_a_family_matches_stock_and_keeps_documents_apart_or_refuses(name):
+def test_a_family_matches_the_unmodified_model_and_keeps_documents_apart_or_refuses(name):
     entry = census.examine(name)
     assert (entry.head, entry.packing) == EXPECTED[name], entry
 

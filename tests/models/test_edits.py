@@ -132,7 +132,7 @@ def test_any_sequence_of_edits_gives_the_loss_and_gradients_of_the_documents_one
 @pytest.mark.slow
 @settings(max_examples=25)
 @given(**CASES)
-def test_on_a_gpu_it_does_so_with_no_wait(gpu, **case):
+def test_on_a_gpu_it_does_so_with_no_sync(gpu, **case):
     check_edits(gpu, **case)
 
 

@@ -31,7 +31,7 @@ def build(request):
 
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.parametrize(("attention", "checkpointing"), [("sdpa", False), ("sdpa", True), ("eager", False)])
-def test_loss_and_gradients_match_stock(build, name, attention, checkpointing):
+def test_loss_and_gradients_match_the_unmodified_model(build, name, attention, checkpointing):
     stock = build(attention)
     if checkpointing:
         stock.gradient_checkpointing_enable()
@@ -56,7 +56,7 @@ def test_a_count_below_one_is_kept_and_one_in_16_bits_is_warned_of():
 
 
 @pytest.mark.slow
-def test_a_50_step_loss_curve_matches_stock(device):
+def test_a_50_step_loss_curve_matches_the_unmodified_model(device):
     stock, curves = tiny_gpt2(), []
     for model, where in ((fuse(copy.deepcopy(stock)).to(device), device), (stock, "cpu")):
         optimizer, losses = torch.optim.AdamW(model.parameters(), 3e-3, foreach=False), []
@@ -151,7 +151,7 @@ def test_a_copy_is_fused_and_uses_its_own_weights(build, clone):
     assert_same_step(model, stock, call("labels"))
 
 
-def test_unfuse_restores_the_stock_model(build):
+def test_unfuse_restores_the_unmodified_model(build):
     stock = build()
     model = unfuse(unfuse(fuse(fuse(copy.deepcopy(stock)))))
     assert type(model) is type(stock) and repr(model) == repr(stock)
@@ -188,7 +188,7 @@ def test_a_head_changed_after_fusing_stays_exact(build, change):
 
 
 @pytest.mark.pretrained
-def test_real_gpt2_under_bf16_has_a_third_of_the_stock_gradient_error(hardware):
+def test_real_gpt2_under_bf16_has_a_third_of_the_unmodified_gradient_error(hardware):
     from fastfeed import linear_cross_entropy
 
     hidden, weight, targets = gpt2s_head().values()
@@ -217,12 +217,11 @@ def test_rows_longer_than_the_context_are_refused():
     assert fuse(tiny_gpt2())(**next(iter(FastFeed([[3] * 20] * 2, 1, seq_len=40, pack=True, device="cpu")))).loss > 0
 
 
-@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("fuse_first", [True, False])
 @pytest.mark.parametrize(
     "adapter", [{}, {"target_modules": ["lm_head"]}, {"modules_to_save": ["lm_head"]}], ids=["body", "head", "saved"]
 )
-def test_lora_matches_stock_and_a_frozen_head_costs_no_product(build, fuse_first, adapter):
+def test_lora_matches_the_unmodified_model_and_a_frozen_head_costs_no_matmul(build, fuse_first, adapter):
     peft = pytest.importorskip("peft")
 
     def adapted(model):
@@ -239,7 +238,7 @@ def test_lora_matches_stock_and_a_frozen_head_costs_no_product(build, fuse_first
     assert unfuse(model)(**call("labels")).logits is not None
 
 
-def test_resized_embeddings_match_stock(build):
+def test_resized_embeddings_match_the_unmodified_model(build):
     stock = build()
     model = fuse(copy.deepcopy(stock))
     for each in (stock, model):
@@ -248,7 +247,6 @@ def test_resized_embeddings_match_stock(build):
     assert_same_step(model, stock, {"input_ids": IDS + 39, "labels": IDS + 39})
 
 
-@pytest.mark.filterwarnings("ignore")
 def test_a_quantised_head_is_exact():
     stock = tiny_llama().eval()
     model = fuse(copy.deepcopy(stock))
@@ -259,7 +257,7 @@ def test_a_quantised_head_is_exact():
 
 
 @pytest.mark.pretrained
-def test_real_smollm2_matches_stock_packed_and_not():
+def test_real_smollm2_matches_the_unmodified_model_packed_and_not():
     name, texts = "HuggingFaceTB/SmolLM2-135M-Instruct", ["The cat sat on the mat.", "Paris is in France.", "Hi"]
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     results = []

@@ -105,7 +105,7 @@ def test_class_weights_and_soft_targets_get_real_logits():
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_a_family_takes_the_fused_op_and_matches_stock_in_silence(stock, checkpointing):
+def test_a_family_takes_the_fused_op_and_matches_the_unmodified_model_in_silence(stock, checkpointing):
     if checkpointing:
         stock.gradient_checkpointing_enable()
     model, arguments = fuse(copy.deepcopy(stock)), toys.inputs(stock, padded=True)
@@ -114,7 +114,7 @@ def test_a_family_takes_the_fused_op_and_matches_stock_in_silence(stock, checkpo
     assert takes_the_fused_op(model, arguments)
 
 
-def test_logits_and_tuples_are_real_and_match_stock(stock):
+def test_logits_and_tuples_are_real_and_match_the_unmodified_model(stock):
     model, arguments = fuse(copy.deepcopy(stock)).eval(), toys.inputs(stock)
     with torch.no_grad():
         actual, expected = model(**arguments), stock.eval()(**arguments)
@@ -140,7 +140,6 @@ def test_copies_saving_generation_and_unfuse_work_in_every_family(stock, tmp_pat
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore")
 def test_lora_works_in_every_family(stock):
     peft = pytest.importorskip("peft")
     stock = peft.get_peft_model(stock, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
@@ -169,10 +168,10 @@ def test_a_family_compiles_whole_with_the_fused_op(name):
         *("BertForMaskedLM", "T5ForConditionalGeneration", "BartForConditionalGeneration"),
     ],
 )
-def test_a_family_never_waits_and_matches_the_cpu(gpu, name, attention, padded):
+def test_a_family_never_synchronizes_and_matches_the_cpu(gpu, name, attention, padded):
     stock = toys.toy(name, attention, output_router_logits=False)
     model, arguments = fuse(copy.deepcopy(stock)).to(gpu), toys.inputs(stock, padded, gpu)
-    with contextlib.nullcontext() if "Moe" in name else no_waits():  # in fp32, torch's grouped product waits
+    with contextlib.nullcontext() if "Moe" in name else no_waits():  # in fp32, torch's grouped matmul synchronizes
         actual = census.step(model, arguments)
     expected = census.step(stock, toys.inputs(stock, padded))
     assert max(error(*pair) for pair in zip(actual, expected, strict=True)) < 2e-5
@@ -181,14 +180,14 @@ def test_a_family_never_waits_and_matches_the_cpu(gpu, name, attention, padded):
 @pytest.mark.slow
 @pytest.mark.kernels
 @pytest.mark.parametrize(
-    ("capability", "dtype", "waits"),
+    ("capability", "dtype", "syncs"),
     [
         ((9, 0), torch.bfloat16, set()),
         ((9, 0), torch.float32, {"_grouped_mm"}),
         ((8, 0), torch.bfloat16, {"_grouped_mm"}),
     ],
 )
-def test_a_mixture_of_experts_waits_only_where_torchs_grouped_product_does(capability, dtype, waits):
+def test_a_mixture_of_experts_synchronizes_only_where_torchs_grouped_matmul_does(capability, dtype, syncs):
     from tests.gpusim.cuda import Card
 
     stock = toys.toy("Qwen3MoeForCausalLM", output_router_logits=False, experts_implementation="grouped_mm")
@@ -196,7 +195,7 @@ def test_a_mixture_of_experts_waits_only_where_torchs_grouped_product_does(capab
         model, arguments = fuse(stock).to("cuda", dtype), toys.inputs(stock, device="cuda")
         card.past_first_use()
         census.step(model, arguments)
-    assert set(card.waits) == waits
+    assert set(card.waits) == syncs
 
 
 @pytest.mark.parametrize("name", ["BartForCausalLM", "XGLMForCausalLM", "XLMWithLMHeadModel", "MambaForCausalLM"])
@@ -272,7 +271,7 @@ def test_printing_a_model_shows_what_was_fused():
     model = fuse(toys.toy("Gemma2ForCausalLM"))
     assert "first call" in repr(model) and "2 rotary embeddings, 2 activations, 9 RMS norms" in repr(model)
     model(**toys.inputs(model))
-    assert "loss: one op with lm_head, softcap\n" in repr(model) and "with no wait" in repr(model)
+    assert "loss: one op with lm_head, softcap\n" in repr(model) and "with no sync" in repr(model)
     assert "2 gelu_new" in repr(fuse(tiny_gpt2())) and "layers: left alone" in repr(fuse(toys.toy("BertForMaskedLM")))
 
 
@@ -331,7 +330,7 @@ def test_a_model_stays_fused_through_accelerates_unwrapping():
     ("name", "kind"),
     [("google-bert/bert-base-uncased", "AutoModelForMaskedLM"), ("openai/whisper-tiny", "AutoModelForSpeechSeq2Seq")],
 )
-def test_real_weights_match_stock(name, kind):
+def test_real_weights_match_the_unmodified_model(name, kind):
     stock = getattr(transformers, kind).from_pretrained(name, dtype=torch.float32)
     arguments = toys.inputs(stock, padded=True)
     expected = census.step(stock, arguments)

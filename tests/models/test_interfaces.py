@@ -11,8 +11,8 @@ import transformers
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from fastfeed import fuse
-from fastfeed.models.attention import buckets, configs, function
-from fastfeed.models.attention.document_mask import DocumentMask
+from fastfeed.models.attention import documents, function
+from fastfeed.models.traits import implementations_with_masks
 from tests.support import census, toys
 from tests.support.census import one_by_one, packed
 from tests.support.model_calls import IDS
@@ -62,7 +62,7 @@ def test_a_layers_config_can_be_copied_and_assigned():
     assert vars(layer)["config"] is model.config
 
 
-def test_a_call_that_is_not_causal_matches_stock():
+def test_a_call_that_is_not_causal_matches_the_unmodified_model():
     """transformers sets that on the config for one call, and deletes it again."""
     stock = tiny_llama()
     model = fuse(copy.deepcopy(stock))
@@ -90,9 +90,9 @@ def test_code_that_tests_for_the_name_is_never_shown_ours():
 
     members = {each.__name__: type(each)(each.__code__, vars(llama)) for each in (forward, helper)}
     testing = type("Testing", (), members)
-    assert not configs.calls_attention(testing) and configs.implementations_with_masks(testing) == ("eager",)
-    assert configs.calls_attention(llama.LlamaAttention) and not configs.calls_attention(llama.LlamaMLP)
-    assert configs.implementations_with_masks(llama.LlamaModel) == ("sdpa", "eager")
+    assert not function.calls_attention(testing) and implementations_with_masks(testing) == ("eager",)
+    assert function.calls_attention(llama.LlamaAttention) and not function.calls_attention(llama.LlamaMLP)
+    assert implementations_with_masks(llama.LlamaModel) == ("sdpa", "eager")
 
 
 @pytest.fixture
@@ -179,13 +179,13 @@ def test_rocm_takes_grouped_keys_only_without_a_mask(monkeypatch):
 
 def test_a_layer_that_attends_over_other_rows_than_the_masks_gets_no_documents():
     sizes = {"batch_size": 2, "q_length": 5, "kv_length": 5, "device": "cpu"}
-    mask = DocumentMask(None, buckets.of(np.array([1] * 128), 1, 128), sizes, None)
+    mask = function.DocumentMask(None, documents.buckets_of(np.array([1] * 128), 1, 128), sizes, None)
     assert mask.attend(*torch.randn(3, 4, 2, 5, 8), 0.0, None) is None
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("padded", [False, True])
-def test_a_card_runs_grouped_queries_in_fp32_with_the_math_path_switched_off(padded):
+def test_a_gpu_runs_grouped_queries_in_fp32_with_the_math_path_switched_off(padded):
     model = fuse(tiny_llama(hidden_size=64)).to("cuda")
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.EFFICIENT_ATTENTION):
         assert census.step(model, toys.inputs(model, padded, "cuda"))[1].isfinite().all()

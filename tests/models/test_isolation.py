@@ -52,7 +52,7 @@ def test_the_packed_loss_is_that_of_the_documents_one_by_one(name, attention, ha
     assert_one_by_one(model, stock, without(packed(), "use_cache") if has_hint else copied(packed()))
 
 
-def test_stock_flash_attention_does_leak_over_these_stand_ins(monkeypatch):
+def test_unmodified_flash_attention_does_leak_over_these_stand_ins(monkeypatch):
     stock = tiny_llama()
     assert error(with_flash(copy.deepcopy(stock), monkeypatch)(**packed()).loss, one_by_one(stock)) > 1e-3
 
@@ -82,7 +82,7 @@ def test_a_packed_batch_without_its_positions_is_refused(run):
     assert model(input_ids=alone["input_ids"], labels=alone["labels"]).loss > 0
 
 
-def test_each_other_way_to_lose_the_boundaries_is_refused_with_no_wait(device):
+def test_each_other_way_to_lose_the_boundaries_is_refused_with_no_sync(device):
     model, batch = fuse(tiny_gpt2()).to(device), packed(device)
     ids = batch["input_ids"]
     with no_waits(device):
@@ -98,13 +98,13 @@ def test_each_other_way_to_lose_the_boundaries_is_refused_with_no_wait(device):
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize("name", ["GPT2LMHeadModel", "Gemma3ForCausalLM", "Llama4ForCausalLM"])
 @pytest.mark.slow_when_simulated
-def test_a_mask_or_a_cache_parts_the_documents_of_a_batch_and_of_its_copy_with_no_wait(device, name, attention):
+def test_a_mask_or_a_cache_parts_the_documents_of_a_batch_and_of_its_copy_with_no_sync(device, name, attention):
     stock = toys.toy(name, attention, output_router_logits=False, no_rope_layers=[1, 0])
     model, expected = fuse(copy.deepcopy(stock)).to(device), one_by_one(stock)
     for call, loosen in LOOSE_CALLS.items():
         batch = loosen(packed(device))
-        may_wait = call == "a cache" and "GPT2" not in name  # transformers uploads the size of a cache's window
-        with contextlib.nullcontext() if may_wait else no_waits(device), torch.no_grad():
+        may_sync = call == "a cache" and "GPT2" not in name  # transformers uploads the size of a cache's window
+        with contextlib.nullcontext() if may_sync else no_waits(device), torch.no_grad():
             losses = [model(**each).loss for each in (batch, copied(batch))]
         assert max(error(loss, expected) for loss in losses) < 1e-5
     on_cpu = LOOSE_CALLS["a mask of ones"](packed())
@@ -170,7 +170,7 @@ def test_flash_attention_refuses_a_mask_over_packed_rows_and_takes_one_over_padd
     assert error(model(ids, **arguments).loss, stock(ids, **arguments).loss) < 1e-5
 
 
-def test_a_document_longer_than_the_context_is_noticed_with_no_wait(device):
+def test_a_document_longer_than_the_context_is_noticed_with_no_sync(device):
     too_long, fits = packed(device, [[3] * 40, [4] * 5], 80), packed(device, [[3] * 20, [4] * 5], 80)
     stock = tiny_gpt2()
     learnt, rotary = fuse(copy.deepcopy(stock)).to(device), fuse(tiny_llama(max_position_embeddings=32)).to(device)
@@ -220,7 +220,7 @@ def test_an_edit_of_both_the_ids_and_the_labels_of_a_feeds_batch_takes_effect(ru
 
 
 @pytest.mark.filterwarnings("ignore:`labels`")
-def test_edited_labels_are_followed_with_no_wait(gpu):
+def test_edited_labels_are_followed_with_no_sync(gpu):
     stock = tiny_gpt2()
     model, batch = fuse(copy.deepcopy(stock)).to(gpu), next(iter(FastFeed(torch.arange(90), 2, seq_len=8, device=gpu)))
     edited = batch["labels"].masked_fill(batch["labels"] % 2 == 0, IGNORE)
@@ -240,7 +240,6 @@ ADAPTERS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("method", ADAPTERS)
 @pytest.mark.parametrize("where", ["a loop", "a loop without shift_labels", "Trainer"])
 def test_every_peft_method_is_exact_or_refused(method, where, tmp_path):
@@ -260,7 +259,6 @@ def test_every_peft_method_is_exact_or_refused(method, where, tmp_path):
         assert loss() == pytest.approx(one_by_one(model).item(), rel=1e-5)
 
 
-@pytest.mark.filterwarnings("ignore")
 def test_activated_lora_is_refused():
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=DOCUMENTS[0][1:3])

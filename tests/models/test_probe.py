@@ -41,7 +41,7 @@ def test_the_probe_leaves_modes_random_numbers_and_autocasts_gradients_alone():
 
 
 def test_the_probe_gives_all_its_rows_to_one_attention_kernel(monkeypatch):
-    """On a card, attention with a mask and without are two kernels, which round differently. Here, very differently."""
+    """On a GPU, attention with a mask and without are two kernels, which round differently. Here, very differently."""
     sdpa = torch.nn.functional.scaled_dot_product_attention
 
     def two_kernels(*operands, attn_mask=None, **options):

@@ -1,4 +1,4 @@
-"""Threads and hooks find a fused model as they would the stock one, also in the middle of a call."""
+"""Threads and hooks find a fused model as they would the unmodified one, also in the middle of a call."""
 
 import copy
 import threading

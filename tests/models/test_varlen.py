@@ -50,7 +50,7 @@ def assert_close(actual, stock):
 @pytest.mark.slow
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("name", ["GPT2LMHeadModel", "LlamaForCausalLM", "MistralForCausalLM", "Gemma3ForCausalLM"])
-def test_long_rows_take_it_with_no_wait_and_match_the_documents(gpu, name, checkpointing, monkeypatch):
+def test_long_rows_take_it_with_no_sync_and_match_the_documents(gpu, name, checkpointing, monkeypatch):
     stock = toy(name, num_key_value_heads=1)
     model, batch = fuse(copy.deepcopy(stock)).to(gpu), census.packed(gpu, DOCUMENTS, 384)
     if checkpointing:
@@ -64,7 +64,7 @@ def test_long_rows_take_it_with_no_wait_and_match_the_documents(gpu, name, check
 
 @pytest.mark.kernels
 @pytest.mark.parametrize(
-    "obstacle", ["fp32", "an old card", "no hint", "an odd head", "short documents", "another use", "the switch"]
+    "obstacle", ["fp32", "an old GPU", "no hint", "an odd head", "short documents", "another use", "the switch"]
 )
 @pytest.mark.slow
 def test_anything_else_gets_the_mask(obstacle, monkeypatch):
@@ -78,7 +78,7 @@ def test_anything_else_gets_the_mask(obstacle, monkeypatch):
     if obstacle == "another use":
         stock.model.layers[1].self_attn.register_forward_pre_hook(another_use, with_kwargs=True)
     monkeypatch.setenv("FASTFEED_BACKEND", "torch" if obstacle == "the switch" else "auto")
-    with Card((7, 5) if obstacle == "an old card" else (9, 0)), counting(monkeypatch) as calls:
+    with Card((7, 5) if obstacle == "an old GPU" else (9, 0)), counting(monkeypatch) as calls:
         batch = census.packed("cuda:1", [[3, 4]] * 300 if obstacle == "short documents" else DOCUMENTS, 384)
         if obstacle == "no hint":
             batch["position_ids"] = batch["position_ids"].clone()
@@ -131,7 +131,7 @@ def test_a_captured_graph_gets_bounds_that_fit_any_batch():
 
 @pytest.fixture
 def flash_on_the_cpu(monkeypatch):
-    """The simulator cannot run a compiled graph. So the two CUDA ops get CPU kernels, and the CPU passes for a card."""
+    """The simulator cannot run a compiled graph. So the two CUDA ops get CPU kernels, and the CPU passes for a GPU."""
     from tests.gpusim import flash
 
     monkeypatch.setattr(varlen, "suits", lambda device: True)
@@ -159,7 +159,7 @@ def test_it_compiles_whole_and_once_whatever_the_documents(flash_on_the_cpu, bac
 
 @pytest.mark.kernels
 @pytest.mark.parametrize(("capability", "widest"), [((8, 0), 256), ((8, 6), 192), ((9, 0), 256)])
-def test_only_cards_with_the_shared_memory_take_heads_wider_than_192(capability, widest):
+def test_only_gpus_with_the_shared_memory_take_heads_wider_than_192(capability, widest):
     from tests.gpusim.cuda import Card
 
     with Card(capability):

@@ -1,4 +1,4 @@
-"""Hold one class of transformers, fused, against its stock self. As a module, it writes bench/results/census.md."""
+"""Holds a fused model against its unmodified self. Run as a module, it writes bench/results/census.md."""
 
 import copy
 import sys
@@ -36,8 +36,15 @@ def step(model, arguments):
     return loss, torch.cat([gradient.flatten() for gradient in gradients])
 
 
+def has_fused_head(model, arguments):
+    """Only one forward is profiled, since reading a profile takes far longer than a toy's step."""
+    with torch.profiler.profile() as profile:
+        model(**arguments)
+    return any(event.name.startswith("fastfeed::linear") for event in profile.events())
+
+
 def one_by_one(model, documents=DOCUMENTS):
-    """The mean loss over the documents' targets, from a stock model's logits."""
+    """The mean loss over the documents' targets, from an unmodified model's logits."""
     total = 0
     for document in documents:
         ids = torch.tensor([document], device=model.device)
@@ -60,8 +67,9 @@ def examine(name, **overrides):
     except Exception as failure:
         return Entry("not built", type(failure).__name__)
     model = fuse(copy.deepcopy(stock))
-    with warnings.catch_warnings(record=True) as caught, torch.profiler.profile() as profile:
+    with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        warnings.filterwarnings("error", ".*plain torch takes over")
         actual = [step(copy.deepcopy(model), calls[1]), step(model, calls[0])][::-1]
         with swapped_layers_on_the_cpu():
             swapped = [fuse(copy.deepcopy(stock)) for _ in calls]
@@ -70,7 +78,7 @@ def examine(name, **overrides):
         error(*pair) for results in zip(actual, 2 * expected, strict=True) for pair in zip(*results, strict=True)
     )
     said_so = any("gained nothing" in str(warning.message) for warning in caught)
-    is_fused = not said_so and any(event.name.startswith("fastfeed::linear") for event in profile.events())
+    is_fused = not said_so and has_fused_head(model, calls[0])
     note = next(line for line in repr(model).splitlines() if "fastfeed loss" in line).split(": ", 1)[1]
     head = "WRONG" if not (worst <= TOLERANCE and (is_fused or said_so)) else "fused" if is_fused else "stock"
     is_causal = name in toys.KINDS["causal"].values() and not stock.config.is_encoder_decoder

@@ -1,1 +1,3 @@
-"""Attention in a fused model: masks that do not synchronize, and variable-length attention for packed rows."""
+"""Attention in a fused model, which keeps packed documents apart without computing the scores between them."""
+
+from fastfeed.models.attention import documents as boundaries  # noqa: F401  # MOVED

@@ -1,6 +1,11 @@
-"""fastfeed's function in transformers' attention interface: sdpa, within documents and with grouped keys uncopied."""
+"""fastfeed's function in transformers' attention interface: sdpa, within documents and with grouped keys uncopied.
+
+transformers looks that function up by the name in `self.config`. The model's real config keeps its name, since other
+models may share it and other code tests it. Only a module whose code cannot tell the difference is shown ours.
+"""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,16 +14,99 @@ from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from fastfeed.models.attention import varlen
-from fastfeed.models.attention.configs import NAME
-from fastfeed.models.attention.document_mask import DocumentMask
-from fastfeed.models.stand_in import real
+from fastfeed.models.attention import documents, varlen
+from fastfeed.models.fusion import Call
+from fastfeed.models.stand_in import StandIn, real
+from fastfeed.models.traits import words_in
+from fastfeed.upstream.transformers import IMPLEMENTATION, implementation_of
 
+DocumentLayout = varlen.VarlenLayout | documents.Buckets
+
+NAME = "fastfeed"  # our key in the attention and mask interfaces
 EFFICIENT_KERNEL_TAKES_GROUPS = torch.__version__ >= "2.14"
 WIDEST_GROUPED_HEAD = 256
 KNOWN = {"module", "query", "key", "value", "attention_mask", "dropout", "scaling", "is_causal", "kwargs"}
 # With any of these, transformers' own function does more than sdpa, or says that it cannot.
 OPTIONS = (*sorted(inspect.signature(sdpa_attention_forward).parameters.keys() - KNOWN), "softcap", "output_attentions")
+
+
+class Renamed:
+    """A proxy for a config that names fastfeed as its attention implementation. It also carries the mask's plan."""
+
+    def __init__(self, config: Any, mask_plan: Any = None) -> None:
+        self.__dict__["real_config"] = config
+        self.__dict__["mask_plan"] = mask_plan
+        self.__dict__[IMPLEMENTATION] = NAME
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.real_config, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.real_config, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self.real_config, name)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Copies and pickles get the real config."""
+        return self.real_config.__reduce_ex__(protocol)
+
+
+def calls_attention(kind: type) -> bool:
+    """True if a layer of this class takes its attention function from the interface, and never tests for sdpa."""
+    words = words_in(kind)
+    return "ALL_ATTENTION_FUNCTIONS" in words and "sdpa" not in words
+
+
+def for_attention(config: Any) -> Any:
+    """Returns the config that an attention layer is shown. Our function only takes the place of sdpa."""
+    return Renamed(config) if implementation_of(config) == "sdpa" else config
+
+
+class DocumentMask(StandIn):
+    """Stands for the mask of a packed batch: causal within each document, and limited to any sliding window.
+
+    Our attention function reads it as a list of documents. Any other code, as to add a bias, gets the T x T tensor.
+    """
+
+    def __init__(
+        self, call: Call, layout: DocumentLayout | None, arguments: dict[str, Any], build: Callable[[], torch.Tensor]
+    ) -> None:
+        """`arguments` are those that transformers passed to the mask function. `build` makes the T x T tensor."""
+        self.shape = torch.Size([arguments["batch_size"], 1, arguments["q_length"], arguments["kv_length"]])
+        self.dtype = torch.bool
+        self.device = arguments["device"]
+        self.window = arguments.get("local_size")
+        self.call = call
+        self.documents = layout
+        self.build = build
+        self.tensor: torch.Tensor | None = None
+
+    def value(self) -> torch.Tensor:
+        if not torch.compiler.is_compiling():
+            self.call.unknown_mask_uses += 1
+        return self.dense()
+
+    def dense(self) -> torch.Tensor:
+        if torch.compiler.is_compiling():  # a checkpointed layer may change nothing outside itself
+            return self.build()
+        if self.tensor is None:
+            self.tensor = self.build()
+        return self.tensor
+
+    def attend(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, dropout: float, scale: float | None
+    ) -> torch.Tensor | None:
+        """Attends within each document, with [B, H, T, D] in and out. None if these operands need the dense mask."""
+        layout = self.documents
+        if query.shape[::2] != self.shape[::2]:
+            return None
+        if isinstance(layout, documents.Buckets):
+            options = {"dropout_p": dropout, "scale": scale, "enable_gqa": key.shape[1] != query.shape[1]}
+            return documents.attend((query, key, value), layout, self.window, **options)
+        if layout is not None and varlen.takes(query, key, value, layout):
+            return varlen.attend(query, key, value, layout, dropout, scale, self.window)
+        return None
 
 
 def attention(
@@ -31,13 +119,13 @@ def attention(
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
-    """[B, H, T, D] in, and [B, T, H, D] out."""
-    stock = ALL_ATTENTION_FUNCTIONS["sdpa"]
+    """Takes [B, H, T, D] and returns [B, T, H, D], as transformers' own function does."""
+    sdpa = ALL_ATTENTION_FUNCTIONS["sdpa"]
     mask = attention_mask
     is_packed = isinstance(mask, DocumentMask)
     groups = query.shape[1] // key.shape[1]
-    if not ((is_packed or groups > 1) and stock is sdpa_attention_forward and _is_plain(query, key, options)):
-        return stock(module, query, key, value, real(mask), dropout=dropout, scaling=scaling, **options)
+    if not ((is_packed or groups > 1) and sdpa is sdpa_attention_forward and _is_plain(query, key, options)):
+        return sdpa(module, query, key, value, real(mask), dropout=dropout, scaling=scaling, **options)
 
     out = mask.attend(query, key, value, dropout, scaling) if is_packed else None
     if out is None:
@@ -54,7 +142,7 @@ def attention(
 
 
 def _is_plain(query: torch.Tensor, key: torch.Tensor, options: dict[str, Any]) -> bool:
-    """Whether it is attention of whole rows, with nothing added, on a device whose kernels are known."""
+    """True for attention over whole rows, with nothing added, on a device whose kernels are known."""
     for name in OPTIONS:
         if options.get(name) is not None and options[name] is not False:
             return False
@@ -62,7 +150,7 @@ def _is_plain(query: torch.Tensor, key: torch.Tensor, options: dict[str, Any]) -
 
 
 def _takes_groups(key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None) -> bool:
-    """Whether a fused kernel takes fewer key heads than query heads. If none does, sdpa would store every score."""
+    """True if a fused kernel takes fewer key heads than query heads. If none does, sdpa would store every score."""
     if not key.shape[-1] == value.shape[-1] <= WIDEST_GROUPED_HEAD:
         return False
     if not key.is_cuda:

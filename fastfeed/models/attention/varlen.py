@@ -13,53 +13,57 @@ import torch.nn.functional as F
 from fastfeed import hints
 from fastfeed.backends.devices import CPU, is_capturing
 from fastfeed.backends.fast_paths import FastPath, Function, differentiating
-from fastfeed.models.attention import boundaries
+from fastfeed.models.attention import documents
 from fastfeed.upstream.torch import flash_attention, flash_attention_backward
 from fastfeed.upstream.transformers import implementation_of
 
 TILE = 128  # queries and keys in a tile of scores
-OLDEST_CARD = (8, 0)
-ANY_CARDS_HEAD = 192  # values
-WIDE_HEAD_CARDS = ((8, 0), (9, 0))  # others lack the shared memory for the backward of wider heads
+OLDEST_GPU = (8, 0)
+WIDEST_HEAD_ON_ANY_GPU = 192
+WIDE_HEAD_GPUS = ((8, 0), (9, 0))  # others lack the shared memory for the backward of wider heads
 ALIGN = 8  # values in 16 bytes
 
 
-class Layout(NamedTuple):
-    """The documents of a batch whose rows lie end to end."""
+class VarlenLayout(NamedTuple):
+    """Where the documents of a batch start, with its rows laid end to end."""
 
-    offsets: torch.Tensor  # int32 [B * T + 1]: each document's start, and then the total again and again
+    offsets: torch.Tensor  # int32 [B * T + 1]: each document's start, padded with the number of tokens
     sizes: torch.Tensor  # int64 [2], on the CPU: the number of documents, and the length of the longest
 
     def trimmed(self) -> tuple[torch.Tensor, int]:
+        """Returns the offsets without their padding, and the length of the longest document."""
         count, longest = self.sizes.tolist()
         return self.offsets[: count + 1], longest
 
 
 def run_lengths(positions: torch.Tensor) -> np.ndarray:
-    """Each document's length, in no order. Without a hint, it synchronizes."""
+    """Returns each document's length, in no order. Without a hint, it synchronizes."""
     served = hints.of_positions(positions)
-    return served.documents().runs if served else boundaries.lengths(boundaries.starts(positions))
+    return served.documents().runs if served else documents.lengths(documents.starts(positions))
 
 
 def saves_tiles(positions: torch.Tensor, lengths: np.ndarray | None = None) -> bool:
-    """A mask costs every tile of each row. Here each document has tiles of its own, however short it is."""
+    """True if variable-length attention computes fewer tiles than attention under a mask.
+
+    A mask costs every tile of each row. Here each document has tiles of its own, however short it is.
+    """
     rows, length = positions.shape
     sides = -(-(run_lengths(positions) if lengths is None else lengths) // TILE)
     return int((sides * (sides + 1) // 2).sum()) < rows * (-(-length // TILE)) ** 2
 
 
-def layout_of(positions: torch.Tensor, most_documents: int | None = None) -> Layout:
-    """With `most_documents`, its sizes fit every batch of this shape that has no more. The rest are then empty."""
+def layout_of(positions: torch.Tensor, most_documents: int | None = None) -> VarlenLayout:
+    """With `most_documents`, the layout fits any batch of this shape with at most that many. The spares are empty."""
     if most_documents is None:
-        return Layout(_offsets(positions), _sizes(positions))
+        return VarlenLayout(_offsets(positions), _sizes(positions))
     sizes = [min(most_documents, positions.numel()), max(positions.shape[1], 2)]
-    return Layout(_offsets(positions), torch.tensor(sizes, device=CPU))
+    return VarlenLayout(_offsets(positions), torch.tensor(sizes, device=CPU))
 
 
-def layout_if_it_saves_tiles(positions: torch.Tensor) -> Layout | None:
-    """Without a hint, it synchronizes once."""
+def layout_if_it_saves_tiles(positions: torch.Tensor) -> VarlenLayout | None:
+    """Returns None if a mask is cheaper. Without a hint, it synchronizes once."""
     lengths = run_lengths(positions)
-    return Layout(_offsets(positions), _sizes_of(lengths)) if saves_tiles(positions, lengths) else None
+    return VarlenLayout(_offsets(positions), _sizes_of(lengths)) if saves_tiles(positions, lengths) else None
 
 
 def _offsets(positions: torch.Tensor) -> torch.Tensor:
@@ -72,7 +76,7 @@ def _offsets(positions: torch.Tensor) -> torch.Tensor:
 
 
 def _sizes_of(lengths: np.ndarray) -> torch.Tensor:
-    return torch.tensor([len(lengths), max(int(lengths.max()), 2)], device=CPU)  # the kernel takes 1 for decoding
+    return torch.tensor([len(lengths), max(int(lengths.max()), 2)], device=CPU)  # the kernel reads 1 as decoding
 
 
 @torch.library.custom_op("fastfeed::document_sizes", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
@@ -88,12 +92,12 @@ def _(positions: torch.Tensor) -> torch.Tensor:
 
 
 def is_flash(config: Any) -> bool:
-    """Whether transformers sends this model's attention to a flash attention package."""
+    """True if transformers sends this model's attention to a flash attention package."""
     return "flash" in (implementation_of(config) or "")
 
 
 def flash_arguments(positions: torch.Tensor) -> dict[str, Any]:
-    """Without these, transformers tells its flash attention of documents only in a batch of one row."""
+    """Returns the documents' offsets as keywords. Without them, transformers finds documents only in a single row."""
     offsets, longest = layout_of(positions).trimmed()
     return {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": longest, "max_length_k": longest}
 
@@ -102,34 +106,35 @@ def suits(device: torch.device) -> bool:
     """torch's builds for Windows have no flash attention, though they report it as enabled."""
     if device.type != "cuda" or torch.version.hip or not torch.backends.cuda.is_flash_attention_available():
         return False
-    return torch.cuda.get_device_capability(device) >= OLDEST_CARD
+    return torch.cuda.get_device_capability(device) >= OLDEST_GPU
 
 
 def has_flash(dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether attention on such values is in 16 bits, on a GPU with flash attention that has not been switched off."""
+    """True if attention on such values runs in 16 bits, on a GPU whose flash attention is switched on."""
     if not suits(device) or not torch.backends.cuda.flash_sdp_enabled():
         return False
     return torch.is_autocast_enabled(device.type) or dtype in (torch.float16, torch.bfloat16)
 
 
 def _widest_head(device: torch.device) -> int:
-    return 256 if torch.cuda.get_device_capability(device) in WIDE_HEAD_CARDS else ANY_CARDS_HEAD
+    return 256 if torch.cuda.get_device_capability(device) in WIDE_HEAD_GPUS else WIDEST_HEAD_ON_ANY_GPU
 
 
 def _dtype(tensor: torch.Tensor) -> torch.dtype:
-    """That sdpa would compute in."""
+    """Returns the dtype that sdpa would compute in, which autocast may lower."""
     kind = tensor.device.type
     casts = torch.is_autocast_enabled(kind) and tensor.dtype != torch.float64
     return torch.get_autocast_dtype(kind) if casts else tensor.dtype
 
 
-def takes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: Layout) -> bool:
+def takes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: VarlenLayout) -> bool:
+    """True if the flash kernel supports these shapes and dtypes."""
     width = query.shape[-1]
     return (
         key.shape == value.shape
         and query.shape[-1] == key.shape[-1]
         and width % ALIGN == 0
-        and (width <= ANY_CARDS_HEAD or width <= _widest_head(query.device))
+        and (width <= WIDEST_HEAD_ON_ANY_GPU or width <= _widest_head(query.device))
         and query.device == layout.offsets.device
         and {_dtype(query), _dtype(key), _dtype(value)} in ({torch.float16}, {torch.bfloat16})
     )
@@ -139,15 +144,15 @@ def attend(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    layout: Layout,
+    layout: VarlenLayout,
     dropout: float = 0.0,
     scale: float | None = None,
     window: int | None = None,
     registered: bool = False,
 ) -> torch.Tensor:
-    """As sdpa, with [B, H, T, D] in and out. The keys and values may have fewer heads.
+    """Attends within each document, with [B, H, T, D] in and out. The keys and values may have fewer heads.
 
-    A compiler needs the `registered` op, which costs the host far more.
+    With `registered`, it runs as a custom op, which a compiler needs and which costs the host far more.
     """
     rows, _, length, _ = query.shape
     dtype = _dtype(query)
@@ -177,8 +182,8 @@ def _flash(
     scale: float | None,
     window: int | None,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """[tokens, H, D] in. Returns the output, each row's log-sum-exp, and the state that replays the dropout."""
-    offsets, longest = Layout(offsets, sizes).trimmed()
+    """Takes [tokens, H, D]. Returns the output, each row's log-sum-exp, and the state that replays the dropout."""
+    offsets, longest = VarlenLayout(offsets, sizes).trimmed()
     operands = map(_aligned, (query, key, value))
     out, log_sum, random_state, _, _ = flash_attention(
         *operands, offsets, offsets, longest, longest, dropout, True, False, **_options(scale, window)
@@ -205,7 +210,7 @@ def _backward(
     upstream: torch.Tensor, saved: list[torch.Tensor], dropout: float, scale: float | None, window: int | None
 ) -> list[torch.Tensor]:
     query, key, value, offsets, sizes, out, log_sum, random_state = saved
-    offsets, longest = Layout(offsets, sizes).trimmed()
+    offsets, longest = VarlenLayout(offsets, sizes).trimmed()
     operands = upstream.contiguous(), *map(_aligned, (query, key, value)), out, log_sum
     unused = query.new_empty(0)
     gradients = flash_attention_backward(
@@ -245,7 +250,7 @@ def _with_mask(
     operands: list[torch.Tensor], positions: torch.Tensor, dropout: float, window: int | None, _: bool
 ) -> Any:
     query, key, value = (tensor.float() for tensor in operands)
-    document = boundaries.starts(positions).cumsum(1)
+    document = documents.starts(positions).cumsum(1)
     distance = positions[:, :, None] - positions[:, None, :]
     visible = (document[:, :, None] == document[:, None, :]) & (distance >= 0) & (distance < (window or torch.inf))
     out = F.scaled_dot_product_attention(query, key, value, visible[:, None], dropout, scale=0.2, enable_gqa=True)
@@ -253,7 +258,7 @@ def _with_mask(
 
 
 def _trial(attention: Function, device: torch.device) -> list[torch.Tensor]:
-    """Documents of one token and of two tiles, in bf16. Then each way to call it: grouped, windowed, with dropout."""
+    """Runs documents of one token up to two tiles: in bf16, with grouped keys, with a window, and with dropout."""
     lengths = [1, 140, 19, 100, 60]
     positions = torch.from_numpy(np.concatenate([np.arange(length) for length in lengths])).view(2, -1).to(device)
     values = torch.from_numpy(np.random.default_rng(0).standard_normal((4, 2, 2, 160, 32)))

@@ -1,217 +1,294 @@
-"""Decide, for each call of a backbone, whether to replay a graph, to capture one, or to run eagerly."""
+"""Decides, for each call of a backbone, whether to replay a graph, to capture one, or to run eagerly.
+
+A call is captured once its key has repeated. Three rules keep that from making a run worse than an eager one:
+
+- Exactness: a graph is checked against an eager run, and all are dropped when the model changes.
+- Memory: a graph that no one asked for is captured only if a whole eager step still fits beside it. All are dropped
+  before an eager call that might not fit.
+- Time: a capture costs about five eager steps, so after the first few, each has to be earned.
+"""
 
 import collections
+import math
 import threading
+import weakref
 from collections.abc import Hashable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from fastfeed.backends import toolchain
-from fastfeed.backends.devices import is_capturing
+from fastfeed.backends.devices import free_bytes, is_capturing
 from fastfeed.models import backbone, fusion
 from fastfeed.models.attention import varlen
 from fastfeed.models.fusion import Call
-from fastfeed.models.graphs import check, keys, obstacles, replay, tally
-from fastfeed.models.graphs.capture import Graph
-from fastfeed.models.graphs.obstacles import NotReplayable
-from fastfeed.models.graphs.pool import Pool
-from fastfeed.models.graphs.program import Program
-from fastfeed.models.graphs.snapshot import Snapshot
-from fastfeed.models.graphs.tally import LATEST, Tally
-from fastfeed.models.packing import calls
+from fastfeed.models.graphs import check, obstacles
+from fastfeed.models.graphs.capture import Graph, Program, Replay
+from fastfeed.models.graphs.obstacles import NotReplayable, Snapshot
 from fastfeed.models.traits import Traits
 
 MOST_GRAPHS = 4  # each keeps its own gradients
-CAPTURE_AT = 3  # calls of one kind among the latest. By then the optimizer has its state, and DDP its buckets
-FEWEST_DOCUMENTS = 32
-SPARE_DOCUMENTS = 1.5  # times those of the captured batch. An empty one costs attention an idle block for each head
-MOST_CHANGES = 4  # of the model among the latest steps. Each costs a new snapshot
-FIRST_PAUSE = 8  # steps without graphs, once the model has kept changing. Each further pause is twice as long
-LONGEST_PAUSE = 512
-# A capture and its check cost about five eager steps. So after the first few, each has to be earned.
-FIRST_CAPTURES = 2
-REPLAYS_A_CAPTURE = 8
-STEPS_A_CAPTURE = 200
-POOL_GROWTH = 1.25  # times the activations and gradients, for backward's temporaries and the allocator's gaps
-STATE_BYTES = 10  # of an optimizer, for each weight
+RECENT_CALLS = 16
+CAPTURE_AT = 3  # recent calls with one key. By then the optimizer has its state, and DDP its buckets
+FREE_CAPTURES = 2
+REPLAYS_A_CAPTURE = 8  # this many replays earn one more capture,
+STEPS_A_CAPTURE = 200  # and so do this many steps
+FEWEST_DOCUMENTS = 32  # a graph of packed rows has room for at least this many documents,
+SPARE_DOCUMENTS = 1.5  # and for this multiple of its first batch's. An empty one costs an idle block for each head
 
-NEW_SHAPE = "the batch's shape is new, and a graph is for one that repeats", (CAPTURE_AT - 1) * MOST_GRAPHS + 1
-MANY_SHAPES = f"the batches come in more than {MOST_GRAPHS} shapes", LATEST // 2
-BUSY = "a forward came before the backward of the one before it", 3
-CHANGED = "the model's settings, hooks or tensors kept being replaced, so graphs are tried only now and then"
-EVALUATING = "the model is in eval mode, and they were captured in training mode", LATEST
-UNEARNED = "the earlier ones were replayed too seldom to pay for another capture", LATEST // 2
+USABLE = 0.9  # the share of free memory to count on. The rest is for the allocator's gaps
+POOL_GROWTH = 1.25  # a pool's size over its activations and gradients, for backward's temporaries and gaps
+STATE_BYTES = 10  # an optimizer's state, for each weight
+WITHOUT_GRADIENTS = 0.25  # a call under `no_grad` takes at most this share of a pool: one layer, and a key-value cache
+LOGIT_BYTES = 10  # a logit in 16 bits, and then twice in fp32 if the caller takes a loss of it
+KEPT_COPIES = 2  # a validation may join and convert the results that it has kept, such as logits
+CAPTURE_PRIORITY = -1  # torch hands out 32 streams of each priority in turn, and a feed's has the default priority
+
 NO_ROOM = "an eager step would no longer fit beside them; graphs=True captures them anyway"
+
+_pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
+
+
+def warn(model: Any, cause: str) -> None:
+    message = f"fastfeed's CUDA graphs are not used, since {cause}. Such steps give the same result"
+    fusion.warn_once(model, cause, message)
+
+
+@dataclass
+class Tally:
+    """Counts a backbone's training steps."""
+
+    steps: int = 0
+    replays: int = 0
+    captures: int = 0  # including those that failed
+    cause: str | None = None  # why a step last ran eagerly, not counting the steps before a capture
 
 
 class Graphs:
-    """Of one backbone. Unless they were asked for, they give no warning, and are captured only where they help."""
+    """The graphs of one backbone. Unless they were asked for, they never warn, and are captured only if they help."""
 
     def __init__(self) -> None:
         self.is_asked_for = False
         self.tally = Tally()
         self._lock = threading.Lock()
         self._pool: Pool | None = None
-        self._snapshot: Snapshot | None = None
-        self._obstacle: str | None = None  # in the model, as of the snapshot
-        self._refused: dict[Hashable, str] = {}
-        self._latest: collections.deque[Hashable] = collections.deque(maxlen=LATEST)
-        self._changes: collections.deque[int] = collections.deque(maxlen=MOST_CHANGES)  # the steps that found one
-        self._paused_until = 0
-        self._next_pause = FIRST_PAUSE
-        self._captures = 0  # that were tried
-        self._bytes_a_token = 0.0  # of activations, in the latest eager call that came just before a capture
-        self._is_capture_next = False
+        self._snapshot: Snapshot | None = None  # the model as it was at the first capture since it last changed
+        self._obstacle: str | None = None  # why that model cannot be captured at all
+        self._refused: dict[Hashable, str] = {}  # why each of these keys could not be captured
+        self._recent: collections.deque[Hashable] = collections.deque(maxlen=RECENT_CALLS)
 
     def describe(self) -> str:
-        return self.tally.describe(len(self._pool.graphs) if self._pool else 0)
+        tally = self.tally
+        held = len(self._pool.graphs) if self._pool else 0
+        share = (
+            f"{tally.replays:,} of {tally.steps:,} training steps replayed ({tally.replays / (tally.steps or 1):.0%})"
+        )
+        return f"{held} held, {share}" + (f"; others ran eagerly since {tally.cause}" if tally.cause else "")
 
     def release(self) -> None:
         if self._pool and self._pool.graphs:
             self._pool.release()
 
-    def forget_if_changed(self, model: Any) -> bool:
-        """Returns whether it has."""
-        if self._snapshot is None or self._snapshot.matches(model):
-            return False
-        self._snapshot = None
-        self._refused.clear()
-        self._latest.clear()
-        self.release()
-        return True
+    def forget_if_changed(self, model: Any) -> None:
+        if self._snapshot is not None and not self._snapshot.matches(model):
+            self._snapshot = self._obstacle = None
+            self._refused.clear()
+            self._recent.clear()
+            self.release()
 
     def run(self, model: Any, traits: Traits, kwargs: dict[str, Any], call: Call) -> Any:
-        """As `backbone.run`."""
-        name = calls.name_of_rows(kwargs)
+        """Returns what `backbone.run` would, from a replay where that is possible."""
+        name = fusion.input_name(kwargs)
         if call.is_probe or (name and is_capturing(kwargs[name].device)):
             return backbone.run(model, traits, kwargs, call)
         with self._lock:
-            self._is_capture_next = False
-            output = self._replayed(model, traits, kwargs, call, name)
-        if output is not None:
-            return output
-        if not (name and self._is_capture_next):
-            return backbone.run(model, traits, kwargs, call)
-        rows = kwargs[name]
-        before = torch.cuda.memory_allocated(rows.device)
-        output = backbone.run(model, traits, kwargs, call)
-        self._bytes_a_token = (torch.cuda.memory_allocated(rows.device) - before) / max(rows.shape[:2].numel(), 1)
-        return output
+            if torch.is_grad_enabled():
+                self.tally.steps += 1
+                try:
+                    if graph := self._graph(model, traits, kwargs, call, name):
+                        assert self._pool is not None
+                        self.tally.replays += 1
+                        return self._pool.replay(graph, kwargs, call)
+                except NotReplayable as obstacle:
+                    self.tally.cause = str(obstacle)
+                    if self.is_asked_for:
+                        warn(model, self.tally.cause)
+            if self._pool and name:
+                skips = model.training and torch.is_grad_enabled() if call.skip_logits is None else call.skip_logits
+                self._pool.make_room(kwargs[name].shape[:2], 0 if skips else getattr(model.config, "vocab_size", 0))
+        return backbone.run(model, traits, kwargs, call)
 
-    def _replayed(self, model: Any, traits: Traits, kwargs: dict[str, Any], call: Call, name: str | None) -> Any:
-        """None if the call has to run eagerly."""
-        if torch.is_grad_enabled():
-            given = keys.arguments(kwargs)
-            try:
-                graph = self._graph(model, traits, given, call, name)
-            except NotReplayable as obstacle:
-                if self.tally.ran_eagerly(str(obstacle), obstacle.patience) and self.is_asked_for:
-                    tally.warn(model, str(obstacle))
-            else:
-                assert self._pool is not None
-                self.tally.replayed()
-                for kernel, count in graph.kernels.items():
-                    call.kernels[kernel] = call.kernels.get(kernel, 0) + count
-                return replay.run(graph, self._pool, given)
-        if self._pool and name:
-            skips_logits = model.training and torch.is_grad_enabled() if call.skip_logits is None else call.skip_logits
-            self._pool.make_room(kwargs[name].shape[:2], 0 if skips_logits else getattr(model.config, "vocab_size", 0))
-        return None
-
-    def _graph(self, model: Any, traits: Traits, kwargs: dict[str, Any], call: Call, name: str | None) -> Graph:
+    def _graph(self, model: Any, traits: Traits, kwargs: dict[str, Any], call: Call, name: str | None) -> Graph | None:
+        """Finds or captures the call's graph. Returns None until its key has repeated, or raises `NotReplayable`."""
         if name is None:
             raise NotReplayable("the backbone was given neither input_ids nor inputs_embeds")
         device = kwargs[name].device
         if cause := obstacles.in_call(device):
             raise NotReplayable(cause)
-        pool = self._free_pool(model, device)
-        positions = backbone.counted_positions(model, kwargs, call)
-        documents = 0 if positions is None else len(varlen.run_lengths(positions))
-        key = keys.of(kwargs, call, device), positions is None
-        self._latest.append(key)
-
-        graph = pool.graphs.get(key)
-        if graph and documents <= (graph.program.documents or documents):
-            return graph
-        if key in self._refused:
-            raise NotReplayable(self._refused[key])
-        if graph is None and self._latest.count(key) < CAPTURE_AT:
-            self._is_capture_next = self._latest.count(key) == CAPTURE_AT - 1
-            raise NotReplayable(*NEW_SHAPE)
-        earned = FIRST_CAPTURES + self.tally.replays // REPLAYS_A_CAPTURE + self.tally.steps // STEPS_A_CAPTURE
-        if self._captures >= earned:
-            raise NotReplayable(*UNEARNED)
-        if graph or (len(pool.graphs) == MOST_GRAPHS and pool.graphs.keys() - set(self._latest)):
-            del graph  # it is too small, or one of them is no longer in use
-            pool.release()
-        if len(pool.graphs) == MOST_GRAPHS:
-            raise NotReplayable(*MANY_SHAPES)
-
-        # Where batches lean now to a mask and now to variable-length attention, both cost the same. One graph will do.
-        most = _rounded_up(documents) if positions is not None and varlen.saves_tiles(positions) else None
-        return self._capture(key, Program(model, traits, kwargs, call, most), kwargs, kwargs[name].shape[:2])
-
-    def _free_pool(self, model: Any, device: torch.device) -> Pool:
-        """Raises unless the model can be replayed now."""
-        if self.tally.steps < self._paused_until:
-            raise NotReplayable(CHANGED)
-        if self._obstacle == obstacles.SHARDED:  # which is for good, and replaces the weights in every step
-            raise NotReplayable(self._obstacle)
-        if self._pool and self._pool.turns_away():
-            raise NotReplayable(*BUSY)
-        held = self._pool.graphs.values() if self._pool else ()
-        if not model.training and any(graph.program.model.training for graph in held):
-            raise NotReplayable(*EVALUATING)  # a validation without `no_grad`, after which training goes on
-        has_changed = self.forget_if_changed(model)
-        if self._snapshot is None:
-            self._snapshot = Snapshot(model)
-            self._obstacle = obstacles.in_model(model, self._snapshot, device)
-        if has_changed:
-            self._changes.append(self.tally.steps)
-            if len(self._changes) == MOST_CHANGES and self.tally.steps - self._changes[0] < LATEST:
-                self._paused_until = self.tally.steps + self._next_pause
-                self._next_pause = min(2 * self._next_pause, LONGEST_PAUSE)
-                raise NotReplayable(CHANGED)
+        graphs = self._pool.graphs if self._pool else {}
+        if self._pool and self._pool.is_busy:
+            raise NotReplayable("a forward came before the backward of the one before it")
+        if not model.training and any(graph.program.model.training for graph in graphs.values()):
+            # A validation without `no_grad` must not count as a change of the model.
+            raise NotReplayable("the model is in eval mode, and they were captured in training mode")
+        self.forget_if_changed(model)
         if self._obstacle:
             raise NotReplayable(self._obstacle)
 
-        if self._pool is None or self._pool.device != device:
-            self._pool = Pool(device)
-        return self._pool
+        given = obstacles.backbone_arguments(kwargs)
+        positions = backbone.counted_positions(model, given, call)
+        documents = 0 if positions is None else len(varlen.run_lengths(positions))
+        key = obstacles.key_of(given, call, device), positions is None
+        self._recent.append(key)
+        if key in graphs and documents <= (graphs[key].program.documents or documents):
+            return graphs[key]
+        if not self._is_time_to_capture(key, graphs):
+            return None
+
+        self.tally.captures += 1
+        if key in graphs or len(graphs) == MOST_GRAPHS:  # its graph holds too few documents, or one is no longer used
+            self.release()
+        self._take_snapshot(model, device)
+        # Where batches lean now to a mask and now to variable-length attention, both cost the same. One graph will do.
+        most = _rounded_up(documents) if positions is not None and varlen.saves_tiles(positions) else None
+        try:
+            return self._capture(key, Program(model, traits, given, call, most), given, kwargs[name].shape[:2])
+        except NotReplayable as obstacle:
+            self._refused[key] = str(obstacle)
+        except Exception as error:  # if the call itself is at fault, the eager run raises it again
+            self._refused[key] = f"their capture failed ({toolchain.describe(error)})"
+        if self._pool and self._refused[key] != NO_ROOM:  # a shape that is too large leaves the smaller graphs alone
+            self._pool.release()  # only now, since the error held the capture's tensors
+        raise NotReplayable(self._refused[key])
+
+    def _is_time_to_capture(self, key: Hashable, graphs: dict[Hashable, Graph]) -> bool:
+        """False while the key has yet to repeat. Raises `NotReplayable` for any other reason not to capture it."""
+        if key in self._refused:
+            raise NotReplayable(self._refused[key])
+        if key not in graphs:
+            recent = set(self._recent)
+            is_new = self._recent.count(key) < CAPTURE_AT
+            if len(recent) > MOST_GRAPHS and (is_new or len(recent & graphs.keys()) == MOST_GRAPHS):
+                raise NotReplayable(f"the batches come in more than {MOST_GRAPHS} shapes")
+            if is_new:
+                return False
+        tally = self.tally
+        if tally.captures >= FREE_CAPTURES + tally.replays // REPLAYS_A_CAPTURE + tally.steps // STEPS_A_CAPTURE:
+            raise NotReplayable("the earlier ones were replayed too seldom to pay for another capture")
+        return True
+
+    def _take_snapshot(self, model: Any, device: torch.device) -> None:
+        """Raises `NotReplayable` if the model holds anything that a replay would skip."""
+        if self._snapshot is None:
+            snapshot = Snapshot(model)
+            self._obstacle = obstacles.in_model(model, snapshot, device)
+            if self._obstacle != obstacles.SHARDED:  # which is for good, though FSDP replaces the weights in each step
+                self._snapshot = snapshot
+        if self._obstacle:
+            raise NotReplayable(self._obstacle)
 
     def _capture(self, key: Hashable, program: Program, kwargs: dict[str, Any], shape: torch.Size) -> Graph:
+        device = program.device
+        if self._pool is None or self._pool.device != device:
+            self._pool = Pool(device)
         pool = self._pool
-        assert pool is not None
-        pool_bytes, step_bytes = self._needs(program, shape.numel())
-        if not self.is_asked_for and pool_bytes + step_bytes > pool.room():
-            self._refused[key] = NO_ROOM
-            raise NotReplayable(NO_ROOM)
         pool.make_room(shape, 0)
-        self._captures += 1
-        try:
-            with fusion.inside(None):  # a checkpoint's second forward is no part of the user's call
-                graph = check.checked_graph(program, kwargs, pool, only_if_faster=not self.is_asked_for)
-        except NotReplayable as obstacle:
-            cause = str(obstacle)
-        except Exception as error:  # if the call itself is at fault, the eager run raises it again
-            cause = f"their capture failed ({toolchain.describe(error)})"
-        else:
-            pool.add(key, graph, shape, step_bytes)
-            return graph
-        pool.release()  # only now, since the error held the capture's tensors
-        self._refused[key] = cause
-        raise NotReplayable(cause)
-
-    def _needs(self, program: Program, tokens: int) -> tuple[int, int]:
-        """The bytes that a graph would keep, and those that an eager step takes beyond what is held now."""
+        room = math.inf if self.is_asked_for else pool.room()
+        peak = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
         gradients = sum(weight.nbytes for weight in program.weights)
-        pool_bytes = int(POOL_GROWTH * (self._bytes_a_token * tokens + gradients))
-        peak = torch.cuda.max_memory_allocated(program.device) - torch.cuda.memory_allocated(program.device)
-        is_accumulating = any(weight.grad is not None for weight in program.weights)  # perhaps for the first step
+        # While gradients accumulate, the optimizer may not have made its state yet.
+        is_accumulating = any(weight.grad is not None for weight in program.weights)
         state = STATE_BYTES * sum(weight.numel() for weight in program.weights) if is_accumulating else 0
-        return pool_bytes, max(peak, pool_bytes) + state
+        if peak + gradients + state > room:  # the check's eager run might not fit either
+            raise NotReplayable(NO_ROOM)
+
+        with check.undisturbed(device):
+            eager = check.run_eagerly(program, kwargs)
+            pool_bytes = int(POOL_GROWTH * (eager.activation_bytes + gradients))
+            step_bytes = max(peak, pool_bytes) + state
+            if pool_bytes + step_bytes > room:
+                raise NotReplayable(NO_ROOM)
+            if eager.keeps_gpu_busy and not self.is_asked_for:  # a graph would only delay DDP's all-reduce
+                raise NotReplayable("the GPU is busy without them")
+            graph = Graph(program, program.operands(kwargs), eager.is_random, pool.handle, pool.stream)
+            check.compare_first_replay(graph, kwargs, eager)
+        pool.add(key, graph, shape, step_bytes)
+        return graph
 
 
 def _rounded_up(documents: int) -> int:
     return max(FEWEST_DOCUMENTS, 1 << int(documents * SPARE_DOCUMENTS).bit_length())
+
+
+class Pool:
+    """Graphs that share their memory. That is about an eager step's activations, and nothing else can use it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.stream = torch.cuda.Stream(device, CAPTURE_PRIORITY)  # just one, since each gets a workspace from cuBLAS
+        self.graphs: dict[Hashable, Graph] = {}
+        self._latest_node: Any = lambda: None  # a weak reference to the latest replay's autograd node
+        self._latest_stream = torch.cuda.current_stream(device)
+        self._first_room: float | None = None  # the room at the first eager call since the latest replay
+        self._reset()
+        _pools.add(self)
+
+    def _reset(self) -> None:
+        """Drops all the graphs together, since torch frees their stream's cuBLAS workspace with the first."""
+        self.graphs.clear()
+        self.handle = torch.cuda.graph_pool_handle()
+        self._bytes = 0
+        self._idle_bytes = 0  # the part of those that torch reports as cached, though it cannot hand it out
+        self._step_bytes = 0  # what an eager step takes, with its head and its optimizer
+        self._largest = 0, 0  # the most tokens in a graph, and the longest row
+
+    def release(self) -> None:
+        self._reset()
+        torch.cuda.empty_cache()
+
+    def add(self, key: Hashable, graph: Graph, shape: torch.Size, step_bytes: int) -> None:
+        self.graphs[key] = graph
+        self._bytes += graph.reserved_bytes
+        self._idle_bytes += graph.reserved_bytes - graph.allocated_bytes
+        self._step_bytes = max(self._step_bytes, step_bytes, self._bytes)
+        self._largest = max(self._largest[0], shape.numel()), max(self._largest[1], shape[-1])
+
+    @property
+    def is_busy(self) -> bool:
+        """True while the pool holds the activations of a forward whose backward may still come."""
+        node = self._latest_node()
+        return node is not None and node.graph is not None
+
+    def replay(self, graph: Graph, kwargs: dict[str, Any], call: Call) -> Any:
+        """Runs the graph's forward, and reserves its activations until backward."""
+        if (stream := torch.cuda.current_stream(self.device)) != self._latest_stream:
+            stream.wait_stream(self._latest_stream)
+            self._latest_stream = stream
+        hidden = Replay.apply(graph, *graph.program.operands(kwargs))
+        self._latest_node = weakref.ref(hidden.grad_fn)
+        self._first_room = None
+        for kernel, count in graph.kernels.items():
+            call.kernels[kernel] = call.kernels.get(kernel, 0) + count
+        return graph.rebuild(hidden)
+
+    def room(self) -> float:
+        """Returns the bytes that an eager call can count on."""
+        idle = sum(pool._idle_bytes for pool in list(_pools) if pool.device == self.device)
+        return USABLE * ((free_bytes(self.device) or 0) - idle)
+
+    def make_room(self, shape: torch.Size, vocab: int) -> None:
+        """Drops the graphs if an eager call might not fit. It has rows of `shape`, and logits of `vocab` columns."""
+        if not self.graphs or self.is_busy:
+            return
+        tokens, length = self._largest
+        times = max(shape.numel() / tokens, 1) * max(shape[-1] / length, 1)  # attention may grow with the square
+        if torch.is_grad_enabled():
+            need = self._step_bytes + (times - 1) * self._bytes
+        else:
+            need = WITHOUT_GRADIENTS * times * self._bytes
+        room = self.room()
+        self._first_room = self._first_room or room
+        kept = max(self._first_room - room, 0) / USABLE
+        if need + LOGIT_BYTES * shape.numel() * vocab + KEPT_COPIES * kept > room:
+            self.release()

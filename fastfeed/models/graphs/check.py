@@ -1,6 +1,6 @@
-"""Capture a graph between an eager run and a first replay, and trust it only if those two agree.
+"""Holds a new graph's first replay against an eager run. The graph is trusted only if the two agree.
 
-Both runs take made-up gradients on stand-ins for the weights, and leave the random state as it was. So whatever goes
+Both runs take made-up gradients on aliases of the weights, and leave the random state as it was. So whatever goes
 wrong here, the user's step is untouched.
 """
 
@@ -17,59 +17,49 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from fastfeed.backends.fast_paths import SYNC_WARNING, checking
-from fastfeed.models.graphs.capture import Graph, drawing_from
-from fastfeed.models.graphs.gradients import Gradients
+from fastfeed.models import fusion
+from fastfeed.models.graphs.capture import Gradients, Graph, Program, drawing_from, leaves
 from fastfeed.models.graphs.obstacles import DRAWS_ON_THE_HOST, NotReplayable
-from fastfeed.models.graphs.pool import Pool
-from fastfeed.models.graphs.program import Program, leaves
 
 # The kernels are the same, but some add with atomics, in any order. A wrong dropout mask is off by a tenth or more.
 TOLERANCE_IN_16_BITS = 3e-2
-TOLERANCE = 3e-3  # which allows for TF32
-NOISE_FLOOR = 0.1  # of the mean norm. A gradient that is 0 in theory, as that of the keys' bias, is all rounding
+TOLERANCE = 3e-3  # this allows for TF32
+# A gradient that is 0 in theory, as the keys' bias has, is all rounding. So each norm gains this share of their mean.
+NOISE_FLOOR = 0.1
 PIECE = 1 << 22  # values that are compared at once, so that an embedding takes no memory of its own size
 UPSTREAM_SCALE = 1e-2  # so that fp16 neither overflows nor underflows
-BUSY_SHARE = 0.5  # of the host's time to launch a backward. A GPU that ends later than that bounds the step
-LEAST_LAG = 0.02  # seconds. Another process on the GPU can cause less
+# The GPU bounds the step if it finishes a backward later than the host does, by this share of the host's time.
+BUSY_SHARE = 0.5
+LEAST_LAG = 0.02  # seconds. Another process on the GPU can cause a shorter lag
 
 
-class Reference(NamedTuple):
+class EagerRun(NamedTuple):
     hidden: torch.Tensor
-    upstream: torch.Tensor
+    upstream: torch.Tensor  # the made-up gradient of `hidden`
     gradients: Gradients
+    activation_bytes: int
     is_random: bool
     keeps_gpu_busy: bool
 
 
-def checked_graph(program: Program, kwargs: dict[str, Any], pool: Pool, only_if_faster: bool) -> Graph:
-    device = program.device
-    state = torch.cuda.get_rng_state(device)
-    with checking(device), torch.cuda.device(device), torch.autocast(device.type, enabled=False):
-        with drawing_from(state, device):
-            eager = _reference(program, kwargs)
-        if only_if_faster and eager.keeps_gpu_busy:  # a graph would only take memory, and delay DDP's all-reduce
-            raise NotReplayable("the GPU is busy without them")
-        graph = Graph(program, program.operands(kwargs), eager.is_random, pool)
-
-        is_short = program.autocasts or any(weight.itemsize == 2 for weight in program.model.parameters())
-        tolerance = TOLERANCE_IN_16_BITS if is_short else TOLERANCE
-        with drawing_from(state, device), torch.no_grad():
-            hidden, random_state = graph.forward(program.operands(kwargs))
-            gradients = graph.backward(eager.upstream, random_state)
-            if not (agree([hidden], [eager.hidden], tolerance) and agree(gradients, eager.gradients, tolerance)):
-                raise NotReplayable("the first replay gave other results than an eager run")
-    return graph
+@contextlib.contextmanager
+def undisturbed(device: torch.device) -> Iterator[None]:
+    """Surrounds a capture and its check, which are no part of the user's call and must leave no trace in it."""
+    with checking(device), fusion.inside(None), torch.cuda.device(device), torch.autocast(device.type, enabled=False):
+        yield
 
 
-def _reference(program: Program, kwargs: dict[str, Any]) -> Reference:
-    """It also compiles and loads the kernels, and drops from `program` the weights that get no gradient."""
+def run_eagerly(program: Program, kwargs: dict[str, Any]) -> EagerRun:
+    """Runs forward and backward, which also loads the kernels. Drops from `program` the weights with no gradient."""
     device = program.device
     operands = leaves(program.operands(kwargs))
     buffers = [buffer.clone() for buffer in program.model.buffers()]
     state = torch.cuda.get_rng_state(device)
-    with refusing_waits():
+    allocated = torch.cuda.memory_allocated(device)
+    with drawing_from(state, device), refusing_syncs():
         with refusing_host_randomness():
             hidden = program(operands, buffers).hidden
+        activations = torch.cuda.memory_allocated(device) - allocated
         is_random = not torch.equal(state, torch.cuda.get_rng_state(device))
         if not hidden.requires_grad:
             raise NotReplayable("nothing in the backbone is trained")
@@ -86,11 +76,23 @@ def _reference(program: Program, kwargs: dict[str, Any]) -> Reference:
     gradients = [each.grad for each in operands]
     used = [at for at, gradient in enumerate(gradients) if at < inputs or gradient is not None]
     program.weights = [program.weights[at - inputs] for at in used[inputs:]]
-    return Reference(hidden.detach(), upstream, [gradients[at] for at in used], is_random, is_busy)
+    return EagerRun(hidden.detach(), upstream, [gradients[at] for at in used], activations, is_random, is_busy)
+
+
+def compare_first_replay(graph: Graph, kwargs: dict[str, Any], eager: EagerRun) -> None:
+    """Raises `NotReplayable` unless a replay gives the eager run's output and gradients."""
+    program = graph.program
+    is_in_16_bits = program.autocasts or any(weight.itemsize == 2 for weight in program.model.parameters())
+    tolerance = TOLERANCE_IN_16_BITS if is_in_16_bits else TOLERANCE
+    with drawing_from(torch.cuda.get_rng_state(program.device), program.device), torch.no_grad():
+        hidden, random_state = graph.forward(program.operands(kwargs))
+        gradients = graph.backward(eager.upstream, random_state)
+        if not (agree([hidden], [eager.hidden], tolerance) and agree(gradients, eager.gradients, tolerance)):
+            raise NotReplayable("the first replay gave other results than an eager run")
 
 
 def agree(actual: Sequence[torch.Tensor | None], expected: Sequence[torch.Tensor | None], tolerance: float) -> bool:
-    """It synchronizes once. Small tensors of one shape are compared together, which spares most of the launches."""
+    """Compares pairs of tensors by their norms, with one sync. Small ones of one shape share their launches."""
     alike = collections.defaultdict(list)
     for ours, theirs in zip(actual, expected, strict=True):
         if ours is not None and theirs is not None:
@@ -114,15 +116,18 @@ def _as_rows(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
 
 
 def _errors_and_sizes(ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
-    """[2, rows]."""
+    """Returns the norm of each row's difference and the norm of each expected row, as [2, rows]."""
     ours = ours.float()
     theirs = theirs.float()
-    is_same = (ours == theirs) | (ours.isnan() & theirs.isnan())  # a step may overflow, in both alike
+    is_same = (ours == theirs) | (ours.isnan() & theirs.isnan())  # both runs may overflow alike
     return torch.stack([(ours - theirs).masked_fill_(is_same, 0).norm(dim=1), theirs.nan_to_num(0, 0, 0).norm(dim=1)])
 
 
 class refusing_host_randomness(TorchFunctionMode):
-    """It looks at this thread's calls, and not at the generator, which a loader's thread may be drawing from."""
+    """Raises if the block draws random numbers on the CPU, which a replay would not draw again.
+
+    It watches this thread's calls and not the generator, which a loader's thread may be drawing from.
+    """
 
     def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         state = torch.get_rng_state() if _may_draw(getattr(function, "__name__", "")) else None
@@ -141,16 +146,16 @@ def _may_draw(name: str) -> bool:
 
 
 @contextlib.contextmanager
-def refusing_waits() -> Iterator[None]:
-    """torch's mode that raises an error would do so in other threads too."""
+def refusing_syncs() -> Iterator[None]:
+    """Raises if this thread synchronizes in the block. torch's "error" mode would raise in other threads too."""
     thread = threading.current_thread()
-    waits: list[Any] = []
+    syncs: list[Any] = []
 
     def show(message: Any, *place: Any) -> None:
         if SYNC_WARNING not in str(message):
             original(message, *place)
         elif threading.current_thread() is thread:
-            waits.append(message)
+            syncs.append(message)
 
     with warnings.catch_warnings():
         warnings.filterwarnings("always", SYNC_WARNING)
@@ -162,5 +167,5 @@ def refusing_waits() -> Iterator[None]:
             yield
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    if waits:
+    if syncs:
         raise NotReplayable("a layer synchronizes with the GPU")

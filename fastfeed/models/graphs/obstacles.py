@@ -1,32 +1,41 @@
-"""What keeps a step from being replayed. A replay runs no Python, so only the libraries' own code is captured."""
+"""Finds what a replay would get wrong.
+
+A replay runs no Python, so only the libraries' own code is captured. A graph also freezes the call that it was captured
+from and the model as it was then. A *key* describes the first, and a `Snapshot` the second.
+"""
 
 import functools
 import inspect
 import sys
-from collections.abc import Iterable
+import weakref
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
+from transformers import PreTrainedConfig
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from fastfeed.backends import is_switched_to_torch
 from fastfeed.models import fusion
-from fastfeed.models.graphs.snapshot import Snapshot, has_own_memory
-from fastfeed.models.modules import words_in
+from fastfeed.models.fusion import Call
+from fastfeed.models.head import targets
 from fastfeed.models.ops.running import is_eager
+from fastfeed.models.traits import words_in
 from fastfeed.upstream.torch import active_modes, global_hooks, has_saved_tensors_hooks, hooks_of, is_in_backward
+from fastfeed.upstream.transformers import implementation_of
 
+VALUES = (bool, int, float, str, torch.dtype, torch.device, type(None))
+FOR_THE_LOSS = ("shift_labels", targets.COUNT)  # the head passes these to the backbone, which does not read them
+SET_BY_SAVING = ("architectures", "dtype", "transformers_version")  # settings of a config that no forward reads
 KNOWN_PACKAGES = {"transformers", "kernels", "peft", "bitsandbytes", "torch", "fastfeed", *sys.stdlib_module_names}
 KNOWN_HOOKS = {"transformers", "fastfeed"}
-TORCHS_ALLOCATORS = ("native", "cudaMallocAsync")  # another reports no memory
+TORCHS_ALLOCATORS = ("native", "cudaMallocAsync")  # any other allocator reports no memory
 SHARDED = "the model is sharded, as by FSDP"
 DRAWS_ON_THE_HOST = "a layer draws random numbers on the host, as LayerDrop does"
 
 
 class NotReplayable(Exception):
-    """The cause of an eager step. It lasts, and gets a warning, once it has stopped `patience` of the latest steps."""
-
-    def __init__(self, cause: str, patience: int = 1) -> None:
-        super().__init__(cause)
-        self.patience = patience
+    """Its message says why a step has to run eagerly."""
 
 
 def suits(device: torch.device) -> bool:
@@ -34,8 +43,11 @@ def suits(device: torch.device) -> bool:
 
 
 def in_call(device: torch.device) -> str | None:
+    """Returns what in the state of torch rules out a replay now, if anything."""
     if not suits(device):
         return f"the batch is on {device}, and they need a CUDA GPU"
+    if device.type == "cuda" and torch.cuda.get_allocator_backend() not in TORCHS_ALLOCATORS:
+        return "torch's memory allocator has been replaced"
     if not is_eager():
         return "the model runs under torch.func or a tracer"
     if torch.is_anomaly_enabled():
@@ -47,12 +59,166 @@ def in_call(device: torch.device) -> str | None:
     return None
 
 
+def backbone_arguments(kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in kwargs.items() if name not in FOR_THE_LOSS}
+
+
+def key_of(kwargs: dict[str, Any], call: Call, device: torch.device) -> Hashable:
+    """Returns all that a graph freezes of a call. Two calls with one key can share a graph."""
+    if fusion.has_any(kwargs, fusion.CACHES):
+        raise NotReplayable("the call brings a key-value cache, as under prefix tuning")
+    given = tuple((name, _of_argument(name, value, device)) for name, value in kwargs.items())
+    return given, device, call.boundary, call.takes_stand_in, _switches(device)
+
+
+def _of_argument(name: str, value: Any, device: torch.device) -> Hashable:
+    if type(value) is torch.Tensor and value.device == device:
+        return value.shape, value.dtype, value.requires_grad
+    if isinstance(value, VALUES):
+        return value
+    raise NotReplayable(f"`{name}` is neither a plain value nor a plain tensor on {device}")
+
+
+def _switches(device: torch.device) -> Hashable:
+    """Returns the global settings that choose a kernel or a precision."""
+    cuda = torch.backends.cuda
+    return (
+        torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type),
+        torch.get_default_dtype(),
+        torch.are_deterministic_algorithms_enabled(),
+        cuda.matmul.fp32_precision,
+        cuda.matmul.allow_bf16_reduced_precision_reduction,
+        cuda.matmul.allow_fp16_reduced_precision_reduction,
+        cuda.flash_sdp_enabled(),
+        cuda.mem_efficient_sdp_enabled(),
+        cuda.cudnn_sdp_enabled(),
+        cuda.math_sdp_enabled(),
+        is_switched_to_torch(),
+    )
+
+
+class Snapshot:
+    """Records a module's settings, hooks, code and tensors' addresses. A replay reads the tensors' values afresh.
+
+    It is compared with the module in each step. So it is kept as a *pattern*: nested dicts and lists that `==` finds
+    equal to the module's `__dict__` until that changes.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self.tensors: list[torch.Tensor] = []
+        self._seen: set[int] = set()
+        self._pattern = self._pattern_of(model)
+        places = [place for kind in {type(module) for module in model.modules()} for place in _code_of(kind)]
+        self._owners, self._names = zip(*dict.fromkeys(places), strict=True)
+        self.code = self._code(model)
+
+    def matches(self, model: Any) -> bool:
+        try:
+            return self._pattern == model and self.code == self._code(model)
+        except (AttributeError, RuntimeError, ValueError):  # something is gone, or an array has replaced a number
+            return False
+
+    def _code(self, model: Any) -> list[Any]:
+        attention = ALL_ATTENTION_FUNCTIONS.get(implementation_of(model.config))
+        return [*map(getattr, self._owners, self._names), attention, *global_hooks()]
+
+    def _pattern_of(self, value: Any) -> Any:
+        if isinstance(value, VALUES):
+            return value
+        if isinstance(value, dict):
+            return {key: self._pattern_of(item) for key, item in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(map(self._pattern_of, value))
+        if isinstance(value, set):
+            return set(value)
+        if isinstance(value, torch.Tensor):
+            self.tensors.append(value)
+            return _SameTensor(value) if _owns_storage(value) else _Same(value)
+        if not isinstance(value, torch.nn.Module | PreTrainedConfig):
+            return _Same(value)
+        if id(value) in self._seen:
+            return _Same(value)
+        self._seen.add(id(value))
+        if isinstance(value, PreTrainedConfig):
+            return _SameConfig(type(value), self._pattern_of(_settings(value)))
+        return _SameState(type(value), self._pattern_of(vars(value)))
+
+
+def _owns_storage(tensor: torch.Tensor) -> bool:
+    """True if the tensor owns its storage, as a 4-bit Parameter does. A DTensor only wraps another tensor."""
+    return (type(tensor) is torch.Tensor or issubclass(type(tensor), torch.nn.Parameter)) and not tensor.is_sparse
+
+
+def _code_of(kind: type) -> list[tuple[Any, str]]:
+    """Returns (owner, name) for each forward of a class, and for each method and function that such a forward calls."""
+    places: list[tuple[Any, str]] = [(kind, "forward"), (kind, "__call__")]
+    for base in kind.__mro__:
+        if "forward" in vars(base):
+            owners = base, sys.modules.get(base.__module__)
+            named = [(owner, word) for owner in owners for word in words_in(base) | {"forward"}]
+            places += [(owner, word) for owner, word in named if _is_code(getattr(owner, word, None))]
+    return places
+
+
+def _is_code(value: Any) -> bool:
+    return inspect.isfunction(value) or isinstance(value, torch.nn.Module)  # some functions are kept as modules
+
+
+class _Same:
+    """Equals only the object that it was made from. It holds that weakly, so as to keep no model alive."""
+
+    def __init__(self, value: Any) -> None:
+        try:
+            self.value: Any = weakref.ref(value)
+        except TypeError:
+            self.value = lambda: value
+
+    def __eq__(self, other: object) -> bool:
+        return other is self.value()
+
+
+class _SameState:
+    """Equals any object of this class whose attributes match the pattern."""
+
+    def __init__(self, kind: type, pattern: dict[str, Any]) -> None:
+        self.kind = kind
+        self.pattern = pattern
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is self.kind and self.pattern == other.__dict__
+
+
+class _SameConfig(_SameState):
+    def __eq__(self, other: object) -> bool:
+        return type(other) is self.kind and self.pattern == _settings(other)
+
+
+def _settings(config: object) -> dict[str, Any]:
+    return {name: value for name, value in vars(config).items() if name not in SET_BY_SAVING}
+
+
+class _SameTensor:
+    """Equals only the same tensor, with its memory laid out as it was."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+        self.facts = tensor.data_ptr(), tensor.requires_grad, tensor.shape, tensor.stride()
+
+    def __eq__(self, other: object) -> bool:
+        tensor = self.tensor
+        return other is tensor and self.facts == (
+            tensor.data_ptr(),
+            tensor.requires_grad,
+            tensor.shape,
+            tensor.stride(),
+        )
+
+
 def in_model(backbone: Any, snapshot: Snapshot, device: torch.device) -> str | None:
+    """Returns what in the model rules out any graph, if anything."""
     owner = fusion.model_of(backbone._fusion.owner) or backbone
     if any(_is_sharded(type(module)) for module in owner.modules()):
         return SHARDED
-    if device.type == "cuda" and torch.cuda.get_allocator_backend() not in TORCHS_ALLOCATORS:
-        return "torch's memory allocator has been replaced"
     if _has_unknown(global_hooks(), KNOWN_HOOKS):
         return "a hook is registered for every module, and a replay would skip it"
     for name, module in backbone.named_modules():
@@ -69,7 +235,7 @@ def in_model(backbone: Any, snapshot: Snapshot, device: torch.device) -> str | N
     if _has_unknown(snapshot.code, KNOWN_PACKAGES):
         return "a function that the layers call has been patched, and a replay would skip its Python"
     for tensor in snapshot.tensors:
-        if not has_own_memory(tensor) or (tensor.requires_grad and type(tensor) is not torch.nn.Parameter):
+        if not _owns_storage(tensor) or (tensor.requires_grad and type(tensor) is not torch.nn.Parameter):
             return "the model's weights are not all plain parameters, as under DataParallel or functional_call"
         if tensor.device != device:
             return f"the model has a tensor on {tensor.device}, and the batch is on {device}"
@@ -89,7 +255,7 @@ def _is_function(value: Any) -> bool:
 
 
 def _package_of(function: Any) -> str:
-    """`__module__` cannot say, since a wrapper copies that from what it wraps."""
+    """Goes by the function's globals, since a wrapper copies `__module__` from the function that it wraps."""
     if isinstance(function, functools.partial):
         return _package_of(function.func)
     if inspect.isbuiltin(function):

@@ -1,31 +1,40 @@
-"""Logits as a formula, and the steps of a model's forward that keep them one.
+"""Describes logits by a formula, from which the fused loss and a trainer's metrics are computed.
 
-Configs cannot be trusted for this: `logits_scaling` multiplies in one family and divides in another.
+The formula follows the ops of the model's own forward. Configs cannot be trusted for this: `logits_scaling` multiplies
+in one family and divides in another.
 """
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from fastfeed.backends.operands import Weights
+from fastfeed.constants import IGNORE_INDEX
 from fastfeed.loss.checks import checked_options
 from fastfeed.loss.functional import of_head, of_logits
 from fastfeed.loss.targets import Reduced
+from fastfeed.models.fusion import this_thread
 
 ALL = slice(None)
 
 
 class Formula(NamedTuple):
-    """`scale * (rows @ weight.T + bias)`, and with a cap, `cap * tanh` of that."""
+    """Stands for `scale * (rows @ weight.T + bias)`, or with a cap for `cap * tanh` of that."""
 
-    rows: torch.Tensor  # [..., D], or with no weight the logits themselves
+    rows: torch.Tensor  # hidden states [..., D]. With no weight, these are the logits themselves
     whole: torch.Tensor  # `rows` before any were sliced off
     weight: torch.Tensor | None
     bias: torch.Tensor | None
-    dtype: torch.dtype  # that the logits would have
+    dtype: torch.dtype  # the dtype that the real logits would have
     scale: float = 1.0
     cap: float | None = None
+
+    @staticmethod
+    def of_logits(logits: torch.Tensor) -> "Formula":
+        return Formula(logits, logits, None, None, logits.dtype)
 
     @property
     def vocab(self) -> int:
@@ -36,7 +45,7 @@ class Formula(NamedTuple):
         return torch.Size([*self.rows.shape[:-1], self.vocab])
 
     def reduced(self, targets: torch.Tensor, served: list[torch.Tensor], **options: Any) -> Reduced:
-        """`served` are the batch's own labels, from which `targets` was made."""
+        """Runs the fused loss. `served` are the batch's own labels, whose hints bound the number of targets."""
         targets = targets.to(self.rows.device)
         checked = checked_options(**options, softcap=self.cap, logit_scale=self.scale * (self.cap or 1))
         if self.weight is not None:
@@ -44,7 +53,7 @@ class Formula(NamedTuple):
         return of_logits(self.rows if self.bias is None else self.rows + self.bias, targets, checked, Weights())
 
     def after(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Formula | None":
-        """The formula of `logits.name(*args, **kwargs)`, or None if that has none."""
+        """Returns the formula of `logits.name(*args, **kwargs)`, or None if no formula can express that op."""
         if name in ("float", "to", "type_as"):
             return self._cast([torch.float32] if name == "float" else [*args, *kwargs.values()])
         if kwargs:
@@ -64,7 +73,7 @@ class Formula(NamedTuple):
         return None
 
     def _cast(self, goals: list[Any]) -> "Formula | None":
-        """The loss is summed in fp32 whatever the logits' dtype, so a cast only changes what they say it is."""
+        """The loss is summed in fp32 whatever the logits' dtype, so a cast only changes the dtype that they report."""
         dtype = self.dtype
         for goal in goals:
             if isinstance(goal, torch.dtype) and goal.is_floating_point:
@@ -82,7 +91,7 @@ class Formula(NamedTuple):
         return self._replace(rows=self.rows.reshape(*shape[:-1], self.rows.shape[-1]))
 
     def _indexed(self, index: tuple[Any, ...]) -> "Formula | None":
-        """Any choice of rows, and a slice of the vocabulary."""
+        """Follows any choice of rows, and a slice of the vocabulary."""
         if any(part is None or isinstance(part, bool) for part in index):
             return None
         named = sum(part.ndim if _is_mask(part) else 1 for part in index if part is not Ellipsis)
@@ -116,3 +125,46 @@ class Formula(NamedTuple):
 
 def _is_mask(part: Any) -> bool:
     return isinstance(part, torch.Tensor) and part.dtype == torch.bool
+
+
+class Scores:
+    """Sums over a forward's targets, for a trainer that logs more than the loss. They cost no second pass.
+
+    With `weighs_by_probability`, each target's loss is multiplied by its probability, which counts as a constant.
+    """
+
+    loss: torch.Tensor  # only this sum has a gradient
+    targets: torch.Tensor  # their number
+    entropy: torch.Tensor
+    hits: torch.Tensor  # the number of targets that have the largest logit
+
+    def __init__(self, weighs_by_probability: bool) -> None:
+        self.is_taken = False
+        self._weighs_by_probability = weighs_by_probability
+
+    def take(self, formula: Formula, targets: torch.Tensor, served: list[torch.Tensor]) -> None:
+        reduction = "none" if self._weighs_by_probability else "sum"
+        reduced = formula.reduced(targets, served, reduction=reduction, return_accuracy=True, return_entropy=True)
+        loss = reduced.loss
+        self.loss = (loss * loss.detach().neg().exp()).sum() if self._weighs_by_probability else loss
+        self.targets = (targets != IGNORE_INDEX).sum().to(loss.device)
+        self.entropy = reduced.entropies.detach().sum()
+        self.hits = (reduced.accuracy * self.targets).round()
+        self.is_taken = True
+
+    def take_from_logits(self, logits: torch.Tensor, targets: torch.Tensor) -> None:
+        self.take(Formula.of_logits(logits), targets, [])
+
+
+@contextlib.contextmanager
+def collecting(scores: Scores) -> Iterator[None]:
+    """A fused model that is given `shift_labels` in this block fills `scores`, and returns `scores.loss` as its loss.
+
+    If its logits do not reach a cross-entropy in a known way, it returns them, and leaves `scores` alone.
+    """
+    before = this_thread.scores
+    this_thread.scores = scores
+    try:
+        yield
+    finally:
+        this_thread.scores = before

@@ -13,19 +13,18 @@ import torch
 import torch.nn.functional as F
 
 from fastfeed.constants import IGNORE_INDEX
-from fastfeed.models.head.formula import Formula
-from fastfeed.models.head.scores import Scores
+from fastfeed.models.head.formula import Formula, Scores
 from fastfeed.models.stand_in import Function, StandIn, real
 
 
-class Modes(NamedTuple):
-    """The state of torch that decides what an op gives."""
+class TorchModes(NamedTuple):
+    """The grad mode and autocast dtype under which an op ran, and must run again if it is computed later."""
 
     grad: bool
     autocast: torch.dtype | None
 
     @classmethod
-    def on(cls, device: torch.device) -> "Modes":
+    def on(cls, device: torch.device) -> "TorchModes":
         casts = device.type != "meta" and torch.is_autocast_enabled(device.type)
         return cls(torch.is_grad_enabled(), torch.get_autocast_dtype(device.type) if casts else None)
 
@@ -39,27 +38,30 @@ class Trace:
         self.targets = targets  # `shift_labels`, which replace those that the model makes
         self.items = items  # `num_items_in_batch`
         self.served = served  # `labels` and `shift_labels` as they were given, which may have hints
-        self.scores = scores  # that a trainer wants of `targets`
+        self.scores = scores  # filled in for a trainer that asked for them
         self.members: list[Logits] = []
-        self.formula: Formula | None = None  # that the loss was taken of
-        self.took_targets = False
-        self.ignored_items = False
-        self.unknown_use: str | None = None  # the first that needed real logits
+        self.formula: Formula | None = None  # the logits of which the first loss was taken
+        self.took_targets = False  # whether that loss used `targets`
+        self.ignored_items = False  # whether that loss was a mean, although `items` was given
+        self.unknown_use: str | None = None  # names the first op that needed real logits
 
     def of_head(self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> "Logits":
-        dtype = hidden.dtype if hidden.dtype == torch.float64 else Modes.on(hidden.device).autocast or hidden.dtype
+        dtype = hidden.dtype if hidden.dtype == torch.float64 else TorchModes.on(hidden.device).autocast or hidden.dtype
         return Logits(self, Formula(hidden, hidden, weight, bias, dtype), F.linear, (hidden, weight, bias), {})
 
     def of_tensor(self, tensor: torch.Tensor) -> "Logits":
-        return Logits(self, _itself(tensor), _identity, (tensor,), {})
+        return Logits(self, Formula.of_logits(tensor), _identity, (tensor,), {})
 
     def compute_all(self) -> None:
-        """Before a real tensor gets out: it may be edited in place, which must not reach steps that came earlier."""
+        """Computes every stand-in before a real tensor gets out, so that an edit in place cannot reach earlier ones."""
         for member in self.members:
-            member.formula = _itself(member.computed())
+            member.formula = Formula.of_logits(member.computed())
 
     def loss(self, formula: Formula, targets: torch.Tensor, reduction: str, **options: Any) -> torch.Tensor:
-        """Some models drop `shift_labels`, and some do not shift at all. Here they take effect in every one."""
+        """Returns the fused cross-entropy. The call's `shift_labels` replace the targets of the model's first loss.
+
+        So they take effect also in models that would drop them, or that do not shift at all.
+        """
         is_first = self.formula is None
         divides = False
         if is_first and self.targets is not None and reduction != "none":
@@ -87,6 +89,8 @@ class Trace:
 
 
 class Logits(StandIn):
+    """Holds a formula for the fused loss, and the op that would compute the real logits."""
+
     def __init__(
         self, trace: Trace, formula: Formula, step: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
@@ -95,8 +99,8 @@ class Logits(StandIn):
         self.shape = formula.shape
         self.dtype = formula.dtype
         self.device = formula.rows.device
-        self.modes = Modes.on(self.device)
-        self.step = step, args, kwargs  # that would have made these logits
+        self.modes = TorchModes.on(self.device)
+        self.step = step, args, kwargs
         self.tensor: torch.Tensor | None = None
         trace.members.append(self)
 
@@ -115,7 +119,7 @@ class Logits(StandIn):
     def use(self, name: str, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_reflected = name in ("mul", "add") and len(args) == 2 and args[1] is self
         operands = args[::-1] if is_reflected else args
-        if operands and operands[0] is self and Modes.on(self.device) == self.modes:
+        if operands and operands[0] is self and TorchModes.on(self.device) == self.modes:
             if name == "cross_entropy" and (loss := self._cross_entropy(*operands[1:], **kwargs)) is not None:
                 return loss
             if (formula := self.formula.after(name, operands[1:], kwargs)) is not None:
@@ -142,17 +146,13 @@ class Logits(StandIn):
         )
 
 
-def _itself(logits: torch.Tensor) -> Formula:
-    return Formula(logits, logits, None, None, logits.dtype)
-
-
 def _identity(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
 @contextlib.contextmanager
-def _under(modes: Modes, device: torch.device) -> Iterator[None]:
-    if Modes.on(device) == modes:
+def _under(modes: TorchModes, device: torch.device) -> Iterator[None]:
+    if TorchModes.on(device) == modes:
         yield
         return
     with torch.set_grad_enabled(modes.grad), torch.autocast(device.type, modes.autocast, modes.autocast is not None):

@@ -1,7 +1,10 @@
-"""What a causal model learns when it is given both `labels` and `shift_labels`. transformers reads only the second.
+"""The targets of a call, and their count, `num_items_in_batch`.
 
-A feed's two agree wherever they overlap, so a difference is someone's edit. It is found from the values, on the device.
+Given both `labels` and `shift_labels`, transformers reads only the second. A feed's two agree wherever they overlap, so
+a difference is someone's edit. It is found from the values, on the device.
 """
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +13,9 @@ from fastfeed import hints
 from fastfeed.backends import Backend
 from fastfeed.backends.fast_paths import Function, Kernel
 from fastfeed.models.ops import running
+from fastfeed.notices import notice
 
+COUNT = "num_items_in_batch"
 EDITED = (
     "`labels` was edited or replaced and `shift_labels` was not. The targets now follow `labels`, less the one that "
     "lies in the next row. But the edit cannot unmask a target, or mask the whole batch. To give `labels` the last "
@@ -19,7 +24,7 @@ EDITED = (
 
 
 def of(labels: torch.Tensor, shift_labels: torch.Tensor, ids: torch.Tensor | None, ignore_index: int) -> torch.Tensor:
-    """`shift_labels`, unless `labels` holds an edit. docs/fused-models.md has the cases."""
+    """Returns what a causal model learns: `shift_labels`, with any edit of `labels` applied to them."""
     if labels.shape != shift_labels.shape or labels.ndim != 2 or labels.numel() == 0:
         return shift_labels
     ids = ids if ids is not None and ids.shape == labels.shape else None
@@ -44,10 +49,10 @@ _traced.register_fake(lambda labels, shift_labels, *_: shift_labels.new_empty(sh
 def _with_torch(
     labels: torch.Tensor, shift_labels: torch.Tensor, ids: torch.Tensor | None, ignore_index: int, is_stale: bool
 ) -> torch.Tensor:
-    """The two *conflict* if they name other tokens, and `shift_labels` is not the next ids either.
+    """The kernel's reference. Two labels *conflict* if they differ, and `shift_labels` is not the next id either.
 
-    Then the caller has targets of its own, or has changed the ids and left `shift_labels` stale. The values are alike
-    in both cases. `is_stale` is the one thing that a hint decides, since stale targets would teach nonsense.
+    Then the caller has targets of its own, or has changed the ids and left `shift_labels` stale. The values cannot tell
+    which. `is_stale` is the one result that a hint decides, since stale targets would teach nonsense.
     """
     targets = shift_labels[:, :-1]
     is_counted = targets != ignore_index
@@ -64,7 +69,7 @@ def _with_torch(
 
 
 def _trial(merge: Function, device: torch.device) -> list[torch.Tensor]:
-    """Labels that are unedited, masked, replaced and placeholders, over more than one tile."""
+    """Merges labels that are unedited, masked, replaced and placeholders, over more than one tile."""
     tokens = (torch.arange(3 * 801).view(3, 801) % 97).to(device)
     ids = tokens[:, :-1]
     shift_labels = tokens[:, 1:].masked_fill(ids == 5, -1)
@@ -77,7 +82,7 @@ MERGE = Kernel("targets", "fastfeed.kernels.targets:merge", _with_torch, _trial)
 
 
 def is_known_to_be_edited(labels: torch.Tensor, shift_labels: torch.Tensor) -> bool:
-    """Whether a hint shows that `shift_labels` is as a feed served it, and `labels` is not."""
+    """True if a hint shows that `shift_labels` is as a feed served it, and `labels` is not."""
     served = hints.served(shift_labels)
     if not served or served.is_edited or "labels" not in served.hint.keys or labels.shape != shift_labels.shape:
         return False
@@ -85,3 +90,45 @@ def is_known_to_be_edited(labels: torch.Tensor, shift_labels: torch.Tensor) -> b
     if given and given.hint is served.hint and given.key == "labels" and given.rows == served.rows:
         return given.is_edited
     return not (labels.is_cpu and shift_labels.is_cpu and torch.equal(labels[:, 1:], shift_labels[:, :-1]))
+
+
+def divisor(items: Any) -> Any:
+    """Returns the count with 1 in place of 0, so that a step with no target has a loss and gradients of 0.
+
+    It is not clamped, since a mean over ranks may be 0.5.
+    """
+    if not isinstance(items, torch.Tensor):
+        return items or 1
+    if items.dtype in (torch.bfloat16, torch.float16):
+        notice(
+            f"{COUNT} reached the model as {items.dtype}, which rounds it, as mixed precision does to float inputs; "
+            "pass an integer tensor, such as the sum over ranks, and multiply the loss by the world size"
+        )
+    return items.masked_fill(items == 0, 1)
+
+
+def hush(model: Any) -> None:
+    """Silences the warning that a model ignores the count. With one batch a step, its loss is right all the same."""
+    model._fusion.warned.add(COUNT)
+
+
+class HiddenCount:
+    """Carries a float count past FSDP2's first hook, which casts float inputs: 1,001 would become 1,000 in bf16."""
+
+    def __init__(self, items: torch.Tensor) -> None:
+        self.items = items
+
+
+def hide_count_from_fsdp(subclass: Any) -> None:
+    """`fully_shard` gives a model a subclass, whose `__call__` is the only code that runs before FSDP2's hook."""
+    if not any(base.__name__ == "FSDPModule" for base in subclass.__bases__):
+        return
+    call = subclass.__call__
+
+    def call_with_hidden_count(self: Any, *args: Any, **kwargs: Any) -> Any:
+        items = kwargs.get(COUNT)
+        if isinstance(items, torch.Tensor) and items.is_floating_point():
+            kwargs[COUNT] = HiddenCount(items)
+        return call(self, *args, **kwargs)
+
+    subclass.__call__ = call_with_hidden_count

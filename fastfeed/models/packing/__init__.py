@@ -1,1 +1,1 @@
-"""Packed documents stay apart, or the call is refused."""
+"""Keeps packed documents apart, or refuses the call."""

@@ -1,4 +1,4 @@
-"""Find out whether a model keeps packed documents apart, by running it on a few short rows.
+"""Finds out whether a model keeps packed documents apart, by running it on a few short rows.
 
 No list of families could say: it depends on the layers, the attention implementation, adapters and versions.
 """
@@ -13,25 +13,25 @@ import torch.nn.functional as F
 
 from fastfeed.backends.fast_paths import checking
 from fastfeed.models.attention import varlen
-from fastfeed.models.fusing import inside_peft
+from fastfeed.models.fusion import inside_peft
 from fastfeed.upstream.transformers import implementation_of
 
-LENGTHS = (5, 4, 7)  # of the three documents in a row
-ROUNDING = {torch.bfloat16: 0.1, torch.float16: 0.03}  # of logits that another order of adding gave, after many layers
+LENGTHS = (5, 4, 7)  # each row holds three documents of these lengths
+# The gaps that summing in another order can leave in the logits, after many layers.
+ROUNDING = {torch.bfloat16: 0.1, torch.float16: 0.03}
 TF32_ROUNDING = 0.01
 FP32_ROUNDING = 1e-3
-MOST_COARSENESS = 0.2  # beyond this, logits say too little to clear a model. Wrong positions move GPT-2's by 2.9
+MOST_COARSENESS = 0.2  # the most that is allowed for the logits' last bit. Wrong positions move GPT-2's by 2.9
 LEAST_LEAK = 1e-5
 LEAKS = "lets packed documents see each other"
 MISPLACES = "does not treat a packed document as it would treat it alone"
-
 LOOKS_AHEAD = "looks at later tokens, which a mask for packed documents would hide"
 
 Run = Callable[..., torch.Tensor]  # takes the arguments of a model, and returns its logits
 
 
 def fault(model: torch.nn.Module, run: Run, device: torch.device) -> str | None:
-    """What goes wrong with packed rows, if anything. The model's weights, modes and random numbers stay as they were.
+    """Returns what goes wrong with packed rows, or None. The model's modes and the random state stay as they were.
 
     Each call has two rows, since transformers treats a single one differently, and all have one shape, so that they
     round alike.
@@ -51,7 +51,7 @@ def fault(model: torch.nn.Module, run: Run, device: torch.device) -> str | None:
             return MISPLACES
         rounding = _rounding(packed.dtype, device)
         noise = _gap(packed[:, :first], other[:, :first])  # no causal model moves what comes before a change
-        has_experts = any("expert" in name for name, _ in model.named_modules())  # their products change shape
+        has_experts = any("expert" in name for name, _ in model.named_modules())  # their matmuls change shape
         if _gap(packed[:, -last:], other[:, -last:]) > max(4 * noise, LEAST_LEAK, has_experts * rounding / 10):
             return LEAKS
         if _gap(packed[:, -last:], alone) > rounding + _coarseness(alone):
@@ -66,7 +66,7 @@ def _looks_ahead(run: Run, ids: torch.Tensor) -> bool:
 
 
 def fault_of_stock(model: Any, device: torch.device, **overrides: Any) -> str | None:
-    """`fault` for a model that is called as it is. An override of None leaves that argument out."""
+    """Probes a model that is not fused. An override of None leaves that argument out."""
     inner = inside_peft(model)
 
     def run(**rows: torch.Tensor) -> torch.Tensor:
@@ -78,7 +78,7 @@ def fault_of_stock(model: Any, device: torch.device, **overrides: Any) -> str | 
 
 
 def adapter_fault(model: Any) -> str | None:
-    """PEFT methods that treat a row as one sequence, in ways that the probe cannot see."""
+    """Returns the fault of a PEFT method that treats a row as one sequence, in a way that the probe cannot see."""
     for config in getattr(model, "peft_config", {}).values():
         if config.is_prompt_learning:
             return "under prompt or prefix tuning puts virtual tokens before each row, not before each document"
@@ -88,13 +88,13 @@ def adapter_fault(model: Any) -> str | None:
 
 
 def sees_the_future(model: Any, device: torch.device) -> bool:
-    """Whether a later token moves an earlier one's logits, as in an encoder that was loaded as a causal model."""
+    """True if a later token moves an earlier one's logits, as in an encoder that was loaded as a causal model."""
     with checking(device), _undisturbed(model, device):
         return _looks_ahead(lambda **rows: model(**rows).logits, _ids(model, device))
 
 
 def arguments(forward: Any, config: Any, rows: dict[str, Any]) -> dict[str, Any]:
-    """What a model is given for the probe's rows, as far as its `forward` takes it."""
+    """Returns the keywords for one call of the probe, less those that `forward` does not take."""
     given = {"use_cache": False} | rows
     if "position_ids" in rows and varlen.is_flash(config):
         given |= varlen.flash_arguments(rows["position_ids"])
@@ -107,6 +107,7 @@ def arguments(forward: Any, config: Any, rows: dict[str, Any]) -> dict[str, Any]
 
 
 def refusal(model: Any, fault: str) -> str:
+    """Returns the error message for a model with this fault."""
     implementation = implementation_of(getattr(model, "config", None))
     attention = f" with {implementation} attention" if implementation not in (None, "sdpa", "eager") else ""
     other = ', or load the model with attn_implementation="sdpa"' if attention else ""
@@ -114,7 +115,7 @@ def refusal(model: Any, fault: str) -> str:
 
 
 def _ids(model: Any, device: torch.device) -> torch.Tensor:
-    """Low ids are in every vocabulary, and stand for no image or sound."""
+    """Returns two rows of low ids, which are in every vocabulary and stand for no image or sound."""
     sizes = [module.num_embeddings for module in model.modules() if isinstance(module, torch.nn.Embedding)]
     config = getattr(model, "config", None)
     vocab = getattr(config, "vocab_size", None) or max(sizes, default=2)
@@ -122,7 +123,7 @@ def _ids(model: Any, device: torch.device) -> torch.Tensor:
 
 
 def _gap(logits: torch.Tensor, expected: torch.Tensor) -> float:
-    """As a share of how much the logits differ from token to token."""
+    """Returns the distance between the two, relative to how much the logits differ from token to token."""
     usable = expected.isfinite() & (expected > torch.finfo(expected.dtype).min / 2)  # some models rule ids out
     logits = _centred(logits, usable)
     expected = _centred(expected, usable)
@@ -131,7 +132,7 @@ def _gap(logits: torch.Tensor, expected: torch.Tensor) -> float:
 
 
 def _coarseness(logits: torch.Tensor) -> float:
-    """The gap that their own last bit can make. GPT-2's logits lie near -100, where bf16 steps by 0.5."""
+    """Returns the gap that the logits' last bit can make. GPT-2's logits lie near -100, where bf16 steps by 0.5."""
     signs = torch.arange(logits.shape[-1], device=logits.device) % 2 * 2 - 1
     return min(_gap(logits.float() * (1 + signs * torch.finfo(logits.dtype).eps / 4), logits), MOST_COARSENESS)
 
@@ -149,7 +150,10 @@ def _rounding(dtype: torch.dtype, device: torch.device) -> float:
 
 @contextlib.contextmanager
 def _undisturbed(model: torch.nn.Module, device: torch.device) -> Iterator[None]:
-    """Autocast must not cache: the step would get these casts, which have no gradient."""
+    """Runs the block in eval mode with no gradients, and then restores the modes and the random state.
+
+    Autocast must not cache its casts here: the training step would get them, and they have no gradient.
+    """
     training = [module for module in model.modules() if module.training]
     caches = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)

@@ -13,19 +13,16 @@ import torch
 import torch.nn.functional as F
 
 from fastfeed import FastFeed, fuse
-from fastfeed.models.graphs import cache, check, pool
-from tests.support.graph_runs import gpt2, held, llama, packed, replays, rows, same_as_eager, train
+from fastfeed.models.graphs import cache, check
+from tests.support.graph_runs import held, llama, packed, replays, rows, same_as_eager, train
 from tests.support.oracles import no_warnings
 
 pytestmark = [pytest.mark.model, pytest.mark.slow_when_simulated]
 
 
-@pytest.fixture
-def captures(monkeypatch):
-    """One entry for each that was tried."""
-    tried, capture = [], check.checked_graph
-    monkeypatch.setattr(check, "checked_graph", lambda *given, **options: tried.append(1) or capture(*given, **options))
-    return tried
+def captures(model):
+    """Returns how many were tried."""
+    return model.model._fusion.graphs.tally.captures
 
 
 def test_it_replays_on_a_gpu_and_is_silent_on_a_cpu(device):
@@ -34,7 +31,7 @@ def test_it_replays_on_a_gpu_and_is_silent_on_a_cpu(device):
     assert (run.replays, run.said) == (3 if device.type == "cuda" else 0, [])
 
 
-def test_a_cause_that_lasts_is_printed_and_not_warned_of(gpu):
+def test_the_cause_of_eager_steps_is_printed_and_not_warned_of(gpu):
     def loop(model):
         model.model.norm.register_forward_hook(lambda *call: call[-1] * 2)
         return train(model, packed(gpu))
@@ -54,7 +51,7 @@ def test_copies_and_pickles_keep_the_choice(graphs):
 
 
 @pytest.mark.parametrize("forgets_no_grad", [False, True])
-def test_a_short_last_batch_a_validation_and_a_save_force_no_new_capture(gpu, captures, tmp_path, forgets_no_grad):
+def test_a_short_last_batch_a_validation_and_a_save_force_no_new_capture(gpu, tmp_path, forgets_no_grad):
     def loop(model):
         results, feed = [], FastFeed(torch.arange(9 * 8).view(9, 8) % 100, 2, device=gpu)
         for _ in range(2):
@@ -66,12 +63,13 @@ def test_a_short_last_batch_a_validation_and_a_save_force_no_new_capture(gpu, ca
         return results
 
     run = same_as_eager(llama(), gpu, loop, graphs=None)
-    assert (run.replays, len(captures)) == (6, 1)
+    assert (run.replays, captures(run.model)) == (6, 1)
 
 
-@pytest.mark.parametrize("graphs", [None, True])
-def test_with_no_room_for_an_eager_step_beside_them_only_asking_captures(gpu, monkeypatch, graphs):
-    monkeypatch.setattr(pool, "free_bytes", lambda device: 1000)
+@pytest.mark.parametrize(("graphs", "fits_the_check"), [(None, False), (None, True), (True, False)])
+def test_with_no_room_for_an_eager_step_beside_them_only_asking_captures(gpu, monkeypatch, graphs, fits_the_check):
+    monkeypatch.setattr(cache, "free_bytes", lambda device: 1 << 40 if fits_the_check else 1000)
+    monkeypatch.setattr(cache, "POOL_GROWTH", 1 << 40)
     run = same_as_eager(llama(), gpu, lambda model: train(model, packed(gpu)), graphs=graphs)
     assert (run.replays, run.said) == (3 if graphs else 0, [])
     assert ("would no longer fit" in repr(run.model)) == (not graphs)
@@ -82,16 +80,16 @@ def test_a_call_that_would_not_fit_beside_them_releases_them(gpu, monkeypatch, c
     model = fuse(llama().to(gpu))
     train(model, [rows(gpu)] * 3)
     assert held(model) == 1
-    monkeypatch.setattr(pool, "free_bytes", lambda device: 1000)
+    monkeypatch.setattr(cache, "free_bytes", lambda device: 1000)
     with torch.set_grad_enabled(call == "training"):
         model(**rows(gpu, 16))
     assert held(model) == 0
 
 
-def test_shapes_that_come_and_go_earn_no_more_captures(gpu, captures):
-    widths = [width for width in range(3, 9) for _ in range(3)]
-    run = same_as_eager(gpt2(), gpu, lambda model: train(model, [rows(gpu, each) for each in widths]), 1e-3, None)
-    assert len(captures) == run.replays == cache.FIRST_CAPTURES
+def test_shapes_that_come_and_go_earn_no_more_captures(gpu):
+    widths = [width for width in range(3, 7) for _ in range(3)]
+    run = same_as_eager(llama(), gpu, lambda model: train(model, [rows(gpu, each) for each in widths]), 1e-3, None)
+    assert captures(run.model) == run.replays == cache.FREE_CAPTURES
 
 
 @pytest.mark.parametrize("graphs", [None, True])
@@ -105,7 +103,7 @@ def test_a_gpu_that_is_busy_without_them_gets_them_only_by_asking(gpu, monkeypat
 
 def test_a_feeds_stream_is_never_the_captures(gpu):
     """torch hands out the same few streams in turn."""
-    capturing = pool.Pool(gpu).stream
+    capturing = cache.Pool(gpu).stream
     feeds = [FastFeed(torch.ones(4, 8, dtype=torch.int64), 2, device=gpu) for _ in range(40)]
     streams = {feed._prefetch._stream.stream_id for feed in feeds}
     assert len(streams) < len(feeds) and capturing.stream_id not in streams
@@ -176,7 +174,7 @@ def test_a_limit_on_the_processs_share_of_the_gpu_counts(monkeypatch):
 
     with Card(memory=1 << 30), monkeypatch.context() as patch:
         patch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda device: 0.25)
-        assert pool.Pool(torch.device("cuda", 0)).room() == pool.USABLE * (1 << 28)
+        assert cache.Pool(torch.device("cuda", 0)).room() == cache.USABLE * (1 << 28)
 
 
 def test_an_allocator_that_reports_no_memory_keeps_the_step_eager(gpu, monkeypatch):

@@ -1,4 +1,4 @@
-"""Whatever cannot be replayed runs eagerly and is right. A cause that lasts gets one warning."""
+"""Whatever cannot be replayed runs eagerly and is right. With `graphs=True`, each cause gets one warning."""
 
 import contextlib
 from unittest import mock
@@ -10,7 +10,7 @@ from peft import LoKrConfig, inject_adapter_in_model
 from transformers.models.llama import modeling_llama
 
 from fastfeed import fuse
-from fastfeed.models.graphs import cache, obstacles, pool
+from fastfeed.models.graphs import cache, obstacles
 from tests.support import toys
 from tests.support.graph_runs import DROPOUT, gpt2, held, llama, packed, replays, rows, same_as_eager, train
 from tests.support.oracles import gradients
@@ -192,17 +192,17 @@ def test_another_precision_is_another_graph(gpu):
 
 
 @slow
-def test_a_model_that_changes_in_every_step_pauses_its_graphs(gpu, monkeypatch):
-    monkeypatch.setattr(cache, "FIRST_PAUSE", 2)
+def test_a_model_that_changes_in_every_step_is_captured_again_only_once_that_is_earned(gpu, monkeypatch):
+    monkeypatch.setattr(cache, "STEPS_A_CAPTURE", 11)
 
     def loop(model):
         def anneal(step):
-            model.model.norm.variance_epsilon = 0.1 * min(step, 6)
+            model.model.norm.variance_epsilon = 0.1 * min(step, 9)
 
-        return train(model, packed(gpu, 15), before=anneal)
+        return train(model, packed(gpu, 12), before=anneal)
 
     run = same_as_eager(llama(), gpu, loop)
-    assert run.replays >= 2 and len(run.said) == 1 and "kept being replaced" in run.said[0]
+    assert run.replays == cache.FREE_CAPTURES + 2 and len(run.said) == 1 and "too seldom" in run.said[0]
 
 
 @slow
@@ -231,19 +231,18 @@ def test_a_forward_that_is_dropped_frees_the_graph_for_the_next(gpu):
 
 
 @slow
-def test_a_loss_that_is_only_kept_gives_way_and_its_late_backward_is_right(gpu):
+def test_a_loss_that_is_kept_holds_the_graph_until_its_late_backward(gpu):
     def loop(model):
-        for seed in range(8):
+        for seed in range(6):
             loss = model(**rows(gpu, seed=seed)).loss
-            if seed == 3:
+            if seed == 2:
                 kept = loss
             else:
-                loss.backward()
-        kept.backward()
+                (loss + kept if seed == 4 else loss).backward()
         return [gradients(model)]
 
     run = same_as_eager(gpt2(**DROPOUT), gpu, loop)
-    assert (run.replays, run.said) == (4, [])
+    assert run.replays == 2 and len(run.said) == 1 and "a forward came before the backward" in run.said[0]
 
 
 @slow
@@ -326,14 +325,15 @@ def test_weights_that_are_stepped_or_moved_between_forward_and_backward_are_noti
 
 @slow
 def test_shapes_that_never_repeat_are_not_captured(gpu):
-    run = same_as_eager(gpt2(), gpu, lambda model: train(model, [rows(gpu, width) for width in range(3, 15)]))
-    assert run.replays == 0 and len(run.said) == 1 and "shape is new" in run.said[0]
+    run = same_as_eager(gpt2(), gpu, lambda model: train(model, [rows(gpu, width) for width in range(3, 9)]))
+    assert run.replays == 0 and len(run.said) == 1 and "more than 4 shapes" in run.said[0]
 
 
 @slow
 def test_a_few_shapes_share_a_pool_and_a_shape_that_has_gone_gives_up_its_place(gpu, monkeypatch):
     monkeypatch.setattr(cache, "MOST_GRAPHS", 2)
-    widths = [4, 8] * 4 + [4, 8, 6] * 3 + [6] * 16
+    monkeypatch.setattr(cache, "RECENT_CALLS", 9)
+    widths = [4, 8] * 4 + [4, 8, 6] * 3 + [6] * 9
 
     run = same_as_eager(gpt2(), gpu, lambda model: train(model, [rows(gpu, width) for width in widths]), 1e-3)
     assert (run.replays, held(run.model)) == (4 + 6 + 3, 1)
@@ -343,18 +343,18 @@ def test_a_few_shapes_share_a_pool_and_a_shape_that_has_gone_gives_up_its_place(
 @slow
 @pytest.mark.parametrize("has_room", [True, False])
 def test_a_loop_with_an_eager_call_in_every_step_keeps_its_graphs_if_both_fit(gpu, monkeypatch, has_room):
-    monkeypatch.setattr(pool, "free_bytes", lambda device: 1 << 40 if has_room else -1)
+    monkeypatch.setattr(cache, "free_bytes", lambda device: 1 << 40 if has_room else -1)
 
     def loop(model):
         score = torch.no_grad()(lambda step: model(**rows(gpu)))
-        return train(model, [rows(gpu)] * 12, before=score)
+        return train(model, [rows(gpu)] * 7, before=score)
 
     run = same_as_eager(llama(), gpu, loop)
-    assert (run.replays, held(run.model)) == ((10, 1) if has_room else (cache.FIRST_CAPTURES, 0))
+    assert (run.replays, held(run.model)) == ((5, 1) if has_room else (cache.FREE_CAPTURES, 0))
     assert ["too seldom" in each for each in run.said] == [True] * (not has_room)
 
 
-def waiting_layer():
+def synchronizing_layer():
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     return llama(rope_parameters=rope), {}
 
@@ -369,7 +369,7 @@ def running_statistics():
     return model, {}
 
 
-def waiting_and_drawing():
+def synchronizing_and_drawing():
     model = llama(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
     config = LoKrConfig(target_modules=["up_proj"], r=2, rank_dropout=0.3, init_weights=False)
     return inject_adapter_in_model(config, model), {}
@@ -382,8 +382,8 @@ def frozen_backbone():
 
 
 REFUSALS = {
-    waiting_layer: "a layer synchronizes",
-    waiting_and_drawing: "draws random numbers",
+    synchronizing_layer: "a layer synchronizes",
+    synchronizing_and_drawing: "draws random numbers",
     layer_drop: "random numbers on the host",
     running_statistics: "changes its buffers",
     frozen_backbone: "nothing in the backbone is trained",

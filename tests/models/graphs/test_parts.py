@@ -10,9 +10,9 @@ import torch
 from fastfeed import fuse
 from fastfeed.models import backbone
 from fastfeed.models.fusion import Call
-from fastfeed.models.graphs import check, gradients, obstacles
-from fastfeed.models.graphs.snapshot import Snapshot
-from fastfeed.models.graphs.twins import twin
+from fastfeed.models.graphs import check, obstacles
+from fastfeed.models.graphs.capture import narrow_gradients, twin
+from fastfeed.models.graphs.obstacles import Snapshot
 from tests.support.graph_runs import llama
 
 pytestmark = pytest.mark.model
@@ -46,17 +46,16 @@ def test_a_partial_counts_as_the_function_in_it(function, is_known):
 
 def test_a_weight_that_is_cast_twice_gets_the_sum_of_both_gradients():
     weight = torch.ones(3, requires_grad=True)
-    [gradient] = gradients.backward(2 * weight.half() + 3 * weight.half(), torch.ones(3).half(), [weight])
+    [gradient] = narrow_gradients(2 * weight.half() + 3 * weight.half(), torch.ones(3).half(), [weight])
     assert gradient.tolist() == [5, 5, 5]
 
 
 def test_other_warnings_of_the_eager_run_reach_the_user(gpu):
-    with pytest.warns(UserWarning, match="a layer's own"), check.refusing_waits():
+    with pytest.warns(UserWarning, match="a layer's own"), check.refusing_syncs():
         warnings.warn("a layer's own", stacklevel=1)
 
 
 def test_one_row_of_positions_for_many_rows_has_no_count_of_documents():
-    call = Call("", takes_stand_in=True)
-    call.boundary = "jump"
+    call = Call("", takes_stand_in=True, boundary="jump")
     given = {"input_ids": torch.zeros(2, 4), "position_ids": torch.arange(4)[None]}
     assert backbone.counted_positions(llama().model, given, call) is None

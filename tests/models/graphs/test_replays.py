@@ -20,7 +20,7 @@ pytestmark = pytest.mark.model
 slow = pytest.mark.slow_when_simulated
 
 
-def test_packed_chats_train_as_on_the_unmodified_model_with_no_wait(gpu):
+def test_packed_chats_train_as_on_the_unmodified_model_with_no_sync(gpu):
     stock = llama()
     model = fuse(copy.deepcopy(stock).to(gpu), graphs=True)
     for step, batch in enumerate(packed(gpu)):

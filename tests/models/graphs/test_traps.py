@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from fastfeed.backends.devices import is_capturing
-from fastfeed.models.graphs import cache, capture, check, pool, replay, snapshot
+from fastfeed.models.graphs import cache, capture, check, obstacles
 from tests.support.graph_runs import DROPOUT, gpt2, held, llama, packed, rows, same_as_eager, train
 from tests.support.oracles import gradients
 
@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.model, pytest.mark.slow_when_simulated]
 
 
 @pytest.fixture
-def card():
+def simulated():
     """Only in simulation, since the planted faults would spoil a real GPU for the tests that follow."""
     from tests.gpusim.cuda import Card
 
@@ -38,7 +38,7 @@ def out_of_memory(x):
     raise torch.OutOfMemoryError("CUDA out of memory")
 
 
-def waits_in_backward(x):
+def syncs_in_backward(x):
     x.register_hook(lambda gradient: gradient * gradient.sum().item())
     return x
 
@@ -60,14 +60,14 @@ def accumulating(model):
     ("fault", "cause"),
     [
         (lambda x: x * x.sum().item(), "capture failed"),
-        (waits_in_backward, "capture failed"),
+        (syncs_in_backward, "capture failed"),
         (out_of_memory, "out of memory"),
         (lambda x: x * 1.1, "other results"),
         (lambda x: x + torch.nan, "other results"),
         (lambda x: x.detach().requires_grad_(), "other results"),
         (wrong_in_backward, "other results"),
     ],
-    ids=["wait", "wait in backward", "memory", "wrong", "NaN", "lost gradient", "wrong in backward"],
+    ids=["sync", "sync in backward", "memory", "wrong", "NaN", "lost gradient", "wrong in backward"],
 )
 def test_a_failed_capture_or_check_leaves_gradients_and_random_state_intact(gpu, monkeypatch, fault, cause):
     in_captures(monkeypatch, fault)
@@ -80,11 +80,11 @@ def test_a_failed_capture_or_check_leaves_gradients_and_random_state_intact(gpu,
 
 @pytest.mark.kernels
 @pytest.mark.parametrize(("cure", "error"), [("_leave_capture_mode", "Offset"), ("abandon_capture", "underway")])
-def test_a_failed_capture_needs_both_of_its_cures(card, monkeypatch, cure, error):
+def test_a_failed_capture_needs_both_of_its_cures(simulated, monkeypatch, cure, error):
     in_captures(monkeypatch, lambda x: x * x.sum().item())
     monkeypatch.setattr(capture, cure, lambda *_: None)
     with pytest.raises(RuntimeError, match=error):
-        same_as_eager(gpt2(**DROPOUT), card, accumulating)
+        same_as_eager(gpt2(**DROPOUT), simulated, accumulating)
 
 
 def checkpointed(model):
@@ -107,9 +107,9 @@ def real_weights(operands):
     ],
     ids=["the real weights' nodes", "other masks in a checkpoint's backward", "a backward that draws nothing"],
 )
-def test_the_check_finds(card, monkeypatch, owner, name, planted, cause):
+def test_the_check_finds(simulated, monkeypatch, owner, name, planted, cause):
     monkeypatch.setattr(owner, name, planted)
-    run = same_as_eager(gpt2(**DROPOUT), card, checkpointed)
+    run = same_as_eager(gpt2(**DROPOUT), simulated, checkpointed)
     assert run.replays == 0 and cause in run.said[0]
 
 
@@ -127,6 +127,10 @@ def replaced_weight(model):
     return train(model, packed(model.device), before=replace)
 
 
+def always_replaying(ctx, upstream):
+    return None, *capture.copied(ctx.graph.backward(upstream, ctx.random_state), ctx.saved_tensors)
+
+
 def twice_backward(model):
     for seed in range(3):
         loss = model.model(rows(model.device, seed=seed)["input_ids"], use_cache=False)[0].sin().sum()
@@ -141,42 +145,42 @@ def twice_backward(model):
     ("owner", "name", "planted", "loop"),
     [
         (
-            replay,
+            capture,
             "copied",
             lambda gradients, _: [each if each is None else each.detach() for each in gradients],
             accumulating,
         ),
-        (pool.Pool, "is_busy", False, two_forwards),
-        (snapshot.Snapshot, "matches", lambda *_: True, replaced_weight),
-        (pool.Loan, "ending", lambda loan: contextlib.nullcontext(loan.graph), twice_backward),
+        (cache.Pool, "is_busy", False, two_forwards),
+        (obstacles.Snapshot, "matches", lambda *_: True, replaced_weight),
+        (capture.Replay, "backward", staticmethod(always_replaying), twice_backward),
     ],
     ids=["gradients in the graph's memory", "a second forward", "replaced weights", "a second backward"],
 )
-def test_without_its_guard_a_run_goes_wrong(card, monkeypatch, owner, name, planted, loop):
+def test_without_its_guard_a_run_goes_wrong(simulated, monkeypatch, owner, name, planted, loop):
     def zeroing_once(model):
         for seed in range(2 if loop is accumulating else 0):
-            model(**rows(card, seed=seed)).loss.backward()
+            model(**rows(simulated, seed=seed)).loss.backward()
         model.zero_grad()
         return loop(model)
 
-    assert same_as_eager(llama(), card, zeroing_once).replays
+    assert same_as_eager(llama(), simulated, zeroing_once).replays
     monkeypatch.setattr(owner, name, planted)
     monkeypatch.setattr(capture.Graph, "has_weights_in_place", lambda graph: True)
     with pytest.raises(AssertionError):
-        same_as_eager(llama(), card, zeroing_once)
+        same_as_eager(llama(), simulated, zeroing_once)
 
 
 @pytest.mark.kernels
-def test_too_low_a_bound_on_the_documents_would_show(card, monkeypatch):
+def test_too_low_a_bound_on_the_documents_would_show(simulated, monkeypatch):
     from fastfeed import FastFeed
 
     def loop(model):
-        batches = FastFeed([[1 + at] * 128 for at in range(12)], 1, seq_len=384, pack=True, device=card)
+        batches = FastFeed([[1 + at] * 128 for at in range(12)], 1, seq_len=384, pack=True, device=simulated)
         return train(model, batches, torch.bfloat16)
 
     monkeypatch.setattr(cache, "_rounded_up", lambda documents: documents - 1)
     with pytest.raises(AssertionError):
-        same_as_eager(llama(hidden_size=32), card, loop, 1e-2)
+        same_as_eager(llama(hidden_size=32), simulated, loop, 1e-2)
 
 
 def test_weights_are_cast_in_each_replay_under_one_autocast(gpu):

@@ -178,7 +178,7 @@ def test_a_subclass_may_edit_the_labels_and_take_a_tuple():
 @pytest.mark.slow
 def test_a_subclass_compiles_whole():
     torch.compiler.reset()
-    stock = Scaled(tiny_llama().config)
+    stock = Scaled(tiny_llama(num_hidden_layers=1).config)
     compiled = torch.compile(fuse(copy.deepcopy(stock)), fullgraph=True, backend="aot_eager")
     assert gap(census.step(compiled, packed()), census.step(stock, packed())) < 1e-5
 

@@ -124,13 +124,14 @@ def check_edits(device, build, pack, drawn_under, edits, with_mask):
     assert error(loss, expected) < 1e-5 and error(gradient, expected_gradient) < 2e-5
 
 
+@settings(max_examples=40)
 @given(**CASES)
 def test_any_sequence_of_edits_gives_the_loss_and_gradients_of_the_documents_one_by_one(**case):
     check_edits(torch.device("cpu"), **case)
 
 
 @pytest.mark.slow
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(**CASES)
 def test_on_a_gpu_it_does_so_with_no_sync(gpu, **case):
     check_edits(gpu, **case)

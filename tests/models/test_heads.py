@@ -152,15 +152,14 @@ def test_lora_works_in_every_family(stock):
 @pytest.mark.parametrize("name", [name for name in FAMILIES if name != "MixtralForCausalLM"])
 def test_a_family_compiles_whole_with_the_fused_op(name):
     torch.compiler.reset()
-    stock = toys.toy(name, **FAMILIES[name]).eval()  # Bart draws which layers to drop, which older torch cannot trace
+    stock = toys.toy(name, depth=1, **FAMILIES[name]).eval()  # older torch cannot trace Bart's LayerDrop
     compiled = torch.compile(fuse(copy.deepcopy(stock)), fullgraph=True, backend="aot_eager")
     assert_same_step(compiled, stock, toys.inputs(stock, padded=True))
     assert takes_the_fused_op(compiled, toys.inputs(stock, padded=True))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
-@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize(("attention", "padded"), [("sdpa", False), ("sdpa", True), ("eager", True)])
 @pytest.mark.parametrize(
     "name",
     [

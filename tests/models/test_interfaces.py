@@ -150,7 +150,7 @@ def test_a_cpu_takes_packed_rows_with_the_keys_as_they_are_unless_the_heads_are_
 @pytest.mark.parametrize("name", ["MistralForCausalLM", "EuroBertForMaskedLM"])
 def test_repeating_the_keys_changes_no_result(monkeypatch, name, way):
     monkeypatch.setattr(function, "WIDEST_GROUPED_HEAD", 0)
-    stock = toys.toy(name, "sdpa", num_key_value_heads=1, sliding_window=None)
+    stock = toys.toy(name, "sdpa", depth=1, num_key_value_heads=1, sliding_window=None)
     model = fuse(copy.deepcopy(stock))
     if way == "checkpointed":
         model.gradient_checkpointing_enable()

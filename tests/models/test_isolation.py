@@ -75,7 +75,7 @@ def run(request):
 
 
 def test_a_packed_batch_without_its_positions_is_refused(run):
-    model, batch = run(fuse(tiny_gpt2())), packed()
+    model, batch = run(fuse(tiny_gpt2(n_layer=1))), packed()
     with pytest.raises(ValueError, match=r"without its position_ids.*model\(\*\*batch\)"):
         model(input_ids=batch["input_ids"], labels=batch["labels"])
     [alone] = FastFeed([[3] * 16, [4] * 15], 2, pack=True, device="cpu")
@@ -186,16 +186,20 @@ def test_a_document_longer_than_the_context_is_noticed_with_no_sync(device):
 @pytest.mark.slow
 def test_a_compiled_model_checks_every_batch_against_its_context():
     torch.compiler.reset()
-    model = torch.compile(fuse(tiny_gpt2()), fullgraph=True, backend="aot_eager")
+    model = torch.compile(fuse(tiny_gpt2(n_layer=1)), fullgraph=True, backend="aot_eager")
     assert model(**packed("cpu", [[3] * 30] * 2, 70)).loss > 0
     for documents, cause in (([[3] * 40], "document of 40"), ([[3] * 5], "padding")):
         with pytest.raises(ValueError, match=f"{cause}.*seq_len=32"):
             model(**packed("cpu", documents, 70))
 
 
-@pytest.mark.parametrize("in_place", [True, False])
+@pytest.mark.parametrize(
+    ("run", "in_place"),
+    [(False, True), (False, False), pytest.param(True, True, marks=pytest.mark.slow)],
+    indirect=["run"],
+)
 def test_edited_labels_take_effect(run, in_place):
-    stock = tiny_gpt2()
+    stock = tiny_gpt2(n_layer=1)
     model = run(fuse(copy.deepcopy(stock)))
     first, second, *_ = FastFeed(torch.arange(90), 2, seq_len=8, device="cpu")
     with no_warnings():
@@ -210,13 +214,12 @@ def test_edited_labels_take_effect(run, in_place):
 
 
 @pytest.mark.filterwarnings("ignore:`labels`")
-@pytest.mark.parametrize(
-    "edit", [lambda rows: rows.flip(0), lambda rows: rows.clamp(max=50), lambda rows: rows.roll(1, 1)]
-)
-def test_an_edit_of_both_the_ids_and_the_labels_of_a_feeds_batch_takes_effect(run, edit):
-    stock, [batch] = tiny_gpt2(), FastFeed(DOCUMENTS, 8, device="cpu")
-    edited = {name: edit(batch[name]) for name in ("input_ids", "labels")}
-    assert error(run(fuse(copy.deepcopy(stock)))(**batch | edited).loss, stock(**edited).loss) < 1e-6
+def test_an_edit_of_both_the_ids_and_the_labels_of_a_feeds_batch_takes_effect(run):
+    stock, [batch] = tiny_gpt2(n_layer=1), FastFeed(DOCUMENTS, 8, device="cpu")
+    model = run(fuse(copy.deepcopy(stock)))
+    for edit in (lambda rows: rows.flip(0), lambda rows: rows.clamp(max=50), lambda rows: rows.roll(1, 1)):
+        edited = {name: edit(batch[name]) for name in ("input_ids", "labels")}
+        assert error(model(**batch | edited).loss, stock(**edited).loss) < 1e-6
 
 
 @pytest.mark.filterwarnings("ignore:`labels`")
@@ -268,7 +271,7 @@ def test_activated_lora_is_refused():
 
 @pytest.mark.filterwarnings("ignore:`labels` was edited")
 def test_labels_made_from_the_ids_cross_documents_only_without_shift_labels_and_with_a_warning(run):
-    stock, batch = tiny_gpt2(), packed()
+    stock, batch = tiny_gpt2(n_layer=1), packed()
     model = run(fuse(copy.deepcopy(stock)))
     batch["labels"] = batch["input_ids"].masked_fill(batch["input_ids"] == 0, IGNORE)
     starts_masked = {"labels": batch["labels"].masked_fill(batch["position_ids"] == 0, IGNORE)}

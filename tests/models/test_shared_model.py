@@ -65,7 +65,7 @@ def test_a_hook_that_calls_the_head_gets_real_logits_and_its_own_targets():
 @pytest.mark.slow
 def test_under_torch_compile_too_a_hook_that_calls_the_head_gets_its_own_targets():
     torch.compiler.reset()
-    stock, (batch, _) = tiny_llama(), batches()
+    stock, (batch, _) = tiny_llama(num_hidden_layers=1), batches()
     own_targets, losses = batch["input_ids"].roll(-2, 1).flatten(), []
     model = fuse(copy.deepcopy(stock))
     for each in (model, stock):

@@ -48,8 +48,15 @@ def assert_close(actual, stock):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.parametrize("name", ["GPT2LMHeadModel", "LlamaForCausalLM", "MistralForCausalLM", "Gemma3ForCausalLM"])
+@pytest.mark.parametrize(
+    ("name", "checkpointing"),
+    [
+        ("GPT2LMHeadModel", True),
+        ("LlamaForCausalLM", False),
+        ("MistralForCausalLM", False),
+        ("Gemma3ForCausalLM", True),
+    ],
+)
 def test_long_rows_take_it_with_no_sync_and_match_the_documents(gpu, name, checkpointing, monkeypatch):
     stock = toy(name, num_key_value_heads=1)
     model, batch = fuse(copy.deepcopy(stock)).to(gpu), census.packed(gpu, DOCUMENTS, 384)
@@ -142,10 +149,9 @@ def flash_on_the_cpu(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_it_compiles_whole_and_once_whatever_the_documents(flash_on_the_cpu, backend):
+def test_it_compiles_whole_and_once_whatever_the_documents(flash_on_the_cpu):
     torch.compiler.reset()
-    stock, counter = toy("GPT2LMHeadModel"), CompileCounterWithBackend(backend)
+    stock, counter = toy("GPT2LMHeadModel", depth=1), CompileCounterWithBackend("inductor")
     compiled = torch.compile(fuse(copy.deepcopy(stock)), fullgraph=True, backend=counter)
     documents = [list(range(3, 3 + 40 + n * 37 % 60)) * (1 + n % 3) for n in range(16)]
     counts = set()

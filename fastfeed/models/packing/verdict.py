@@ -51,7 +51,7 @@ def of_arguments(model: Any, kwargs: dict[str, Any], takes_use_cache: bool) -> t
     if mask is not None and varlen.is_flash(model.config):
         return HAS_MASK, "restart"
     only_restarts_count = mask is not None or (takes_use_cache and builds_cache(model, kwargs))
-    return _too_long(model.config, positions.shape[1]), "restart" if only_restarts_count else "jump"
+    return too_long(model.config, positions.shape[1]), "restart" if only_restarts_count else "jump"
 
 
 def is_masked_by_positions(model: Any, kwargs: dict[str, Any], takes_use_cache: bool) -> bool:
@@ -62,8 +62,8 @@ def is_masked_by_positions(model: Any, kwargs: dict[str, Any], takes_use_cache: 
     return of_arguments(model, others, takes_use_cache) == (None, "jump")
 
 
-def _too_long(config: Any, length: int) -> str | None:
-    """Llama 4 sharpens attention by a token's place in the row. That starts further in than any probe reaches."""
+def too_long(config: Any, length: int) -> str | None:
+    """Returns the error for packed rows that reach Llama 4's attention scaling, which no probe is long enough for."""
     if getattr(config, "attn_temperature_tuning", False) and length >= config.floor_scale:
         return (
             f"this model scales attention by a token's place in the row; pack rows under seq_len={config.floor_scale}"

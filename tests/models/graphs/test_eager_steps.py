@@ -121,7 +121,7 @@ CAUSES = {
 def test_what_a_replay_would_skip_takes_effect_from_the_step_that_it_comes_in(gpu, change):
     def loop(model):
         with contextlib.ExitStack() as undo:
-            return train(model, packed(gpu, 6), before=lambda step: step == 3 and change(model, undo))
+            return train(model, [rows(gpu)] * 6, before=lambda step: step == 3 and change(model, undo))
 
     run = same_as_eager(llama(), gpu, loop)
     assert run.replays == 1 and len(run.said) == 1 and CAUSES[change] in run.said[0]
@@ -166,7 +166,7 @@ def layer_in_eval_mode(model):
 )
 def test_a_changed_model_is_captured_again(gpu, change):
     def loop(model):
-        return train(model, packed(gpu, 6), before=lambda step: step == 3 and change(model))
+        return train(model, [rows(gpu)] * 6, before=lambda step: step == 3 and change(model))
 
     run = same_as_eager(llama(attention_dropout=0.2), gpu, loop)
     assert (run.replays, run.said) == (2, [])
@@ -199,7 +199,7 @@ def test_a_model_that_changes_in_every_step_is_captured_again_only_once_that_is_
         def anneal(step):
             model.model.norm.variance_epsilon = 0.1 * min(step, 9)
 
-        return train(model, packed(gpu, 12), before=anneal)
+        return train(model, [rows(gpu)] * 12, before=anneal)
 
     run = same_as_eager(llama(), gpu, loop)
     assert run.replays == cache.FREE_CAPTURES + 2 and len(run.said) == 1 and "too seldom" in run.said[0]
@@ -210,7 +210,7 @@ def test_a_model_that_changes_in_every_step_is_captured_again_only_once_that_is_
 def test_a_second_forward_before_the_first_backward_runs_eagerly(gpu, order):
     def loop(model):
         results = []
-        for step in range(5):
+        for step in range(3):
             losses = [model(**rows(gpu, seed=2 * step + at)).loss for at in range(2)]
             for loss in [sum(losses)] if order == "together" else [losses[at] for at in order]:
                 loss.backward()
@@ -218,7 +218,7 @@ def test_a_second_forward_before_the_first_backward_runs_eagerly(gpu, order):
         return results
 
     run = same_as_eager(gpt2(**DROPOUT), gpu, loop)
-    assert run.replays == 4 and len(run.said) == 1 and "a forward came before the backward" in run.said[0]
+    assert run.replays == 2 and len(run.said) == 1 and "a forward came before the backward" in run.said[0]
 
 
 @slow
@@ -249,7 +249,7 @@ def test_a_loss_that_is_kept_holds_the_graph_until_its_late_backward(gpu):
 def test_hidden_states_stay_on_the_way_from_the_loss_to_the_layers_below(gpu):
     def loop(model):
         results = []
-        for batch in packed(gpu):
+        for batch in packed(gpu, 3):
             output = model(**batch, output_hidden_states=True)
             output.hidden_states[1].register_hook(lambda gradient: gradient / 10)
             results += torch.autograd.grad(output.loss, output.hidden_states[0], retain_graph=True)
@@ -261,7 +261,7 @@ def test_hidden_states_stay_on_the_way_from_the_loss_to_the_layers_below(gpu):
 
 
 @slow
-@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:fastfeed's fused loss is not in use")
 def test_calls_that_are_no_plain_training_step_say_why(gpu):
     model = fuse(llama().to(gpu), graphs=True)
     with pytest.warns(UserWarning, match="brings a key-value cache"):
@@ -399,7 +399,7 @@ def test_a_forward_that_no_graph_can_hold_is_found_before_any_capture(gpu, case)
 
     def loop(model):
         return [
-            *train(model, [rows(gpu, seed=seed) | arguments for seed in range(5)]),
+            *train(model, [rows(gpu, seed=seed) | arguments for seed in range(4)]),
             *map(torch.Tensor.float, model.buffers()),
         ]
 

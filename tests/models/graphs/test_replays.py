@@ -218,7 +218,7 @@ def test_the_graphs_are_freed_while_the_last_loss_is_still_held(gpu, monkeypatch
     made, real = [], torch.cuda.CUDAGraph
     monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: (graph := real(), made.append(weakref.ref(graph)))[0])
     models = [fuse(llama().to(gpu), graphs=True)]
-    losses, _ = train(models[0], packed(gpu, 3))
+    losses, _ = train(models[0], [rows(gpu)] * 3)
     gc.collect()
     gc.disable()
     try:

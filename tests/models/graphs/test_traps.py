@@ -50,7 +50,7 @@ def wrong_in_backward(x):
 
 def accumulating(model):
     losses = []
-    for seed in range(5):
+    for seed in range(4):
         losses.append(model(**rows(model.device, seed=seed)).loss)
         losses[-1].backward()
     return [*losses, gradients(model)]

@@ -6,9 +6,9 @@ from fastfeed.feed import FastFeed, StreamFeed
 from fastfeed.loss import CrossEntropyLoss, LinearCrossEntropyLoss, cross_entropy, linear_cross_entropy, log_probs
 from fastfeed.models import fuse, unfuse
 from fastfeed.optim import AdamW
-from fastfeed.source.compose.builders import as_columns, by_length, in_16_bits, masked, windows
-from fastfeed.source.compose.mix import mix
-from fastfeed.source.compose.split import split
+from fastfeed.source.builders import as_columns, by_length, in_16_bits, masked, windows
+from fastfeed.source.mix import mix
+from fastfeed.source.split import split
 from fastfeed.watching import watch
 
 if TYPE_CHECKING:

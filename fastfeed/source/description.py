@@ -1,14 +1,18 @@
-"""What a builder returns."""
+"""What builders such as `by_length` and `split` return: descriptions of data, which a feed reads with its options."""
 
 import functools
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar, cast
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
-from fastfeed.source.options import Reading, ReadOptions
-from fastfeed.source.tables.table import Table
-from fastfeed.source.values.flat import Tokens
+from fastfeed.source.options import ROW_OPTIONS, Reading, ReadOptions, Trait
+from fastfeed.source.table import Table
+from fastfeed.source.text.tokenizing import identity
+from fastfeed.source.tokens import Tokens
+
+Found = TypeVar("Found")
 
 Builder = TypeVar("Builder", bound=Callable[..., Any])
 
@@ -36,7 +40,7 @@ class Call(NamedTuple):
 
 
 def _is_same(one: Any, other: Any) -> bool:
-    """Arrays and tokenizers count as the same only if they are one object."""
+    """Compare two arguments. Arrays and tokenizers count as the same only if they are one object."""
     if isinstance(one, Mapping) and isinstance(other, Mapping):
         return one.keys() == other.keys() and all(_is_same(one[key], other[key]) for key in one)
     return one is other or (isinstance(one, str | int | float) and one == other)
@@ -50,7 +54,7 @@ class Composite(ABC):
 
 
 def nesting(builder: Builder) -> Builder:
-    """Lets a builder take a Composite as its first argument."""
+    """Let a builder take a Composite as its first argument."""
     signature = inspect.signature(builder)
 
     @functools.wraps(builder)
@@ -61,3 +65,42 @@ def nesting(builder: Builder) -> Builder:
         return data.through(Call(nested, dict(others))) if isinstance(data, Composite) else builder(*args, **kwargs)
 
     return cast(Builder, nested)
+
+
+@dataclass(frozen=True)
+class _Result(Generic[Found]):
+    found: Found
+    options: tuple[Any, ...]  # those that decided it
+    used_options: set[str]
+    traits: set[Trait]
+    left_out: set[str]
+
+
+class SharedRead(Generic[Found]):
+    """Reads data once however many feeds share it, and again only for a feed whose arguments could change it."""
+
+    def __init__(self) -> None:
+        self._results: list[_Result[Found]] = []
+
+    def get(self, options: ReadOptions, reading: Reading, read: Callable[[ReadOptions, Reading], Found]) -> Found:
+        matching = (each for each in self._results if each.options == _relevant(options, each.used_options))
+        if (result := next(matching, None)) is None:
+            own = Reading()
+            found = read(options, own)
+            result = _Result(found, _relevant(options, own.used_options), own.used_options, own.traits, own.left_out)
+            self._results.append(result)
+            reading.unused_fields += own.unused_fields
+        reading.used_options |= result.used_options
+        reading.traits |= result.traits
+        reading.left_out |= result.left_out
+        return result.found
+
+
+def _relevant(options: ReadOptions, used: set[str]) -> tuple[Any, ...]:
+    """Return the options that decide a reading. Each feed loads a tokenizer anew, so it counts by its contents."""
+    tokenizer = options.tokenizer
+    skipped = {"tokenizer", *(ROW_OPTIONS - used)}
+    values = tuple(str(value) for name, value in vars(options).items() if name not in skipped)
+    if not hasattr(tokenizer, "name_or_path"):
+        return *values, id(tokenizer)
+    return *values, identity(tokenizer), len(tokenizer), tokenizer.chat_template, tokenizer.special_tokens_map

@@ -1,4 +1,4 @@
-"""The arguments that say how data is read, and what one reading collects on its way."""
+"""The arguments that say how data is read, what a reading collects on its way, and the errors that it can end in."""
 
 import collections
 import datetime
@@ -9,11 +9,19 @@ from typing import Any, Literal
 import numpy as np
 
 from fastfeed.constants import IGNORE_INDEX
-from fastfeed.source.values.spool import Spool
+from fastfeed.source.disk import Spool
 
 ROW_OPTIONS = frozenset({"seq_len", "overflow", "pack"})  # most data is read without them, and cut by the feed
 
 Trait = Literal["chats", "padding", "packed rows", "text in parts", "special tokens", "bare quotes", "linked files"]
+
+
+class Empty(ValueError):
+    """The data holds no token. A stream passes over such a window."""
+
+
+class NothingToLearn(ValueError):
+    """The data holds tokens, but none of them is a target that fits a row. A stream passes over such a window."""
 
 
 @dataclass
@@ -21,9 +29,11 @@ class Reading:
     """What one read collects over all its shards, so that each warning is given, and each spool opened, once."""
 
     traits: set[Trait] = field(default_factory=set)  # tell migrations.py whether the data was once read otherwise
-    unused_fields: collections.Counter[Any] = field(default_factory=collections.Counter)  # records, by field
+    unused_fields: collections.Counter[Any] = field(default_factory=collections.Counter)  # how many records have each
     left_out: set[str] = field(default_factory=set)  # inputs beside a table's token ids, such as images
-    used_options: set[str] = field(default_factory=set)  # of ROW_OPTIONS, "pad_id" and "token_dtype"
+    used_options: set[str] = field(
+        default_factory=set
+    )  # which of ROW_OPTIONS, "pad_id" and "token_dtype" had an effect
     ids: Spool = field(default_factory=lambda: Spool("<u4"))
     loss_mask: Spool = field(default_factory=lambda: Spool("u1"))
     chats: Any = None  # the ChatStats of data that was read as conversations
@@ -36,12 +46,12 @@ class ReadOptions:
     eos_id: int | None = None
     tokenizer: Any = None
     token_dtype: np.dtype | None = None
-    column: str | None = None  # the one that holds the text
+    column: str | None = None  # the column that holds the text
     seq_len: int | None = None
     pack: bool = False
     ignore_index: int = IGNORE_INDEX
     overflow: str | None = None
-    strips_padding: bool = False  # from rows of ids that are served as columns
+    strips_padding: bool = False  # whether to strip rows of ids that are served as columns
     for_encoder: bool = False  # whether text becomes rows for a masked language model, and not documents
     context: int | None = None  # from the commands: the longest row that `chats` may choose
     today: datetime.date | None = None  # from the commands: what a chat template prints as the date

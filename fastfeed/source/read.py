@@ -1,4 +1,4 @@
-"""Turn what the user has into arrays. One small reader a format."""
+"""Tell what the user's data is, and read it as Tokens or as a Table."""
 
 import contextlib
 import os
@@ -12,24 +12,21 @@ from torch.utils.data import IterableDataset, TensorDataset
 
 from fastfeed.notices import notice, tentatively
 from fastfeed.progress import progress
+from fastfeed.source import arrays, boundaries, language, table
+from fastfeed.source.dataset import from_dataset
 from fastfeed.source.description import Composite, Description
-from fastfeed.source.documents import documents, language
 from fastfeed.source.files import detect, paths
-from fastfeed.source.memory import arrays
 from fastfeed.source.options import Reading, ReadOptions
-from fastfeed.source.tables import columns, table
-from fastfeed.source.tables.columns import Column, Columns
-from fastfeed.source.tables.dataset import from_dataset
-from fastfeed.source.tables.table import Table
+from fastfeed.source.table import Column, Columns, Table
 from fastfeed.source.text.passages import passages_of, text_columns
 from fastfeed.source.text.tokenizing import check_tokenizer, limited, tokenize
-from fastfeed.source.values.flat import Tokens
+from fastfeed.source.tokens import Tokens, join_shards
 
 NAMED = 20  # fields in a warning
 
 
 def read(data: Any, options: ReadOptions, reading: Reading | None = None) -> Tokens | Table:
-    """Pass a `reading` to learn what was met on the way."""
+    """Read a feed's only source. Pass a `reading` to learn what was met on the way."""
     reading = reading or Reading()
     with tentatively():  # so that many shards give a notice once
         found = read_part(data, options, reading)
@@ -68,7 +65,7 @@ def is_paths_or_text(data: Any) -> bool:
 
 
 def load(data: Any, options: ReadOptions, reading: Reading) -> Tokens | Table | Columns:
-    """`data` as arrays, before it is told whether a table is language-model data."""
+    """Read `data` as arrays, without yet deciding whether a table is language-model data."""
     if isinstance(data, Description):
         return data.read(options, reading)
     if isinstance(data, list | tuple) and data and isinstance(data[0], Description | Composite):
@@ -99,11 +96,11 @@ def convert(data: Any) -> Tokens | Table | Columns:
     if _is(data, "datasets", "Dataset") and data.format["type"] == "custom":  # a transform runs on each access
         return from_dataset(data)
     if _is(data, "datasets", "Dataset") or _is(data, "pyarrow", "Table"):
-        from fastfeed.source.memory import arrow
+        from fastfeed.source import arrow
 
         return arrow.from_table(data) if _is(data, "pyarrow", "Table") else arrow.from_dataset(data)
     if isinstance(data, Mapping) or _is(data, "pandas", "DataFrame"):
-        return columns.from_mapping(data)
+        return table.from_mapping(data)
     if isinstance(data, Sequence) and not isinstance(data, str | bytes):
         first = data[0] if data else None
         records = isinstance(first, Mapping) or (
@@ -119,7 +116,7 @@ def convert(data: Any) -> Tokens | Table | Columns:
 
 
 def _is(data: Any, module: str, name: str) -> bool:
-    """isinstance, without importing a library that the user has not."""
+    """Like isinstance, but without importing a library that the user has not."""
     return isinstance(data, getattr(sys.modules.get(module), name, ()))
 
 
@@ -128,7 +125,7 @@ def _interpret(data: Tokens | Table | Columns, options: ReadOptions, reading: Re
         return data
     if isinstance(data, Tokens):
         check_tokenizer(data, options.tokenizer)
-        return data if data.is_settled else replace(documents.find(data, options, reading), is_settled=True)
+        return data if data.is_settled else replace(boundaries.find_documents(data, options, reading), is_settled=True)
     if options.tokenizer is not None and "input_ids" not in data:
         return tokenize_table(data, options, reading)
     if (objection := language.why_not(data, options, reading)) is None:
@@ -171,17 +168,17 @@ def _read_files(names: list[Path], options: ReadOptions, reading: Reading) -> To
                 shards.append(convert(detect.load(path, options, reading)))
     tables = [shard for shard in shards if isinstance(shard, dict)]
     if len(tables) == len(shards):
-        return columns.join(tables)
+        return table.join_tables(tables)
     if len(shards) == 1:
         return shards[0]
     streams = [shard for shard in shards if isinstance(shard, Tokens) and shard.is_stream]
     if len(streams) == len(shards):  # they are joined before they are split, since a document may cross shards
-        return documents.join(streams)
+        return join_shards(streams)
     parts = []
     for path, shard in zip(names, shards, strict=True):
         with _naming(path):
             parts.append(language_only(_interpret(shard, options, reading)))
-    return replace(documents.join(parts), is_settled=True)
+    return replace(join_shards(parts), is_settled=True)
 
 
 def language_only(data: Tokens | Table) -> Tokens:

@@ -7,8 +7,11 @@ from typing import Any
 
 import torch
 from torch.nn.modules import module as every_module
+from torch.utils import _pytree
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+pytree = _pytree  # flattens nested containers, and builds them again
 
 # Keys of a module's `__dict__`, which is quicker to read than its attributes.
 CHILDREN = "_modules"

@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 from fastfeed import FastFeed, by_length, hints, mix, split
-from fastfeed.source.collated import size
+from fastfeed.source.collated import calls
 from tests.support.collation import assert_same, assert_serves_what_it_collates, samples_of
 from tests.support.oracles import byte_tokenizer
 
@@ -245,6 +245,13 @@ def centred(rows):
 
 
 OTHERS = "depends on the other samples"
+
+
+class Tagged(dict):
+    def __init__(self, tag, **members):
+        super().__init__(members, tag=str(tag))
+
+
 REFUSED = {
     "torch's random": (lambda rows: padded(rows) + torch.rand(1), r"collate_fn is random.*masked\("),
     "numpy's random": (lambda rows: padded(rows) + np.random.rand(), "collate_fn is random"),
@@ -265,12 +272,15 @@ REFUSED = {
     "dropping": (lambda rows: padded([row for row in rows if len(row) != 5] or rows), "one row for each sample"),
     "a total": (lambda rows: (padded(rows), lengths(rows).sum()), r"`batch\[1\]` has no dimension"),
     "a number": (lambda rows: {"ids": padded(rows), "width": max(map(len, rows))}, r"`width` is 1 in one batch"),
-    "strings": (lambda rows: {"ids": padded(rows), "names": [str(row) for row in rows]}, "`names` is a list of 1"),
-    "a key that comes and goes": (lambda rows: {str(len(rows[0]) > 9): padded(rows)}, r"a dict of \['False'\]"),
+    "strings": (
+        lambda rows: {"ids": padded(rows), "names": [str(row) for row in rows]},
+        r"\['names'\]\[1\]` is missing",
+    ),
+    "a key that comes and goes": (lambda rows: {str(len(rows[0]) > 9): padded(rows)}, "`False` is a tensor in one"),
     "two dtypes": (lambda rows: torch.tensor([len(row) % 2 or 0.5 for row in rows]), "give it one dtype"),
     "numpy": (lambda rows: {"ids": padded(rows).numpy()}, "`ids` as a ndarray.*return torch tensors"),
     "a gradient": (lambda rows: padded(rows) * torch.ones(1, requires_grad=True), "needs a gradient"),
-    "a strange container": (lambda rows: collections.defaultdict(list, ids=padded(rows)), "cannot be built again"),
+    "a strange container": (lambda rows: Tagged("a", ids=padded(rows)), "cannot be built again"),
     "no tensor": (lambda rows: None, "no tensor"),
     "failing": (default_collate, r"failed on the samples \[0, 1, 2, 3\] \(RuntimeError"),
 }
@@ -326,7 +336,7 @@ def test_data_that_is_too_large_is_refused_before_the_work():
 
 
 def test_rows_that_must_be_stored_padded_are_refused_with_that_size(monkeypatch):
-    monkeypatch.setattr(size, "free_bytes", lambda device: 3000)
+    monkeypatch.setattr(calls, "free_bytes", lambda device: 3000)
     FastFeed(ROWS, 4, collate_fn=padded)
     with pytest.raises(MemoryError, match=r"23 rows, each padded to \[11\], would take about 2,024 bytes"):
         FastFeed(ROWS, 4, collate_fn=REPRODUCED["counting on"])

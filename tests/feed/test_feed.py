@@ -38,7 +38,7 @@ def test_a_stream_defaults_to_1024_tokens_a_sample():
 
 
 def test_every_container_gives_the_same_batches(tmp_path, monkeypatch):
-    monkeypatch.setattr("fastfeed.source.values.flat.CHUNK", 8)  # so that chunks end inside rows
+    monkeypatch.setattr("fastfeed.source.slices.CHUNK", 8)  # so that chunks end inside rows
     rows = torch.randint(0, 120, (9, 5))
     np.save(tmp_path / "rows.npy", rows.numpy().astype(">u2"))
     strided = rows.repeat_interleave(2, 1)[:, ::2]
@@ -51,7 +51,7 @@ def test_every_container_gives_the_same_batches(tmp_path, monkeypatch):
 
 
 def test_a_wide_id_late_in_the_data_is_kept(monkeypatch):
-    monkeypatch.setattr("fastfeed.source.values.flat.CHUNK", 8)
+    monkeypatch.setattr("fastfeed.source.slices.CHUNK", 8)
     rows = numbered(10)
     rows[9, 3] = 128_000
     assert column(FastFeed(rows, 4, shuffle=False)) == rows.tolist()

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from fastfeed import FastFeed, as_columns
 from fastfeed.feed import residency
+from fastfeed.source import disk, slices
 from fastfeed.source.files.formats.stored import Stored
-from fastfeed.source.values import flat, pieces
 from tests.support import writers
 from tests.support.documents import distinct, message_lengths
 from tests.support.oracles import no_waits, numbered, plain
@@ -129,8 +129,8 @@ def test_no_thread_outlives_its_pass(path):
 
 
 def test_blocks_are_read_off_the_training_thread(path, monkeypatch):
-    feed, threads, read = FastFeed(path, 64, residency="host"), set(), pieces.read
-    monkeypatch.setattr(pieces, "read", lambda *a: threads.add(threading.current_thread()) or read(*a))
+    feed, threads, read = FastFeed(path, 64, residency="host"), set(), disk._read_whole
+    monkeypatch.setattr(disk, "_read_whole", lambda *a: threads.add(threading.current_thread()) or read(*a))
     assert torch.cat([batch["labels"] for batch in feed]).shape == (5000, 4)
     assert threads and threading.current_thread() not in threads
 
@@ -159,11 +159,11 @@ def test_pieces_are_read_across_shards_and_across_what_a_split_left_out(tmp_path
     shards = [
         Stored(tmp_path / "a.bin", ">u2", count, 2 * start) for start, count in ((0, 7), (7, 0), (7, 43), (50, 40))
     ]
-    kept = flat.selected(flat.joined(shards), np.array([2, 30, 45]), np.array([25, 40, 90]))
+    kept = slices.selected(slices.joined(shards), np.array([2, 30, 45]), np.array([25, 40, 90]))
     expected = np.r_[2:25, 30:40, 45:90]
     if not has_pread:
         monkeypatch.delattr(os, "pread", raising=False)
-    actual = pieces.read(kept, *map(np.array, zip(*spans, strict=True)))
+    actual = slices.read_many(kept, *map(np.array, zip(*spans, strict=True)))
     assert actual.tolist() == [value for start, count in spans for value in expected[start : start + count]]
 
 

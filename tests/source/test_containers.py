@@ -116,7 +116,7 @@ def test_every_table_gives_the_same_loss_masks_and_the_same_columns(documents):
 
 def test_a_shuffled_dataset_of_many_arrow_chunks_is_read_as_its_rows(monkeypatch, tokenizer):
     datasets = pytest.importorskip("datasets")
-    monkeypatch.setattr("fastfeed.source.values.flat.CHUNK", 16)  # so that slices end inside rows
+    monkeypatch.setattr("fastfeed.source.slices.CHUNK", 16)  # so that slices end inside rows
     columns = {"ids": [list(range(n, n + n % 7)) for n in range(12)], "x": np.random.rand(12, 3, 2).tolist()}
     part = datasets.Dataset.from_dict(columns | {"flag": [[True, False]] * 12, "text": list("abcdefghijkl")})
     for table in datasets.concatenate_datasets([part] * 5).train_test_split(0.3, seed=0).values():
@@ -130,14 +130,14 @@ def test_a_shuffled_dataset_of_many_arrow_chunks_is_read_as_its_rows(monkeypatch
 
 @pytest.mark.parametrize("kind", [list, np.array, torch.tensor])
 def test_rows_of_a_column_are_read_across_chunks(kind, monkeypatch):
-    monkeypatch.setattr("fastfeed.source.values.flat.CHUNK", 8)
+    monkeypatch.setattr("fastfeed.source.slices.CHUNK", 8)
     rows = [[n + k / 2 for k in range(n * 5 % 21)] for n in range(1, 12)]
     [batch] = FastFeed({"x": list(map(kind, rows))}, 11, shuffle=False)
     assert batch["x"].tolist() == [row + [0] * (20 - len(row)) for row in rows]
 
 
 def test_rows_far_longer_than_a_chunk_are_stripped(monkeypatch):
-    monkeypatch.setattr("fastfeed.source.values.flat.CHUNK", 8)
+    monkeypatch.setattr("fastfeed.source.slices.CHUNK", 8)
     rows = torch.tensor([[*range(1, 28), 0, 0, 0], [*range(1, 11), *[0] * 20]]).T.contiguous().T
     assert plain(FastFeed(rows, 2, pad_id=0)) == [expected_batch([list(range(1, 28)), list(range(1, 11))], 30, 0)]
 

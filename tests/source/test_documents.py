@@ -37,7 +37,7 @@ def test_a_long_document_is_split_and_loses_no_target(device, backend):
 @pytest.mark.parametrize("left", [False, True])
 @pytest.mark.parametrize("pad", [0, -100, 70_000])
 def test_padded_rows_give_their_documents(left, pad, monkeypatch):
-    monkeypatch.setattr("fastfeed.source.values.flat.CHUNK", 8)
+    monkeypatch.setattr("fastfeed.source.slices.CHUNK", 8)
     rows = padded([*DOCUMENTS, []], 20, pad, left)
     assert served(rows, pad_id=pad, vocab_size=10) == DOCUMENTS
     assert served({"input_ids": rows, "attention_mask": rows != pad}) == DOCUMENTS
@@ -145,7 +145,7 @@ def test_the_printed_counts_are_those_of_the_next_epoch(lengths, pack):
 
 @pytest.mark.parametrize("kind", [list, np.array, torch.tensor])
 def test_many_documents_are_read_in_bulk_and_still_checked(kind, monkeypatch):
-    monkeypatch.setattr("fastfeed.source.values.flat.CHUNK", 504)
+    monkeypatch.setattr("fastfeed.source.slices.CHUNK", 504)
     documents = [list(range(n, n + 1 + n % 5)) for n in range(600)]
     assert served([kind(d) for d in documents]) == served([kind(d) for d in documents] + [[]] * 70) == documents
     documents[300] = [1, 2.5]

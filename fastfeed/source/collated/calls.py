@@ -1,20 +1,27 @@
-"""Call a collator as DataLoader does, and find out why it gave two results for the same samples."""
+"""Call a collator as DataLoader does, and refuse one that is random, or whose results would not fit in memory."""
 
+import contextlib
 import copy
+import pickle
+import random
 import reprlib
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from fastfeed.source import randomness
-from fastfeed.source.collated.structure import Structure, take_apart
-from fastfeed.source.memory.arrays import to_numpy
+from fastfeed.backends.devices import CPU, free_bytes
+from fastfeed.source.arrays import to_numpy
+from fastfeed.source.collated.batches import Structure, take_apart
+from fastfeed.upstream.torch import pytree
 
-REPEATS = 3  # of one call, to see whether its result stays
+REPEATS = 3  # times that one call is made, to see whether its result stays
 ROUNDING = 4  # units in the last place: vectorized code may round a value otherwise at another position
+SAMPLES = 32  # from which the size of the whole is estimated
+SAMPLED_BYTES = 256 << 20  # or as many samples as fill these
+COPIES = 2  # the data is in host memory twice while it loads: as it was collated, and as it is stored
 
 RANDOM_COLLATOR = (
     "collate_fn is random, or keeps state between calls: {evidence}. A feed runs it only at load, so every epoch would "
@@ -25,6 +32,10 @@ RANDOM_DATASET = (
     "the dataset's items are random, or change between reads: {evidence}. A feed reads them only at load, so every "
     "epoch would repeat one draw. Turn its random transforms off, and augment in the loop, on the batch"
 )
+
+
+class TooLarge(MemoryError, ValueError):
+    """The collated data is larger than the free memory."""
 
 
 class CollatorFailed(ValueError):
@@ -38,7 +49,7 @@ class RandomDataset(ValueError):
 class Batch(NamedTuple):
     structure: Structure
     arrays: dict[str, np.ndarray]
-    dtypes: dict[str, torch.dtype]  # numpy lacks some
+    dtypes: dict[str, torch.dtype]  # kept beside the arrays, since numpy lacks some
 
     def equals(self, other: "Batch") -> bool:
         if (self.structure, self.dtypes) != (other.structure, other.dtypes):
@@ -56,6 +67,8 @@ def same_values(one: np.ndarray, other: np.ndarray) -> bool:
 
 @dataclass(frozen=True)
 class Collation:
+    """A dataset and its collator. Calling it with the numbers of samples gives their batch."""
+
     dataset: Any
     collate_fn: Callable[[list[Any]], Any]
 
@@ -66,7 +79,7 @@ class Collation:
         return self._collate(self._fetch(samples), samples)
 
     def refuse_if_random(self, samples: Sequence[int]) -> None:
-        """Raises if the collator, or else the dataset, gives these samples differently from call to call."""
+        """Raise if the collator, or else the dataset, gives these samples differently from call to call."""
         items = self._fetch(samples)
         first = self._collate(items, samples)
         evidence = f"the samples {reprlib.repr(samples)} gave two different batches"
@@ -76,8 +89,8 @@ class Collation:
             raise RandomDataset(RANDOM_DATASET.format(evidence=evidence))
 
     def refuse_if_drawing(self, samples: Sequence[int], evidence: str) -> None:
-        """For a difference that has been seen once, and may be too rare to come again."""
-        has_drawn = randomness.watch()
+        """Raise if either draws random numbers. This explains a difference that is too rare to come again."""
+        has_drawn = watch_generators()
         items = self._fetch(samples)
         if has_drawn():
             raise RandomDataset(RANDOM_DATASET.format(evidence=evidence))
@@ -105,19 +118,77 @@ class Collation:
         return Batch(structure, arrays, {name: tensor.dtype for name, tensor in tensors.items()})
 
 
-def _copied(item: Any) -> Any:
-    """Collators pop keys and edit values. `deepcopy` would copy the whole storage behind each view of a tensor."""
-    if isinstance(item, torch.Tensor):
-        return item.clone()
-    if isinstance(item, np.ndarray):
-        return item.copy()
-    if isinstance(item, MutableMapping):
-        other = copy.copy(item)
-        other.update({key: _copied(value) for key, value in item.items()})
-        return other
-    if type(item) is list:
-        is_flat = bool(item) and type(item[0]) is type(item[-1]) in (int, float)
-        return item.copy() if is_flat else list(map(_copied, item))
-    if type(item) is tuple:
-        return tuple(map(_copied, item))
-    return type(item)(*map(_copied, item)) if isinstance(item, tuple) and hasattr(item, "_fields") else item
+def _copied(items: Any) -> Any:
+    """Copy samples, since collators edit them. `deepcopy` would copy the whole storage behind each view of a tensor."""
+
+    def is_flat_list(part: Any) -> bool:
+        return type(part) is list and bool(part) and type(part[0]) is type(part[-1]) in (int, float)
+
+    def of_leaf(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return leaf.clone()
+        if isinstance(leaf, MutableMapping):  # a class that pytree does not know, such as BatchEncoding
+            leaf = copy.copy(leaf)
+            leaf.update(_copied(dict(leaf)))
+        return leaf.copy() if isinstance(leaf, np.ndarray | list) else leaf
+
+    return pytree.tree_map(of_leaf, items, is_leaf=is_flat_list)
+
+
+@contextlib.contextmanager
+def preserved_generators() -> Iterator[None]:
+    """Restore Python's, numpy's and torch's global random generators after the block."""
+    of_python = random.getstate()
+    of_numpy = np.random.get_state()
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    try:
+        with torch.random.fork_rng(gpus, device_type="cuda"):
+            yield
+    finally:
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)
+
+
+def watch_generators() -> Callable[[], bool]:
+    """Return a function that tells whether one of the host's generators has moved since this call."""
+    before = _states()
+    return lambda: _states() != before
+
+
+def _states() -> tuple[Any, ...]:
+    return random.getstate(), pickle.dumps(np.random.get_state()), torch.get_rng_state().numpy().tobytes()
+
+
+def check_estimate(collation: Collation, free_on_device: int | None) -> None:
+    """Refuse data that would not fit, judged by a sample. `free_on_device` is None if it may stay on the host."""
+    count = len(collation)
+    sizes: list[int] = []
+    least = 0  # as stored: integers may shrink to one byte each
+    for sample in np.random.default_rng(0).choice(count, min(count, SAMPLES), replace=False).tolist():
+        batch = collation([sample])
+        sizes.append(sum(array.nbytes for array in batch.arrays.values()))
+        for name, dtype in batch.dtypes.items():
+            least += batch.arrays[name].size * (dtype.itemsize if dtype.is_floating_point else 1)
+        if sum(sizes) > SAMPLED_BYTES:
+            break
+    check_host(sum(sizes) * count // len(sizes), f"the {count:,} samples")
+    least = least * count // len(sizes)
+    if free_on_device is not None and least > free_on_device:
+        raise TooLarge(
+            f"the {count:,} samples would take about {_in_words(least)} once collated, and the device has "
+            f"{_in_words(free_on_device)} free; pass residency='host'"
+        )
+
+
+def check_host(nbytes: int, what: str) -> None:
+    free = free_bytes(CPU)
+    if free is not None and COPIES * nbytes > free:
+        raise TooLarge(
+            f"{what} would take about {_in_words(nbytes)} once collated. Loading needs {COPIES} times that in host "
+            f"memory, which has {_in_words(free)} free; pass a part of the dataset, pass its columns as files or "
+            "memory maps with no collate_fn, or keep the DataLoader"
+        )
+
+
+def _in_words(nbytes: int) -> str:
+    return f"{nbytes:,} bytes ({nbytes / 1e9:,.1f} GB)"

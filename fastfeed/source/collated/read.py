@@ -15,13 +15,17 @@ import torch
 
 from fastfeed.notices import notice
 from fastfeed.progress import progress
-from fastfeed.source import randomness
-from fastfeed.source.collated import structure
-from fastfeed.source.collated.calls import Batch, Collation, same_values
-from fastfeed.source.collated.layout import Layout
+from fastfeed.source.collated.batches import CollatedFormat, take_apart
+from fastfeed.source.collated.calls import (
+    Batch,
+    Collation,
+    check_estimate,
+    preserved_generators,
+    same_values,
+    watch_generators,
+)
 from fastfeed.source.collated.rows import Collector, Rows
-from fastfeed.source.collated.size import check_estimate
-from fastfeed.source.tables.table import Table
+from fastfeed.source.table import Table
 
 TRIALS = 8  # random batches of each size
 
@@ -32,9 +36,9 @@ WITHOUT_COLLATOR = "leave out collate_fn and pass pack=True"
 def read(collation: Collation, batch_size: int, free_on_device: int | None = None) -> Table:
     if not len(collation):
         raise ValueError("the dataset is empty; there is nothing to serve")
-    with randomness.preserved(), progress("collating", 2 * len(collation)) as advance:
+    with preserved_generators(), progress("collating", 2 * len(collation)) as advance:
         check_estimate(collation, free_on_device)
-        has_drawn = randomness.watch()  # after the first calls, whose imports may draw
+        has_drawn = watch_generators()  # after the first calls, whose imports may draw
         table = _Reader(collation, batch_size).table(advance)
         if has_drawn():
             notice(
@@ -68,11 +72,11 @@ class _Reader:
         columns = {name: column for name, (leaf, column) in stored.items() if not leaf.is_empty}
         if not columns:
             raise ValueError("collate_fn gives no tensor that holds a value; return the samples as torch tensors")
-        layout = Layout(self._first.structure, {name: leaf for name, (leaf, _) in stored.items()})
+        layout = CollatedFormat(self._first.structure, {name: leaf for name, (leaf, _) in stored.items()})
         return Table(columns, reason="it has a collate_fn", layout=layout)
 
     def _find_batch_dims(self) -> dict[str, int]:
-        """The dimension of each tensor that goes from 1 to 2 when a sample is given twice."""
+        """Find the dimension of each tensor that goes from 1 to 2 when a sample is given twice."""
         self._check_container_types()
         twice = self._checked([0, 0])
         dims = {}
@@ -85,10 +89,9 @@ class _Reader:
         return dims
 
     def _check_container_types(self) -> None:
-
         tensors = dict.fromkeys(self._first.arrays, torch.empty(0))
         try:
-            is_rebuilt = structure.take_apart(self._first.structure.build(tensors))[0] == self._first.structure
+            is_rebuilt = take_apart(self._first.structure.build(tensors))[0] == self._first.structure
         except (TypeError, ValueError):
             is_rebuilt = False
         if not is_rebuilt:
@@ -119,7 +122,7 @@ class _Reader:
             advance(len(learnt))
 
     def _trials(self) -> Iterator[list[int]]:
-        """Random batches, and batches of neighbours: in the dataset, and in length, from the shortest up."""
+        """Yield random batches, and batches of neighbours: in the dataset, and in length, from the shortest up."""
         orders = [np.arange(self._count), *(lengths.argsort(kind="stable") for lengths in self._lengths())]
         for size in sorted({min(size, self._count) for size in (2, self._batch_size - 1, self._batch_size)}):
             for _ in range(TRIALS):
@@ -132,11 +135,11 @@ class _Reader:
                 yield order[[other, 0]].tolist()
 
     def _lengths(self) -> list[np.ndarray]:
-        """Each sample's length in each dimension that varies. Those that tensors share are there once."""
+        """List the samples' lengths in each dimension that varies, once for all the tensors that share them."""
         return list({lengths.tobytes(): lengths for rows in self._rows.values() for lengths in rows.lengths}.values())
 
     def _batch(self, samples: Sequence[int]) -> dict[str, np.ndarray]:
-        """The collator's tensors, each with the samples in its first dimension."""
+        """Collate, and move the samples to each tensor's first dimension."""
         arrays = self._checked(samples).arrays
         for name, array in arrays.items():
             first = self._first.arrays[name]
@@ -149,12 +152,12 @@ class _Reader:
         return arrays
 
     def _checked(self, samples: Sequence[int]) -> Batch:
-        """A batch that has the first one's structure and dtypes."""
+        """Collate, and refuse a batch that lacks the first one's structure and dtypes."""
         batch = self._collation(samples)
         if batch.structure != self._first.structure:
             self._refuse(
                 samples,
-                f"{structure.difference(self._first.structure, batch.structure)}. A feed varies only tensors between "
+                f"{self._first.structure.difference(batch.structure)}. A feed varies only tensors between "
                 "batches, so return that as a tensor with a row for each sample, or leave it out and look it up by an "
                 f"index in the loop. If it describes documents that share a row, {WITHOUT_COLLATOR}",
             )
@@ -196,11 +199,11 @@ class _Reader:
             samples,
             f"a sample's `{name}` depends on the other samples in its batch: the samples {reprlib.repr(samples)} "
             f"together are not what each is alone, padded at one end to the longest. {IN_THE_LOOP}, "
-            "or do it to each sample in the dataset. A matrix product counts, since its rounding depends on the batch",
+            "or do it to each sample in the dataset. A matmul counts, since its rounding depends on the batch",
         )
 
     def _refuse(self, samples: Sequence[int], cause: str) -> NoReturn:
-        """Randomness shows as any kind of difference, so it is ruled out before `cause` is named."""
+        """Raise with `cause`, after ruling out randomness, which can show as any kind of difference."""
         self._collation.refuse_if_random(samples)
         self._collation.refuse_if_drawing(samples, "it draws random numbers, and two of its batches did not agree")
         raise ValueError(f"a feed cannot reproduce this collate_fn's batches: {cause}")

@@ -1,4 +1,4 @@
-"""Each sample's share of one tensor: first as the collator makes it alone, and then how it is padded in a batch."""
+"""Keep each sample's share of one tensor, its *row*, as the collator makes it alone, and learn how it is padded."""
 
 import array
 import itertools
@@ -8,15 +8,14 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from fastfeed.source.collated.calls import same_values
-from fastfeed.source.collated.layout import Leaf, region
-from fastfeed.source.collated.size import check_host
-from fastfeed.source.tables.columns import Column
-from fastfeed.source.values.flat import offsets_of
+from fastfeed.source.collated.batches import Leaf, region
+from fastfeed.source.collated.calls import check_host, same_values
+from fastfeed.source.slices import offsets_of
+from fastfeed.source.table import Column
 
 
 class Collector:
-    """Rows of any shapes, end to end."""
+    """Collects rows of any shapes, end to end."""
 
     def __init__(self) -> None:
         self.values = bytearray()
@@ -28,7 +27,7 @@ class Collector:
 
 
 class Rows:
-    """`learn` is shown every row as it is padded to the largest shape. After that, `predicts` any batch."""
+    """Learns the padding from every row padded to the largest shape, and can then predict any batch."""
 
     def __init__(self, collected: Collector, count: int, numpy_dtype: np.dtype) -> None:
         self._values = np.frombuffer(collected.values, numpy_dtype)
@@ -44,21 +43,21 @@ class Rows:
 
     @property
     def lengths(self) -> list[np.ndarray]:
-        """Of each sample, for each dimension that varies."""
+        """The samples' lengths, for each dimension that varies."""
         return [self._shapes[:, dim] for dim in self._varying]
 
     def alone(self, sample: int) -> np.ndarray:
         return self._values[self._offsets[sample] : self._offsets[sample + 1]].reshape(self._shapes[sample])
 
     def holds(self, sample: int, row: np.ndarray) -> list[list[int]]:
-        """The sides by which `row` is this sample's own values and some padding."""
+        """List the choices of padded sides under which `row` is this sample's own values and some padding."""
         own = self.alone(sample)
         if row.ndim != own.ndim:
             return []
         return [left for left in self._sides if same_values(row[region(own.shape, row.shape, left)], own)]
 
     def learn(self, sample: int, row: np.ndarray) -> bool:
-        """False if no padding explains the row."""
+        """Learn from one padded row. Returns False if no padding explains it."""
         sides = self.holds(sample, row) if row.shape == self._largest else []
         if not sides:
             return False

@@ -1,1 +1,0 @@
-"""Builders that wrap data, and `mix` and `split`."""

@@ -1,1 +1,0 @@
-"""Turn rows of ids into documents: padding, loss masks and overflow."""

@@ -1,1 +1,0 @@
-"""Readers for data that is in memory already: arrays, lists and Arrow."""

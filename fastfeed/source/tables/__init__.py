@@ -1,1 +1,0 @@
-"""Samples with named columns, and windows over series."""

@@ -1,19 +1,21 @@
 """Strip the padding from rows: by an attention mask, or by the id that pads them."""
 
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
 from fastfeed.notices import notice
 from fastfeed.source.options import Reading, ReadOptions
-from fastfeed.source.values.flat import Selected, Sliceable, Tokens, extents, mapped, not_equal
+from fastfeed.source.slices import Mapped, Selected, Sliceable, extents, not_equal
+from fastfeed.source.tokens import Tokens
 
-LOOKED_AT = 1 << 20  # tokens, for padding that was not declared
+LOOKED_AT = 1 << 20  # tokens that are searched for padding that was not declared
 
 
 def attended(tokens: Tokens, mask: Sliceable) -> Tokens:
-    """The tokens that an attention mask keeps."""
-    starts, stops, counts = extents(mapped(_as_attention_mask, mask), tokens.boundaries())
+    """Keep the tokens that an attention mask marks."""
+    starts, stops, counts = extents(Mapped(_as_attention_mask, mask), tokens.boundaries())
     if (holed := np.flatnonzero(stops - starts != counts)).size:
         raise ValueError(f"attention_mask has a gap in row {holed[0]}; it may mark padding only, at either end")
     if tokens.width is None and counts.sum() == len(mask):
@@ -31,12 +33,12 @@ def _as_attention_mask(mask: np.ndarray) -> np.ndarray:
 
 
 def alongside(found: Tokens, values: Sliceable) -> Sliceable:
-    """`values`, one for each token of a table, without those that `found` left out as padding."""
-    return found.ids.of(values) if isinstance(found.ids, Selected) else values
+    """Strip from `values`, which has one for each token of a table, those that `found` left out as padding."""
+    return values if len(found.ids) == len(values) else cast(Selected, found.ids).of(values)
 
 
 def strip(tokens: Tokens, options: ReadOptions, reading: Reading) -> Tokens:
-    """Rows without their padding. Documents of one length count as rows; others are taken to have none."""
+    """Strip the padding from rows. Documents of one length count as rows, and others are taken to have none."""
     if tokens.is_stream or tokens.tokenizer or not len(tokens.ids):
         return tokens
     reading.used_options.add("pad_id")
@@ -58,7 +60,7 @@ def strip(tokens: Tokens, options: ReadOptions, reading: Reading) -> Tokens:
 
 
 def _pad_ids(options: ReadOptions) -> list[int]:
-    """Without `pad_id`, rows were padded with the tokenizer's pad token, or else with end-of-text."""
+    """List the ids to try: `pad_id`, or without it the tokenizer's pad token and then end-of-text."""
     if options.pad_id is not None:
         return [options.pad_id]
     implied = getattr(options.tokenizer, "pad_token_id", None), options.end_of_text
@@ -66,7 +68,7 @@ def _pad_ids(options: ReadOptions) -> list[int]:
 
 
 def _strip(tokens: Tokens, pad_id: int, pad_ends_text: bool, is_stated: bool = True) -> Tokens:
-    """Only a run at a row's end can be padding: the same id inside a row is a token."""
+    """Strip runs of `pad_id` from the rows' ends. The same id inside a row is a token."""
     edges = tokens.boundaries()
     starts, stops, counts = extents(not_equal(tokens.ids, pad_id), edges)
     used = counts > 0
@@ -121,7 +123,7 @@ def warn_of_padding(tokens: Tokens, options: ReadOptions, cure: str | None = Non
 
 
 def warn_of_padded_stream(tokens: Tokens, options: ReadOptions) -> None:
-    """Nothing is stripped from a stream, such as padded rows that were flattened."""
+    """Warn of padded rows that were flattened, since nothing is stripped from a stream."""
     if options.pad_id is None or options.pad_id == options.eos_id:
         return
     is_pad = tokens.ids[:LOOKED_AT] == options.pad_id

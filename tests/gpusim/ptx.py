@@ -2,18 +2,22 @@
 
 import ctypes
 import functools
+import hashlib
 import math
+import os
 import struct
 import subprocess
-import tempfile
 from pathlib import Path
 
 import torch
+import triton
 
 from tests.gpusim.driver import TensorMap
 from tests.gpusim.translate import translate
 
 FAULTS = {-1: "illegal address", -2: "misaligned address", -3: "endless loop"}
+SIMULATOR = {name: Path(__file__).with_name(name).read_text() for name in ("runtime.c", "hopper.c", "translate.py")}
+FLAGS = ["-O0", "-w", "-fwrapv", "-ffp-contract=off", "-shared", "-fPIC"]
 
 
 class Fault(RuntimeError):
@@ -22,15 +26,18 @@ class Fault(RuntimeError):
 
 @functools.cache
 def _build(ptx, shared_bytes):
-    step, registers = translate(ptx)
-    parts = ["runtime.c", *["hopper.c"] * ("cp.async.bulk.tensor" in ptx)]
-    source = f"#define REGISTERS {registers}\n#define SHARED_BYTES {shared_bytes}\n"
-    source += "".join(Path(__file__).with_name(name).read_text() for name in parts) + step
-    with tempfile.TemporaryDirectory() as folder:
-        library = f"{folder}/kernel{abs(hash(source))}.so"  # the loader tells libraries apart by name
-        flags = ["-O0", "-w", "-fwrapv", "-ffp-contract=off", "-shared", "-fPIC"]
-        subprocess.run(["gcc", *flags, "-xc", "-", "-lm", "-o", library], input=source, text=True, check=True)
-        return ctypes.CDLL(library)
+    """The library is kept beside Triton's own cache, so that other processes and later runs find it."""
+    key = hashlib.sha256(repr((ptx, shared_bytes, SIMULATOR, FLAGS)).encode()).hexdigest()
+    library = Path(triton.knobs.cache.dir, "gpusim", f"{key}.so")
+    if not library.exists():
+        step, registers = translate(ptx)
+        source = f"#define REGISTERS {registers}\n#define SHARED_BYTES {shared_bytes}\n"
+        source += SIMULATOR["runtime.c"] + SIMULATOR["hopper.c"] * ("cp.async.bulk.tensor" in ptx) + step
+        library.parent.mkdir(parents=True, exist_ok=True)
+        partial = library.with_suffix(f".{os.getpid()}")
+        subprocess.run(["gcc", *FLAGS, "-xc", "-", "-lm", "-o", partial], input=source, text=True, check=True)
+        partial.replace(library)
+    return ctypes.CDLL(library)
 
 
 def _tensor_map(kind, tensor, is_null):

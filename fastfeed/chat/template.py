@@ -1,24 +1,22 @@
-"""A tokenizer's chat template: the text and the learnt spans of a conversation, and the prompt for an answer."""
+"""A tokenizer's chat template: it masks a conversation for training, and builds the same prompt for generation."""
 
 import datetime
 import json
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-from fastfeed.chat import adapting, trials
-from fastfeed.chat.abilities import abilities_of, spelt
-from fastfeed.chat.account import Account
-from fastfeed.chat.answers import Span, WrongMask, learnt_spans
-from fastfeed.chat.control_tokens import ControlTokens, check_offsets
-from fastfeed.chat.conversation import Conversation, Message
-from fastfeed.chat.framing import SWITCHES, Framing
-from fastfeed.chat.marking import Marked, Part, marked
-from fastfeed.chat.rendering import Renderer, give_plain_template
+from fastfeed.chat import adapting, masking, probing
+from fastfeed.chat.control_tokens import ControlTokens
+from fastfeed.chat.conversation import Account, Conversation
+from fastfeed.chat.masking import MaskedText
+from fastfeed.chat.probing import ANSWER, NEEDLE, NEEDLE_ANSWER, QUESTION, THINKING_MODES
+from fastfeed.chat.rendering import Renderer, plain_template
 from fastfeed.notices import notice
 
-DEFAULT = "{{%- set {name} = {name} if {name} is defined else {flag} %}}\n"
-WITHOUT_SURPLUS = (
+# Jinja that gives a variable a default, and Jinja that cuts `surplus` off the end of a template's generation prompt.
+SET_DEFAULT = "{{%- set {name} = {name} if {name} is defined else {value} %}}\n"
+CUT_SURPLUS = (
     "{{%- set whole_chat %}}\n{source}{{% endset %}}"
     "{{%- set surplus = {surplus} %}}"
     "{{%- set is_cut = add_generation_prompt and whole_chat.endswith(surplus) %}}"
@@ -26,95 +24,80 @@ WITHOUT_SURPLUS = (
 )
 
 
-class Layout(NamedTuple):
-    text: str
-    spans: list[Span]
-    marked: Marked
-    added_stop: str  # at the end of `text`, and not from the template
-
-    def ends_with_reasoning(self) -> bool:
-        """Whether the last answer that is learnt shows a thought."""
-        thought = self.spans[-1].turn if self.spans else None, Part.REASONING
-        return any(self.marked.pieces[mark.piece] == thought for mark in self.marked.marks)
-
-
 class Template:
     """A tokenizer that has no template is given a plain one. Templates that print the date print `today`."""
 
     def __init__(self, tokenizer: Any, today: datetime.date | None = None) -> None:
-        self.tokenizer = tokenizer
-        check_offsets(tokenizer)
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise ValueError(
+                f"a {type(tokenizer).__name__} cannot say which characters a token stands for, so answers cannot be "
+                "told from prompts; load the tokenizer from a tokenizer.json"
+            )
         if not tokenizer.chat_template:
-            give_plain_template(tokenizer)
-        self.renderer = spelt(Renderer(tokenizer, today or datetime.date.today()))
-        self.can = abilities_of(self.renderer)
-        self.renderer = self.renderer._replace(
-            spelling=self.renderer.spelling._replace(without_system=not self.can.system)
-        )
-        self.tokens = ControlTokens(tokenizer, trials.tried(self.renderer, *[trials.ASKED, trials.ANSWERED] * 2))
-        self.framing = Framing(self.renderer, self.can, self.tokens.added)
+            tokenizer.chat_template = plain_template(tokenizer)
+        self.tokenizer = tokenizer
+        renderer = probing.choose_format(Renderer(tokenizer, today or datetime.date.today()))
+        self.can = probing.Capabilities(renderer)
+        self.renderer = renderer._replace(merges_system=not self.can.system)
+        self.tokens = ControlTokens(tokenizer, probing.probe(self.renderer, QUESTION, ANSWER, QUESTION, ANSWER))
+        self.delimiters = probing.Delimiters(self.renderer, self.can, self.tokens.added)
 
     @property
     def stop_ids(self) -> list[int]:
-        """The tokens with which an answer or a call ends."""
-        return self.tokenizer.convert_tokens_to_ids(self.framing.stops_of_generation())
+        """The tokens that end an answer or a tool call."""
+        return self.tokenizer.convert_tokens_to_ids(self.delimiters.generation_stops())
 
-    def adapted(self, conversation: Conversation, account: Account) -> Conversation:
-        """A copy with typed control tokens hidden, in a form that the template can show."""
-        messages, tools = self.tokens.hidden_in([conversation.messages, conversation.tools])
-        return adapting.adapted(conversation._replace(messages=messages, tools=tools), self.can, account)
+    def adapt(self, conversation: Conversation, account: Account) -> Conversation:
+        """Returns a copy that the template can show, in which control tokens that someone typed are escaped."""
+        messages, tools = self.tokens.escape([conversation.messages, conversation.tools])
+        return adapting.adapt(conversation._replace(messages=messages, tools=tools), self.can, account)
 
-    def layout(self, conversation: Conversation) -> Layout:
-        """Of an adapted conversation. Raises WrongMask if what is learnt cannot be told for sure."""
-        text = self.renderer.render(conversation)
-        if (found := marked(self.renderer, conversation, text)) is None:
-            raise WrongMask("the chat template rewrites their text, so that answers cannot be told from prompts")
-        spans, added = learnt_spans(conversation, text, found, self.framing)
-        return Layout(text + added, spans, found, added)
+    def mask(self, adapted: Conversation) -> MaskedText:
+        return masking.mask(adapted, self.renderer, self.delimiters)
 
     def prompt(self, conversation: Conversation, reasoning: bool | None) -> list[int]:
-        """The tokens that came before an answer in training, where answers did or did not reason first.
+        """Returns the tokens that would precede the next answer in training.
 
-        For a model whose training is not known, `reasoning` is None, and the template's own prompt is taken.
+        `reasoning` says whether the trained answers reason first. None, for a model whose training is not known,
+        gives the template's own generation prompt.
         """
         if reasoning is None:
-            text = self.renderer.render(self.adapted(conversation, Account()), add_generation_prompt=True)
+            text = self.renderer.render(self.adapt(conversation, Account()), add_generation_prompt=True)
             return self.tokens.encode([text])[0].ids.tolist()
-        layout = self._answered(conversation, reasoning)
-        start = layout.spans[-1].start
-        if not (reasoning or conversation.tools):  # all that the template puts before plain text is known
-            start = layout.text.index(trials.SOUGHT, start)
-        [(ids, spans)] = self.tokens.encode([layout.text])
-        return ids[: spans[:, 1].searchsorted(start, "right")].tolist()
+        text, start = self._render_with_answer(conversation, reasoning)
+        if not (reasoning or conversation.tools):  # only plain text can follow, so all before it joins the prompt
+            start = text.index(NEEDLE, start)
+        [(ids, offsets)] = self.tokens.encode([text])
+        return ids[: offsets[:, 1].searchsorted(start, "right")].tolist()
 
     def source_as_trained(self, reasoning: bool | None) -> str:
-        """The template, changed so that by default it asks for an answer as training did: with thinking or without."""
+        """Returns the Jinja source, changed so that its default generation prompt is the one that was trained on."""
         source = self.tokenizer.get_chat_template()
         if reasoning is None:
             return source
-        asked = Conversation([trials.ASKED], "a question")
-        layout = self._answered(asked, reasoning)
-        trained = layout.text[: layout.spans[-1].start]
-        surplus = self.renderer.render(asked, add_generation_prompt=True).removeprefix(trained)
+        question = Conversation([QUESTION], "a question")
+        text, start = self._render_with_answer(question, reasoning)
+        trained = text[:start]
+        surplus = self.renderer.render(question, add_generation_prompt=True).removeprefix(trained)
         for candidate in _variants(source, surplus):
-            if self.renderer.render(asked, candidate, add_generation_prompt=True).rstrip() == trained.rstrip():
+            if self.renderer.render(question, candidate, add_generation_prompt=True).rstrip() == trained.rstrip():
                 return candidate
-        notice(f"the chat template asks for an answer otherwise than in training, where one followed {trained[-60:]!r}")
+        notice(f"the chat template's generation prompt differs from training, where answers followed {trained[-60:]!r}")
         return source
 
-    def _answered(self, conversation: Conversation, reasoning: bool) -> Layout:
-        """With an answer added, which alone is learnt."""
-        answer: Message = trials.said("assistant", trials.SOUGHT)
-        if reasoning and self.can.reasoning:
-            answer = trials.reasoning(self.can.reasoning[0], "a", trials.SOUGHT)
+    def _render_with_answer(self, conversation: Conversation, reasoning: bool) -> tuple[str, int]:
+        """Appends a dummy answer. Returns the text, and the position from which that answer would be learnt."""
+        fields = self.can.reasoning_fields
+        answer = probing.reasoned_answer(fields[0], "a", NEEDLE) if reasoning and fields else NEEDLE_ANSWER
         messages = conversation.messages
-        whole = conversation._replace(messages=[*messages, answer], first_learnt=len(messages))
-        return self.layout(self.adapted(whole, Account()))
+        answered = conversation._replace(messages=[*messages, answer], first_learnt=len(messages))
+        masked = self.mask(self.adapt(answered, Account()))
+        return masked.text, masked.spans[-1].start
 
 
 def _variants(source: str, surplus: str) -> Iterator[str]:
-    """A template with each switch as its default, and last without the `surplus` that ends its generation prompt."""
-    for switch in SWITCHES:
-        used = [name for name in switch if re.search(rf"(?<![.\w'\"]){name}\b", source)]
-        yield "".join(DEFAULT.format(name=name, flag=json.dumps(switch[name])) for name in used) + source
-    yield WITHOUT_SURPLUS.format(source=source.removesuffix("\n"), surplus=json.dumps(surplus, ensure_ascii=False))
+    """Yields the template with each thinking mode as its default, and last with `surplus` cut off its prompt."""
+    for mode in THINKING_MODES:
+        used = [name for name in mode if re.search(rf"(?<![.\w'\"]){name}\b", source)]
+        yield "".join(SET_DEFAULT.format(name=name, value=json.dumps(mode[name])) for name in used) + source
+    yield CUT_SURPLUS.format(source=source.removesuffix("\n"), surplus=json.dumps(surplus, ensure_ascii=False))

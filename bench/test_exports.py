@@ -5,9 +5,8 @@ import tracemalloc
 import pytest
 
 from bench.machine import sized
-from fastfeed.chat import exports
-from fastfeed.chat.account import Account
-from fastfeed.source.options import ReadOptions
+from fastfeed.chat.conversation import Account
+from fastfeed.chat.exports import files, sessions
 from tests.support.chat_samples import made_up_export
 
 MESSAGES = sized(1_000_000, 1000)
@@ -21,9 +20,9 @@ def test_parsing(measure, tmp_path, name, count):
         file.writelines(made_up_export(count))
 
     def parse():
-        options, account = ReadOptions(), Account()
-        chats = exports.read(tmp_path / "chat.txt", options, account)
-        return list(exports.conversations(chats, "B", 4.0, options, account))
+        account = Account()
+        chats = files.read(tmp_path / "chat.txt", account)
+        return list(sessions.conversations(chats, "B", 4.0, account))
 
     def peak():
         tracemalloc.start()

@@ -71,13 +71,13 @@ def chat_tokenizer(template="tags"):
 
 
 def turns(*texts, system=None):
-    """The user and the assistant, in turn."""
+    """Returns messages that alternate between the user and the assistant."""
     spoken = [{"role": role, "content": text} for role, text in zip(itertools.cycle(("user", "assistant")), texts)]
     return [{"role": "system", "content": system}, *spoken] if system else spoken
 
 
 def documents(data, decoder, **options):
-    """Each document's text, and the stretches of it that are learnt."""
+    """Returns each document's text, and the stretches of it that are learnt."""
     found = []
     for batch in FastFeed(data, 1, shuffle=False, device="cpu", pad_id=decoder.convert_tokens_to_ids("~"), **options):
         cells = list(zip(batch["input_ids"][0].tolist(), batch["labels"][0].tolist(), strict=True))
@@ -97,7 +97,7 @@ EXCHANGES = [
 
 
 def made_up_export(messages, seed=0):
-    """An Android export of about that many messages, in conversations of 4 to 20."""
+    """Yields the lines of an Android export of about that many messages, in conversations of 4 to 20."""
     draw = random.Random(seed)
     time = datetime.datetime(2023, 1, 1, 8)
     yield f"{time:%d/%m/%y, %H:%M} - I messaggi sono crittografati end-to-end.\n"

@@ -1,11 +1,10 @@
-"""An export's conversations and its account, with no tokenizer between."""
+"""Read an export into its conversations and its counts, without a tokenizer."""
 
 import re
 from typing import NamedTuple
 
-from fastfeed.chat import exports
-from fastfeed.chat.account import Account
-from fastfeed.source.options import ReadOptions
+from fastfeed.chat.conversation import Account
+from fastfeed.chat.exports import files, sessions
 from tests.support.oracles import no_warnings
 
 
@@ -32,8 +31,8 @@ class Result(NamedTuple):
 def read_export(folder, text, me="B"):
     path = folder / "chat"
     path.write_text(text, encoding="utf-8")
-    assert exports.is_export(path, ReadOptions())
-    options, account = ReadOptions(), Account()
-    chats = exports.read(path, options, account)
-    conversations = [each.messages for each in exports.conversations(chats, me, 4.0, options, account)]
+    assert files.is_export(path)
+    account = Account()
+    chats = files.read(path, account)
+    conversations = [each.messages for each in sessions.conversations(chats, me, 4.0, account)]
     return Result(conversations, account, [message for chat in chats for message in chat.messages])

@@ -1,64 +1,69 @@
-"""Find and open chat exports, as text, zip or folder."""
+"""Find chat exports as files, in zip archives and in folders, and hand each to the reader for its app."""
 
 import contextlib
-import io
+import functools
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
-from fastfeed.chat.account import Account
-from fastfeed.chat.exports import apps
-from fastfeed.chat.exports.messages import Chat
-from fastfeed.source.files.formats import encodings
-from fastfeed.source.files.formats.encodings import HEAD
-from fastfeed.source.options import ReadOptions
+from fastfeed.chat.conversation import Account
+from fastfeed.chat.exports import telegram, whatsapp
+from fastfeed.chat.exports.sessions import Chat
+from fastfeed.source.text.decoding import TextFile
 
-LARGEST_TEXT = 256 << 20  # bytes that are unpacked from a zip: some four million messages
+MAX_UNZIPPED = 256 << 20  # bytes of text, which is some four million messages
 ZIP_MAGIC = b"PK\x03\x04"
 
 
-def is_export(path: Path, options: ReadOptions) -> bool:
+def is_export(path: Path) -> bool:
     if not path.is_file():
         return False
     if not _is_zip(path):
-        with path.open("rb") as file:
-            return bool(apps.is_export(file))
-    with contextlib.suppress(ValueError), _unzipping(path) as archive:
-        return bool(_members(archive, options))
+        return _holds_export(path, lambda: path.open("rb"))
+    with contextlib.suppress(ValueError), _open_zip(path) as archive:
+        return bool(_exports_in(archive, path))
     return False
 
 
-def in_folder(folder: Path, options: ReadOptions) -> list[Path]:
-    """The exports in it and below it, without their media."""
-    named = [path for path in sorted(folder.rglob("*")) if path.suffix.lower() in (".txt", ".json", ".zip")]
-    return [path for path in named if not path.name.startswith(".") and is_export(path, options)]
+def in_folder(folder: Path) -> list[Path]:
+    """Returns the exports in the folder and its subfolders, without their media."""
+    candidates = [path for path in sorted(folder.rglob("*")) if path.suffix.lower() in (".txt", ".json", ".zip")]
+    return [path for path in candidates if not path.name.startswith(".") and is_export(path)]
 
 
-def read(path: Path, options: ReadOptions, account: Account) -> list[Chat]:
+def read(path: Path, account: Account) -> list[Chat]:
     if not _is_zip(path):
-        with path.open("rb") as file:
-            return _chats(path, file, str(path), options, account)
+        return _read_text(TextFile(path), str(path), account)
     chats = []
-    with _unzipping(path) as archive:
-        members = _members(archive, options)
-        if (size := sum(member.file_size for member in members)) > LARGEST_TEXT:  # zipfile stops at the stated size
+    with _open_zip(path) as archive:
+        members = _exports_in(archive, path)
+        if (size := sum(member.file_size for member in members)) > MAX_UNZIPPED:  # zipfile stops at the stated size
             raise ValueError(
-                f"its text would unpack to {size:,} bytes, and the limit is {LARGEST_TEXT >> 20} MiB; "
+                f"its text would unpack to {size:,} bytes, and the limit is {MAX_UNZIPPED >> 20} MiB; "
                 "unpack it, and pass the folder"
             )
         for member in members:
             place = f"{member.filename} in {path}" if len(members) > 1 else str(path)
-            with archive.open(member) as packed:
-                chats += _chats(path, io.BytesIO(packed.read(member.file_size)), place, options, account)
+            chats += _read_text(TextFile(path, functools.partial(archive.open, member)), place, account)
     return chats
 
 
-def _chats(path: Path, file: IO[bytes], place: str, options: ReadOptions, account: Account) -> list[Chat]:
-    head = file.read(HEAD)
-    with encodings.as_text(path, file, encodings.sniff(head) or "utf-8") as text:
-        return list(apps.read(text, head, place, account))
+def _holds_export(path: Path, open_bytes: Callable[[], IO[bytes]]) -> bool:
+    """Reads only the start of the file, since it may be a large file of other data."""
+    file = TextFile(path, open_bytes)
+    if file.encoding is None:
+        return False
+    with open_bytes() as raw:
+        return whatsapp.is_export(file.start) or telegram.is_export(raw, file.encoding)
+
+
+def _read_text(file: TextFile, place: str, account: Account) -> list[Chat]:
+    with file.open() as text:
+        if whatsapp.is_export(file.start):
+            return [Chat(place, whatsapp.read(text, place, account))]
+        return telegram.read(text.read(), place, account)
 
 
 def _is_zip(path: Path) -> bool:
@@ -67,18 +72,19 @@ def _is_zip(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def _unzipping(path: Path) -> Iterator[zipfile.ZipFile]:
+def _open_zip(path: Path) -> Iterator[zipfile.ZipFile]:
     try:
         with zipfile.ZipFile(path) as archive:
             yield archive
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:  # the last is for a password
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:  # a password raises RuntimeError
         raise ValueError(f"the zip cannot be read ({error}); export the chat again, or unpack it") from error
 
 
-def _members(archive: zipfile.ZipFile, options: ReadOptions) -> list[zipfile.ZipInfo]:
+def _exports_in(archive: zipfile.ZipFile, path: Path) -> list[zipfile.ZipInfo]:
+    """iOS names the chat `_chat.txt`. Any other export beside that file is only an attachment."""
     found = []
     for member in archive.infolist():
-        if member.filename.lower().endswith((".txt", ".json")) and not Path(member.filename).name.startswith("."):
-            with archive.open(member) as file:
-                found += [member] if apps.is_export(file) else []
-    return [member for member in found if Path(member.filename).name == "_chat.txt"] or found  # the rest are attached
+        is_text = member.filename.lower().endswith((".txt", ".json")) and not Path(member.filename).name.startswith(".")
+        if is_text and _holds_export(path, functools.partial(archive.open, member)):
+            found.append(member)
+    return [member for member in found if Path(member.filename).name == "_chat.txt"] or found

@@ -1,54 +1,101 @@
-"""Telegram's result.json, of one chat or of a whole account."""
+"""Read Telegram's result.json, of one chat or of a whole account. Each message is either used or counted."""
 
 import datetime
 import json
+import re
 from collections.abc import Iterator
-from typing import IO, Any, TextIO
+from typing import IO, Any
 
-from fastfeed.chat.account import Account, Reason
-from fastfeed.chat.exports import json_prefix, reasons
-from fastfeed.chat.exports.json_prefix import Route
-from fastfeed.chat.exports.messages import Chat, ExportedMessage
+import pydantic_core
 
-SECTIONS = ("chats", "left_chats")  # of a whole account
-IN_CHAT: dict[str, Route] = {"messages": [None]}
-TO_MESSAGES: Route = {**IN_CHAT, **{section: {"list": [IN_CHAT]} for section in SECTIONS}}
-MONOLOGUES = {"saved_messages": reasons.SAVED, "private_channel": reasons.CHANNEL, "public_channel": reasons.CHANNEL}
-ROLES = ("system", "user", "human")  # that begin a fine-tuning record
+from fastfeed.chat.conversation import Account, Reason
+from fastfeed.chat.exports.sessions import Chat, ExportedMessage, left_out
+
+SECTIONS = ("chats", "left_chats")  # an export of a whole account lists its chats under these keys
+PREFIX_SIZES = [2048 * 8**step for step in range(6)]  # up to 64 MiB, since all the contacts may precede the chats
+SURROGATE_ESCAPE = re.compile(r"\\u[dD]")
+NON_SPACE = re.compile(r"\S")
+RECORD_ROLES = ("system", "user", "human")  # a fine-tuning record begins with one of these
 MALFORMED = (ValueError, KeyError, TypeError, AttributeError)
 CURE = "export the chat again, as JSON"
 
+SERVICE = left_out("message", "are Telegram's notices or calls")
+STICKER = left_out("message", "are stickers")
+POLL = left_out("message", "are polls")
+NO_TEXT = left_out("message", "are media or the like, with no text")
+CHANNEL = left_out("message", "are posts in a channel, which answer no one")
+SAVED = left_out("message", "are in Saved Messages, which answer no one")
+UNKNOWN_TYPE = Reason(
+    "message",
+    "are of a type that is not known, and are left out",
+    "export the chat again with a newer Telegram Desktop",
+)
+FORWARDED = Reason("message", "are forwarded, and count as the words of whoever forwarded them", is_expected=True)
+MONOLOGUES = {"saved_messages": SAVED, "private_channel": CHANNEL, "public_channel": CHANNEL}
+
 
 def is_export(file: IO[bytes], encoding: str) -> bool:
-    """By its first message, which has a type and a date where a fine-tuning record's has a role."""
-    message = json_prefix.first_value(file, encoding, TO_MESSAGES)
+    """Decides by the first message, which has a type and a date where a fine-tuning record's has a role."""
+    message = _first_message(file, encoding)
     if not isinstance(message, dict):
         return False
-    if message.get("type") == "unsupported":  # Telegram writes nothing else of it
+    if message.get("type") == "unsupported":  # Telegram writes only an id for such a message
         return "id" in message
-    has_role = "role" in message or (message.get("from") in ROLES and "from_id" not in message)
+    has_role = "role" in message or (message.get("from") in RECORD_ROLES and "from_id" not in message)
     has_date = "date" in message or "date_unixtime" in message
     return message.get("type") in ("message", "service") and has_date and not has_role
 
 
-def read(file: TextIO, place: str, account: Account) -> list[Chat]:
+def _first_message(file: IO[bytes], encoding: str) -> Any:
+    """Parses ever longer prefixes of the file's first JSON value, until its first message is certainly complete."""
+    previous = None
+    for size in PREFIX_SIZES:
+        file.seek(0)
+        # The parser refuses half of a surrogate pair, and no character's value matters here.
+        prefix = SURROGATE_ESCAPE.sub(r"\\u0", file.read(size).decode(encoding, "replace"))
+        try:
+            export = pydantic_core.from_json(prefix, allow_partial="trailing-strings")
+        except ValueError:
+            return None
+        if not isinstance(export, dict):
+            return None
+        entries = _entries_so_far(export)
+        if len(entries) > 1 or export == previous:  # a second message has begun, or the value has ended
+            break
+        previous = export
+    return entries[0] if entries else None
+
+
+def _entries_so_far(export: dict[str, Any]) -> list[Any]:
+    """Returns the messages of all chats in the file's order, from JSON that may be cut short or be no export."""
+    entries = []
+    for key, value in export.items():
+        match value:
+            case [*messages] if key == "messages":
+                entries += messages
+            case {"list": [*chats]} if key in SECTIONS:
+                entries += [entry for chat in chats if isinstance(chat, dict) for entry in _entries_so_far(chat)]
+    return entries
+
+
+def read(text: str, place: str, account: Account) -> list[Chat]:
     try:
-        listed = [each for export in _exports(file.read()) for each in _chats(export, place)]
+        chats = [chat for export in _json_values(text) for chat in _chats(export, place)]
     except (*MALFORMED, RecursionError) as error:
-        raise ValueError(f"it is not a whole Telegram export ({_described(error)}); {CURE}") from None
-    return [Chat(where, _messages(entries, kind, where, account)) for where, kind, entries in listed]
+        raise ValueError(f"it is not a whole Telegram export ({_describe(error)}); {CURE}") from None
+    return [Chat(where, _messages(entries, kind, where, account)) for where, kind, entries in chats]
 
 
-def _exports(text: str) -> Iterator[Any]:
-    """Several, if they were put end to end."""
-    at = 0
-    while (at := json_prefix.after_space(text, at)) < len(text):
-        export, at = json_prefix.DECODER.raw_decode(text, at)
-        yield export
+def _json_values(text: str) -> Iterator[Any]:
+    """A file holds several exports if someone concatenated them."""
+    end = 0
+    while start := NON_SPACE.search(text, end):
+        value, end = json.JSONDecoder().raw_decode(text, start.start())
+        yield value
 
 
 def _chats(export: dict[str, Any], place: str) -> Iterator[tuple[str, str, list[Any]]]:
-    """The place, the type and the entries of each."""
+    """Yields each chat's place, type and entries."""
     if "messages" in export or not export.keys() & SECTIONS:
         yield place, str(export.get("type")), list(export["messages"])
         return
@@ -58,27 +105,20 @@ def _chats(export: dict[str, Any], place: str) -> Iterator[tuple[str, str, list[
             yield f"chat {name!r} of {place}", str(chat.get("type")), list(chat.get("messages", []))
 
 
-def _messages(entries: list[Any], kind: str, place: str, account: Account) -> list[ExportedMessage]:
+def _messages(entries: list[Any], chat_type: str, place: str, account: Account) -> list[ExportedMessage]:
     messages = []
     for number, entry in enumerate(entries, 1):
         try:
-            reason = _why_not_spoken(entry) or MONOLOGUES.get(kind)
-            if reason is None:
+            if entry.get("type") != "message":
+                reason: Reason | None = SERVICE if entry.get("type") == "service" else UNKNOWN_TYPE
+            elif not (reason := MONOLOGUES.get(chat_type)):
                 messages.append(_message(entry))
-                reason = _remark(entry, messages[-1].text)
+                reason = _reason_to_count(entry, messages[-1].text)
         except MALFORMED as error:
-            raise ValueError(
-                f"{_place(entry, number, place)} is not as Telegram writes one ({_described(error)}); {CURE}"
-            ) from None
+            raise ValueError(f"{_place(entry, number, place)} is malformed ({_describe(error)}); {CURE}") from None
         if reason:
             account.add(reason, _place(entry, number, place))
     return messages
-
-
-def _why_not_spoken(entry: dict[str, Any]) -> Reason | None:
-    if (kind := entry.get("type")) == "message":
-        return None
-    return reasons.SERVICE if kind == "service" else reasons.UNKNOWN_TYPE
 
 
 def _message(entry: dict[str, Any]) -> ExportedMessage:
@@ -94,12 +134,12 @@ def _message(entry: dict[str, Any]) -> ExportedMessage:
     return ExportedMessage(seconds, str(speaker), text, speaker_id)
 
 
-def _remark(entry: dict[str, Any], text: str) -> Reason | None:
+def _reason_to_count(entry: dict[str, Any], text: str) -> Reason | None:
     if text.strip():
-        return reasons.FORWARDED if "forwarded_from" in entry else None
+        return FORWARDED if "forwarded_from" in entry else None
     if entry.get("media_type") == "sticker":
-        return reasons.STICKER
-    return reasons.TELEGRAM_POLL if "poll" in entry else reasons.NO_TEXT
+        return STICKER
+    return POLL if "poll" in entry else NO_TEXT
 
 
 def _place(entry: Any, number: int, place: str) -> str:
@@ -107,7 +147,7 @@ def _place(entry: Any, number: int, place: str) -> str:
     return f"message id {entry['id']} of {place}" if has_id else f"message {number} of {place}"
 
 
-def _described(error: Exception) -> str:
+def _describe(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
         return f"line {error.lineno}: {error.msg}"
     return f"{error} is missing" if isinstance(error, KeyError) else f"{error!s:.80}"

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastfeed import FastFeed, by_length, chats, source
-from fastfeed.chat import cutting
+from fastfeed.chat import rows
 from fastfeed.source.options import ReadOptions
 from tests.support.chat_samples import TEMPLATES, chat_tokenizer, documents, turns
 from tests.support.oracles import IGNORE, no_warnings, spacing_tokenizer
@@ -63,7 +63,7 @@ def test_each_layout_gives_the_templates_text_and_learns_the_answer(name, tmp_pa
     (tmp_path / "data.json").write_text(json.dumps([record], indent=1))
     with no_warnings():
         assert read([record]) == read(tmp_path / "data.json") == read(str(tmp_path / "data.jsonl")) == expected
-        if name != "prompt":  # which the first release read as plain text
+        if name != "prompt":  # without chats(), a prompt and its completion are plain text
             for data in (tmp_path / "data.json", [record]):
                 assert documents(data, TOKENIZER, tokenizer=TOKENIZER) == expected
 
@@ -110,12 +110,8 @@ def test_a_plain_template_begins_as_the_tokenizer_does_and_tokenizes_the_whole_t
     [batch] = FastFeed(chats([turns("ask", "yes")], tokenizer), 1, device="cpu")
     assert batch["input_ids"][0].tolist() == tokenizer.apply_chat_template(turns("ask", "yes"), return_dict=False)
     labels = batch["labels"][0]
-    assert tokenizer.convert_ids_to_tokens(labels[labels != IGNORE]) == [
-        "y",
-        "e",
-        "s",
-        "</s>",
-    ]  # and not "_y", as it would be alone
+    learnt = tokenizer.convert_ids_to_tokens(labels[labels != IGNORE])
+    assert learnt == ["y", "e", "s", "</s>"]  # tokenized alone, the answer would begin with "_y"
     assert batch["input_ids"][0, 0] == tokenizer.bos_token_id
 
 
@@ -207,7 +203,7 @@ def test_what_cannot_fit_is_counted_and_the_cure_works():
 
 def test_an_earlier_turn_of_the_user_gives_way_and_a_huge_conversation_is_read_in_blocks(monkeypatch):
     assert read([[*turns("X" * 50), *turns("Q", "A")]], seq_len=40) == [(rendered(turns("Q", "A")), ["A<|end|>"])]
-    monkeypatch.setattr(cutting, "MOST_MESSAGES", 4)
+    monkeypatch.setattr(rows, "BLOCK_MESSAGES", 4)
     assert [len(learnt) for _, learnt in read([turns(*"QA" * 5, system="S")])] == [2, 2, 1]
 
 
@@ -217,7 +213,7 @@ def test_packed_and_grouped_batches_keep_the_mask():
         assert sum(int((batch["labels"] != IGNORE).sum()) for batch in feed) == sum(range(2, 10))
 
 
-def test_what_was_read_as_text_still_is_with_a_pointer():
+def test_records_that_can_be_plain_text_are_read_so_with_a_pointer_to_chats():
     for record, text in (({"prompt": "Q", "completion": "A"}, "QA"), ({"text": "T", "messages": turns("Q", "A")}, "T")):
         with pytest.warns(UserWarning) as caught:
             assert documents([record], TOKENIZER, tokenizer=TOKENIZER)[0][0] == f"{text}<|endoftext|>"

@@ -7,7 +7,7 @@ import zipfile
 import pytest
 
 from fastfeed import FastFeed, chats
-from fastfeed.chat import exports
+from fastfeed.chat.exports import files
 from tests.support.chat_samples import chat_tokenizer, documents, turns
 from tests.support.oracles import no_warnings
 
@@ -140,7 +140,7 @@ def test_without_me_the_error_lists_the_speakers(read, tmp_path):
         FastFeed(tmp_path / "export.zip", 1)
 
 
-def test_an_export_as_text_is_still_read_as_text_with_a_pointer_and_a_log_is_no_export(tmp_path):
+def test_an_export_as_text_is_read_as_text_with_a_pointer_and_a_log_is_no_export(tmp_path):
     (tmp_path / "chat.txt").write_text(export(), encoding="utf-8")
     with pytest.warns(UserWarning, match=r"chats\(data, tokenizer, me=NAME\)"):
         assert documents(tmp_path / "chat.txt", TOKENIZER, tokenizer=TOKENIZER)[0][0] == export() + "<|endoftext|>"
@@ -152,7 +152,7 @@ def test_an_export_as_text_is_still_read_as_text_with_a_pointer_and_a_log_is_no_
 def test_a_zip_over_the_limit_and_impossible_dates_are_refused(read, tmp_path, monkeypatch):
     with zipfile.ZipFile(tmp_path / "export.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("chat.txt", export() + " " * (2 << 20))
-    monkeypatch.setattr(exports.files, "LARGEST_TEXT", 1 << 20)
+    monkeypatch.setattr(files, "MAX_UNZIPPED", 1 << 20)
     with pytest.raises(ValueError, match="limit is 1 MiB; unpack it"):
         read(tmp_path / "export.zip")
     with pytest.raises(ValueError, match="'13/13/44' on line 1 is no date in any order"):

@@ -1,6 +1,7 @@
 """What is learnt under templates that move, drop or rewrite text, and what is said when a mask cannot be trusted."""
 
 import itertools
+import warnings
 
 import pytest
 
@@ -25,8 +26,11 @@ def read(records, template, **options):
 
 def account_of(records, template, **options):
     reading = Reading()
-    source.read(chats(records, quirky_tokenizer(QUIRKS.get(template, template))), ReadOptions(**options), reading)
-    return reading.chats.account.lines()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        source.read(chats(records, quirky_tokenizer(QUIRKS.get(template, template))), ReadOptions(**options), reading)
+    lines = reading.chats.account.lines()
+    assert all(any(line in str(warning.message) for line in lines) for warning in caught)
+    return lines
 
 
 @pytest.mark.parametrize(
@@ -111,7 +115,7 @@ def test_a_conversation_whose_mask_fails_a_check_is_left_out_with_its_row_and_th
 
 def test_an_answer_that_follows_no_prompt_is_left_out():
     template = "{% for m in messages %}{{ '<|turn|>' if 'bad' not in m.content }}{{ m.content }};{% endfor %}"
-    with pytest.raises(ValueError, match="begins one of their answers otherwise"):
+    with pytest.raises(ValueError, match="begins one of their answers without its usual prompt"):
         read([turns("Q", "bad")], template)
 
 
@@ -126,7 +130,6 @@ def test_generation_marks_that_disagree_are_named():
     assert found[1][1] == ["No.<|end|>", "Yes.<|end|>"]
 
 
-@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("template", "messages", "line"),
     [
@@ -159,7 +162,6 @@ def test_a_field_that_the_template_shows_is_not_counted():
     assert account_of([[Q | {"name": "Ann"}, A]], each_turn("{{ m.name }} {{ m.content }}<|end|>")) == []
 
 
-@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("printed", ["| tojson", "| tojson(ensure_ascii=True)", "| string"])
 def test_a_typed_control_token_is_text_in_keys_arguments_and_tools(printed):
     body = f"{{{{ m.content }}}}{{{{ m.tool_calls[0].function {printed} if m.tool_calls }}}}"
@@ -182,24 +184,24 @@ def test_a_typed_token_of_a_role_is_text_even_if_the_tokenizer_does_not_call_it_
     assert (batch["input_ids"] == tokenizer.convert_tokens_to_ids("<Human>")).sum() == 1
 
 
-def test_text_that_looks_like_a_mark_is_text():
+def test_text_that_looks_like_a_sentinel_is_text():
     messages = turns("zqx0zqx zqjx", "zqx1zqx")
     assert read([messages], TEMPLATES["tags"])[0][1] == ["zqx1zqx<|end|>"]
 
 
-@pytest.mark.parametrize("answer", ["ask yes " * 40_000, "yes" * 400_000])
+@pytest.mark.parametrize("answer", ["ask yes " * 40_000, "yes" * 400_000], ids=["words", "no spaces"])
 def test_a_huge_message_is_tokenized_in_pieces_with_the_same_result(monkeypatch, answer):
     def tokens():
         found = source.read(chats([turns("ask", answer)], spacing_tokenizer()), ReadOptions(overflow="split"))
         return found.ids[:].tolist(), found.loss_mask[:].tolist()
 
-    monkeypatch.setattr(control_tokens, "LONGEST_WHOLE", 1 << 30)
+    monkeypatch.setattr(control_tokens, "MAX_WHOLE_TEXT", 1 << 30)
     whole = tokens()
-    monkeypatch.setattr(control_tokens, "LONGEST_WHOLE", 1000)
+    monkeypatch.setattr(control_tokens, "MAX_WHOLE_TEXT", 1000)
     assert tokens() == whole
 
 
-@pytest.mark.filterwarnings("ignore")
+@pytest.mark.filterwarnings("ignore:.*(have the field 'name'|do not fit a row)")
 @pytest.mark.parametrize(
     "conversation",
     [

@@ -1,5 +1,7 @@
 """Names, placeholders and headers in WhatsApp's exports, and the account of their lines. All are made up."""
 
+# ruff: noqa: RUF001 (words in other scripts)
+
 import datetime
 import functools
 import itertools
@@ -7,8 +9,7 @@ import random
 
 import pytest
 
-from fastfeed.chat import exports
-from fastfeed.source.options import ReadOptions
+from fastfeed.chat.exports import files
 from tests.support.chat_samples import turns
 from tests.support.export_reading import read_export
 
@@ -261,7 +262,7 @@ def test_unknown_words_for_the_time_of_day_are_named(read):
 )
 def test_a_log_is_no_export(tmp_path, line):
     (tmp_path / "app.txt").write_text(f"{line}\n" * 3)
-    assert not exports.is_export(tmp_path / "app.txt", ReadOptions())
+    assert not files.is_export(tmp_path / "app.txt")
 
 
 # What a message is written as, and the lines of it that the person wrote.

@@ -1,4 +1,4 @@
-"""On every template that trl ships, a mask holds what must hold. The oracle is transformers' own rendering."""
+"""Masks follow the three rules on every template that trl ships. The oracle is transformers' own rendering."""
 
 import itertools
 import re
@@ -19,20 +19,20 @@ QUICK = ("gemma4", "glm4moe", "gptoss", "llama3_1", "mistral_v3", "qwen3_trainin
 SWITCHES = ({}, {"enable_thinking": False, "thinking": False}, {"enable_thinking": True, "thinking": True})
 
 
-def stock(tokenizer, messages, tools, **options):
-    """None if transformers refuses. The templates of some vision models show text only if it comes in parts."""
+def reference(tokenizer, messages, tools, **options):
+    """Returns transformers' own rendering, or None if it refuses. Some vision templates show only text in parts."""
     as_parts = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
-    for spelt in (messages, as_parts):
+    for formatted in (messages, as_parts):
         try:
-            if "CTX" in tokenizer.apply_chat_template(spelt, tools=tools, tokenize=False):
-                return tokenizer.apply_chat_template(spelt, tools=tools, **{"tokenize": False} | options)
+            if "CTX" in tokenizer.apply_chat_template(formatted, tools=tools, tokenize=False):
+                return tokenizer.apply_chat_template(formatted, tools=tools, **{"tokenize": False} | options)
         except Exception:
             continue
     return None
 
 
 def read(tokenizer, records):
-    """Each document's ids and mask, and the warnings."""
+    """Returns each document's ids and mask, and the warnings."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         tokens = source.read(chats(records, tokenizer), ReadOptions())
@@ -55,9 +55,11 @@ def faults(tokenizer, stops, messages, tools, ids, mask):
         yield "an answer ends in no stop"
     is_one_turn = len(messages[-1].get("tool_calls", ())) < 2 or "<|call|>" not in text  # gpt-oss has no parallel calls
     if messages[-1]["role"] == "assistant" and messages[-2]["role"] != "assistant" and is_one_turn:
-        asked = (stock(tokenizer, messages[:-1], tools, add_generation_prompt=True, **switch) for switch in SWITCHES)
+        asked = (
+            reference(tokenizer, messages[:-1], tools, add_generation_prompt=True, **switch) for switch in SWITCHES
+        )
         prompts = [prompt for prompt in asked if prompt and text.startswith(prompt)]
-        has_prompt = prompts and prompts[0] != stock(tokenizer, messages[:-1], tools)
+        has_prompt = prompts and prompts[0] != reference(tokenizer, messages[:-1], tools)
         if has_prompt and tokenizer.decode(ids[: stretches(mask)[-1][0]]) not in prompts:
             yield "the last answer does not begin after a prompt"
 
@@ -69,7 +71,7 @@ def each_of(names):
 @pytest.mark.parametrize("name", each_of(FILES))
 def test_only_and_all_answers_are_learnt_from_a_prompt_to_a_stop(name):
     tokenizer = tokenizer_for(FILES[name].read_text("utf-8"))
-    records = {kind: record(kind) for kind in CONVERSATIONS if stock(tokenizer, **record(kind)) is not None}
+    records = {kind: record(kind) for kind in CONVERSATIONS if reference(tokenizer, **record(kind)) is not None}
     documents, said = read(tokenizer, list(records.values()))
     assert len(documents) == len(records), said
     assert any("learns no stop" in line for line in said) == name.startswith("gptoss")  # before a last question
@@ -87,7 +89,7 @@ def test_generation_marks_agree_on_each_answers_text_and_stop(name):
     tokenizer = tokenizer_for(FILES[name].read_text("utf-8"))
     compared = 0
     for kind in ("a system prompt", "reasoning", "a call before a later question", "parallel calls"):
-        marked = stock(tokenizer, **record(kind), tokenize=True, return_assistant_tokens_mask=True)
+        marked = reference(tokenizer, **record(kind), tokenize=True, return_assistant_tokens_mask=True)
         if marked is None:
             continue
         [(ids, mask)], said = read(tokenizer, [record(kind)])
@@ -119,5 +121,5 @@ def test_the_chat_command_and_an_exported_template_ask_as_training_did(name, rea
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         exported = template.source_as_trained(reasons)
-    asked = stock(tokenizer, [Q1], None, add_generation_prompt=True, chat_template=exported)
+    asked = reference(tokenizer, [Q1], None, add_generation_prompt=True, chat_template=exported)
     assert not caught and asked.rstrip() == tokenizer.decode(ids[:start]).rstrip()

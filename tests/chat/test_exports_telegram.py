@@ -7,9 +7,7 @@ import random
 
 import pytest
 
-from fastfeed.chat import exports
-from fastfeed.chat.exports import telegram
-from fastfeed.source.options import ReadOptions
+from fastfeed.chat.exports import files, telegram
 from tests.support.chat_samples import turns
 from tests.support.export_reading import read_export
 
@@ -86,6 +84,7 @@ def test_a_message_of_an_unknown_type_warns_and_a_damaged_one_is_named(read):
         {"role": "x", **chat(*TALK, message("B", "", role="role"))},
         {"contacts": {"list": [{"first_name": "é", "n": -1.5e10}] * 9000}, "chats": {"list": [chat(), chat(*TALK)]}},
         {"about": "x" * 200_000, **chat(SERVICE, *TALK)},
+        {"about": "half an emoji: \ud83d", **chat(*TALK)},
     ],
 )
 def test_an_export_is_told_by_its_structure(read, export, layout):
@@ -113,7 +112,7 @@ def test_exports_put_end_to_end_are_all_read(tmp_path):
 )
 def test_other_json_is_no_export(tmp_path, text):
     (tmp_path / "data.json").write_text(text)
-    assert not exports.is_export(tmp_path / "data.json", ReadOptions())
+    assert not files.is_export(tmp_path / "data.json")
 
 
 @pytest.mark.parametrize("start", [b"", b"[", b"{broken "])

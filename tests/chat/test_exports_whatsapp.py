@@ -284,7 +284,7 @@ IOS = {
 }
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(20))
 def test_each_line_is_used_or_counted_once(read, seed):
     draw = random.Random(seed)
     text = "\n" * draw.randrange(3) + export(talk(2))

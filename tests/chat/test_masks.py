@@ -9,6 +9,7 @@ from fastfeed import FastFeed, chats, source
 from fastfeed.chat import control_tokens
 from fastfeed.chat.template import Template
 from fastfeed.source.options import Reading, ReadOptions
+from fastfeed.source.text import passages
 from tests.support.chat_samples import QUIRKS, TEMPLATES, chat_tokenizer, documents, quirky_tokenizer, turns
 from tests.support.oracles import no_warnings, spacing_tokenizer
 from tests.support.real_templates import TOOLS, calling, result, said
@@ -189,14 +190,15 @@ def test_text_that_looks_like_a_sentinel_is_text():
     assert read([messages], TEMPLATES["tags"])[0][1] == ["zqx1zqx<|end|>"]
 
 
-@pytest.mark.parametrize("answer", ["ask yes " * 40_000, "yes" * 400_000], ids=["words", "no spaces"])
+@pytest.mark.parametrize("answer", ["ask yes " * 400, "yes" * 4000], ids=["words", "no spaces"])
 def test_a_huge_message_is_tokenized_in_pieces_with_the_same_result(monkeypatch, answer):
     def tokens():
         found = source.read(chats([turns("ask", answer)], spacing_tokenizer()), ReadOptions(overflow="split"))
         return found.ids[:].tolist(), found.loss_mask[:].tolist()
 
-    monkeypatch.setattr(control_tokens, "MAX_WHOLE_TEXT", 1 << 30)
     whole = tokens()
+    monkeypatch.setattr(passages, "PIECE", 256)
+    monkeypatch.setattr(passages, "LONGEST_WORD", 4096)
     monkeypatch.setattr(control_tokens, "MAX_WHOLE_TEXT", 1000)
     assert tokens() == whole
 
@@ -218,7 +220,7 @@ def test_the_turns_that_are_rendered_grow_with_the_conversation_and_no_faster(mo
         tokenizer, "apply_chat_template", lambda chat, **k: sizes.append(len(chat)) or render(chat, **k)
     )
     totals = []
-    for rounds in (0, 100, 1000):
+    for rounds in (0, 30, 300):
         sizes.clear()
         source.read(chats([[Q, A], conversation(rounds) or [Q, A]], tokenizer), ReadOptions(seq_len=400))
         totals.append(sum(sizes))

@@ -64,19 +64,30 @@ def faults(tokenizer, stops, messages, tools, ids, mask):
             yield "the last answer does not begin after a prompt"
 
 
-def each_of(names):
-    return [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in names]
-
-
-@pytest.mark.parametrize("name", each_of(FILES))
-def test_only_and_all_answers_are_learnt_from_a_prompt_to_a_stop(name):
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in FILES]
+)
+def test_answers_are_learnt_from_their_prompt_to_a_stop_and_are_prompted_for_as_trained(name):
+    """All checks of a template are in one test, since compiling it takes longer than they do."""
     tokenizer = tokenizer_for(FILES[name].read_text("utf-8"))
+    template = Template(tokenizer)
+    check_only_and_all_answers_are_learnt(name, tokenizer, template)
+    if "endgeneration" in tokenizer.chat_template:
+        check_generation_marks_agree_on_each_answers_text_and_stop(tokenizer)
+    if not name.endswith("_training"):
+        documents, _ = read(tokenizer, [[Q1, A1], [Q1, A1 | thought("hm")]])
+        assert len(documents) == 2
+        for ids, mask in documents:
+            check_chat_and_export_prompt_as_training_did(tokenizer, template, ids, mask)
+
+
+def check_only_and_all_answers_are_learnt(name, tokenizer, template):
     records = {kind: record(kind) for kind in CONVERSATIONS if reference(tokenizer, **record(kind)) is not None}
     documents, said = read(tokenizer, list(records.values()))
     assert len(documents) == len(records), said
     assert any("learns no stop" in line for line in said) == name.startswith("gptoss")  # before a last question
     # gpt-oss ends an earlier answer with the token that also ends a thought, and so cannot stop generation.
-    stops = Template(tokenizer).stop_ids + tokenizer.convert_tokens_to_ids(["<|end|>"] * name.startswith("gptoss"))
+    stops = template.stop_ids + tokenizer.convert_tokens_to_ids(["<|end|>"] * name.startswith("gptoss"))
     found = {
         kind: list(faults(tokenizer, stops, **each, ids=ids, mask=mask))
         for (kind, each), (ids, mask) in zip(records.items(), documents, strict=True)
@@ -84,9 +95,7 @@ def test_only_and_all_answers_are_learnt_from_a_prompt_to_a_stop(name):
     assert {kind: each for kind, each in found.items() if each} == {}
 
 
-@pytest.mark.parametrize("name", each_of(name for name in FILES if "endgeneration" in FILES[name].read_text("utf-8")))
-def test_generation_marks_agree_on_each_answers_text_and_stop(name):
-    tokenizer = tokenizer_for(FILES[name].read_text("utf-8"))
+def check_generation_marks_agree_on_each_answers_text_and_stop(tokenizer):
     compared = 0
     for kind in ("a system prompt", "reasoning", "a call before a later question", "parallel calls"):
         marked = reference(tokenizer, **record(kind), tokenize=True, return_assistant_tokens_mask=True)
@@ -107,12 +116,7 @@ def test_generation_marks_agree_on_each_answers_text_and_stop(name):
     assert compared
 
 
-@pytest.mark.parametrize("reasons", [False, True], ids=["plain", "reasoning"])
-@pytest.mark.parametrize("name", each_of(name for name in FILES if not name.endswith("_training")))
-def test_the_chat_command_and_an_exported_template_ask_as_training_did(name, reasons):
-    tokenizer = tokenizer_for(FILES[name].read_text("utf-8"))
-    template = Template(tokenizer)
-    [(ids, mask)], _ = read(tokenizer, [[Q1, A1 | (thought("hm") if reasons else {})]])
+def check_chat_and_export_prompt_as_training_did(tokenizer, template, ids, mask):
     reasons = "hm" in tokenizer.decode(ids[mask])
     start = int(mask.argmax())
     prompt = template.prompt(Conversation([Q1], "a question"), reasons)

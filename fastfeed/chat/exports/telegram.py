@@ -12,7 +12,7 @@ from fastfeed.chat.conversation import Account, Reason
 from fastfeed.chat.exports.sessions import Chat, ExportedMessage, left_out
 
 SECTIONS = ("chats", "left_chats")  # an export of a whole account lists its chats under these keys
-PREFIX_SIZES = [2048 * 8**step for step in range(6)]  # up to 64 MiB, since all the contacts may precede the chats
+PREFIX_SIZES = [1024 * 8**step for step in range(6)]  # up to 32 MiB, since all the contacts may precede the chats
 SURROGATE_ESCAPE = re.compile(r"\\u[dD]")
 NON_SPACE = re.compile(r"\S")
 RECORD_ROLES = ("system", "user", "human")  # a fine-tuning record begins with one of these

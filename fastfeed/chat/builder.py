@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from fastfeed import arguments
-from fastfeed.chat import exports, layouts, records, roles
-from fastfeed.chat.account import Account, Reason
-from fastfeed.chat.conversation import ChatStats, Conversation
+from fastfeed.chat import layouts, records, roles
+from fastfeed.chat.conversation import Account, ChatStats, Conversation, Reason
+from fastfeed.chat.exports import files as export_files
+from fastfeed.chat.exports import sessions
 from fastfeed.chat.kinds import is_text_export, kind_of
 from fastfeed.chat.records import Kind, Listing
 from fastfeed.chat.rows import to_tokens
@@ -106,7 +107,7 @@ class Chats(Description):
         found = layouts.conversations_of(listings, self.fields, account)
         only_exports = bool(exported) and not found
         if exported:
-            found += exports.conversations(exported, self.me, self.gap_hours, options, account)
+            found += sessions.conversations(exported, self.me, self.gap_hours, account)
         elif self.me is not None or self.gap_hours != GAP_HOURS:
             notice("`me` and `gap_hours` have no effect, since the data holds no WhatsApp or Telegram export")
         if self.fields and only_exports:
@@ -119,16 +120,16 @@ class Chats(Description):
 
     def _load(
         self, options: ReadOptions, reading: Reading, account: Account
-    ) -> tuple[list[Listing], list[exports.Chat]]:
+    ) -> tuple[list[Listing], list[sessions.Chat]]:
         """Return the records, and the chats that come from exports."""
         if not (self.data and isinstance(self.data[0], Path)):
             return [Listing(self.data, self.is_arrow)], []
         listings = []
-        exported: list[exports.Chat] = []
+        exported: list[sessions.Chat] = []
         for path in [file for given in self.data for file in _files_of(given, options, reading)]:
             try:
-                if exports.is_export(path, options):
-                    exported += exports.read(path, options, account)
+                if export_files.is_export(path):
+                    exported += export_files.read(path, account)
                 else:
                     listings.append(records.in_file(path, self.fields, options, reading))
             except ValueError as error:
@@ -138,7 +139,7 @@ class Chats(Description):
 
 def _files_of(path: Path, options: ReadOptions, reading: Reading) -> list[Path]:
     """List the files to read. In a folder with exports those are the only ones, since the rest is their media."""
-    if not (path.is_dir() and (exported := exports.in_folder(path, options))):
+    if not (path.is_dir() and (exported := export_files.in_folder(path))):
         return paths.shards([path], options, reading)
     unread = sorted(set(path.iterdir()) - set(exported))
     if names := [other.name for other in unread if other.suffix.lower() in (*paths.TEXT, *records.TABLES, ".zip")]:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from fastfeed.chat.account import Reason
+from fastfeed.chat.conversation import Reason
 from fastfeed.chat.fields import Fields, Origin, as_list, shown
 from fastfeed.source.text.passages import by_plain_name
 

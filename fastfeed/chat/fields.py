@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fastfeed.chat.account import Account, Reason
+from fastfeed.chat.conversation import Account, Reason
 from fastfeed.source.text.json_records import DEEPEST, too_deep
 from fastfeed.source.text.passages import plain_name
 

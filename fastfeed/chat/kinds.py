@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fastfeed.chat import exports, records, roles, turns
+from fastfeed.chat import records, roles, turns
+from fastfeed.chat.exports import files as export_files
 from fastfeed.chat.fields import is_list
 from fastfeed.chat.records import Kind
 from fastfeed.notices import tentatively
@@ -44,7 +45,7 @@ def is_text_export(data: Any, options: ReadOptions) -> bool:
 
 def _kind_of_path(path: Path, options: ReadOptions) -> Kind | None:
     entries = (entry for entry in sorted(path.glob("*")) if entry.suffix.lower() in (".txt", ".json", ".zip"))
-    if any(exports.is_export(each, options) for each in [path, *itertools.islice(entries, LOOKED_AT)]):
+    if any(export_files.is_export(each) for each in [path, *itertools.islice(entries, LOOKED_AT)]):
         return Kind.EXPORT
     path = paths.shards([path], options, Reading())[0]
     if path.suffix == ".parquet":  # opening it as a shard would decode all of it

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fastfeed.chat import calls, parts, roles, turns
-from fastfeed.chat.account import Account, Reason
-from fastfeed.chat.conversation import Conversation, Message
+from fastfeed.chat.conversation import Account, Conversation, Message, Reason
 from fastfeed.chat.fields import Fields, Origin, Unread, as_bool, as_list, is_list, is_missing, parsed, shown
 from fastfeed.chat.records import Listing
 from fastfeed.chat.roles import ESSENTIAL, NAMES, RecordFields, is_layout

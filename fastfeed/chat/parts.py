@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from fastfeed.chat import calls
-from fastfeed.chat.account import Reason
-from fastfeed.chat.conversation import Message
+from fastfeed.chat.conversation import Message, Reason
 from fastfeed.chat.fields import Fields, Origin, as_bool, as_list, is_list, is_number, shown
 from fastfeed.source.text.passages import by_plain_name, plain_name
 

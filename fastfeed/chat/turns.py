@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fastfeed.chat import calls, parts
-from fastfeed.chat.account import Reason
-from fastfeed.chat.conversation import REASONING, Message
+from fastfeed.chat.conversation import REASONING, Message, Reason
 from fastfeed.chat.fields import Fields, Origin, as_bool, as_list, is_list, is_number, parsed, plain_copy, shown
 from fastfeed.chat.parts import Part
 from fastfeed.source.text.passages import by_plain_name, plain_name

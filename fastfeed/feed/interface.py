@@ -3,7 +3,7 @@
 import copy
 from abc import abstractmethod
 from collections.abc import Iterator
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn, Self, cast
 
 import torch
 
@@ -71,6 +71,7 @@ class BaseFeed:
     _options: Options
 
     def __new__(cls, *arguments: Any, **named: Any) -> Self:
+        """Only an old pickle makes a feed with no arguments. It then names classes that migrations.py stands in for."""
         feed = super().__new__(cls)
         if not (arguments or named):
             migrations.begin_old_pickle(feed)
@@ -86,7 +87,7 @@ class BaseFeed:
         rank: int | None,
         world_size: int | None,
     ) -> None:
-        migrations.end_old_pickle(self)  # a subclass may take no arguments
+        migrations.end_old_pickle(self)  # `__new__` mistakes a subclass without arguments for one
         self.batch_size = integer("batch_size", batch_size, 1)
         self.device = choose_device(device)
         self._seed = integer("seed", seed)
@@ -118,8 +119,8 @@ class BaseFeed:
     def __copy__(self) -> Self:
         """The copy shares the data, and has a position of its own."""
         other = object.__new__(type(self))
-        added, own = object.__getstate__(self)  # type: ignore[misc]
-        for name, value in (own | (added or {})).items():  # type: ignore[has-type]
+        _, slots = cast(tuple[Any, dict[str, Any]], object.__getstate__(self))
+        for name, value in (slots | vars(self)).items():
             setattr(other, name, value)
         other._cursor = copy.copy(self._cursor)
         return other

@@ -12,8 +12,7 @@ import torch
 from fastfeed.backends.devices import CPU
 from fastfeed.backends.operands import Block
 from fastfeed.constants import FILLER, UNSHUFFLED
-from fastfeed.feed.interleaving import INTERLEAVE
-from fastfeed.feed.mixing import Mixing
+from fastfeed.feed.mixing import INTERLEAVE, Mixing
 from fastfeed.feed.permutation import SHUFFLE
 from fastfeed.feed.residency import HOST, Placement
 

@@ -19,19 +19,19 @@ from fastfeed.backends.jit import compiled
 from fastfeed.backends.operands import Block
 from fastfeed.constants import FILLER, LOW_32, MULTIPLIERS, ROUNDS, UNSHUFFLED
 
-TABLE_BITS = 16  # up to here torch walks by look-up, since small domains need up to 255 rounds of walking
+TABLE_BITS = 16  # up to this many bits, torch walks through a table, since a small domain may need 255 walks
 
 
 def hash_key(*values: int | str) -> int:
-    """63 bits that depend on every value, so that (seed 0, epoch 1) is unrelated to (seed 1, epoch 0)."""
+    """Return 63 bits that depend on every value, so that (seed 0, epoch 1) is unrelated to (seed 1, epoch 0)."""
     digest = hashlib.blake2b(",".join(map(str, values)).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
 
 
 @register_jitable
 def avalanche(x: Any) -> Any:
-    """A 32-bit hash. Like `permute`, it takes ints, int64 tensors, or numba's int64."""
-    x = x & LOW_32  # which also shows the compiler that 32-bit multiplications will do
+    """Hash to 32 bits. Like `permute`, it takes ints, int64 tensors, or numba's int64."""
+    x = x & LOW_32  # this also shows the compiler that 32-bit multiplications will do
     x = (x ^ (x >> 16)) * MULTIPLIERS[0] & LOW_32
     x = (x ^ (x >> 15)) * MULTIPLIERS[1] & LOW_32
     return x ^ (x >> 15)
@@ -44,7 +44,7 @@ def _round_key(key: int, index: int) -> int:
 
 @register_jitable
 def round_keys(key: int) -> tuple[int, ...]:
-    """One for each of ROUNDS. numba keeps a tuple in registers, and can build one only by spelling it out."""
+    """Return a key for each round. numba keeps a tuple in registers, but builds one only if it is spelled out."""
     first = _round_key(key, 0), _round_key(key, 1), _round_key(key, 2), _round_key(key, 3)
     return (*first, _round_key(key, 4), _round_key(key, 5), _round_key(key, 6), _round_key(key, 7))
 
@@ -67,18 +67,31 @@ def permute(x: Any, keys: tuple[int, ...], bits: int) -> Any:
     return x
 
 
-@compiled
-def _walk(out: np.ndarray, bits: int, key: int, samples: int, first: int, stride: int, end: int) -> int:
-    """Fill `out`, which is [steps, rows], with a block's samples. Returns the longest walk."""
+@register_jitable
+def write_positions(out: np.ndarray, samples: int, first: int, stride: int, end: int, before: int) -> None:
+    """Fill `out`, which is [steps, rows], with `before` plus a block's positions, or with FILLER."""
     for step in range(out.shape[0]):
         for row in range(out.shape[1]):
             position = first + step * stride + row
-            out[step, row] = min(position, samples - 1) if position < end else FILLER
+            out[step, row] = before + min(position, samples - 1) if position < end else FILLER
+
+
+def positions_of(block: Block, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return a block's positions, and which of them are filler. Both are [steps, rows]."""
+    steps = torch.arange(block.steps, device=device)[:, None]
+    position = block.first + steps * block.stride + torch.arange(block.rows, device=device)
+    return position.clamp(max=block.samples - 1), position >= block.end
+
+
+@compiled
+def _walk(out: np.ndarray, bits: int, key: int, samples: int, first: int, stride: int, end: int) -> int:
+    """Fill `out`, which is [steps, rows], with a block's samples. Returns the longest walk."""
+    write_positions(out, samples, first, stride, end, 0)
     if key == UNSHUFFLED:
         return 0
     flat = out.ravel()
     keys = round_keys(key)
-    for index in range(0, ROUNDS, 2):  # `permute`, in the order of loops that vectorizes
+    for index in range(0, ROUNDS, 2):  # this is `permute`, with its loops swapped so that they vectorize
         first_key = keys[index]
         second_key = keys[index + 1]
         for at in range(len(flat)):
@@ -96,7 +109,7 @@ def _walk(out: np.ndarray, bits: int, key: int, samples: int, first: int, stride
 
 
 def with_numba(block: Block, device: torch.device) -> torch.Tensor:
-    """The sample in each of a block's rows, or FILLER: int64 [steps, rows]."""
+    """Return the sample in each of a block's rows, or FILLER: int64 [steps, rows]."""
     samples = np.empty((block.steps, block.rows), np.int64)
     _walk(samples, block.bits, block.key, block.samples, block.first, block.stride, block.end)
     return torch.from_numpy(samples)
@@ -106,10 +119,8 @@ def with_torch(block: Block, device: torch.device) -> torch.Tensor:
     """The host computes the longest walk too, since reading it back would synchronize with the GPU."""
     on_host = np.empty((block.steps, block.rows), np.int64)
     longest = _walk(on_host, block.bits, block.key, block.samples, block.first, block.stride, block.end)
-    steps = torch.arange(block.steps, device=device)[:, None]
-    position = block.first + steps * block.stride + torch.arange(block.rows, device=device)
-    is_filler = position >= block.end
-    x = position.clamp(max=block.samples - 1).masked_fill(is_filler, 0)
+    position, is_filler = positions_of(block, device)
+    x = position.masked_fill(is_filler, 0)
 
     keys = round_keys(block.key)
     table = None
@@ -122,7 +133,7 @@ def with_torch(block: Block, device: torch.device) -> torch.Tensor:
 
 
 def _trial(shuffle: Function, device: torch.device) -> list[torch.Tensor]:
-    """Long walks and filler, samples past 2^32, and no shuffle."""
+    """Shuffle with long walks and filler, then with samples past 2^32, and then not at all."""
     key = hash_key("trial")
     blocks = [
         Block(key, samples=300, first=270, steps=3, rows=8, stride=12, end=301),

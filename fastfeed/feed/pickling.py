@@ -93,7 +93,8 @@ def _record_table(table: StoredTable) -> Record:
 
 
 def _restore_table(record: Record) -> StoredTable:
-    lengths_of = functools.cache(lambda offsets: Lengths.of(offsets.cpu().numpy(), offsets.device))  # by identity
+    # Outputs that share their offsets share their lengths too.
+    lengths_of = functools.cache(lambda offsets: Lengths.of(offsets.cpu().numpy(), offsets.device))
     outputs = {}
     for name, (field, encoding, shape) in record["outputs"].items():
         lengths = None if field["offsets"] is None else lengths_of(field["offsets"])

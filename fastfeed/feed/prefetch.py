@@ -72,7 +72,7 @@ class Inline:
     def _split(self, filled: Filled) -> Iterable[Any]:
         if not torch.is_inference_mode_enabled():
             return self.pipeline.split(filled)
-        with torch.inference_mode(False):  # or an edit would leave no trace, and a stale hint would be trusted
+        with torch.inference_mode(False):  # inference tensors hide edits, so a stale hint would be trusted
             return self.pipeline.split(filled)
 
 

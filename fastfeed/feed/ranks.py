@@ -56,7 +56,7 @@ def agree(rank: int, world_size: int, facts: dict[str, Any]) -> None:
     rank, world_size = group
     world: Any = dist.group.WORLD
     store = world.get_group_store()
-    if store is None:  # a backend that is written in Python keeps none
+    if store is None:  # a backend that is written in Python has no store
         notice(f"the {dist.get_backend()} process group has no store, so the ranks' data and seeds are not compared")
         return
     # torchrun's store outlives the workers, and those that it stopped may have been at different meetings.
@@ -75,7 +75,7 @@ def agree(rank: int, world_size: int, facts: dict[str, Any]) -> None:
         ) from error
     everyone = [json.loads(store.get(key)) for key in keys]
     store.set(f"{keys[rank]}/read", "")
-    if rank == 0:  # it may host the store, which would go down with an error below
+    if rank == 0:  # it may host the store, so it must not raise before all ranks have read
         store.wait([f"{key}/read" for key in keys], timeout)
     for other, theirs in enumerate(everyone):
         if differing := [name for name, value in everyone[0].items() if theirs.get(name) != value]:

@@ -1,7 +1,7 @@
 """Bound the targets in a block's `labels` on the host, so that the loss need not synchronize. See hints.py."""
 
 import functools
-from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -17,11 +17,14 @@ from fastfeed.source.values.flat import chunks
 
 
 class LabelHint(Hint):
-    """Describes a buffer that has `slot` cells for each batch."""
+    """Describes a buffer that has `slot` cells for each batch. `count` bounds a step's targets, given its samples."""
 
-    def __init__(self, selection: Selection, slot: int, ignore_index: int) -> None:
+    def __init__(
+        self, selection: Selection, slot: int, ignore_index: int, count: Callable[[int, np.ndarray], int]
+    ) -> None:
         self._selection = selection
         self._slot = slot
+        self._count = count
         self.ignore_index = ignore_index
 
     @functools.cached_property
@@ -30,36 +33,20 @@ class LabelHint(Hint):
 
     def most_targets(self, first: int, last: int) -> int | None:
         step = first // self._slot
-        return self._in_batch(step) if step == last // self._slot else None
-
-    @abstractmethod
-    def _in_batch(self, step: int) -> int: ...
+        return self._count(step, self._chosen[step]) if step == last // self._slot else None
 
 
-class StoredLabels(LabelHint):
-    def __init__(self, selection: Selection, slot: int, ignore_index: int, targets_per_row: np.ndarray) -> None:
-        super().__init__(selection, slot, ignore_index)
-        self._targets_per_row = targets_per_row
-
-    def _in_batch(self, step: int) -> int:
-        return int(self._targets_per_row[self._chosen[step]].sum())
+def count_stored(per_row: np.ndarray, step: int, samples: np.ndarray) -> int:
+    return int(per_row[samples].sum())
 
 
-class MaskedLabels(LabelHint):
+def count_masked(masker: Masker, widths: list[int], salt: int, step: int, samples: np.ndarray) -> int:
     """The cells to mask are drawn without regard to their ids. So the host draws them too, as if none were special."""
-
-    def __init__(self, selection: Selection, slot: int, masker: Masker, widths: list[int]) -> None:
-        super().__init__(selection, slot, masker.ignore_index)
-        self._masker = masker
-        self._widths = widths
-
-    def _in_batch(self, step: int) -> int:
-        chosen = torch.from_numpy(self._chosen[step : step + 1])
-        ids, labels = torch.from_numpy(np.zeros((2, 1, self._slot), np.int64))
-        masker = replace(self._masker, special=torch.zeros(1, dtype=torch.uint8, device=CPU), ignore_index=-1)
-        widths = torch.tensor(self._widths[step : step + 1], device=CPU)
-        with_numba.mask(ids, labels, masker, chosen, widths, self._selection.block.salt)
-        return int(np.count_nonzero(labels.numpy() == 0))
+    ids, labels = torch.from_numpy(np.zeros((2, 1, len(samples) * widths[step]), np.int64))
+    masker = replace(masker, special=torch.zeros(1, dtype=torch.uint8, device=CPU), ignore_index=-1)
+    width = torch.tensor([widths[step]], device=CPU)
+    with_numba.mask(ids, labels, masker, torch.from_numpy(samples[None]), width, salt)
+    return int(np.count_nonzero(labels.numpy() == 0))
 
 
 def targets_per_row(labels: Column | None, ignore_index: int) -> np.ndarray | None:

@@ -1,5 +1,6 @@
 """The pipeline for data that is served as columns: store -> order -> gather -> masking or a collator's shapes."""
 
+import functools
 import math
 import weakref
 from collections.abc import Iterable
@@ -14,7 +15,7 @@ from fastfeed.backends.operands import Block
 from fastfeed.constants import SLOT_ALIGN, UNSHUFFLED
 from fastfeed.feed.columns import roles
 from fastfeed.feed.columns.gather import MASK, TAKE
-from fastfeed.feed.columns.hint import MaskedLabels, StoredLabels
+from fastfeed.feed.columns.hint import LabelHint, count_masked, count_stored
 from fastfeed.feed.columns.store import StoredTable, store
 from fastfeed.feed.mixing import Mixing
 from fastfeed.feed.options import Options
@@ -87,11 +88,12 @@ class ColumnPipeline(Pipeline):
             self.placement.run(TAKE, out, output.field, rows, on_device.get(output.lengths))
             buffers[name] = output.encoding.decode(out)
         widths = {name: on_host[output.lengths] for name, output in self._served.items() if output.lengths}
-        hint: hints.Hint | None = None
+        hint = None
         if table.masker:
             hint = self._mask(selection, buffers, widths, on_device.get(table.outputs["input_ids"].lengths))
         elif table.targets_per_row is not None:
-            hint = StoredLabels(selection, buffers["labels"].shape[1], self._ignore_index, table.targets_per_row)
+            count = functools.partial(count_stored, table.targets_per_row)
+            hint = LabelHint(selection, buffers["labels"].shape[1], self._ignore_index, count)
         return Filled(block, buffers, hint, widths)
 
     def _widths(self, selection: Selection) -> tuple[dict[Any, list[int]], dict[Any, torch.Tensor]]:
@@ -116,7 +118,7 @@ class ColumnPipeline(Pipeline):
         buffers: dict[Any, torch.Tensor],
         widths: dict[Any, list[int]],
         on_device: torch.Tensor | None,
-    ) -> MaskedLabels:
+    ) -> LabelHint:
         """Mask `input_ids` in place, add `labels` to the buffers, and return their hint."""
         masker = self.table.masker
         assert masker is not None
@@ -128,7 +130,8 @@ class ColumnPipeline(Pipeline):
             on_device = selection.samples.new_full((block.steps,), length)
         labels = buffers["labels"] = torch.empty_like(buffers["input_ids"])
         self.placement.run(MASK, buffers["input_ids"], labels, masker, selection.samples, on_device, block.salt)
-        return MaskedLabels(selection, labels.shape[1], masker, widths.get("labels", [length] * block.steps))
+        count = functools.partial(count_masked, masker, widths.get("labels", [length] * block.steps), block.salt)
+        return LabelHint(selection, labels.shape[1], masker.ignore_index, count)
 
     def _allocate(self, name: Any, block: Block, row_words: int) -> torch.Tensor:
         slot = _aligned(block.rows * row_words)

@@ -36,7 +36,7 @@ class Encoding:
     dtype: torch.dtype  # the dtype in batches
     rounded: torch.dtype  # `dtype`, or the 16-bit float that stands for it
     stored: torch.dtype  # a signed integer
-    bias: int = 0  # centres the values, so that ids up to 50,256 beside -100 still take 2 bytes
+    bias: int = 0  # centers the values, so that ids up to 50,256 beside -100 still take 2 bytes
 
     @property
     def gathered(self) -> torch.dtype:

@@ -8,7 +8,7 @@ from fastfeed.backends.operands import Field, Masker
 from fastfeed.constants import LOW_32, MASK_SHARE, RANDOM_SHARE
 from fastfeed.feed.permutation import avalanche
 
-LONG_ROW = 1 << 15  # bytes; rows this long that need no widening are copied faster by torch, on all its threads
+LONG_ROW = 1 << 15  # bytes: rows this long that need no widening are copied faster by torch, on all its threads
 
 
 def take(out: torch.Tensor, field: Field, chosen: torch.Tensor, widths: torch.Tensor | None) -> None:

@@ -18,11 +18,10 @@ from fastfeed.feed.interface import BaseFeed, Contents, NextPass
 from fastfeed.feed.permutation import SHUFFLE
 from fastfeed.feed.prefetch import Uploader
 from fastfeed.feed.schedule import Tail
-from fastfeed.feed.stream.cutting import Cutter
 from fastfeed.feed.stream.source import Source
 from fastfeed.feed.stream.state import Cursor, from_dict, place_at, to_dict
 from fastfeed.feed.stream.steps import Dealer, Placed, Step, marking_the_last
-from fastfeed.feed.stream.window import Window, WindowBuilder
+from fastfeed.feed.stream.windows import Cutter, Window, WindowBuilder
 from fastfeed.feed.stream.worker import Worker
 from fastfeed.feed.tokens.gather import GATHER
 from fastfeed.notices import notice

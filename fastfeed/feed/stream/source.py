@@ -9,7 +9,7 @@ from typing import Any
 from fastfeed.upstream import datasets
 
 ARROW_ROWS = 512  # rows that are taken from a dataset at once
-LARGEST_BOOKMARK = 1 << 16  # characters of JSON. A larger state is left out, and a resumed feed reads past instead
+LARGEST_BOOKMARK = 1 << 16  # characters of JSON. A larger state is left out, and resuming then reads from the start
 FRESH = "pass a function that returns a fresh iterable, as in StreamFeed(lambda: read_documents(path), ...)"
 
 Bookmark = dict[str, Any]  # the source's own "state", and the "items" that it had given by then

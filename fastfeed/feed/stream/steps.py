@@ -54,7 +54,7 @@ class Dealer:
     batch_size: int
     rank: int
     world_size: int
-    tail: Tail  # PADDED adds filler here, and no repeats
+    tail: Tail  # in a stream, PADDED adds filler rows instead of repeats
 
     def steps(self, windows: Iterable[Placed], position: int) -> Generator[Step]:
         """Yield this rank's steps, from `position` in the first window on."""

@@ -117,9 +117,9 @@ def _fill(
                 _copy(tokens, start, count, out, input_ids * size + cell, labels * size + cell)
                 _ignore_masked(loss_mask, start, count, out, labels * size + cell, ignore_index)
                 if position_ids is not None:
-                    out[labels * size + cell] = ignore_index  # or the document before would learn to predict it
+                    out[labels * size + cell] = ignore_index  # the previous document must not predict this token
                     _count_up(out, position_ids * size + cell, count)
-            out[shift_labels * size + cell + count - 1] = ignore_index  # unless the document goes on
+            out[shift_labels * size + cell + count - 1] = ignore_index  # overwritten if the document goes on
             _copy(tokens, start + 1, span - 1, out, shift_labels * size + cell, None)
             _ignore_masked(loss_mask, start + 1, span - 1, out, shift_labels * size + cell, ignore_index)
             cell += count

@@ -1,4 +1,4 @@
-"""Cut a pass's items into windows, and find a saved window again.
+"""Cut a pass's items into windows, find a saved window again, and build each one on the host as a FastFeed would.
 
 The cuts depend only on the items and the feed's arguments, never on the batch size or the ranks.
 """
@@ -9,15 +9,32 @@ from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from fastfeed import source
+from fastfeed.backends import Backend
+from fastfeed.backends.devices import CPU
+from fastfeed.constants import UNSHUFFLED
+from fastfeed.feed.options import Options
+from fastfeed.feed.permutation import hash_key
+from fastfeed.feed.schedule import Epoch
 from fastfeed.feed.stream import items
 from fastfeed.feed.stream.items import Kind
 from fastfeed.feed.stream.source import FRESH, Reader
 from fastfeed.feed.stream.state import Identity, Mark
 from fastfeed.feed.stream.worker import Abandoned, Worker
+from fastfeed.feed.tokens.pipeline import TokenPipeline, load_tokens
+from fastfeed.notices import collected
 from fastfeed.source.options import ReadOptions
+from fastfeed.source.read import language_only
+from fastfeed.source.refusals import Empty, NothingToLearn
+from fastfeed.source.tables.columns import Column
+from fastfeed.source.values.flat import Tokens
 
 RAGGED = -1
 UNFIT_STATE = (LookupError, TypeError, ValueError, AssertionError)  # what a source raises for another one's state
+ONCE = "its figures are for that window, and later windows are not reported"
+WITHOUT_CHATS = "A stream takes no chats(), so map each of its records to {'messages': [...]} instead"
 
 
 class Cut(NamedTuple):
@@ -29,7 +46,7 @@ class Cut(NamedTuple):
     is_ragged: bool  # whether the stream's items of ids have had two lengths by now
 
 
-def changed(what: str, saved: Identity) -> ValueError:
+def _changed(what: str, saved: Identity) -> ValueError:
     return ValueError(
         f"the source has changed since the state was saved at item {saved.start.items:,}: {what}; give the same items "
         "in the same order, with a seed for any shuffling, or do not load the state"
@@ -69,14 +86,14 @@ class Cutter:
         with contextlib.closing(self.from_start()) as cuts:
             for cut in cuts:
                 if cut.start.first_item != saved.start.first_item:
-                    raise changed("its first item is another", saved)
+                    raise _changed("its first item is another", saved)
                 if cut.start.number == saved.start.number:
                     break
             else:
-                raise changed("it ends before that", saved)
+                raise _changed("it ends before that", saved)
             if cut.checksum != saved.checksum:
                 is_earlier = cut.start.checksum != saved.start.checksum
-                raise changed(f"the items {'before that' if is_earlier else 'of the window there'} differ", saved)
+                raise _changed(f"the items {'before that' if is_earlier else 'of the window there'} differ", saved)
             yield cut
             del cut
             yield from cuts
@@ -116,7 +133,7 @@ class Cutter:
     def _take(self, rest: Iterator[Any], kind: Kind, start: Mark) -> tuple[list[Any], bool]:
         """Return a window's items, and whether they fill it. No item is cut, so a long one makes its window longer."""
         size_of = items.SIZES[kind]
-        least = 2 if start.number == 0 else 1  # it takes two to tell documents from padded rows
+        least = 2 if start.number == 0 else 1  # it takes two items to tell documents from padded rows
         taken: list[Any] = []
         room = self.window
         for item in rest:
@@ -163,3 +180,77 @@ def _width(taken: list[Any], kind: Kind, before: int | None) -> int | None:
         return before
     widths = set(map(items.SIZES[kind], taken)) | ({before} if before is not None else set())
     return widths.pop() if len(widths) == 1 else RAGGED
+
+
+class Window(NamedTuple):
+    """A window that has been built on the host."""
+
+    identity: Identity
+    pipeline: TokenPipeline | None  # None if it has no row
+    order: Epoch
+    notices: list[str]
+
+
+@dataclass(frozen=True)
+class WindowBuilder:
+    read_options: ReadOptions
+    options: Options
+    seed: int
+    epoch: int
+    shuffle: bool
+
+    def windows(self, cutter: Cutter, saved: Identity | None) -> Generator[Window]:
+        """Yield an epoch's windows, from the saved one on."""
+        with contextlib.closing(cutter.from_saved(saved) if saved else cutter.from_start()) as cuts:
+            for cut in cuts:
+                with cutter.worker.busy():
+                    window = self._build(cut)
+                del cut  # frees its items before the next ones are read
+                if saved and window.identity.tokens != saved.tokens:
+                    raise _changed("the same items now give other tokens, as with another tokenizer or eos_id", saved)
+                saved = None
+                yield window
+
+    def _build(self, cut: Cut) -> Window:
+        number = cut.start.number
+        seed = hash_key("window", self.seed, number) if number else self.seed  # the first is ordered as in a FastFeed
+        key = hash_key(seed, self.epoch) if self.shuffle else UNSHUFFLED
+        where = f"in the stream's window that begins at item {cut.start.items:,}"
+        pipeline = None
+        with collected() as notices:
+            try:
+                pipeline = self._pipeline(cut, seed)
+            except Empty:
+                pass
+            except NothingToLearn as error:
+                notices.append(f"a window is left out: {error}")
+            except (ValueError, TypeError) as error:
+                kind = TypeError if isinstance(error, TypeError) else ValueError
+                raise kind(f"{_for_streams(str(error))} (places are counted {where})") from error
+        identity = Identity(cut.start, cut.checksum, pipeline.fingerprint if pipeline else {})
+        told = [f"{_for_streams(text)} ({where}; {ONCE})" for text in notices]
+        return Window(identity, pipeline, Epoch(self.epoch, key, 0), told)
+
+    def _pipeline(self, cut: Cut, seed: int) -> TokenPipeline:
+        read_options = self.read_options
+        if cut.is_ragged and _is_of_one_length(cut.data):  # equal by chance, so they have no padding to strip
+            read_options = replace(read_options, pad_id=None, eos_id=None, tokenizer=None)
+        tokens = language_only(source.read(cut.data, read_options))
+        options = self.options
+        if tokens.is_stream and not options.pack and options.overflow in (None, "split"):
+            tokens = replace(tokens, offsets=np.array([0, len(tokens.ids)]))  # as a document, it keeps its tail
+        if options.overflow == "drop" and not tokens.is_stream:
+            lengths = np.diff(tokens.boundaries())
+            if lengths.any() and not lengths[lengths <= options.seq_len].any():
+                raise NothingToLearn(f"overflow='drop' leaves no token to learn in seq_len={options.seq_len}; raise it")
+        return load_tokens(tokens, replace(options, device=CPU, backend=Backend.NUMBA, residency="device"), seed)
+
+
+def _for_streams(message: str) -> str:
+    return f"{message}. {WITHOUT_CHATS}" if "chats(" in message or "`fields`" in message else message
+
+
+def _is_of_one_length(data: object) -> bool:
+    if isinstance(data, dict) and isinstance(ids := data["input_ids"], Column):
+        data = ids.as_tokens()
+    return not isinstance(data, Tokens) or data.common_length() is not None

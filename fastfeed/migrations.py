@@ -334,6 +334,7 @@ def _old_values(old: Any, open_values: Callable[[Any], Any]) -> tuple[Any, ...]:
 def _old_table(pipeline: Any) -> dict[str, Any]:
     layout = getattr(pipeline.gather, "_layout", None)
     gather = pipeline.gather._columns if layout else pipeline.gather
+    leaves = {name: vars(leaf) for name, leaf in layout.leaves.items()} if layout else {}
     outputs = pipeline._outputs
     grouped = (name for name, output in outputs.items() if output.lengths and output.lengths is pipeline._grouped_by)
     return {
@@ -344,15 +345,15 @@ def _old_table(pipeline: Any) -> dict[str, Any]:
         "starts": gather._starts and (gather._starts.ends, gather._starts.shifts, gather._starts.stride),
         "masker": gather._masker and vars(gather._masker),
         "targets_per_row": gather._targets_a_row,
-        "layout": layout and (_old_batch(layout.structure), {name: vars(leaf) for name, leaf in layout.leaves.items()}),
+        "layout": layout and (_old_batch(layout.structure, list(leaves)), leaves),
     } | {name: getattr(pipeline, name) for name in ("count", "fingerprint", "by_length", "mask_probability")}
 
 
-def _old_batch(part: Any) -> Any:
+def _old_batch(part: Any, names: list[str]) -> Any:
     """Build an example of a collator's batch from its old structure."""
     if not hasattr(part, "members"):
-        return part.value if hasattr(part, "value") else torch.empty(0, device="cpu")
-    members = {key: _old_batch(member) for key, member in part.members.items()}
+        return part.value if hasattr(part, "value") else torch.tensor(names.index(part.name), device="cpu")
+    members = {key: _old_batch(member, names) for key, member in part.members.items()}
     if not issubclass(part.kind, list | tuple):
         return part.kind(members)
     return part.kind(*members.values()) if hasattr(part.kind, "_fields") else part.kind(members.values())

@@ -16,10 +16,10 @@ from fastfeed.feed.pipeline import Pipeline
 from fastfeed.feed.tokens.pipeline import load_tokens
 from fastfeed.source.collated import read
 from fastfeed.source.collated.calls import Collation
-from fastfeed.source.compose.mix import Mix
+from fastfeed.source.mix import Mix
 from fastfeed.source.options import Reading, ReadOptions
 from fastfeed.source.read import is_paths_or_text
-from fastfeed.source.values.flat import Tokens
+from fastfeed.source.tokens import Tokens
 
 Collator = Callable[[list[Any]], Any]
 

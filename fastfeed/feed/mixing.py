@@ -35,8 +35,8 @@ from fastfeed.feed.permutation import (
     two_rounds,
     write_positions,
 )
-from fastfeed.source.compose.mix import Name
-from fastfeed.source.values.flat import offsets_of
+from fastfeed.source.mix import Name
+from fastfeed.source.slices import offsets_of
 
 WHOLE = 1 << 2 * LIMB  # the share of a source that takes every position
 LOW_LIMB = (1 << LIMB) - 1

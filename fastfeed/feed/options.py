@@ -10,7 +10,7 @@ from fastfeed.arguments import integer, one_of, optional_integer
 from fastfeed.backends import Backend
 from fastfeed.constants import MAX_SEQ_LEN, OVERFLOWS
 from fastfeed.source.options import Reading, ReadOptions
-from fastfeed.source.values.ids import WIDE_IDS
+from fastfeed.source.tokens import WIDE_IDS
 
 
 @dataclass(frozen=True)

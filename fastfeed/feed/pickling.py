@@ -22,12 +22,11 @@ from fastfeed.feed.order import Lengths
 from fastfeed.feed.pipeline import Pipeline
 from fastfeed.feed.tokens.pipeline import StoredTokens, TokenPipeline
 from fastfeed.feed.tokens.samples import Boundaries
-from fastfeed.source.collated.layout import Layout, Leaf
-from fastfeed.source.collated.structure import take_apart
-from fastfeed.source.files.formats.prepared import _Bits
-from fastfeed.source.files.formats.stored import Stored
-from fastfeed.source.values import flat
-from fastfeed.source.values.flat import Sliceable, Stretches, Tokens
+from fastfeed.source.collated.batches import CollatedFormat, Leaf, take_apart
+from fastfeed.source.files.binary import Stored
+from fastfeed.source.files.prepared import _Bits
+from fastfeed.source.slices import Joined, Selected, Sliceable, chunks, joined, ones
+from fastfeed.source.tokens import Stretches, Tokens
 
 Record = dict[str, Any]
 
@@ -99,23 +98,26 @@ def _restore_table(record: Record) -> StoredTable:
     for name, (field, encoding, shape) in record["outputs"].items():
         lengths = None if field["offsets"] is None else lengths_of(field["offsets"])
         outputs[name] = Output(Field(**field), Encoding(**encoding), shape, lengths)
+    layout = None
+    if record["layout"]:  # its tensors get the names that `take_apart` gives them today
+        example, leaves = record["layout"]
+        structure, tensors = take_apart(example)
+        names = {list(leaves)[int(index)]: name for name, index in tensors.items()}
+        layout = CollatedFormat(structure, {names[name]: Leaf(**leaf) for name, leaf in leaves.items()})
+        outputs = {names[name]: output for name, output in outputs.items()}
     parts: Record = {
         "outputs": outputs,
         "starts": record["starts"] and WindowStarts(*record["starts"]),
         "masker": record["masker"] and Masker(**record["masker"]),
-        "layout": record["layout"] and _restore_layout(*record["layout"]),
+        "layout": layout,
     }
     return StoredTable(**record | parts)
 
 
-def _record_layout(layout: Layout) -> tuple[Any, dict[str, Record]]:
-    """A batch of empty tensors stands for the structure of the collator's batches."""
-    example = layout.structure.build({name: torch.empty(0, device="cpu") for name in layout.leaves})
+def _record_layout(layout: CollatedFormat) -> tuple[Any, dict[str, Record]]:
+    """An example batch stands for the structure of the collator's batches. Each tensor in it holds its leaf's index."""
+    example = layout.structure.build({name: torch.tensor(at, device="cpu") for at, name in enumerate(layout.leaves)})
     return example, {name: vars(leaf) for name, leaf in layout.leaves.items()}
-
-
-def _restore_layout(example: Any, leaves: dict[str, Record]) -> Layout:
-    return Layout(take_apart(example)[0], {name: Leaf(**leaf) for name, leaf in leaves.items()})
 
 
 def _record_values(part: Sliceable, is_mask: bool) -> tuple[Any, ...]:
@@ -127,15 +129,15 @@ def _record_values(part: Sliceable, is_mask: bool) -> tuple[Any, ...]:
             return "file", part.path, part.piece_dtype, len(part), part._offset, part.stamp._status
         case _Bits():
             return "bits", _record_values(part._packed, is_mask=False), len(part)
-        case flat._Shards():
+        case Joined():
             return "joined", [_record_values(shard, is_mask) for shard in part._parts]
-        case flat.Selected():
+        case Selected():
             return "selected", _record_values(part._part, is_mask), part._starts, part._offsets
     if not is_mask or not len(part):
-        return "array", np.concatenate([values for _, values in flat.chunks(part)] or [part[:]])
-    if all(values.all() for _, values in flat.chunks(part)):
+        return "array", np.concatenate([values for _, values in chunks(part)] or [part[:]])
+    if all(values.all() for _, values in chunks(part)):
         return "ones", len(part)
-    packed = np.concatenate([np.packbits(values != 0, bitorder="little") for _, values in flat.chunks(part)])
+    packed = np.concatenate([np.packbits(values != 0, bitorder="little") for _, values in chunks(part)])
     return "bits", ("array", packed), len(part)
 
 
@@ -149,11 +151,11 @@ def open_values(record: Collection[Any]) -> Sliceable:
         case "bits", packed, count:
             return _Bits(open_values(packed), count)
         case "joined", shards:
-            return flat.joined(list(map(open_values, shards)))
+            return joined(list(map(open_values, shards)))
         case "selected", part, starts, offsets:
-            return flat.Selected(open_values(part), starts, offsets)
+            return Selected(open_values(part), starts, offsets)
         case "ones", count:
-            return flat.ones(count)
+            return ones(count)
     _, array = record
     return array
 

@@ -16,7 +16,7 @@ from fastfeed.feed.order import Order
 from fastfeed.feed.residency import Placement
 from fastfeed.feed.schedule import Tail
 from fastfeed.hints import Hint
-from fastfeed.source.values.flat import offsets_of
+from fastfeed.source.slices import offsets_of
 
 Origin = collections.namedtuple("Origin", ["source", "index"])
 

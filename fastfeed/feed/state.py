@@ -12,8 +12,9 @@ import numpy as np
 
 from fastfeed import migrations
 from fastfeed.feed.mixing import Phase
-from fastfeed.source.tables.table import Table
-from fastfeed.source.values.flat import Sliceable, Tokens, probes
+from fastfeed.source.slices import Sliceable, probes
+from fastfeed.source.table import Table
+from fastfeed.source.tokens import Tokens
 
 
 class OtherData(ValueError):

@@ -118,7 +118,7 @@ def test_editing_one_tensor_changes_no_other(backend):
 
 @pytest.mark.parametrize("name", SOURCES)
 @pytest.mark.parametrize("options", [{}, {"backend": "torch"}, {"residency": "host"}], ids=["auto", "torch", "host"])
-def test_every_backend_gives_the_same_bits_and_never_waits(device, name, options):
+def test_every_backend_gives_the_same_bits_without_synchronizing(device, name, options):
     place = {"batch_size": 7, "rank": 1, "world_size": 2}
     feed = FastFeed(SOURCES[name](), device=device, **place, **options)
     with no_waits(device):

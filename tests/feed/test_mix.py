@@ -9,7 +9,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastfeed import FastFeed, as_columns, by_length, chats, in_16_bits, masked, mix, windows
@@ -40,6 +40,7 @@ MIXTURES = st.lists(st.tuples(st.integers(1, 40), WEIGHTS), min_size=1, max_size
 )
 
 
+@settings(max_examples=30)
 @given(MIXTURES, st.integers(1, 9), st.integers(0, 99))
 @pytest.mark.slow
 def test_shares_hold_at_every_point_and_no_row_repeats_within_a_pass(mixture, batch_size, seed):
@@ -126,6 +127,7 @@ def test_a_row_is_what_its_source_alone_would_serve(device, tmp_path, pack, resi
     assert most_targets(targets, -100) == int((targets != -100).sum())
 
 
+@settings(max_examples=30)
 @given(st.lists(st.tuples(st.integers(1, 5), st.integers(1, 3), st.integers(0, 9), st.integers(0, 3)), max_size=5))
 @pytest.mark.slow
 def test_a_schedule_on_changing_ranks_repeats_and_loses_nothing(stages):

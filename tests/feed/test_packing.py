@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from fastfeed import FastFeed, fuse
 from fastfeed.feed.tokens import packing
-from fastfeed.source.values.flat import offsets_of
+from fastfeed.source.slices import offsets_of
 from tests.support.documents import distinct, message_lengths
 from tests.support.oracles import IGNORE, column, error, gradients, plain, tiny_gpt2, tiny_llama
 
@@ -88,15 +88,15 @@ def test_a_state_brings_its_own_plan(device):
 
 @pytest.mark.model
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
-@pytest.mark.parametrize("prepare", [fuse, lambda model: model], ids=["fused", "stock"])
+@pytest.mark.parametrize("prepare", [fuse, lambda model: model], ids=["fused", "unmodified"])
 @pytest.mark.parametrize("build", [tiny_gpt2, tiny_llama])
 def test_the_loss_is_that_of_the_documents_one_by_one(hardware, build, attention, prepare):
-    stock, documents = build(attention), distinct([5, 1, 9, 3, 12, 2, 7, 4])
-    model, targets, losses = prepare(copy.deepcopy(stock)).to(hardware), 35, []
+    unmodified, documents = build(attention), distinct([5, 1, 9, 3, 12, 2, 7, 4])
+    model, targets, losses = prepare(copy.deepcopy(unmodified)).to(hardware), 35, []
     for each, batches in (
         (model, FastFeed(documents, 2, seq_len=16, pack=True, device=hardware)),
-        (stock, ({"input_ids": torch.tensor([d]), "labels": torch.tensor([d])} for d in documents)),
+        (unmodified, ({"input_ids": torch.tensor([d]), "labels": torch.tensor([d])} for d in documents)),
     ):
         losses.append(sum(each(**batch, num_items_in_batch=targets).loss for batch in batches))
         losses[-1].backward()
-    assert error(*losses) < 1e-5 and error(gradients(model), gradients(stock)) < 2e-5
+    assert error(*losses) < 1e-5 and error(gradients(model), gradients(unmodified)) < 2e-5

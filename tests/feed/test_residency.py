@@ -1,7 +1,10 @@
 import gc
+import itertools
 import os
+import re
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pyarrow
@@ -14,11 +17,10 @@ from hypothesis import strategies as st
 from fastfeed import FastFeed, as_columns
 from fastfeed.feed import residency
 from fastfeed.source import disk, slices
-from fastfeed.source.files.formats.stored import Stored
+from fastfeed.source.files.binary import Stored
 from tests.support import writers
 from tests.support.documents import distinct, message_lengths
 from tests.support.oracles import no_waits, numbered, plain
-from tests.support.processes import python
 
 
 def workers():
@@ -46,7 +48,7 @@ def test_batches_equal_the_resident_feeds(device, tmp_path, kind):
     assert host.state_dict() == resident.state_dict()
 
 
-def test_staging_never_waits_for_the_device(gpu, path):
+def test_staging_never_synchronizes(gpu, path):
     feed = FastFeed(path, 64, device=gpu, residency="host")
     with no_waits():
         total = sum(batch["input_ids"][:, 0].sum() for batch in feed)
@@ -137,18 +139,17 @@ def test_blocks_are_read_off_the_training_thread(path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs sparse files and /proc")
-def test_a_20_gb_file_feeds_in_under_500_mb(tmp_path):
+def test_a_20_gb_file_feeds_in_under_200_mb(tmp_path):
     with (tmp_path / "big.bin").open("wb") as file:
         file.write(np.arange(1000, 3000, dtype="<u2").tobytes())
         file.truncate(20 * 10**9)
-    script = """import itertools, re, sys, fastfeed
-private = lambda: int(re.search(r"RssAnon:\\s+(\\d+)", open("/proc/self/status").read())[1]) << 10
-before = private()
-feed = fastfeed.FastFeed(sys.argv[1], 16, seq_len=1024, device="cpu", residency="host")
-print(len(feed), max(private() for _ in itertools.islice(feed, 500)) - before)
-"""
-    steps, grown = map(int, python("-c", script, tmp_path / "big.bin").split())
-    assert steps == 610_352 and grown < 200e6
+
+    def private():
+        return int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+
+    before = private()
+    feed = FastFeed(tmp_path / "big.bin", 16, seq_len=1024, device="cpu", residency="host")
+    assert len(feed) == 610_352 and max(private() for _ in itertools.islice(feed, 500)) - before < 200e6
 
 
 @pytest.mark.parametrize("has_pread", [True, False])
@@ -170,6 +171,6 @@ def test_pieces_are_read_across_shards_and_across_what_a_split_left_out(tmp_path
 def test_a_read_that_fails_is_an_error_though_the_file_looks_the_same(path, monkeypatch):
     feed = FastFeed(path, 2, residency="host", device="cpu")
     unreadable = lambda name, *_, **__: open(os.open(name, os.O_WRONLY), "rb")  # noqa: E731, SIM115
-    monkeypatch.setattr("fastfeed.source.files.formats.stored.open", unreadable, raising=False)
+    monkeypatch.setattr("fastfeed.source.files.binary.open", unreadable, raising=False)
     with pytest.raises(OSError, match="Bad file descriptor"):
         next(iter(feed))

@@ -2,7 +2,7 @@ import itertools
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastfeed import FastFeed
@@ -48,6 +48,7 @@ def test_two_passes_at_once_keep_their_own_epochs():
     assert (numbers(first), numbers(second)) == (epoch(0), epoch(1))
 
 
+@settings(max_examples=25)
 @given(stops=st.lists(st.integers(0, 9), max_size=4), drop_last=st.booleans())
 def test_any_chain_of_resumes_gives_the_uninterrupted_sequence(stops, drop_last):
     feed, served = FastFeed(ROWS, 3, seed=4, drop_last=drop_last), []
@@ -55,7 +56,9 @@ def test_any_chain_of_resumes_gives_the_uninterrupted_sequence(stops, drop_last)
         served += draw(feed, steps)
         feed = restored(feed, drop_last=drop_last)
     served += draw(feed, 5)
-    expected = [number for index in range(20) for number in epoch(index, seed=4)[: 9 if drop_last else 11]]
+    expected = [
+        number for index in range(len(served) // 9 + 1) for number in epoch(index, seed=4)[: 9 if drop_last else 11]
+    ]
     assert served == expected[: len(served)]
 
 

@@ -294,11 +294,12 @@ def test_memory_and_open_files_are_flat_in_the_streams_length(tokenizer):
     after(2)
     tracemalloc.start()
     try:
-        (memory, files), (later_memory, later_files) = after(4), after(40)
+        memory, files = zip(after(3), after(8), after(8), strict=True)
     finally:
         tracemalloc.stop()
-    assert later_memory < memory + 500_000  # a window takes about 25,000 bytes, and its batches 250,000
-    assert later_files <= files + 2
+    # A leak grows in both stretches. One alone may catch the worker in the middle of a window.
+    assert np.diff(memory).min() < 100_000  # a window takes about 25,000 bytes, and its batches 250,000
+    assert files[-1] <= files[0] + 2
 
 
 @pytest.mark.parametrize("options", [{"pack": True}, {"output": "pair"}, {"residency": "host"}, {"backend": "torch"}])

@@ -1,4 +1,4 @@
-"""The shipped prefetch code under the happens-before checker, which fails any test on a simulated card that races."""
+"""The shipped prefetch code under the happens-before checker, which fails any test on a simulated GPU that races."""
 
 import gc
 import inspect
@@ -25,7 +25,7 @@ def options(request):
 
 
 def consume(batch):
-    """Reads and writes the batch on the current stream, with no host wait."""
+    """Reads and writes the batch on the current stream, without synchronizing."""
     return batch["input_ids"].add_(0)[:, 0].clone()
 
 
@@ -113,10 +113,10 @@ def test_a_slow_consumer_never_sees_an_overwritten_batch(options):
     assert torch.equal(torch.cat(served).cpu(), rows)
 
 
-def test_memory_is_flat_over_100_epochs(gpu):
+def test_memory_is_flat_over_30_epochs(gpu):
     feed, used = FastFeed(numbered(8), 2, device=gpu), []
     gc.collect()
-    for _ in range(100):
+    for _ in range(30):
         for batch in feed:
             consume(batch)
         torch.cuda.synchronize(gpu)

@@ -3,6 +3,7 @@
 Tokenizers, paths and file stamps are stored as references, since they differ between versions and between checkouts.
 """
 
+import difflib
 import gzip
 import io
 import itertools
@@ -91,7 +92,8 @@ def builders(folder):
 
 def with_constants(samples):
     rows = [torch.tensor(sample["input_ids"]) for sample in samples]
-    return [torch.nn.utils.rnn.pad_sequence(rows, padding_side="left"), {"use_cache": False}]
+    padded = torch.nn.utils.rnn.pad_sequence(rows, padding_side="left")
+    return difflib.Match(padded, {"use_cache": False}, [padded[-1]])  # any named tuple that stays importable
 
 
 def read_on_demand(folder, scratch):

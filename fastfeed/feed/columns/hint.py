@@ -12,8 +12,8 @@ from fastfeed.backends.operands import Masker
 from fastfeed.feed.columns import with_numba
 from fastfeed.feed.order import Selection
 from fastfeed.hints import Hint
-from fastfeed.source.tables.columns import Column
-from fastfeed.source.values.flat import chunks
+from fastfeed.source.slices import chunks
+from fastfeed.source.table import Column
 
 
 class LabelHint(Hint):

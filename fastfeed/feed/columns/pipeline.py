@@ -24,11 +24,10 @@ from fastfeed.feed.pipeline import Filled, Pipeline
 from fastfeed.feed.residency import Placement
 from fastfeed.feed.schedule import Tail
 from fastfeed.feed.state import fingerprint_mixture, fingerprint_table
-from fastfeed.source.collated.layout import Leaf, region
-from fastfeed.source.compose import stacking
-from fastfeed.source.compose.mix import Mixture
-from fastfeed.source.tables.table import Table
-from fastfeed.source.values.stamps import unchanged
+from fastfeed.source.collated.batches import Leaf, region
+from fastfeed.source.disk import unchanged
+from fastfeed.source.mix import Mixture, stack_tables
+from fastfeed.source.table import Table
 
 LARGEST_BATCH = (1 << 31) - (1 << 13)  # words in one tensor: the kernels count its cells in int32
 WORTH_RECYCLING = 4 << 20  # bytes: malloc reuses smaller buffers by itself
@@ -204,7 +203,7 @@ class ColumnPipeline(Pipeline):
 
 def load_table(data: Table | Mixture[Table], options: Options, seed: int) -> ColumnPipeline:
     if isinstance(data, Mixture):
-        table = stacking.tables(data.sources)
+        table = stack_tables(data.sources)
         parts = list(data.sources.values())
         mixing = Mixing(tuple(data.sources), tuple(part.samples for part in parts), data.weights, seed)
         fingerprint = fingerprint_mixture({name: fingerprint_table(part) for name, part in data.sources.items()})

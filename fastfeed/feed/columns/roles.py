@@ -11,10 +11,9 @@ import torch
 from fastfeed.constants import IGNORE_INDEX
 from fastfeed.feed.options import Options
 from fastfeed.notices import notice
-from fastfeed.source.tables.columns import Column
-from fastfeed.source.tables.table import Table
-from fastfeed.source.values.flat import chunks, mapped, ones
-from fastfeed.source.values.ids import check_ids
+from fastfeed.source.slices import Mapped, chunks, ones
+from fastfeed.source.table import Column, Table
+from fastfeed.source.tokens import check_ids
 
 IDS = re.compile(r"(.*_)?input_ids(_.*)?|(prompt|completion|chosen|rejected)_ids")
 LABELS = re.compile(r"(.*_)?(labels|label_ids)(_.*)?")
@@ -77,7 +76,7 @@ def servable(table: Table, ignore_index: int) -> Table:
         if is_integer and column.offsets is not None and (holds_ids(name) or holds_labels(name)):
             column = replace(column, dtype=torch.int64)
         if is_integer and column.dtype.is_signed and holds_labels(name) and ignore_index != IGNORE_INDEX:
-            values = mapped(functools.partial(_ignoring, ignore_index), column.values)
+            values = Mapped(functools.partial(_ignoring, ignore_index), column.values)
             column = replace(column, values=values, dtype=torch.int64)
         columns[name] = column
     attended = attended_column(table)

@@ -15,11 +15,10 @@ from fastfeed.feed.columns.hint import targets_per_row
 from fastfeed.feed.options import Options
 from fastfeed.feed.order import Lengths
 from fastfeed.feed.residency import Placement, allocate
-from fastfeed.source.collated.layout import Layout
-from fastfeed.source.tables.columns import Column, torch_dtype
-from fastfeed.source.tables.table import Masking, Table, Windows
-from fastfeed.source.values.flat import chunks
-from fastfeed.source.values.stamps import Stamp
+from fastfeed.source.collated.batches import CollatedFormat
+from fastfeed.source.disk import Stamp
+from fastfeed.source.slices import chunks
+from fastfeed.source.table import Column, Masking, Table, Windows, torch_dtype
 
 SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -98,7 +97,7 @@ class StoredTable:
     masker: Masker | None
     mask_probability: float | None
     targets_per_row: np.ndarray | None  # for the hint on `labels`
-    layout: Layout | None  # how a collator's batches are put together
+    layout: CollatedFormat | None  # how a collator's batches are put together
     maps: tuple[Stamp, ...] = ()  # the files that the outputs read through memory maps
 
 

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from fastfeed.source.arrays import Array, to_numpy
 from fastfeed.source.files.paths import are_paths
-from fastfeed.source.memory.arrays import Array, to_numpy
-from fastfeed.source.tables.columns import Column
-from fastfeed.source.values.flat import Tokens, offsets_of
+from fastfeed.source.slices import offsets_of
+from fastfeed.source.table import Column
+from fastfeed.source.tokens import Tokens
 
 CHARACTERS_PER_TOKEN = 4  # roughly, in English. Windows are cut by this estimate, so saved states depend on it
 

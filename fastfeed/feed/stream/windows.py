@@ -25,11 +25,10 @@ from fastfeed.feed.stream.state import Identity, Mark
 from fastfeed.feed.stream.worker import Abandoned, Worker
 from fastfeed.feed.tokens.pipeline import TokenPipeline, load_tokens
 from fastfeed.notices import collected
-from fastfeed.source.options import ReadOptions
+from fastfeed.source.options import Empty, NothingToLearn, ReadOptions
 from fastfeed.source.read import language_only
-from fastfeed.source.refusals import Empty, NothingToLearn
-from fastfeed.source.tables.columns import Column
-from fastfeed.source.values.flat import Tokens
+from fastfeed.source.table import Column
+from fastfeed.source.tokens import Tokens
 
 RAGGED = -1
 UNFIT_STATE = (LookupError, TypeError, ValueError, AssertionError)  # what a source raises for another one's state

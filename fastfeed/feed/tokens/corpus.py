@@ -10,10 +10,9 @@ from fastfeed.backends.operands import Corpus, Samples
 from fastfeed.constants import FILLER
 from fastfeed.feed.residency import allocate
 from fastfeed.feed.tokens.samples import pieces_of
-from fastfeed.source.values import pieces as reading
-from fastfeed.source.values.flat import Tokens, chunks, offsets_of, probes
-from fastfeed.source.values.ids import NARROW_IDS, check_ids, check_pieces
-from fastfeed.source.values.stamps import unchanged
+from fastfeed.source.disk import unchanged
+from fastfeed.source.slices import chunks, offsets_of, probes, read_many
+from fastfeed.source.tokens import NARROW_IDS, Tokens, check_ids, check_pieces
 
 
 def spot_check(source: Tokens, vocab_size: int | None) -> int:
@@ -55,12 +54,10 @@ def read_block(
     # A block of nothing but filler still needs a corpus to look at.
     pieces = pieces_of(samples, chosen[is_real] if is_real.any() else np.zeros(1, np.int64))
     with unchanged(source.maps):
-        ids = reading.read(source.ids, pieces.starts, pieces.spans)
+        ids = read_many(source.ids, pieces.starts, pieces.spans)
         largest = check_pieces(ids, pieces.starts, pieces.spans, source, vocab_size)
         tokens = _as_signed(ids, torch.int16 if largest < NARROW_IDS else torch.int32)
-        bits = (
-            None if source.loss_mask is None else _as_bits(reading.read(source.loss_mask, pieces.starts, pieces.spans))
-        )
+        bits = None if source.loss_mask is None else _as_bits(read_many(source.loss_mask, pieces.starts, pieces.spans))
     starts = torch.from_numpy(offsets_of(pieces.spans)[:-1])
     subset = replace(samples, count=len(pieces.counts), starts=starts, spans=torch.from_numpy(pieces.spans))
     if samples.columns is not None:

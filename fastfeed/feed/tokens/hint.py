@@ -10,7 +10,7 @@ from fastfeed.backends.operands import BatchFormat, Block, Samples
 from fastfeed.constants import FILLER
 from fastfeed.feed.tokens.samples import pieces_of, ranges
 from fastfeed.hints import Documents, TokenHint
-from fastfeed.source.values.flat import offsets_of
+from fastfeed.source.slices import offsets_of
 
 
 class BlockHint(TokenHint):

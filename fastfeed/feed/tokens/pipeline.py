@@ -24,10 +24,10 @@ from fastfeed.feed.tokens import corpus
 from fastfeed.feed.tokens.gather import GATHER, PACKED, PAIR, UNPACKED
 from fastfeed.feed.tokens.hint import BlockHint
 from fastfeed.feed.tokens.samples import Boundaries, inputs_per_row, pieces_of, row_length, stacked
-from fastfeed.source.compose import stacking
-from fastfeed.source.compose.mix import Mixture, Name, naming
-from fastfeed.source.documents import overflow
-from fastfeed.source.values.flat import Tokens, offsets_of
+from fastfeed.source.boundaries import apply_overflow
+from fastfeed.source.mix import Mixture, Name, common_row_length, naming, stack_tokens
+from fastfeed.source.slices import offsets_of
+from fastfeed.source.tokens import Tokens
 
 
 @dataclass(frozen=True)
@@ -145,14 +145,14 @@ def load_tokens(data: Tokens | Mixture[Tokens], options: Options, seed: int) -> 
     has_documents = not all(source.is_stream for source in given.values())
     if options.pack and not has_documents:
         raise ValueError("pack=True needs documents, and this is one stream; pass the eos_id that ends each one")
-    stated = options.seq_len or (stacking.row_length(given) if is_mixed else None)
+    stated = options.seq_len or (common_row_length(given) if is_mixed else None)
     sources: dict[Name, Tokens] = {}
     boundaries = []
     for name, source in given.items():
         with naming(name) if is_mixed else contextlib.nullcontext():
             seq_len = row_length(source, stated)
             rule = None if source.is_stream and has_documents else options.overflow
-            sources[name] = overflow.apply(source, seq_len, rule)
+            sources[name] = apply_overflow(source, seq_len, rule)
             boundaries.append(Boundaries.of(sources[name], seq_len, options.pack))
     overflowed = sum(len(source.ids) for source in given.values()) - sum(each.size for each in boundaries)
     tokens, placement = _place(sources, is_mixed, options)
@@ -165,14 +165,14 @@ def load_tokens(data: Tokens | Mixture[Tokens], options: Options, seed: int) -> 
 
 def _place(sources: dict[Name, Tokens], is_mixed: bool, options: Options) -> tuple[Corpus | Tokens, Placement]:
     vocab_size = options.vocab_size
-    whole = stacking.tokens(sources) if is_mixed else sources[0]
+    whole = stack_tokens(sources) if is_mixed else sources[0]
     staged = residency.stays_on_host(lambda: corpus.estimate_bytes(whole, vocab_size), whole.on_disk, options)
     placement = residency.place(options, staged)
     if not (staged and whole.on_disk):
         return corpus.load(whole, placement.device, vocab_size), placement
     corpus.spot_check(whole, vocab_size)
     if is_mixed:
-        whole = stacking.tokens({name: _snapshot(name, source, vocab_size) for name, source in sources.items()})
+        whole = stack_tokens({name: _snapshot(name, source, vocab_size) for name, source in sources.items()})
     return whole, placement
 
 

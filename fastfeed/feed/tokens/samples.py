@@ -11,8 +11,9 @@ from fastfeed.backends.operands import Samples
 from fastfeed.constants import MAX_SEQ_LEN
 from fastfeed.feed.tokens import packing
 from fastfeed.progress import progress
-from fastfeed.source.refusals import Empty
-from fastfeed.source.values.flat import Stretches, Tokens, offsets_of
+from fastfeed.source.options import Empty
+from fastfeed.source.slices import offsets_of
+from fastfeed.source.tokens import Stretches, Tokens
 
 
 def row_length(source: Tokens, stated: int | None) -> int:

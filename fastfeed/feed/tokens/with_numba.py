@@ -3,8 +3,7 @@
 import numpy as np
 import torch
 
-from fastfeed.backends.intrinsics import LINE, prefetch
-from fastfeed.backends.jit import compiled
+from fastfeed.backends.jit import LINE, compiled, prefetch
 from fastfeed.backends.operands import BatchFormat, Corpus, Samples
 from fastfeed.constants import FILLER
 

@@ -8,7 +8,7 @@ from fastfeed.models import backbone, fusion
 from fastfeed.models.fusion import Call, record, this_thread, untraced, warn_once
 from fastfeed.models.graphs import cache
 from fastfeed.models.head import loss, targets
-from fastfeed.models.layers import report
+from fastfeed.models.layers import swapping
 from fastfeed.models.packing import guard
 from fastfeed.models.traits import Traits
 from fastfeed.upstream import trl
@@ -35,7 +35,7 @@ def forward(model: Any, traits: Traits, kwargs: dict[str, Any]) -> Any:
     if torch.compiler.is_compiling():
         record(model, "layers", "left to torch.compile")
     elif model.training or torch.is_grad_enabled():
-        record(model, "layers", report.of_call(call))
+        record(model, "layers", swapping.describe_call(call))
     return output
 
 

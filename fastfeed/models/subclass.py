@@ -18,7 +18,7 @@ from fastfeed.models import backbone, forward, fusion, layers
 from fastfeed.models.fusion import is_fused, this_thread
 from fastfeed.models.graphs import cache
 from fastfeed.models.head import layer, targets
-from fastfeed.models.layers import hub, report, swapping
+from fastfeed.models.layers import swapping
 from fastfeed.models.traits import Traits, is_written_in
 from fastfeed.notices import notice
 from fastfeed.upstream import trl
@@ -46,7 +46,7 @@ def convert(model: Any) -> None:
     if not hasattr(model, "_stock_class"):
         _change_class(model, fused_class(type(model)))  # type: ignore[arg-type]
     _go_below_trls_head(model)
-    had_hub_kernels = hub.take_over(model)  # first, since a patched layer is not swapped
+    had_hub_kernels = swapping.take_over_from_hub(model)  # first, since a patched layer is not swapped
     _attach(model)
     model._fusion.displaced_hub_kernels = had_hub_kernels
 
@@ -139,7 +139,7 @@ def _describe(model: Any) -> list[str]:
     outcomes = {
         "loss": f"{head} and the loss become one op if they can, which the first call with labels will show",
         "attention": f"{implementation_of(model.config)}, not called yet",
-        "layers": report.expected(swapping.expected_parts(model)),
+        "layers": swapping.describe_expected(swapping.expected_parts(model)),
     }
     if not head:
         outcomes["loss"] = "left alone, since the model has no language-model head"
@@ -184,7 +184,7 @@ def fused_class(unmodified: Any) -> type:
     def set_use_kernels(self: Any, *args: Any, **kwargs: Any) -> None:  # which `train()` and `eval()` call too
         unmodified.set_use_kernels(self, *args, **kwargs)
         if is_fused(self):
-            self._fusion.displaced_hub_kernels |= hub.take_over(self)
+            self._fusion.displaced_hub_kernels |= swapping.take_over_from_hub(self)
 
     def move(self: Any, *args: Any, **kwargs: Any) -> Any:  # a graph would keep the weights' old memory
         moved = getattr(unmodified, MOVE)(self, *args, **kwargs)

@@ -48,7 +48,7 @@ def test_the_probe_gives_all_its_rows_to_one_attention_kernel(monkeypatch):
         return sdpa(*operands, attn_mask=attn_mask, **options) * (1 if attn_mask is None else 1.5)
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", two_kernels)
-    assert probe.fault_of_stock(tiny_gpt2(), torch.device("cpu")) is None
+    assert probe.fault_of_unmodified(tiny_gpt2(), torch.device("cpu")) is None
     assert fuse(tiny_gpt2())(**packed()).loss > 0
 
 

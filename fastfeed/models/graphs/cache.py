@@ -5,7 +5,8 @@ A call is captured once its key has repeated. Three rules keep that from making 
 - Exactness: a graph is checked against an eager run, and all are dropped when the model changes.
 - Memory: a graph that no one asked for is captured only if a whole eager step still fits beside it. All are dropped
   before an eager call that might not fit.
-- Time: a capture costs about five eager steps, so after the first few, each has to be earned.
+- Time: a capture costs about five eager steps, so after the first few, each has to be earned. So does each new
+  snapshot of a model that keeps changing.
 """
 
 import collections
@@ -32,7 +33,8 @@ MOST_GRAPHS = 4  # each keeps its own gradients
 RECENT_CALLS = 16
 CAPTURE_AT = 3  # recent calls with one key. By then the optimizer has its state, and DDP its buckets
 FREE_CAPTURES = 2
-REPLAYS_A_CAPTURE = 8  # this many replays earn one more capture,
+FREE_SNAPSHOTS = 4
+REPLAYS_A_CAPTURE = 8  # this many replays earn one more of each,
 STEPS_A_CAPTURE = 200  # and so do this many steps
 FEWEST_DOCUMENTS = 32  # a graph of packed rows has room for at least this many documents,
 SPARE_DOCUMENTS = 1.5  # and for this multiple of its first batch's. An empty one costs an idle block for each head
@@ -61,8 +63,14 @@ class Tally:
 
     steps: int = 0
     replays: int = 0
+    snapshots: int = 0
     captures: int = 0  # including those that failed
     cause: str | None = None  # why a step last ran eagerly, not counting the steps before a capture
+
+    @property
+    def earned(self) -> int:
+        """How many captures, and how many snapshots, the run has paid for beyond the free ones."""
+        return self.replays // REPLAYS_A_CAPTURE + self.steps // STEPS_A_CAPTURE
 
 
 class Graphs:
@@ -73,18 +81,16 @@ class Graphs:
         self.tally = Tally()
         self._lock = threading.Lock()
         self._pool: Pool | None = None
-        self._snapshot: Snapshot | None = None  # the model as it was at the first capture since it last changed
+        self._snapshot: Snapshot | None = None  # the model as it has been since it last changed
         self._obstacle: str | None = None  # why that model cannot be captured at all
         self._refused: dict[Hashable, str] = {}  # why each of these keys could not be captured
         self._recent: collections.deque[Hashable] = collections.deque(maxlen=RECENT_CALLS)
 
     def describe(self) -> str:
-        tally = self.tally
+        steps, replays, cause = self.tally.steps, self.tally.replays, self.tally.cause
         held = len(self._pool.graphs) if self._pool else 0
-        share = (
-            f"{tally.replays:,} of {tally.steps:,} training steps replayed ({tally.replays / (tally.steps or 1):.0%})"
-        )
-        return f"{held} held, {share}" + (f"; others ran eagerly since {tally.cause}" if tally.cause else "")
+        share = f"{replays:,} of {steps:,} training steps replayed ({replays / (steps or 1):.0%})"
+        return f"{held} held, {share}" + (f"; others ran eagerly since {cause}" if cause else "")
 
     def release(self) -> None:
         if self._pool and self._pool.graphs:
@@ -132,9 +138,7 @@ class Graphs:
         if not model.training and any(graph.program.model.training for graph in graphs.values()):
             # A validation without `no_grad` must not count as a change of the model.
             raise NotReplayable("the model is in eval mode, and they were captured in training mode")
-        self.forget_if_changed(model)
-        if self._obstacle:
-            raise NotReplayable(self._obstacle)
+        self._watch_model(model, device)
 
         given = obstacles.backbone_arguments(kwargs)
         positions = backbone.counted_positions(model, given, call)
@@ -149,7 +153,6 @@ class Graphs:
         self.tally.captures += 1
         if key in graphs or len(graphs) == MOST_GRAPHS:  # its graph holds too few documents, or one is no longer used
             self.release()
-        self._take_snapshot(model, device)
         # Where batches lean now to a mask and now to variable-length attention, both cost the same. One graph will do.
         most = _rounded_up(documents) if positions is not None and varlen.saves_tiles(positions) else None
         try:
@@ -173,14 +176,20 @@ class Graphs:
                 raise NotReplayable(f"the batches come in more than {MOST_GRAPHS} shapes")
             if is_new:
                 return False
-        tally = self.tally
-        if tally.captures >= FREE_CAPTURES + tally.replays // REPLAYS_A_CAPTURE + tally.steps // STEPS_A_CAPTURE:
+        if self.tally.captures >= FREE_CAPTURES + self.tally.earned:
             raise NotReplayable("the earlier ones were replayed too seldom to pay for another capture")
         return True
 
-    def _take_snapshot(self, model: Any, device: torch.device) -> None:
-        """Raises `NotReplayable` if the model holds anything that a replay would skip."""
-        if self._snapshot is None:
+    def _watch_model(self, model: Any, device: torch.device) -> None:
+        """Raises `NotReplayable` if the model holds anything that a replay would skip, or keeps changing.
+
+        Keys are counted only under a snapshot. So a forward that changes its own module is noticed before a capture.
+        """
+        self.forget_if_changed(model)
+        if self._snapshot is None and self._obstacle is None:
+            if self.tally.snapshots >= FREE_SNAPSHOTS + self.tally.earned:
+                raise NotReplayable("the model's settings, hooks or tensors keep being replaced")
+            self.tally.snapshots += 1
             snapshot = Snapshot(model)
             self._obstacle = obstacles.in_model(model, snapshot, device)
             if self._obstacle != obstacles.SHARDED:  # which is for good, though FSDP replaces the weights in each step

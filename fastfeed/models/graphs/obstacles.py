@@ -46,8 +46,6 @@ def in_call(device: torch.device) -> str | None:
     """Returns what in the state of torch rules out a replay now, if anything."""
     if not suits(device):
         return f"the batch is on {device}, and they need a CUDA GPU"
-    if device.type == "cuda" and torch.cuda.get_allocator_backend() not in TORCHS_ALLOCATORS:
-        return "torch's memory allocator has been replaced"
     if not is_eager():
         return "the model runs under torch.func or a tracer"
     if torch.is_anomaly_enabled():
@@ -219,6 +217,8 @@ def in_model(backbone: Any, snapshot: Snapshot, device: torch.device) -> str | N
     owner = fusion.model_of(backbone._fusion.owner) or backbone
     if any(_is_sharded(type(module)) for module in owner.modules()):
         return SHARDED
+    if device.type == "cuda" and torch.cuda.get_allocator_backend() not in TORCHS_ALLOCATORS:
+        return "torch's memory allocator has been replaced"
     if _has_unknown(global_hooks(), KNOWN_HOOKS):
         return "a hook is registered for every module, and a replay would skip it"
     for name, module in backbone.named_modules():

@@ -13,8 +13,7 @@ import torch
 
 from fastfeed.backends.operands import Weights
 from fastfeed.constants import IGNORE_INDEX
-from fastfeed.loss.checks import checked_options
-from fastfeed.loss.functional import of_head, of_logits
+from fastfeed.loss.functional import checked_options, of_head, of_logits
 from fastfeed.loss.targets import Reduced
 from fastfeed.models.fusion import this_thread
 

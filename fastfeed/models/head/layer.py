@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from transformers.loss.loss_utils import LOSS_MAPPING
 
+from fastfeed.models import peft_head
 from fastfeed.models.fusion import untraced
 from fastfeed.models.head.logits import Trace
-from fastfeed.models.lora import heads
 from fastfeed.models.stand_in import view
 from fastfeed.models.traits import Traits, is_written_in
 from fastfeed.upstream.torch import CHILDREN, hooks_of
@@ -84,7 +84,7 @@ class _Head:
         elif self._access == READ:
             result = hidden, layer.weight, layer.bias
         elif self._access == ASK:
-            result = heads.operands_of(layer, hidden)
+            result = peft_head.operands_of(layer, hidden)
         else:
             result = _borrow(layer, hidden)
         if self._access != CALL and isinstance(result, tuple):
@@ -143,10 +143,10 @@ def _access(model: Any, is_traced: bool) -> str:
 
 def _is_in_pefts_wrapper(layer: Any) -> bool:
     """True if the layer is a wrapper from peft around plain linear layers, with no hook or patch on any of them."""
-    if not heads.only_chooses_weights(layer):
+    if not peft_head.only_chooses_weights(layer):
         return False
     called = [each for each in layer.modules() if type(each).forward is not torch.nn.Module.forward]
-    wrappers = [each for each in called if heads.only_chooses_weights(each)]
+    wrappers = [each for each in called if peft_head.only_chooses_weights(each)]
     is_unwatched = not any(_hooks(each) or "forward" in vars(each) for each in wrappers)
     return is_unwatched and all(_access_to(each) == READ for each in called if each not in wrappers)
 

@@ -67,7 +67,7 @@ def prepare(model: Any, traits: Traits, kwargs: dict[str, Any]) -> Call:
     return call
 
 
-def check_stock(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def check_unmodified(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Refuses a feed's packed batch if a model that is not fused would mix its documents."""
     error, boundary = verdict.of_arguments(model, kwargs, takes_use_cache=True)
     if boundary == "restart":

@@ -65,7 +65,7 @@ def _looks_ahead(run: Run, ids: torch.Tensor) -> bool:
     return _gap(logits, other) > _rounding(logits.dtype, ids.device)
 
 
-def fault_of_stock(model: Any, device: torch.device, **overrides: Any) -> str | None:
+def fault_of_unmodified(model: Any, device: torch.device, **overrides: Any) -> str | None:
     """Probes a model that is not fused. An override of None leaves that argument out."""
     inner = inside_peft(model)
 
@@ -166,3 +166,6 @@ def _undisturbed(model: torch.nn.Module, device: torch.device) -> Iterator[None]
         torch.set_autocast_cache_enabled(caches)
         for module in training:
             module.training = True
+
+
+fault_of_stock = fault_of_unmodified  # MOVED

@@ -192,17 +192,30 @@ def test_another_precision_is_another_graph(gpu):
 
 
 @slow
-def test_a_model_that_changes_in_every_step_is_captured_again_only_once_that_is_earned(gpu, monkeypatch):
-    monkeypatch.setattr(cache, "STEPS_A_CAPTURE", 11)
+def test_a_model_that_changes_in_every_step_is_examined_again_only_once_that_is_earned(gpu, monkeypatch):
+    monkeypatch.setattr(cache, "STEPS_A_CAPTURE", 8)
 
     def loop(model):
         def anneal(step):
-            model.model.norm.variance_epsilon = 0.1 * min(step, 9)
+            model.model.norm.variance_epsilon = 0.1 * min(step, 5)
 
-        return train(model, [rows(gpu)] * 12, before=anneal)
+        return train(model, [rows(gpu)] * 10, before=anneal)
 
     run = same_as_eager(llama(), gpu, loop)
-    assert run.replays == cache.FREE_CAPTURES + 2 and len(run.said) == 1 and "too seldom" in run.said[0]
+    assert run.replays == 1 and len(run.said) == 1 and "keep being replaced" in run.said[0]
+
+
+@slow
+def test_a_layer_of_transformers_that_counts_its_calls_is_never_captured(gpu):
+    def forward(self, x):
+        self.calls += 1
+        return x * self.calls
+
+    members = {"forward": type(forward)(forward.__code__, vars(modeling_llama)), "__module__": modeling_llama.__name__}
+    start = llama()
+    start.model.layers[0].mlp = type("Counting", (torch.nn.Module,), members | {"calls": 0})()
+    run = same_as_eager(start, gpu, lambda model: train(model, [rows(gpu)] * 5))
+    assert run.replays == 0 and len(run.said) == 1 and "keep being replaced" in run.said[0]
 
 
 @slow
@@ -249,7 +262,7 @@ def test_a_loss_that_is_kept_holds_the_graph_until_its_late_backward(gpu):
 def test_hidden_states_stay_on_the_way_from_the_loss_to_the_layers_below(gpu):
     def loop(model):
         results = []
-        for batch in packed(gpu, 3):
+        for batch in packed(gpu, 4):
             output = model(**batch, output_hidden_states=True)
             output.hidden_states[1].register_hook(lambda gradient: gradient / 10)
             results += torch.autograd.grad(output.loss, output.hidden_states[0], retain_graph=True)

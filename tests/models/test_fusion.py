@@ -55,6 +55,20 @@ def test_a_count_below_one_is_kept_and_one_in_16_bits_is_warned_of():
         model(IDS, labels=IDS, num_items_in_batch=torch.tensor(33, dtype=torch.bfloat16))
 
 
+def test_a_float_count_passes_the_cast_that_fsdp_applies_to_inputs():
+    """As `fully_shard` does, this gives the model a subclass, and a first hook that casts float inputs."""
+
+    def cast(module, args, kwargs):
+        floats = {name: value for name, value in kwargs.items() if torch.is_tensor(value) and value.is_floating_point()}
+        return args, kwargs | {name: value.bfloat16() for name, value in floats.items()}
+
+    stock = tiny_gpt2()
+    model = fuse(copy.deepcopy(stock))
+    model.__class__ = type("Sharded", (type("FSDPModule", (), {}), type(model)), {})
+    model.register_forward_pre_hook(cast, with_kwargs=True)
+    assert_same_step(model, stock, call("labels") | {"num_items_in_batch": torch.tensor(1001.0)})
+
+
 @pytest.mark.slow
 def test_a_50_step_loss_curve_matches_the_unmodified_model(device):
     stock, curves = tiny_gpt2(), []

@@ -1,9 +1,11 @@
-"""The `fastfeed` command: its arguments, and how its errors reach the user."""
+"""The `fastfeed` command: its arguments, and how its errors reach the user.
+
+Each command imports its own module when it runs, so that `--help` is quick.
+"""
 
 import os
 import sys
 import warnings
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,14 +13,12 @@ import torch
 import typer
 from typer import Argument, Option
 
-from fastfeed import atomic
-from fastfeed.cli import hub
 from fastfeed.cli.terminal import one_line
-from fastfeed.cli.train.settings import Settings
 from fastfeed.constants import OVERFLOWS
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
+Model = Annotated[str | None, Option(help="A name or a folder.  [default: distilbert/distilgpt2]")]
 PadId = Annotated[int | None, Option(help="The id that pads the rows of a token file.")]
 TokenDtype = Annotated[str | None, Option(help="The width of a headerless token file, such as uint32.")]
 TextColumn = Annotated[str | None, Option(help="The field or column that holds the text.  [default: text]")]
@@ -41,6 +41,12 @@ Overflow = Annotated[
 Device = Annotated[str | None, Option(help="Such as cuda:1 or cpu.  [default: the best present]")]
 
 
+def _given(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Returns the options that have a value, with lists of paths as lists of strings."""
+    given = {name: value for name, value in arguments.items() if value not in (None, [])}
+    return {name: list(map(str, value)) if isinstance(value, list) else value for name, value in given.items()}
+
+
 @app.callback(invoke_without_command=True)
 def _commands(context: typer.Context) -> None:
     """Feed a GPU from its own memory, and fine-tune a language model with a fused loss."""
@@ -53,7 +59,7 @@ def train(
     data: Annotated[
         list[Path] | None, Argument(help="Files, folders or a hub dataset's name. Without any, Python's manual.")
     ] = None,
-    model: Annotated[str | None, Option(help="A name or a folder.  [default: distilbert/distilgpt2]")] = None,
+    model: Model = None,
     steps: Annotated[int | None, Option(min=1, help="Optimizer steps; overrides --epochs.")] = None,
     epochs: Annotated[int | None, Option(min=1, help="Passes over the data.  [default: 1]")] = None,
     batch_size: Annotated[int | None, Option(min=1, help="Rows a batch.  [default: what fits]")] = None,
@@ -102,22 +108,17 @@ def train(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in --out.")] = False,
 ) -> None:
     """Fine-tune a language model."""
-    given = {name: value for name, value in locals().items() if value is not None}
-    from fastfeed.cli.train import session
+    options = _given(locals())
+    from fastfeed.cli.train.command import run
 
-    raise typer.Exit(session.run(given))
-
-
-def _for_reading(data: list[Path], model: str, **options: Any) -> Settings:
-    """For a command that trains nothing."""
-    return Settings(batch_size=0, seq_len=0, data=list(map(str, data)), model=model, **options)
+    raise typer.Exit(run(options))
 
 
 @app.command()
 def prepare(
     data: Annotated[list[Path], Argument(help="Text, JSON Lines or CSV files, or folders of them.")],
     out: Annotated[Path | None, Option(help="[default: the first input, with .safetensors]")] = None,
-    model: Annotated[str, Option("--model", "--tokenizer", help="Whose tokenizer to use.")] = Settings.model,
+    model: Annotated[str | None, Option("--model", "--tokenizer", help="Whose tokenizer to use, as for train.")] = None,
     pad_id: PadId = None,
     token_dtype: TokenDtype = None,
     column: TextColumn = None,
@@ -125,23 +126,20 @@ def prepare(
     system: System = None,
     fields: Fields = None,
     overflow: Overflow = None,
+    plain: Plain = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace --out.")] = False,
 ) -> None:
-    """Tokenize once, into a file that opens at once."""
-    from fastfeed.cli.train.data import prepare_file
+    """Tokenize data into a file that opens with no further work."""
+    options = _given(locals())
+    from fastfeed.cli.show import prepare
 
-    settings = _for_reading(data, model, pad_id=pad_id, token_dtype=token_dtype, column=column, me=me)
-    settings = replace(settings, system=system, fields=fields or [], overflow=overflow)
-    first = Path(data[0].name.replace(":", "-") + ".data") if hub.is_name(data[0]) else data[0]
-    out = out or first.absolute().with_suffix(".safetensors")
-    with atomic.reserving(out):
-        prepare_file(replace(settings, plain=me is None and system is None and not fields), out, overwrite)
+    prepare(options)
 
 
 @app.command()
 def show(
     data: Annotated[list[Path], Argument(help="Anything that `fastfeed train` takes.")],
-    model: Annotated[str, Option(help="Whose tokenizer and chat template to use.")] = Settings.model,
+    model: Model = None,
     me: Me = None,
     system: System = None,
     fields: Fields = None,
@@ -155,11 +153,10 @@ def show(
     column: TextColumn = None,
 ) -> None:
     """Print what a model would be trained on."""
+    options = _given(locals())
     from fastfeed.cli.show import show
 
-    settings = _for_reading(data, model, pad_id=pad_id, token_dtype=token_dtype, column=column, me=me, pack=pack)
-    settings = replace(settings, system=system, fields=fields or [], overflow=overflow)
-    show(replace(settings, plain=bool(plain)), seq_len, rows)
+    show(options)
 
 
 @app.command()
@@ -185,7 +182,7 @@ def export(
     out: Annotated[Path, Argument(help="The folder to write.")],
 ) -> None:
     """Write a run as a plain model, for transformers, Ollama or llama.cpp."""
-    from fastfeed.cli.export import export as write_model
+    from fastfeed.cli.export.command import export as write_model
 
     write_model(run, out)
 
@@ -193,13 +190,13 @@ def export(
 @app.command("doctor")
 def diagnose(as_json: Annotated[bool, Option("--json", help="For a program to read.")] = False) -> None:
     """Say which device and backend will be used, why, and how to do better."""
-    from fastfeed.cli.doctor.checks import run
+    from fastfeed.cli.doctor import run
 
     raise typer.Exit(run(as_json))
 
 
 def main() -> None:
-    """What a user can cause is one line on stderr. FASTFEED_DEBUG=1 shows the traceback instead."""
+    """Runs the command. An error that a user can cause becomes one line on stderr, unless FASTFEED_DEBUG is set."""
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print("note:", one_line(str(message)), file=sys.stderr)

@@ -1,8 +1,7 @@
-"""Have a model answer: for `fastfeed chat`, and for the sample that closes a run."""
+"""Generates text: for `fastfeed chat`, and for the sample that closes a run."""
 
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,12 +12,10 @@ from fastfeed.backends.devices import choose_device, precision_for
 from fastfeed.chat.answers import WrongMask
 from fastfeed.chat.conversation import REASONING, Conversation, Message
 from fastfeed.chat.template import Template
-from fastfeed.cli.run import formats
-from fastfeed.cli.run.folder import SETTINGS
+from fastfeed.cli import stops
+from fastfeed.cli.run.opening import SavedModel
+from fastfeed.cli.settings import Settings
 from fastfeed.cli.terminal import printable, write
-from fastfeed.cli.train import lora, stops
-from fastfeed.cli.train.model import open_model
-from fastfeed.cli.train.settings import Settings
 from fastfeed.models.context import context_of
 from fastfeed.notices import notice
 
@@ -32,6 +29,8 @@ class PromptTooLong(ValueError):
 
 
 class Replier:
+    """Answers conversations. `reasoning` is whether the answers that the model learnt reason first, if known."""
+
     def __init__(
         self,
         model: PreTrainedModel,
@@ -40,7 +39,6 @@ class Replier:
         temperature: float = TEMPERATURE,
         reasoning: bool | None = None,
     ) -> None:
-        """`reasoning` is whether the answers that the model learnt reason first, if that is known."""
         self._reasoning = reasoning
         self._model = model.eval()
         self._tokenizer = tokenizer
@@ -53,7 +51,7 @@ class Replier:
         self._stops = [end for end in ends if end is not None]
 
     def prompt(self, conversation: Conversation) -> list[int]:
-        """Drops the oldest exchanges from its messages, until there is room for a reply."""
+        """Returns the prompt's ids. It drops the conversation's oldest exchanges until there is room for a reply."""
         messages = conversation.messages
         context = self._context
         first = int(messages[0]["role"] == "system")
@@ -67,7 +65,7 @@ class Replier:
             del messages[first : later[0]]
 
     def reply(self, conversation: Conversation, show: Callable[[str], None] = lambda text: None) -> str:
-        """`show` gets the reply a word at a time."""
+        """Returns the model's reply, which `show` also gets a word at a time."""
         ids = torch.tensor([self.prompt(conversation)], device=self._model.device)
         streamer = _Streamer(self._tokenizer, show, self._stops)
         self._model.generate(
@@ -83,6 +81,8 @@ class Replier:
 
 
 class _Streamer(TextStreamer):
+    """Collects a reply without its stop token, which need not be a special one."""
+
     def __init__(self, tokenizer: Any, show: Callable[[str], None], stop_ids: list[int]) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
         self._show = show
@@ -99,8 +99,17 @@ class _Streamer(TextStreamer):
         self._show(text)
 
 
-def sample(model: PreTrainedModel, tokenizer: Any, held_out: Conversation) -> str:
-    """A held-out message, the model's answer, and the real one."""
+def sample_text(model: PreTrainedModel, tokenizer: Any, prompt: list[int]) -> str:
+    """Returns the prompt, and how the model continues it."""
+    ids = torch.tensor([prompt], device=model.device)
+    length = min(len(prompt) + SAMPLE_TOKENS, context_of(model) or sys.maxsize)
+    options = {"do_sample": True, "top_k": 40, "max_length": length, "pad_token_id": tokenizer.eos_token_id}
+    ids = model.eval().generate(ids, attention_mask=torch.ones_like(ids), **options)
+    return str(tokenizer.decode(ids[0], skip_special_tokens=True))
+
+
+def sample_answer(model: PreTrainedModel, tokenizer: Any, held_out: Conversation) -> str:
+    """Returns a held-out message, the model's answer, and the real one."""
     at = held_out.learnt()[0]
     asked, answered = (_shortened(message["content"]) for message in held_out.messages[at - 1 : at + 1])
     answer = held_out.messages[at]
@@ -119,17 +128,20 @@ def _shortened(text: str, most: int = 300) -> str:
 
 
 def chat(name: str, device_name: str | None, system: str | None, max_tokens: int, temperature: float) -> None:
-    """Each line of the input is a message, and each reply ends with a line end."""
+    """Answers each line of the standard input."""
     device = choose_device(device_name)
     pretrained.hush()
     tokenizer = pretrained.tokenizer(name)
     if not tokenizer.chat_template:
         notice(f"{name} has no chat template, so it was not trained on conversations, and may not answer like one")
-    settings = _settings_of(name)
-    model = _as_trained(name, settings, device)
-    replier = Replier(model, tokenizer, max_tokens, temperature, settings.reasoning if settings else None)
-    if system is None and settings:
-        system = settings.system
+    saved = SavedModel(name)
+    settings = saved.settings or Settings()
+    dtype = precision_for(device)
+    if dtype == torch.float16 and not saved.has_adapters:  # a whole model may overflow it; a base was trained in it
+        dtype = torch.float32
+    model = saved.load(dtype, device, settings.four_bit)
+    replier = Replier(model, tokenizer, max_tokens, temperature, settings.reasoning)
+    system = settings.system if system is None else system
     history: list[Message] = [] if system is None else [{"role": "system", "content": system}]
     for line in _lines():
         messages = [*history, {"role": "user", "content": line}]
@@ -142,26 +154,6 @@ def chat(name: str, device_name: str | None, system: str | None, max_tokens: int
         history = [*messages, {"role": "assistant", "content": reply}]
 
 
-def _settings_of(name: str) -> Settings | None:
-    """If it names a run."""
-    path = Path(name) / SETTINGS
-    try:
-        return formats.read_settings(path) if path.is_file() else None
-    except formats.DamagedError as error:
-        notice(f"{path} is damaged ({error}), so the model is used as if trained without --4bit and --system")
-        return None
-
-
-def _as_trained(name: str, settings: Settings | None, device: torch.device) -> PreTrainedModel:
-    """Adapters get their base as they had it. A whole model is never put in fp16, which it may overflow."""
-    dtype = precision_for(device)
-    if not lora.holds_adapters(name):
-        return open_model(name, torch.float32 if dtype == torch.float16 else dtype, device)
-    if settings is None:
-        return open_model(name, dtype, device)
-    return open_model(name, settings.weights_dtype(dtype), device, settings.four_bit)
-
-
 def _lines() -> Iterator[str]:
     is_typed = sys.stdin.isatty()
     if is_typed:
@@ -172,4 +164,4 @@ def _lines() -> Iterator[str]:
         except EOFError:
             return
         if line.strip():
-            yield line.encode(errors="replace").decode()  # bytes that were no UTF-8
+            yield line.encode(errors="replace").decode()  # replaces bytes that were not UTF-8

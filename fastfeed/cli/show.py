@@ -1,18 +1,24 @@
-"""`fastfeed show`: what a model would be trained on. It reads no weights."""
+"""The commands that read data and no weights: `fastfeed show` prints it, and `fastfeed prepare` saves its tokens."""
 
 import itertools
 import sys
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fastfeed import FastFeed, pretrained
-from fastfeed.backends.devices import choose_device
-from fastfeed.cli.terminal import printable, write
-from fastfeed.cli.train import data
-from fastfeed.cli.train.model import context_by_name
-from fastfeed.cli.train.settings import Settings
+from fastfeed import atomic, pretrained
+from fastfeed.backends.devices import CPU, choose_device
+from fastfeed.cli import data
+from fastfeed.cli.run.opening import SavedModel
+from fastfeed.cli.settings import Settings, from_options, hub_dataset
+from fastfeed.cli.terminal import printable, say, write
+from fastfeed.models.context import context_in
+from fastfeed.notices import notice
+from fastfeed.source.files.formats import prepared
 from fastfeed.source.values.flat import Tokens, chunks
+from fastfeed.source.values.ids import check_ids
 
 BINS = 8
 BAR = 40  # characters for the fullest bin
@@ -20,31 +26,62 @@ LONGEST_STRETCH = 1200  # characters; the middle of a longer one is left out
 GREEN, USUAL_COLOUR = "\x1b[32m", "\x1b[0m"
 
 
-def show(settings: Settings, seq_len: int | None, rows: int) -> None:
+def _tokenizer_and_context(name: str) -> tuple[Any, int | None]:
     pretrained.hush()
-    tokenizer = pretrained.tokenizer(settings.model)
+    tokenizer = pretrained.tokenizer(name)
     try:
-        context = context_by_name(settings.model)
-    except OSError:  # a folder with only a tokenizer
-        context = int(tokenizer.model_max_length)
-    found = data.read(settings, tokenizer, settings.data, seq_len, context)
-    data.warn_of_unused_plain(settings, found)
-    seq_len = seq_len or data.row_length(found, choose_device(None), context)
-    found = data.with_overflow(found, settings.overflow, seq_len)
+        return tokenizer, context_in(SavedModel(name).config())
+    except (OSError, ValueError):  # there is only a tokenizer, or adapters whose base is gone
+        return tokenizer, int(tokenizer.model_max_length)
+
+
+def prepare(options: dict[str, Any]) -> None:
+    settings = from_options(options)
+    first = Path(settings.data[0])
+    if hub_dataset(settings.data[0]):
+        first = Path(first.name.replace(":", "-") + ".data")
+    out = options.get("out") or first.absolute().with_suffix(".safetensors")
+    with atomic.reserving(out):
+        if out.is_dir():
+            raise IsADirectoryError(f"--out {out} is a folder; name a file")
+        if out.exists() and not options["overwrite"]:
+            raise FileExistsError(f"{out} exists; pass --overwrite or another --out")
+        local = [name for name in settings.data if not hub_dataset(name)]
+        if out.exists() and any(map(out.samefile, data.files_under(local))):
+            raise ValueError(f"--out {out} is one of the inputs; name another file")
+
+        tokenizer, context = _tokenizer_and_context(settings.model)
+        found = data.read(settings, tokenizer, context)
+        if found.chats:
+            found, _ = data.fit_to_rows(found, settings, CPU, context)
+        elif settings.overflow:
+            notice("--overflow has no effect, since only chats are fitted to rows here; pass it to `fastfeed train`")
+        tokens = found.tokens
+        largest = max(check_ids(ids, start, tokens, len(tokenizer)) for start, ids in chunks(tokens.ids))
+        out.parent.mkdir(parents=True, exist_ok=True)
+        prepared.write(out, tokens, largest, found.prompting)
+    say(f"wrote {len(tokens.ids):,} tokens in {len(tokens.boundaries()) - 1:,} documents to {out}")
+
+
+def show(options: dict[str, Any]) -> None:
+    settings = from_options(options)
+    tokenizer, context = _tokenizer_and_context(settings.model)
+    found, settings = data.fit_to_rows(data.read(settings, tokenizer, context), settings, choose_device(None), context)
     tokens = found.tokens
-    data.warn_of_parted_answers(tokens, settings, seq_len)
+    data.warn_of_parted_answers(tokens, settings)
     edges = tokens.boundaries()
 
     lines = ["What stands in [[double brackets]] is learnt."]
-    for number in dict.fromkeys(np.linspace(0, len(edges) - 2, rows).astype(int).tolist()):
+    for number in dict.fromkeys(np.linspace(0, len(edges) - 2, options["rows"]).astype(int).tolist()):
         start = int(edges[number])
-        stop = min(int(edges[number + 1]), start + seq_len)
+        stop = min(int(edges[number + 1]), start + settings.seq_len)
         lines += ["", f"--- document {number + 1:,} of {len(edges) - 1:,} ---", _marked(tokens, start, stop, tokenizer)]
-    lines += ["", "Tokens in a document:", *_histogram(np.diff(edges)), "", *_totals(found, settings, seq_len)]
+    lines += ["", "Tokens in a document:", *_histogram(np.diff(edges)), "", *_totals(found, settings)]
     write("\n".join(lines) + "\n")
 
 
 def _marked(tokens: Tokens, start: int, stop: int, tokenizer: Any) -> str:
+    """Decodes a range of tokens, and puts brackets around each stretch that is learnt."""
     ids = tokens.ids[start:stop].tolist()
     learnt = [True] * len(ids) if tokens.loss_mask is None else (tokens.loss_mask[start:stop] != 0).tolist()
     opening, closing = (f"{GREEN}[[", f"]]{USUAL_COLOUR}") if sys.stdout.isatty() else ("[[", "]]")
@@ -79,14 +116,12 @@ def _histogram(lengths: np.ndarray) -> list[str]:
     return lines
 
 
-def _totals(found: data.Data, settings: Settings, seq_len: int) -> list[str]:
-    tokens = found.tokens
+def _totals(found: data.Data, settings: Settings) -> list[str]:
+    tokens, seq_len = found.tokens, settings.seq_len
     size = len(tokens.ids)
     learnt = size if tokens.loss_mask is None else sum(np.count_nonzero(part) for _, part in chunks(tokens.loss_mask))
-    pack = settings.pack and data.is_worth_packing(tokens, seq_len)
-    feed = FastFeed(
-        tokens, 1, seq_len=seq_len, pack=pack, overflow="split", device="cpu", residency="host", world_size=1
-    )
+    pack = data.should_pack(tokens, settings)
+    feed = data.feed_of(tokens, replace(settings, batch_size=1), pack=pack, device=CPU, residency="host", world_size=1)
     fill = next(fact for fact in repr(feed).split(", ") if fact.startswith("fill"))
     lines = [
         f"{size:,} tokens, of which {learnt:,} ({learnt / size:.0%}) are learnt.",

@@ -12,14 +12,17 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from fastfeed import FastFeed, chats, pretrained
-from fastfeed.cli import chat
-from fastfeed.cli.train import lora, session, stops
+from fastfeed.cli import chat, stops, weights
+from fastfeed.cli.train.command import INTERRUPTED
 from fastfeed.source.values.flat import Tokens
+from tests.support import runs
 from tests.support.chat_samples import chat_tokenizer, turns
 from tests.support.oracles import tiny_gpt2, tiny_llama
 from tests.support.runs import as_version, checkpoint, files, interrupt_at, refusal, settings_of
 
 pytestmark = [pytest.mark.model, pytest.mark.slow]
+
+no_plot_or_sample = runs.no_plot_or_sample
 
 RECORDS = [{"messages": turns(f"Q{n}", "Yes.")} for n in range(40)]
 IDS = {"vocab_size": 320, "eos_token_id": 256, "bos_token_id": 256, "initializer_range": 0.2}
@@ -75,7 +78,7 @@ def losses_in(out):
 def test_adapters_learn_over_an_nf4_base_and_chat_uses_that_base(train, talk, monkeypatch, is_saved_so):
     save(in_nf4(), "q4")
     options = ("--model", "q4") if is_saved_so else ("--4bit",)
-    status, out, err = train("--lora", 8, "--steps", 60, "--patience", 0, *options)
+    status, out, err = train("--lora", 8, "--steps", 60, "--eval-every", 30, *options)
     before, after = losses_in(out)
     assert (status, err) == (0, "") and after < 0.2 * before
     assert before == pytest.approx(held_out_loss(in_nf4()), abs=2e-3)
@@ -95,7 +98,7 @@ def test_a_4_bit_run_resumes_to_the_weights_of_an_uninterrupted_one(train, resum
     options = ("--lora", 2, "--4bit", "--checkpointing", "--steps", 6, "--eval-every", 2)
     assert train(*options, out="whole")[0] == 0
     interrupt_at(monkeypatch, 3)
-    assert train(*options)[0] == session.INTERRUPTED
+    assert train(*options)[0] == INTERRUPTED
     status, out, _ = resume()
     assert status == 0 and "in 4 bits" in out
     torch.testing.assert_close(checkpoint(tmp_path / "run")["model"], checkpoint(tmp_path / "whole")["model"])
@@ -144,7 +147,7 @@ def test_a_stop_token_that_the_base_never_learnt_is_trained_too(train, resume, t
     model.lm_head.weight.data[unused] = model.lm_head.weight.data[stop] + 1e-3 * torch.randn(len(unused), 64)
     save(model)
     interrupt_at(monkeypatch, 30)
-    assert f"never learnt {STOP}" in train("--lora", 8, "--steps", 80, "--patience", 0)[1]
+    assert f"never learnt {STOP}" in train("--lora", 8, "--steps", 80, "--eval-every", 40)[1]
     assert resume()[::2] == (0, "") and settings_of(tmp_path / "run")["trained_tokens"] == [STOP]
 
     tokenizer = AutoTokenizer.from_pretrained("run")
@@ -154,8 +157,34 @@ def test_a_stop_token_that_the_base_never_learnt_is_trained_too(train, resume, t
     assert talk()[:2] == (0, "Yes.\n")
 
 
+def test_adapters_are_never_opened_over_a_base_that_has_changed(train, talk, command):
+    assert train("--lora", 2, "--steps", 1)[0] == 0
+    save(llama(seed=1))
+    for result in (talk(), train(model="run", out="next"), command("export", "run", "out")):
+        assert "trained on another model" in refusal(result)
+
+
+def test_chat_finds_a_base_that_a_resume_has_found(train, resume, talk, tmp_path):
+    assert train("--lora", 2, "--steps", 1)[0] == 0
+    (tmp_path / "base").rename("moved")
+    assert "--model NEW_PLACE" in refusal(talk())
+    assert resume("--model", "moved")[0] == talk()[0] == 0
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+def test_another_programs_adapters_open_with_the_tokens_that_it_added(train, tmp_path):
+    tokenizer, base = chat_tokenizer(), AutoModelForCausalLM.from_pretrained("base")
+    tokenizer.add_tokens([f"<{n}>" for n in range(70)])
+    base.resize_token_embeddings(len(tokenizer))
+    adapted = peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    adapted.save_pretrained("adapters")
+    tokenizer.save_pretrained("adapters")
+    status, out, _ = train("--steps", 1, model="adapters")
+    assert status == 0 and losses_in(out)[0] == pytest.approx(held_out_loss(adapted), abs=1e-3)
+
+
 def test_trained_rows_are_in_fp32_over_a_16_bit_base():
-    trained = dict(lora.add_adapters(llama().half(), 2, 0, [3]).named_parameters())
+    trained = dict(weights.add_adapters(llama().half(), 2, 0, [3]).named_parameters())
     trained = {name: weight.dtype for name, weight in trained.items() if weight.requires_grad}
     assert set(trained.values()) == {torch.float32} and any("lm_head" in name for name in trained)
 

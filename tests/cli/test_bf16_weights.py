@@ -7,7 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from fastfeed.cli.train import loop, session
+from fastfeed.cli.train import loop
+from fastfeed.cli.train.command import INTERRUPTED
 from fastfeed.optim.with_torch import joined
 from tests.support import runs
 from tests.support.oracles import error, tiny_llama
@@ -33,7 +34,7 @@ def dtypes(folder):
 
 
 def masters(folder):
-    """Of the matrices, which come first in the optimizer."""
+    """Returns the matrices in fp32, with their low bits. They come first in the optimizer."""
     saved = checkpoint(folder)
     matrices = list({each.data_ptr(): each for each in saved["model"].values() if each.ndim > 1}.values())
     rests = [saved["optimizer"]["state"][at].get("rest") for at in range(len(matrices))]
@@ -51,11 +52,6 @@ def test_a_gpu_follows_the_cpus_fp32_run_at_a_rate_that_bf16_would_round_away(tr
 
 
 @pytest.mark.slow
-def test_an_fp32_checkpoint_stays_in_fp32(train, tmp_path, gpu):
-    assert train("--steps", 1, "--device", gpu)[0] == 0 and dtypes(tmp_path / "run") == {torch.float32}
-
-
-@pytest.mark.slow
 def test_batches_accumulate_in_fp32_and_a_run_resumes_exactly(train, tmp_path, gpu, in_bf16, monkeypatch):
     seen, step = set(), loop.AdamW._step
 
@@ -68,7 +64,7 @@ def test_batches_accumulate_in_fp32_and_a_run_resumes_exactly(train, tmp_path, g
     assert train(*options, out="whole")[0] == 0
     with monkeypatch.context() as patch:
         interrupt_at(patch, 2)
-        assert train(*options)[0] == session.INTERRUPTED
+        assert train(*options)[0] == INTERRUPTED
     assert train(*options, "--resume")[0] == 0 and seen == {(torch.bfloat16, torch.float32)}
     assert error(masters(tmp_path / "run"), masters(tmp_path / "whole")) < 1e-6
 
@@ -77,7 +73,7 @@ def test_batches_accumulate_in_fp32_and_a_run_resumes_exactly(train, tmp_path, g
 def test_a_run_that_moves_to_a_cpu_takes_all_its_weights_bits_along(train, tmp_path, gpu, in_bf16, monkeypatch):
     with monkeypatch.context() as patch:
         interrupt_at(patch, 2)
-        assert train(*in_bf16, "--steps", 3, "--device", gpu)[0] == session.INTERRUPTED
+        assert train(*in_bf16, "--steps", 3, "--device", gpu)[0] == INTERRUPTED
     before = masters(tmp_path / "run")
     assert train(*in_bf16, "--resume", "--lr", 0)[0] == 0
     assert torch.equal(masters(tmp_path / "run"), before) and not torch.equal(before, before.bfloat16().float())
@@ -88,7 +84,7 @@ def test_a_run_that_moves_to_a_cpu_takes_all_its_weights_bits_along(train, tmp_p
 def test_a_run_that_began_in_fp32_stays_so(train, tmp_path, gpu, in_bf16, monkeypatch):
     with monkeypatch.context() as patch:
         interrupt_at(patch, 1)
-        assert train(*in_bf16, "--steps", 2)[0] == session.INTERRUPTED
+        assert train(*in_bf16, "--steps", 2)[0] == INTERRUPTED
     assert train(*in_bf16, "--resume", "--device", gpu)[0] == 0
     assert final_weights(tmp_path / "run").dtype == torch.float32
 
@@ -104,23 +100,17 @@ def test_the_plan_knows_the_smaller_state(train, in_bf16):
 
 
 @pytest.mark.slow
-def test_two_ranks_that_accumulate_in_fp32_follow_one(tmp_path, in_bf16):
-    """On CPUs that pass for having bf16."""
-    (tmp_path / "text.txt").write_text(runs.TEXT)
+def test_two_ranks_that_accumulate_in_fp32_follow_one(train, tmp_path, in_bf16, monkeypatch):
+    """The CPUs are made to train in bf16, as a GPU would."""
     (tmp_path / "main.py").write_text(
         "import torch\nfrom fastfeed.backends import devices\ndevices.precision_for = lambda device: torch.bfloat16\n"
         "from fastfeed.cli import main\nmain()"
     )
-    for ranks in (1, 2):
-        options = "--steps", 3, "--seq-len", 16, "--batch-size", 1, "--accumulate", 4 // ranks, "--lr", 0.01
-        torchrun(
-            ranks,
-            tmp_path / "main.py",
-            "train",
-            tmp_path / "text.txt",
-            *in_bf16,
-            *options,
-            "--out",
-            tmp_path / f"{ranks}",
-        )
+    for module in ("command", "job", "loop", "memory", "model"):
+        monkeypatch.setattr(f"fastfeed.cli.train.{module}.precision_for", lambda device: torch.bfloat16)
+    options = *in_bf16, "--steps", 3, "--seq-len", 16, "--batch-size", 1, "--lr", 0.01
+    assert train(*options, "--accumulate", 4, out="1")[0] == 0
+    torchrun(
+        2, tmp_path / "main.py", "train", tmp_path / "text.txt", *options, "--accumulate", 2, "--out", tmp_path / "2"
+    )
     assert dtypes(tmp_path / "2") == {torch.bfloat16} and error(masters(tmp_path / "2"), masters(tmp_path / "1")) < 1e-3

@@ -5,6 +5,7 @@ import json
 import math
 import re
 import zipfile
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,20 +14,26 @@ import transformers
 from fastfeed import FastFeed, chats
 from fastfeed.chat.conversation import Conversation
 from fastfeed.cli import chat as replies
-from fastfeed.cli.train import held_out, session
-from fastfeed.cli.train.model import load_model, save_memory
+from fastfeed.cli import weights
+from fastfeed.cli.settings import Settings
+from fastfeed.cli.train import command as training
+from fastfeed.cli.train import held_out
+from fastfeed.cli.train.model import enable_checkpointing, load_model
+from tests.support import runs
 from tests.support.chat_samples import QUIRKS, chat_tokenizer, made_up_export, turns
 from tests.support.oracles import error, tiny_gpt2, tiny_llama
 from tests.support.runs import as_version, checkpoint, interrupt_at
 
 pytestmark = [pytest.mark.model, pytest.mark.slow]
 
+no_plot_or_sample = runs.no_plot_or_sample
+
 RECORDS = [{"messages": turns(f"Q{n % 3}", "Yes.", "And?" * (n % 5), "Yes.")} for n in range(40)]
 
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    """With a model that has a template, one that has none, records, and an export."""
+    """Works in a folder with a model that has a template, one that has none, records, and an export."""
     monkeypatch.chdir(tmp_path)
     ends = {"vocab_size": 259, "eos_token_id": 256, "bos_token_id": 256, "initializer_range": 0.05}
     tiny_llama(hidden_size=32, max_position_embeddings=256, **ends).save_pretrained("llama")
@@ -100,7 +107,9 @@ def test_a_lora_run_resumes_to_the_same_weights_and_refuses_what_would_change_it
 def test_checkpointing_gives_the_same_weights(train, folder, monkeypatch):
     options = ("data.json", "--lora", 2, "--steps", 2, "--seq-len", 256, "--batch-size", 5)
     checkpointed = []
-    monkeypatch.setattr(session, "save_memory", lambda model: save_memory(model) or checkpointed.append(model))
+    monkeypatch.setattr(
+        training, "enable_checkpointing", lambda it: checkpointed.append(it) or enable_checkpointing(it)
+    )
     assert train(*options, out="plain")[0] == 0 and not checkpointed
     assert train(*options, "--checkpointing")[::2] == (0, "")
     assert checkpointed[0].get_base_model().model.gradient_checkpointing
@@ -111,11 +120,10 @@ def test_checkpointing_gives_the_same_weights(train, folder, monkeypatch):
 @pytest.mark.kernels
 @pytest.mark.parametrize(("capability", "dtype"), [((9, 0), torch.bfloat16), ((7, 5), torch.float16)])
 def test_on_a_gpu_the_frozen_base_is_in_16_bits_and_the_adapters_in_fp32(folder, capability, dtype):
-    from fastfeed.cli.train.settings import Settings
     from tests.gpusim.cuda import Card
 
     with Card(capability):
-        model = load_model(Settings(1, 8, model="llama", lora=2), torch.device("cuda", 1))
+        model = weights.add_adapters(load_model(Settings(model="llama", lora=2), torch.device("cuda", 1)), 2, 0)
     assert {(p.requires_grad, p.dtype) for p in model.parameters()} == {(True, torch.float32), (False, dtype)}
 
 
@@ -131,11 +139,14 @@ def test_rows_fit_the_examples_and_whole_conversations_are_held_out(train, folde
     assert "only its end is held out" in train("one.json", "--steps", 1, "--seq-len", 50, out="one")[2]
 
 
-def test_an_export_needs_me_and_a_released_run_reads_it_as_it_did(train, command, folder):
+def test_an_export_needs_me_unless_the_run_reads_it_as_plain_text(train, command, folder, monkeypatch):
     (folder / "chat.txt").write_text("".join(made_up_export(60)), encoding="utf-8")
     assert re.search(r"--me NAME.*'[AB]' \(\d+ messages", train("chat.txt")[2])
     assert "--me is for" in train("llama/tokenizer_config.json", "--me", "B")[2]
-    assert train("chat.txt", "--plain", "--steps", 2)[::2] == (0, "")
+    with monkeypatch.context() as patch:  # runs of version 1 held out the end of their data
+        split = held_out.split
+        patch.setattr(held_out, "split", lambda data, settings: split(data, replace(settings, holds_out_end=True)))
+        assert train("chat.txt", "--plain", "--steps", 2)[::2] == (0, "")
     as_version(folder / "run", 1)
     status, out, _ = command("train", "--resume", "--out", "run", "--steps", 3, "--device", "cpu")
     assert status == 0 and "resuming after step 2 of 3" in out
@@ -157,6 +168,17 @@ def test_plain_is_named_where_the_data_is_still_read_as_conversations(train, com
     assert "--plain has no effect" in train("data.json", "--plain", "--steps", 1)[2]
     assert "--plain has no effect" in command("show", "data.json", "--model", "llama", "--plain")[2]
     assert command("prepare", "data.json", "--model", "llama")[::2] == (0, "")
+
+
+@pytest.mark.parametrize("options", [(), ("--plain",)])
+def test_prepare_reads_prompts_as_train_and_show_do(command, folder, options):
+    (folder / "a.json").write_text(json.dumps([{"prompt": f"Q{n}", "completion": "Yes."} for n in range(9)]))
+    assert command("prepare", "a.json", "--model", "llama", *options)[::2] == (0, "")
+    direct, prepared = (
+        command("show", *given, "--model", "llama", "--seq-len", 64)[1].partition("Tokens in a document")[0]
+        for given in (("a.json", *options), ("a.safetensors",))
+    )
+    assert prepared == direct and ("<|turn|>assistant" in prepared) == (not options)
 
 
 @pytest.mark.parametrize("name", ["data.json", "book.txt", "stream.pt", "rows.pt"])

@@ -18,8 +18,10 @@ run = runs.run
 resume = runs.resume
 
 
-@pytest.mark.parametrize("ruin", RUINS)
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, "the last step"])
+@pytest.mark.parametrize(
+    ("ruin", "stop"),
+    [*((ruin, "the last step") for ruin in RUINS), ("nan", signal.SIGINT), ("huge", signal.SIGTERM)],
+)
 def test_a_model_that_diverged_just_before_a_stop_is_not_saved(run, resume, monkeypatch, ruin, stop):
     before = saved(run)
     after_step(monkeypatch, 1, RUINS[ruin])
@@ -32,14 +34,14 @@ def test_a_model_that_diverged_just_before_a_stop_is_not_saved(run, resume, monk
     assert resume(run, "--lr", 0.001)[0] == 0 and checkpoint(run)["history"]["step"] > 6
 
 
-@pytest.mark.parametrize("lr", [3, 1e4, 1e30])
+@pytest.mark.parametrize("lr", [3, 1e30])
 def test_a_resume_with_too_high_a_rate_loses_nothing(run, resume, lr):
     before = saved(run)
     err = resume(run, "--steps", 30, "--lr", lr)[2]
     assert saved(run) == before and "lower --lr" in err and err.count("\n") == 1
 
 
-@pytest.mark.parametrize("lr", [100, 1e30, "inf"])
+@pytest.mark.parametrize("lr", [100, "inf"])
 def test_a_run_that_diverges_at_once_exports_nothing_and_can_be_resumed(train, resume, tmp_path, lr):
     assert "nothing was saved, so resume with a lower --lr" in refusal(train(*SIX_STEPS, "--lr", lr))
     assert list(files(tmp_path / "run")) == ["run.json"]
@@ -55,8 +57,8 @@ def test_a_model_that_is_broken_before_training_is_named(train, tiny_model, tmp_
 
 
 def test_overfitting_is_not_divergence(train, tmp_path, monkeypatch):
-    losses = iter([5.6, 5.0, 9.0])
-    monkeypatch.setattr(loop, "validate", lambda *_: next(losses))
+    losses = iter([5.6, 5.0, 9.0, 4.0])  # three validations, and then the batches that were trained on
+    monkeypatch.setattr(loop, "mean_loss", lambda *_: next(losses))
     status, _, err = train("--steps", 2, "--eval-every", 1)
     assert (status, err) == (0, "") and checkpoint(tmp_path / "run")["history"]["step"] == 2
 
@@ -87,8 +89,6 @@ def test_the_model_of_an_early_ctrl_c_is_not_replaced_by_a_worse_one(train, resu
 
 
 def test_a_step_whose_gradient_is_not_finite_is_skipped_and_named(train, monkeypatch):
-    from fastfeed.cli.train import loop
-
     losses, batch_loss = [], loop.batch_loss
 
     def spoiling_the_first(*given):

@@ -1,3 +1,6 @@
+"""`fastfeed doctor`, on real, simulated and mocked machines."""
+
+import functools
 import json
 import os
 import subprocess
@@ -7,8 +10,7 @@ import pytest
 import torch
 
 from fastfeed.backends import devices, toolchain
-from fastfeed.cli.doctor import checks as doctor
-from fastfeed.cli.doctor import launches, selftest
+from fastfeed.cli import doctor
 from fastfeed.loss import folded
 
 
@@ -17,7 +19,7 @@ def test_it_names_the_device_and_checks_each_kernel(command, device, monkeypatch
     monkeypatch.setattr(devices, "choose_device", lambda given, real=devices.choose_device: real(given or device))
     status, out, _ = command("doctor", "--json")
     facts = json.loads(out)
-    assert status == 0 and set(facts["checks"].values()) == {"ok"} and set(selftest.CHECKS) <= set(facts["checks"])
+    assert status == 0 and set(facts["checks"].values()) == {"ok"} and set(doctor.END_TO_END) <= set(facts["checks"])
     assert sum(name.endswith("kernel") for name in facts["checks"]) == (
         0 if device.type == "cpu" else 15 + folded.suits(device)
     )
@@ -26,8 +28,8 @@ def test_it_names_the_device_and_checks_each_kernel(command, device, monkeypatch
 
 
 def test_a_wrong_or_failing_kernel_is_a_finding(command, monkeypatch):
-    wrong = selftest.functools.partial(selftest._same_loss, lambda *x: 1.1 * selftest.linear_cross_entropy(*x))
-    monkeypatch.setattr(selftest, "CHECKS", {"wrong": wrong, "failing": lambda device: 1 / 0})
+    wrong = functools.partial(doctor._same_loss, lambda *x: 1.1 * doctor.linear_cross_entropy(*x))
+    monkeypatch.setattr(doctor, "END_TO_END", {"wrong": wrong, "failing": lambda device: 1 / 0})
     status, out, _ = command("doctor")
     assert (
         status == 1
@@ -38,28 +40,24 @@ def test_a_wrong_or_failing_kernel_is_a_finding(command, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("step_seconds", "advice"), [(4e-3, "below 11,800 tokens"), (1e-4, "keep the GPU busy")])
-def test_it_suggests_graphs_where_the_host_is_slow_for_the_gpu(gpu, command, monkeypatch, step_seconds, advice):
-    """The GPU moves 1 TB a second, and the step has two layers."""
-    real, times = launches._best_seconds, iter([step_seconds, 2 * launches.COPIED_BYTES / 1e12, 0])
-    monkeypatch.setattr(launches, "_best_seconds", lambda *arguments: real(*arguments) and next(times))
-    monkeypatch.setattr(selftest, "CHECKS", {})
-    status, out, _ = command("doctor")
-    assert status == 0 and advice in out and ("replays them" in out) == (step_seconds > 1e-3)
-
-
-def test_it_says_why_graphs_cannot_be_used(monkeypatch):
-    monkeypatch.setattr(launches, "_measure", lambda device: 1 / 0)
-    assert "cannot be used here, since a small model failed to train (ZeroDivision" in str(launches.run(None))
+def test_it_says_below_which_batch_graphs_pay_or_why_they_cannot_be_used(gpu, command, monkeypatch):
+    """The step takes 4 ms for two layers, and the GPU moves 1 TB a second."""
+    real, times = doctor._best_seconds, iter([4e-3, 2 * doctor.COPIED_BYTES / 1e12, 0])
+    monkeypatch.setattr(doctor, "_best_seconds", lambda *arguments: real(*arguments) and next(times))
+    monkeypatch.setattr(doctor, "END_TO_END", {})
+    monkeypatch.setattr(doctor, "_check_fast_paths", lambda device: {})
+    assert "pay below 11,800 tokens" in command("doctor")[1]
+    monkeypatch.setattr(doctor, "_best_seconds", lambda *_: 1 / 0)
+    assert "cannot be used here, since a small model failed to train (ZeroDivision" in command("doctor")[1]
 
 
 @pytest.fixture
 def machine(monkeypatch):
-    def codes(device="cpu", cards="", cuda="13.0", visible=None, system="Linux", built_for="sm_75 sm_86 sm_90"):
+    def codes(device="cpu", gpus="", cuda="13.0", visible=None, system="Linux", built_for="sm_75 sm_86 sm_90"):
         def nvidia_smi(*args, **kwargs):
-            if not cards:
+            if not gpus:
                 raise FileNotFoundError
-            return SimpleNamespace(stdout=cards)
+            return SimpleNamespace(stdout=gpus)
 
         monkeypatch.setattr(subprocess, "run", nvidia_smi)
         monkeypatch.setattr(torch.version, "cuda", cuda)
@@ -79,11 +77,11 @@ def machine(monkeypatch):
     [
         ({}, ["no_gpu"]),
         ({"device": "mps"}, ["mps"]),
-        ({"cards": "RTX 3060, 591.1", "cuda": None, "system": "Windows"}, ["cpu_only_torch", "task_manager"]),
-        ({"cards": "RTX 3060, 535.104.05"}, ["old_driver"]),
-        ({"cards": "RTX 3060, 535.104.05", "cuda": "12.8", "visible": "0"}, ["cuda_fails"]),
-        ({"cards": "RTX 3060, 591.1", "visible": ""}, ["hidden_devices"]),
-        ({"cards": "RTX 3060, 591.1", "visible": "1"}, ["hidden_devices"]),
+        ({"gpus": "RTX 3060, 591.1", "cuda": None, "system": "Windows"}, ["cpu_only_torch", "task_manager"]),
+        ({"gpus": "RTX 3060, 535.104.05"}, ["old_driver"]),
+        ({"gpus": "RTX 3060, 535.104.05", "cuda": "12.8", "visible": "0"}, ["cuda_fails"]),
+        ({"gpus": "RTX 3060, 591.1", "visible": ""}, ["hidden_devices"]),
+        ({"gpus": "RTX 3060, 591.1", "visible": "1"}, ["hidden_devices"]),
     ],
 )
 def test_it_says_why_there_is_no_cuda(machine, facts, expected):
@@ -91,7 +89,7 @@ def test_it_says_why_there_is_no_cuda(machine, facts, expected):
 
 
 @pytest.mark.kernels
-def test_it_says_what_a_card_lacks(machine, monkeypatch):
+def test_it_says_what_a_gpu_lacks(machine, monkeypatch):
     from tests.gpusim.cuda import Card
 
     with Card():
@@ -114,7 +112,7 @@ def test_it_says_what_a_card_lacks(machine, monkeypatch):
         ((9, 4), "gfx90a gfx942", True),
     ],
 )
-def test_it_says_when_torch_has_no_code_for_the_card(machine, capability, built_for, has_code):
+def test_it_says_when_torch_has_no_code_for_the_gpu(machine, capability, built_for, has_code):
     from tests.gpusim.cuda import Card
 
     with Card(capability=capability):

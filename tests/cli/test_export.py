@@ -11,7 +11,7 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, GenerationConfig
 
-from fastfeed.cli.export import converters, weights
+from fastfeed.cli.export import merging, serving
 from tests.support import exports, runs
 from tests.support.exports import END, END_OF_TEXT, IDS, llama, save_base, tree
 from tests.support.oracles import tiny_gpt2
@@ -66,8 +66,8 @@ def test_adapters_and_trained_rows_are_merged(train, export, make):
 
 @pytest.mark.slow
 def test_it_answers_and_stops_without_fastfeed_peft_or_the_base(train, export):
-    train("--lora", 8, "--steps", 60)
-    train("--steps", 40, "--lr", 0.02, model="run", out="whole")
+    train("--lora", 8)
+    train("--steps", 40, "--lr", 0.02, "--eval-every", 40, model="run", out="whole")
     assert export(run="whole")[0] == 0
     for name in ("base", "run", "whole"):
         shutil.rmtree(name)
@@ -135,7 +135,7 @@ def test_a_young_adapter_is_not_rounded_away(train, export):
 
 
 def test_a_large_model_stays_in_16_bits_and_warns_of_the_rounding(train, export, monkeypatch):
-    monkeypatch.setattr(weights, "MOST_IN_FP32", 1000)
+    monkeypatch.setattr(merging, "MOST_IN_FP32", 1000)
     save_base(llama().bfloat16())
     train("--lora", 2, "--lr", 3e-5)
     status, _, err = export()
@@ -238,7 +238,7 @@ def test_a_failure_leaves_everything_as_it_was(train, export, monkeypatch, fault
         raise fault
 
     if moment == "writing":
-        monkeypatch.setattr(converters, "add_older_forms", fail)
+        monkeypatch.setattr(serving, "add_keys_for_ollama", fail)
     else:
         is_staged = {".partial-earlier", ".partial-new"}.__contains__
         monkeypatch.setattr(Path, "rename", lambda path, to: fail() if is_staged(path.name) else rename(path, to))

@@ -9,8 +9,8 @@ import pytest
 from tokenizers import processors
 from transformers import AutoTokenizer, GenerationConfig
 
-from fastfeed.cli.export import converters, modelfile, prompts
-from fastfeed.cli.train.settings import Settings
+from fastfeed.cli.export import modelfile, serving
+from fastfeed.cli.settings import Settings
 from tests.support import exports, runs
 from tests.support.chat_samples import TEMPLATES, chat_tokenizer, turns
 from tests.support.exports import llama
@@ -68,7 +68,7 @@ def with_system(text, messages):
 def as_trained(source, system):
     tokenizer = chat_tokenizer()
     tokenizer.chat_template = source
-    prompts.make_as_trained(tokenizer, Settings(1, 32, system=system))
+    serving.prompt_as_trained(tokenizer, Settings(1, 32, system=system))
     return tokenizer
 
 
@@ -125,10 +125,10 @@ def test_a_template_that_takes_only_lists_of_parts_is_left_working():
 def test_a_prompt_starts_with_one_bos():
     tokenizer = as_trained("{{ bos_token }}" + TEMPLATES["tags"], None)
     tokenizer.bos_token = "<|endoftext|>"
-    assert not converters.should_add_bos(tokenizer, is_chat=True)
+    assert not serving.should_add_bos(tokenizer, is_chat=True)
     adding = processors.TemplateProcessing("<|endoftext|> $A", special_tokens=[("<|endoftext|>", 256)])
     tokenizer.backend_tokenizer.post_processor = adding
-    assert converters.should_add_bos(tokenizer, is_chat=True)
+    assert serving.should_add_bos(tokenizer, is_chat=True)
     template = modelfile.chat_template(tokenizer, adds_bos=True)
     assert f"<|endoftext|>{by_ollama(template, turns('a'))}" == prompt(tokenizer, turns("a"))
 
@@ -136,5 +136,5 @@ def test_a_prompt_starts_with_one_bos():
 def test_a_template_that_prints_the_end_of_text_still_does():
     tokenizer = as_trained("{{ eos_token }}" + TEMPLATES["tags"], None)
     before = prompt(tokenizer, turns("a"))
-    converters.name_end_of_turn(llama().config, tokenizer, [258])
+    serving.name_end_of_turn(llama().config, tokenizer, [258])
     assert tokenizer.eos_token == "<|end|>" and prompt(tokenizer, turns("a")) == before

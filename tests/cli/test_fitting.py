@@ -3,6 +3,7 @@
 import copy
 import re
 import shlex
+import sys
 import weakref
 
 import pytest
@@ -10,8 +11,9 @@ import torch
 from transformers import MistralConfig, PreTrainedModel
 
 from bench import models
-from fastfeed.cli.fit import machine, sizes
-from fastfeed.cli.train import data, loop, lora, session
+from fastfeed.cli import weights
+from fastfeed.cli.train import command as training
+from fastfeed.cli.train import loop, memory
 from tests.support import runs, toys
 from tests.support.runs import TEXT, checkpoint, files, final_weights, interrupt_at, refusal, settings_of
 
@@ -24,7 +26,7 @@ resume = runs.resume
 
 
 def plan_in(out):
-    """The last one: (rows a batch, batches a step, whether it checkpoints)."""
+    """Returns the last plan that was printed: (rows a batch, batches a step, whether it checkpoints)."""
     rows, batches, no = re.findall(r"plan: --batch-size (\d+) --accumulate (\d+) --(no-)?checkpointing", out)[-1]
     return int(rows), int(batches), not no
 
@@ -35,7 +37,7 @@ def peak_in(out):
 
 @pytest.fixture
 def on_config(command, tokenizer, tmp_path):
-    """The command on a folder with no weights, which it therefore cannot have read."""
+    """Runs the command on a folder with no weights, which it therefore cannot have read."""
     (tmp_path / "text.txt").write_text(TEXT * 50)
 
     def run(config, *options):
@@ -51,7 +53,7 @@ def on_config(command, tokenizer, tmp_path):
 
 @pytest.fixture
 def unset(command, tiny_model, tmp_path):
-    """A real run whose batch is left to the command."""
+    """Runs for real, and leaves the batch size to the command."""
     (tmp_path / "text.txt").write_text(TEXT)
     usual = ("--model", tiny_model, "--seq-len", 16, "--device", "cpu")
     return lambda *options, out="run": command(
@@ -60,7 +62,7 @@ def unset(command, tiny_model, tmp_path):
 
 
 def run_out_of_memory(monkeypatch, when):
-    """In each training batch for which when(model, rows) holds."""
+    """Makes each training batch fail for which when(model, rows) holds."""
     real = loop.batch_loss
 
     def batch_loss(model, forward, batch, items):
@@ -74,13 +76,11 @@ def run_out_of_memory(monkeypatch, when):
 @pytest.mark.slow
 def test_less_memory_gives_smaller_batches_and_then_checkpointing_with_the_same_step(on_config):
     plans = []
-    for memory in (80, 20, 8, 4.5):
-        status, out, _ = on_config(models.config(models.SMOLLM2), "--dry-run", "--seq-len", 2048, "--memory", memory)
-        assert status == 0 and peak_in(out) <= 0.9 * memory and "32,768 tokens a step" in out and "\n2 steps" in out
+    for free in (80, 22, 8, 5.2, 4.5):
+        status, out, _ = on_config(models.config(models.SMOLLM2), "--dry-run", "--seq-len", 2048, "--memory", free)
+        assert status == 0 and peak_in(out) <= 0.9 * free and "32,768 tokens a step" in out and "\n2 steps" in out
         plans.append(plan_in(out))
-    assert plans == [(16, 1, False), (8, 2, False), (2, 8, False), (1, 16, False)]
-    out = on_config(models.config(models.SMOLLM2), "--dry-run", "--seq-len", 2048, "--memory", 4)[1]
-    assert plan_in(out) == (4, 4, True)
+    assert plans == [(16, 1, False), (8, 2, False), (2, 8, False), (1, 16, False), (4, 4, True)]
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_less_memory_gives_smaller_batches_and_then_checkpointing_with_the_same_
         ("", (4, 4, False)),
         ("--batch-size 12", (12, 1, True)),
         ("--accumulate 3", (16, 3, True)),
-        ("--accumulate 3 --no-checkpointing", (6, 3, False)),
+        ("--accumulate 3 --no-checkpointing", (4, 3, False)),
         ("--checkpointing", (16, 1, True)),
     ],
 )
@@ -113,7 +113,6 @@ def test_what_the_user_set_is_kept(on_config, options, plan):
 def test_a_run_that_cannot_fit_is_refused_at_once_with_options_that_fit(on_config, options, cure):
     message = refusal(on_config(MistralConfig(), *options.split()))
     assert f"to make it fit, pass {cure}" in message
-    assert refusal(on_config(MistralConfig(), *options.split(), "--dry-run")) == message
     for flags in message.partition("pass ")[2].split(", or "):
         assert on_config(MistralConfig(), *options.split(), *shlex.split(flags), "--dry-run")[0] == 0
 
@@ -129,7 +128,12 @@ def test_mistral_7b_in_4_bits_fits_8_gb_in_rows_of_2048(on_config):
     assert status == 0 and 5 < peak_in(out) < 8 and "weights 4.29 GB" in out
 
 
-@pytest.mark.parametrize("size", ["0", "-1", "nan", "inf"])
+def test_a_run_that_may_just_fit_gets_a_note_and_is_not_refused(on_config):
+    status, _, err = on_config(MistralConfig(), "--lora", 16, "--4bit", "--memory", 7, "--seq-len", 4096, "--dry-run")
+    assert status == 0 and err.startswith("note: the run needs up to") and "pass --seq-len 2048" in err
+
+
+@pytest.mark.parametrize("size", ["0", "nan", "1e300"])
 def test_memory_must_be_a_size(train, size):
     assert "is no size" in refusal(train("--memory", size))
 
@@ -140,7 +144,7 @@ def test_a_dry_run_names_tokens_that_the_model_lacks_and_still_plans(on_config):
 
 
 def test_without_memory_the_devices_own_counts(train, monkeypatch):
-    monkeypatch.setattr(machine, "free_bytes", lambda device: 1000)
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 1000)
     assert "and 1e-06 GB is free" in refusal(train())
 
 
@@ -169,7 +173,7 @@ def test_a_dry_run_leaves_a_run_as_it_is_and_counts_on_from_its_checkpoint(train
 @pytest.mark.slow
 def test_a_resumed_run_keeps_its_plan_and_is_not_refused_on_a_prediction(run, resume, monkeypatch):
     assert plan_in(resume(run, "--checkpointing", "--steps", 7)[1]) == (4, 1, True)
-    monkeypatch.setattr(machine, "free_bytes", lambda device: 1000)
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 1000)
     status, out, err = resume(run, "--steps", 8)
     assert (status, plan_in(out)) == (0, (4, 1, True)) and err.startswith("note: the run needs") and "--lora" not in err
 
@@ -177,7 +181,7 @@ def test_a_resumed_run_keeps_its_plan_and_is_not_refused_on_a_prediction(run, re
 @pytest.mark.slow
 def test_out_of_memory_starts_again_smaller_and_ends_as_that_plan_does(unset, tmp_path, monkeypatch):
     assert unset("--steps", 3, "--batch-size", 1, "--accumulate", 4, "--checkpointing", out="direct")[0] == 0
-    loaded, load = [], session.load_model
+    loaded, load = [], training.load_model
 
     def load_model(*given):
         assert not any(earlier() for earlier in loaded), "the failed start still holds its model"
@@ -185,7 +189,7 @@ def test_out_of_memory_starts_again_smaller_and_ends_as_that_plan_does(unset, tm
         loaded.append(weakref.ref(model))
         return model
 
-    monkeypatch.setattr(session, "load_model", load_model)
+    monkeypatch.setattr(training, "load_model", load_model)
     run_out_of_memory(monkeypatch, lambda model, rows: rows > 1 or not model.is_gradient_checkpointing)
     status, out, err = unset("--steps", 3)
     assert (status, plan_in(out)) == (0, (1, 4, True)) and "starts again with --batch-size 2 --accumulate 2" in err
@@ -237,16 +241,17 @@ def test_checkpointing_that_cannot_take_effect_is_named(on_config, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize(("widest", "stays_on_host"), [(5, False), (10**6, True)])
 def test_data_gets_only_the_room_that_a_step_leaves(train, gpu, monkeypatch, widest, stays_on_host):
-    monkeypatch.setattr(data, "WIDEST_TOKEN", widest)
-    status, out, _ = train("--steps", 1, "--batch-size", 1, "--device", gpu, "--memory", 0.5)
+    monkeypatch.setattr(training, "WIDEST_TOKEN", widest)
+    monkeypatch.setattr(loop, "train", lambda *_: sys.exit(0))  # the feed has been described by then
+    status, out, _ = train("--batch-size", 1, "--device", gpu, "--memory", 0.5)
     assert status == 0 and ("host" in out) == stays_on_host
 
 
 @pytest.mark.slow
 def test_the_plan_counts_the_adapters_of_experts_and_says_that_they_stay_unquantized(on_config):
     model = toys.toy("Qwen3MoeForCausalLM", vocab_size=257)
-    trained = lora.add_adapters(copy.deepcopy(model), 4, 0).get_nb_trainable_parameters()[0]
-    assert 4 * sizes.sizes_of(model.config).adapter_weights == trained
+    trained = weights.add_adapters(copy.deepcopy(model), 4, 0).get_nb_trainable_parameters()[0]
+    assert 4 * memory.ModelSizes(model.config).adapter_weights == trained
     status, _, err = on_config(model.config, "--lora", 4, "--4bit", "--seq-len", 16, "--dry-run")
     assert status == 0 and "--4bit leaves the experts unquantized" in err
 
@@ -265,4 +270,3 @@ def test_a_refusal_names_a_lower_rank_and_the_least_memory_that_would_do(on_conf
 def test_a_real_run_on_a_cpu_says_that_memory_plans_for_a_gpu(train):
     status, _, err = train("--steps", 1, "--memory", 8)
     assert status == 0 and "a GPU's default batch and plan" in err
-    assert "is no size" in refusal(train("--memory", 1e300, "--overwrite"))

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from fastfeed.cli.train import session
+from fastfeed.cli.train import command as training
 from tests.support import runs
 from tests.support.graph_runs import replays
 from tests.support.oracles import error
@@ -18,13 +18,13 @@ no_plot_or_sample = runs.no_plot_or_sample
 
 @pytest.mark.slow
 def test_a_run_replays_unasked_across_its_saves_and_ends_as_an_eager_one(train, tmp_path, gpu, monkeypatch):
-    models, load = [], session.load_model
-    monkeypatch.setattr(session, "load_model", lambda *given: models.append(load(*given)) or models[-1])
+    models, load = [], training.load_model
+    monkeypatch.setattr(training, "load_model", lambda *given: models.append(load(*given)) or models[-1])
     options = "--steps", 6, "--eval-every", 1, "--accumulate", 2, "--batch-size", 1, "--device", gpu
     assert train(*options, "--no-graphs", out="eager")[0] == 0
     with monkeypatch.context() as patch:
         interrupt_at(patch, 3)
-        assert train(*options)[0] == session.INTERRUPTED
+        assert train(*options)[0] == training.INTERRUPTED
     status, out, err = train(*options, "--resume")
 
     assert (status, err) == (0, "") and list(map(replays, models)) == [0, 4, 4]
@@ -46,5 +46,5 @@ def test_a_run_keeps_its_choice_but_an_older_default_was_none(train, tmp_path, v
 def test_graphs_that_cannot_take_effect_are_named(train, monkeypatch):
     status, _, err = train("--steps", 2, "--graphs")
     assert status == 0 and err.count("they need a CUDA GPU") == 1
-    monkeypatch.setattr("fastfeed.cli.train.model._follows_the_feed", lambda model: False)
+    monkeypatch.setattr("fastfeed.cli.train.model._loss_follows_the_feed", lambda model: False)
     assert "--graphs has no effect" in train("--steps", 1, "--graphs", "--overwrite")[2]

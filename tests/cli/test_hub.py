@@ -5,11 +5,14 @@ import sys
 
 import pytest
 
+from tests.support import runs
 from tests.support.chat_samples import chat_tokenizer
 from tests.support.oracles import tiny_llama
 
 datasets = pytest.importorskip("datasets")
 pytestmark = [pytest.mark.model, pytest.mark.slow]
+
+no_plot_or_sample = runs.no_plot_or_sample
 
 SPLITS = {
     "train": [{"question": f"Q{n}", "answer": "Yes."} for n in range(12)],

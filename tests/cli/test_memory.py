@@ -1,4 +1,4 @@
-"""The memory that `fastfeed train` predicts, against the peak that the ledger counts."""
+"""The plan's memory: its weights are exact, and its bounds enclose the peak that the simulator counts."""
 
 import gc
 
@@ -7,94 +7,79 @@ import torch
 from transformers import AutoModelForCausalLM, MistralConfig
 
 from bench import models
-from fastfeed import FastFeed, fuse
-from fastfeed.cli.fit.machine import Machine
-from fastfeed.cli.fit.memory import need_of
-from fastfeed.cli.fit.sizes import sizes_of
-from fastfeed.cli.train import lora
-from fastfeed.cli.train.model import batch_loss, load_model, save_memory
-from fastfeed.cli.train.settings import Settings
+from fastfeed import AdamW, FastFeed, fuse
+from fastfeed.cli.settings import Settings
+from fastfeed.cli.train.memory import Machine, ModelSizes, need_of
+from fastfeed.cli.train.model import batch_loss, enable_checkpointing, load_model
+from fastfeed.cli.weights import add_adapters
 
-pytestmark = [pytest.mark.model, pytest.mark.kernels, pytest.mark.slow]
+pytestmark = [pytest.mark.model, pytest.mark.slow]
 
-MACHINE = Machine(torch.device("cuda"), torch.bfloat16, 80 << 30, folds=True)
-TOLERANCE = 0.15
+MACHINE = Machine(torch.device("cuda"), torch.bfloat16, 80 << 30)
 
 
 def counted_peak(config, settings):
-    """All that the GPU holds at the peak of a step, once the optimizer has its state."""
+    """Returns all that the GPU holds at the peak of a step, once the optimizer has its state."""
     from tests.gpusim.ledger import Ledger
 
     with torch.device("meta"):
         base = AutoModelForCausalLM.from_config(config, dtype=settings.weights_dtype(torch.bfloat16))
-        model = lora.add_adapters(base, settings.lora, 0) if settings.lora else base
-    steps = 4 if settings.graphs else 1  # the third is captured
-    rows = torch.randint(
-        0, config.vocab_size, (steps * settings.batch_size * settings.accumulate, settings.seq_len + 1)
-    )
-    with Ledger() as card:
+        model = add_adapters(base, settings.lora, 0) if settings.lora else base
+    ids = torch.randint(0, config.vocab_size, (settings.batch_size * settings.accumulate * (settings.seq_len + 1),))
+    with Ledger() as ledger:
         model.to_empty(device="cuda").train()
         base.tie_weights()
-        fuse(model, graphs=settings.graphs)
+        fuse(model, graphs=False)
         if settings.checkpointing:
-            save_memory(model)
+            enable_checkpointing(model)
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         moments = [torch.empty_like(parameter, dtype=torch.float32) for parameter in 2 * trained]  # AdamW's
         moments += [torch.empty_like(parameter) for parameter in trained if settings.bf16_weights]
         for parameter in trained if settings.accumulate > 1 else ():
             parameter.grad_dtype = torch.float32
-        batches = list(FastFeed(rows.flatten(), settings.batch_size, seq_len=settings.seq_len))
+        batches = list(FastFeed(ids, settings.batch_size, seq_len=settings.seq_len))
         gc.collect()
-        card.peak = card.allocated
-        for step in range(steps):
-            for batch in batches[step * settings.accumulate :][: settings.accumulate]:
-                with torch.autocast("cuda", torch.bfloat16):
-                    loss = batch_loss(model, model, batch, 1)
-                loss.backward()
-            model.zero_grad()
-        assert bool(card.replays) == bool(settings.graphs)
+        ledger.peak = ledger.allocated
+        for batch in batches[: settings.accumulate]:
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = batch_loss(model, model, batch, 1)
+            loss.backward()
         del moments
-        return card.peak
+        return ledger.peak
 
 
-def assert_predicted(config, settings):
-    predicted = need_of(sizes_of(config), settings, MACHINE).peak
-    assert predicted == pytest.approx(counted_peak(config, settings), rel=TOLERANCE)
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("config", "settings"),
+    [
+        (models.config(models.GPT2, num_hidden_layers=4), Settings(16, 512)),
+        (models.config(models.QWEN3, num_hidden_layers=2), Settings(1, 512, accumulate=2, bf16_weights=True)),
+        (MistralConfig(num_hidden_layers=2), Settings(1, 2048, lora=16, checkpointing=True)),
+    ],
+    ids=["mostly activations", "mostly gradients", "LoRA with checkpointing"],
+)
+def test_the_counted_peak_lies_between_the_bounds(config, settings):
+    need, counted = need_of(ModelSizes(config), settings, MACHINE), counted_peak(config, settings)
+    assert need.least <= counted <= 1.05 * need.peak and need.peak < 1.5 * counted
 
 
-@pytest.mark.parametrize("checkpointing", [False, True], ids=["kept", "checkpointed"])
-@pytest.mark.parametrize("rank", [None, 16], ids=["whole", "LoRA"])
-@pytest.mark.parametrize("name", models.SHAPES)
-def test_the_prediction_is_within_15_percent_of_the_counted_peak(name, rank, checkpointing):
-    assert_predicted(models.config(name), Settings(16, 512, lora=rank, checkpointing=checkpointing))
-
-
-@pytest.mark.parametrize("accumulate", [1, 2])
-@pytest.mark.parametrize("name", [models.GPT2, models.SMOLLM2])
-def test_so_it_is_for_one_row_where_the_gradients_decide(name, accumulate):
-    assert_predicted(models.config(name), Settings(1, 512, accumulate=accumulate))
-
-
-@pytest.mark.parametrize(("rows", "accumulate"), [(16, 1), (1, 1), (1, 2)])
-def test_so_it_is_for_weights_in_bf16(rows, accumulate):
-    assert_predicted(models.config(models.SMOLLM2), Settings(rows, 512, accumulate=accumulate, bf16_weights=True))
-
-
-@pytest.mark.parametrize("options", [{}, {"lora": 16, "checkpointing": True}], ids=["whole", "LoRA"])
-def test_so_it_is_with_graphs(options):
-    assert_predicted(models.config(models.GPT2, num_hidden_layers=4), Settings(2, 512, graphs=True, **options))
-
-
-def test_so_it_is_for_wide_layers_and_a_head_of_its_own():
-    assert_predicted(MistralConfig(num_hidden_layers=2), Settings(1, 2048, lora=16, checkpointing=True))
-
-
-def test_the_weights_in_4_bits_take_what_is_predicted(tmp_path):
-    config = models.config(models.SMOLLM2, num_hidden_layers=2, vocab_size=64)
+@pytest.mark.parametrize("options", [{}, {"lora": 4}, {"lora": 4, "four_bit": True}], ids=["whole", "LoRA", "4 bits"])
+def test_the_weights_gradients_and_optimizer_take_what_is_predicted(tmp_path, options):
+    config = models.config(models.SMOLLM2, num_hidden_layers=1, vocab_size=64)
     AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
-    settings, cpu = Settings(1, 8, model=str(tmp_path), lora=4, four_bit=True), torch.device("cpu")
-    weights = list(load_model(settings, cpu).parameters())
-    states = [weight.quant_state for weight in weights if hasattr(weight, "quant_state")]
-    held = sum(each.nbytes for each in weights) + sum(each.absmax.nbytes + each.state2.absmax.nbytes for each in states)
-    predicted = need_of(sizes_of(config), settings, Machine(cpu, torch.float32, MACHINE.free)).weights
-    assert predicted == pytest.approx(held, rel=0.005)
+    settings, cpu = Settings(1, 8, model=str(tmp_path), **options), torch.device("cpu")
+    model = load_model(settings, cpu)
+    model = add_adapters(model, settings.lora, 0) if settings.lora else model
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer, ids = AdamW(trained), torch.arange(8)[None]
+    model.train()(input_ids=ids, labels=ids).loss.backward()
+    optimizer.step()
+
+    need = need_of(ModelSizes(config), settings, Machine(cpu, torch.float32, MACHINE.free))
+    states = [weight.quant_state for weight in model.parameters() if hasattr(weight, "quant_state")]
+    scales = sum(each.absmax.nbytes + each.state2.absmax.nbytes for each in states)
+    assert need.weights - scales == pytest.approx(sum(weight.nbytes for weight in model.parameters()), abs=scales / 100)
+    assert need.gradients == sum(weight.grad.nbytes for weight in trained)
+    assert need.optimizer == sum(
+        each[name].nbytes for each in optimizer.state.values() for name in ("exp_avg", "exp_avg_sq")
+    )

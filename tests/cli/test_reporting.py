@@ -62,10 +62,10 @@ def test_the_speed_counts_the_tokens_served_with_prompts_and_without_padding(tra
 
 
 def test_the_speed_leaves_out_the_time_of_validations(train, monkeypatch):
-    clock, advance, validate = [0], report.Display.advance, loop.validate
+    clock, advance, validate = [0], report.Display.advance, loop.mean_loss
     monkeypatch.setattr(report, "time", SimpleNamespace(monotonic=lambda: sum(clock)))
     monkeypatch.setattr(report.Display, "advance", lambda display: clock.append(1) or advance(display))
-    monkeypatch.setattr(loop, "validate", lambda *given: clock.append(100) or validate(*given))
+    monkeypatch.setattr(loop, "mean_loss", lambda *given: clock.append(100) or validate(*given))
     speeds = re.findall(r"(\d+) tokens/s", train("--steps", 4, "--eval-every", 2)[1])
     assert list(map(int, speeds)) == pytest.approx([4 * 16] * 2, rel=0.2)
 
@@ -78,11 +78,11 @@ def test_a_routers_loss_counts_once_a_step_and_not_in_a_validation(train, tokeni
     model = toys.toy("MixtralForCausalLM", vocab_size=257, output_router_logits=True, router_aux_loss_coef=1.0)
     model.save_pretrained(tmp_path / "model")
     tokenizer.save_pretrained(tmp_path / "model")
-    stock = model(input_ids=row[None, :16], labels=row[None, :16])
+    unmodified = model(input_ids=row[None, :16], labels=row[None, :16])
     for rows, batches in ((8, 1), (1, 8)):
         options = ("--model", tmp_path / "model", "--batch-size", rows, "--accumulate", batches, "--steps", 1)
         assert train(*options, data="a.pt", out=f"by {rows}")[0] == 0
         history = checkpoint(tmp_path / f"by {rows}")["history"]
-        assert history["training"][0][1] == pytest.approx(stock.loss.item(), abs=1e-3)
-        assert history["validation"][0][1] == pytest.approx((stock.loss - stock.aux_loss).item(), abs=1e-3)
+        assert history["training"][0][1] == pytest.approx(unmodified.loss.item(), abs=1e-3)
+        assert history["validation"][0][1] == pytest.approx((unmodified.loss - unmodified.aux_loss).item(), abs=1e-3)
     assert error(final_weights(tmp_path / "by 1"), final_weights(tmp_path / "by 8")) < 1e-2

@@ -14,7 +14,8 @@ import transformers
 from transformers import AutoModelForCausalLM
 
 from fastfeed import atomic
-from fastfeed.cli.train import data, report
+from fastfeed.cli import data
+from fastfeed.cli.train import report
 from tests.support import runs
 from tests.support.oracles import weights
 from tests.support.processes import environment

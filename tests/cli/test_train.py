@@ -11,18 +11,21 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from fastfeed.cli.train import held_out, job, loop, session
+from fastfeed.cli.train import held_out, job, loop, report
 from tests.support import runs, writers
 from tests.support.oracles import error, numbered, tiny_gpt2, tiny_llama, weights
 from tests.support.runs import checkpoint, final_weights, interrupt_at
 
 pytestmark = pytest.mark.model
 
+no_plot_or_sample = runs.no_plot_or_sample
 train = runs.train
+plot = report.plot  # the real one
 
 
-def test_a_run_learns_and_leaves_a_model_a_plot_and_a_sample(train, tmp_path, device):
-    status, out, err = train("--steps", 12, "--device", device, "--seq-len", 8)
+def test_a_run_learns_and_leaves_a_model_a_plot_and_a_sample(train, tmp_path, hardware, monkeypatch):
+    monkeypatch.setattr(report, "plot", plot)
+    status, out, err = train("--steps", 12, "--device", hardware, "--seq-len", 8)
     assert (status, err) == (0, "")
     before, after = map(float, re.search(r"validation loss (\S+) -> (\S+);", out).groups())
     assert after < 0.9 * before and "tokens/s" in out and "left" in out and "sample:" in out
@@ -35,13 +38,14 @@ def test_a_run_learns_and_leaves_a_model_a_plot_and_a_sample(train, tmp_path, de
 @pytest.mark.parametrize(("precision", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 1e-2)])
 @pytest.mark.slow
 def test_the_triton_kernels_give_the_losses_of_the_cpu(train, tmp_path, gpu, monkeypatch, precision, tolerance):
-    monkeypatch.setattr(torch.nn.Dropout, "forward", lambda self, x: x)  # a card draws other random numbers
+    monkeypatch.setattr(torch.nn.Dropout, "forward", lambda self, x: x)  # a GPU draws other random numbers
     monkeypatch.setattr(loop, "precision_for", lambda device: precision if device == gpu else torch.float32)
     losses = []
     for device in ("cpu", gpu):
         assert train("--steps", 4, "--eval-every", 2, "--seq-len", 8, "--device", device, "--overwrite")[0] == 0
         history = checkpoint(tmp_path / "run")["history"]
         losses.append([loss for _, loss in history["training"] + history["validation"]])
+    assert final_weights(tmp_path / "run").dtype == torch.float32  # an fp32 checkpoint stays so
     assert losses[1] == pytest.approx(losses[0], rel=tolerance) and len(losses[0]) == 5
 
 
@@ -74,29 +78,15 @@ def test_the_command_learns_with_every_kernel_and_no_fallback(command, tokenizer
     tokenizer.save_pretrained(tmp_path / "model")
     passages = textwrap.wrap(topics["specialnames"][:6000], 120)
     (tmp_path / "text.jsonl").write_text("".join(json.dumps({"text": passage}) + "\n" for passage in passages))
-    options = (
-        "--seq-len",
-        256,
-        "--batch-size",
-        1,
-        "--steps",
-        8,
-        "--lr",
-        0.02,
-        "--device",
-        gpu,
-        "--out",
-        tmp_path / "run",
-    )
+    options = "--seq-len", 256, "--batch-size", 1, "--steps", 8, "--lr", 0.02
+    options += "--device", gpu, "--out", tmp_path / "run"
     status, out, err = command("train", tmp_path / "text.jsonl", "--model", tmp_path / "model", *options)
 
     before, after = map(float, re.search(r"validation loss (\S+) -> (\S+);", out).groups())
     assert (status, err) == (0, "") and after < 0.85 * before
     kernels = ["shuffle", "token gather", "targets", "gradient norm", "AdamW", "norm", "norm's gradient", "activation"]
-    kernels += [
-        "activation's gradient",
-        "rotary embedding" if family == "Llama" else "cross-entropy",
-    ]  # a probe in fp32
+    kernels += ["activation's gradient"]
+    kernels += ["rotary embedding" if family == "Llama" else "cross-entropy"]  # GPT-2 is probed in fp32
     kernels += ["softmax product" if folded.suits(gpu) else "cross-entropy"]
     assert "6 of 8 training steps replayed" in out
     assert set(+ran) == {"attention", *(f"{name} kernel" for name in kernels)}
@@ -104,7 +94,7 @@ def test_the_command_learns_with_every_kernel_and_no_fallback(command, tokenizer
 
 @pytest.mark.kernels
 @pytest.mark.slow
-def test_a_turing_card_trains_in_fp16_with_a_loss_scale(train, tmp_path):
+def test_a_turing_gpu_trains_in_fp16_with_a_loss_scale(train, tmp_path):
     from tests.gpusim.cuda import Card
 
     with Card(capability=(7, 5)):
@@ -135,7 +125,7 @@ def test_accumulation_equals_one_large_batch(train, tmp_path, monkeypatch):
 
 def test_early_stopping_keeps_the_best_model(train, tmp_path, monkeypatch):
     losses, seen = iter([5.0, 4.0, 3.0, 3.5, 3.2]), []
-    monkeypatch.setattr(loop, "validate", lambda model, *_: seen.append(weights(model)) or next(losses))
+    monkeypatch.setattr(loop, "mean_loss", lambda model, *_: seen.append(weights(model)) or next(losses))
     status, out, _ = train("--steps", 50, "--eval-every", 1, "--patience", 2)
     assert status == 0 and "stopped early" in out and checkpoint(tmp_path / "run")["history"]["step"] == 4
     assert torch.equal(weights(AutoModelForCausalLM.from_pretrained(tmp_path / "run")), seen[2])
@@ -165,7 +155,7 @@ def test_a_run_that_cannot_be_resumed_is_left_as_it_was(train, tmp_path):
     assert "other data" in train("--resume", "--seq-len", 8)[2]
     (tmp_path / "run/checkpoint.pt").write_bytes(b"PK\x03\x04 cut")
     assert "damaged" in train("--resume")[2] and (tmp_path / "run/run.json").read_text() == settings
-    (tmp_path / "run/run.json").write_text(json.dumps({"version": 3}))
+    (tmp_path / "run/run.json").write_text(json.dumps({"version": 99}))
     assert "upgrade" in train("--resume")[2]
 
 
@@ -187,11 +177,6 @@ def test_user_errors_are_one_line_and_write_nothing(train, tmp_path, options, da
     (tmp_path / "short.txt").write_text("hello")
     status, _, err = train(*options, data=data)
     assert status != 0 and message in err and err.count("\n") == 1 and not (tmp_path / "run").exists()
-
-
-def test_a_diverging_run_stops_with_a_message(train):
-    status, _, err = train("--steps", 10, "--lr", 1e30)
-    assert status == 1 and "lower --lr" in err
 
 
 @pytest.mark.parametrize("write", [writers.nanogpt, writers.megatron, writers.parquet, writers.prepared])
@@ -246,10 +231,10 @@ def test_a_sorted_file_is_validated_all_along(train, tmp_path, monkeypatch, docu
     monkeypatch.setattr(job, "HELD_OUT_TOKENS_ELSEWHERE", 1 << 14)
     ids = torch.arange(360_000) // 1800
     torch.save([each.tolist() for each in ids.chunk(documents)], tmp_path / "a.pt")
-    monkeypatch.setattr(session.loop, "train", lambda *args: sys.exit(0))
+    monkeypatch.setattr(loop, "train", lambda *args: sys.exit(0))
     train("--seed", 3, data="a.pt")
     train("--seed", 4, data="a.pt", out="other")
-    (trained, held), (_, again) = parts
+    (trained, held, _), (_, again, _) = parts
     assert torch.cat([torch.tensor(side.ids[:]) for side in (trained, held)]).sort().values.equal(ids)
     assert 15_000 < len(held.ids) <= 1 << 14 and held.ids[:].min() < 50 and held.ids[:].max() > 150
     assert (held.ids[:] == again.ids[:]).all()

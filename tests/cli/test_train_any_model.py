@@ -5,9 +5,11 @@ import re
 import pytest
 import torch
 
-from tests.support import census, toys
+from tests.support import census, runs, toys
 
 pytestmark = [pytest.mark.model, pytest.mark.slow]
+
+no_plot_or_sample = runs.no_plot_or_sample
 
 DOCUMENTS = [[3 + (n + k) % 7 for k in range(3 + n % 6)] for n in range(60)]
 TRAINING, HELD_OUT = DOCUMENTS[:-3], DOCUMENTS[-3:]

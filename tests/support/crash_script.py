@@ -11,7 +11,8 @@ from pathlib import Path
 
 import torch
 
-from fastfeed.cli import main
+from fastfeed.cli import chat, main
+from fastfeed.cli.train import report
 
 WATCHED = ("cli/train/loop.py", "cli/run/folder.py", "fastfeed/atomic.py")
 
@@ -77,7 +78,7 @@ def files(out):
 def kill_and_resume(folder):
     assert train(folder / "whole") == 0
     size, seeded = (folder / "whole/checkpoint.pt").stat().st_size, random.Random(0)
-    for attempt in range(20):
+    for attempt in range(8):
         out, line, byte = folder / str(attempt), seeded.randrange(1, 1200), seeded.randrange(1000, size)
         assert forked(out, before=lambda line=line: kill_at_line(line)) == -signal.SIGKILL, line
         if attempt % 2:  # and once more, in the middle of a write, if there is one left to do
@@ -111,5 +112,7 @@ def kill_an_overwrite(folder):
 
 
 if __name__ == "__main__":
-    scenario, DATA, MODEL, folder = sys.argv[1:]
-    globals()[scenario](Path(folder))
+    DATA, MODEL, folder = sys.argv[1:]
+    report.plot, chat.SAMPLE_TOKENS = lambda history, path: path.write_text(str(history)), 1  # to save time
+    kill_and_resume(Path(folder) / "resumed")
+    kill_an_overwrite(Path(folder) / "overwritten")

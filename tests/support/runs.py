@@ -7,6 +7,7 @@ import signal
 import pytest
 import torch
 
+from fastfeed.cli import chat
 from fastfeed.cli.train import loop, report
 from fastfeed.migrations import ADDED_SETTINGS
 from tests.support.releases import FIRST
@@ -17,9 +18,9 @@ SIX_STEPS = ("--steps", 6, "--eval-every", 2)
 
 @pytest.fixture(autouse=True)
 def no_plot_or_sample(monkeypatch):
-    """They take most of a tiny run's time."""
+    """The plot and the sample would take most of a tiny run's time."""
     monkeypatch.setattr(report, "plot", lambda history, path: path.write_text(str(history)))
-    monkeypatch.setattr(report, "SAMPLE_TOKENS", 1)
+    monkeypatch.setattr(chat, "SAMPLE_TOKENS", 1)
 
 
 @pytest.fixture
@@ -33,11 +34,21 @@ def train(command, tiny_model, tmp_path):
     return run
 
 
+_finished = {}  # the files of the run in `run`, which is trained once
+
+
 @pytest.fixture
 def run(train, tmp_path):
     """The folder of a finished run."""
-    assert train(*SIX_STEPS)[0] == 0
-    return tmp_path / "run"
+    folder, place = tmp_path / "run", json.dumps(str(tmp_path / "text.txt")).encode()
+    if not _finished:
+        assert train(*SIX_STEPS)[0] == 0
+        _finished.update(files(folder))
+        _finished["run.json"] = _finished["run.json"].replace(place, b"DATA")
+    folder.mkdir(exist_ok=True)
+    for name, content in _finished.items():
+        (folder / name).write_bytes(content.replace(b"DATA", place) if name == "run.json" else content)
+    return folder
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Ollama's Modelfile.
+"""Writes Ollama's Modelfile.
 
 Ollama needs its template in Go's syntax. So the Jinja one is rendered with a marker for each message, and the text
 between the markers is written out as a Go template.
@@ -10,20 +10,20 @@ from typing import Any, NamedTuple
 
 from transformers import GenerationConfig
 
+from fastfeed.cli import stops
 from fastfeed.cli.chat import TEMPERATURE, TOP_P
-from fastfeed.cli.export import prompts
-from fastfeed.cli.train import stops
-from fastfeed.cli.train.settings import Settings
+from fastfeed.cli.export.serving import render
+from fastfeed.cli.settings import Settings
 from fastfeed.notices import notice
 
 NAME = "Modelfile"
 COMPLETION = "{{ .Prompt }}"  # the template of a model that continues plain text
 USUAL_CONTEXT = 4096  # tokens. Ollama reserves memory for all of them, so a model's whole context would be wasteful
-SYSTEM, MESSAGE = "\ufdd1", "\ufdd2"  # Unicode noncharacters, which stand for those texts
+SYSTEM, MESSAGE = "\ufdd1", "\ufdd2"  # the markers, which are Unicode noncharacters
 
 
-class Layout(NamedTuple):
-    """The text around the messages of a prompt. The first four come before a user's message, by its place."""
+class Framing(NamedTuple):
+    """The text that a template writes between messages. The first four precede a user's message, by its place."""
 
     only: str
     first: str
@@ -33,6 +33,7 @@ class Layout(NamedTuple):
     generation_prompt: str
 
     def around(self, questions: int) -> list[str]:
+        """Lists the pieces of text in a prompt that has this many messages from the user."""
         leads = [self.only] if questions == 1 else [self.first, *[self.middle] * (questions - 2), self.last]
         pieces = [piece for lead in leads for piece in (lead, self.before_answer)]
         return [*pieces[:-1], self.generation_prompt]
@@ -41,7 +42,7 @@ class Layout(NamedTuple):
 def text(
     template: str | None, settings: Settings, generation: GenerationConfig, tokenizer: Any, context: int | None
 ) -> str:
-    """It samples as `fastfeed chat` does."""
+    """Returns the whole Modelfile, with which Ollama samples as `fastfeed chat` does."""
     lines = ["FROM ."]
     if template:
         lines.append(f'TEMPLATE """{template}"""')
@@ -66,13 +67,13 @@ def _can_quote(value: str) -> bool:
 
 
 def chat_template(tokenizer: Any, adds_bos: bool) -> str | None:
-    """For messages of text, without tools. None, with a notice, if the Jinja template has no regular layout."""
+    """Returns the Go template for messages of text, or None if the Jinja template frames them irregularly."""
     bos = tokenizer.bos_token if adds_bos else ""
-    usual = _layout(tokenizer, bos, with_system=False)
+    usual = _framing(tokenizer, bos, with_system=False)
     if usual is None:
         notice("the chat template cannot be put in Ollama's syntax; add a TEMPLATE to the Modelfile, or use llama.cpp")
         return None
-    prompted = _layout(tokenizer, bos, with_system=True)
+    prompted = _framing(tokenizer, bos, with_system=True)
     if prompted is None or SYSTEM not in prompted.only:  # it goes before the first message, as in training
         prompted = usual._replace(only=f"{usual.only}{SYSTEM}\n\n", first=f"{usual.first}{SYSTEM}\n\n")
     only, first, middle, last, before_answer, generation_prompt = (
@@ -96,21 +97,21 @@ def chat_template(tokenizer: Any, adds_bos: bool) -> str | None:
     return "\n".join(filter(None, lines))
 
 
-def _layout(tokenizer: Any, bos: str, with_system: bool) -> Layout | None:
-    """It is read from prompts of one and three questions, and has to predict those of up to four."""
+def _framing(tokenizer: Any, bos: str, with_system: bool) -> Framing | None:
+    """Reads the framing from prompts of one and three questions. Returns None unless it predicts two and four too."""
     found = {questions: _between_messages(tokenizer, bos, with_system, questions) for questions in (1, 2, 3, 4)}
     if any(len(pieces) != 2 * questions for questions, pieces in found.items()):
         return None
     first, before_answer, middle, _, last, generation_prompt = found[3]
-    layout = Layout(found[1][0], first, middle, last, before_answer, generation_prompt)
-    return layout if all(layout.around(questions) == pieces for questions, pieces in found.items()) else None
+    framing = Framing(found[1][0], first, middle, last, before_answer, generation_prompt)
+    return framing if all(framing.around(questions) == pieces for questions, pieces in found.items()) else None
 
 
 def _between_messages(tokenizer: Any, bos: str, with_system: bool, questions: int) -> list[str]:
     roles = itertools.islice(itertools.cycle(("user", "assistant")), 2 * questions - 1)
     messages = [{"role": "system", "content": SYSTEM}] if with_system else []
     messages += [{"role": role, "content": MESSAGE} for role in roles]
-    return (prompts.render(tokenizer, messages) or "").removeprefix(bos).split(MESSAGE)
+    return render(tokenizer, messages).removeprefix(bos).split(MESSAGE)
 
 
 def _choice(condition: str, then: str, otherwise: str) -> str:
@@ -120,7 +121,7 @@ def _choice(condition: str, then: str, otherwise: str) -> str:
 
 
 def _go(piece: str) -> str:
-    """Text as Go strings, whose escapes get it whole through the Modelfile's parser."""
+    """Writes text as Go strings, whose escapes get it whole through the Modelfile's parser."""
     strings = ['{{- "' + "".join(map(_escaped, part)) + '" }}' if part else "" for part in piece.split(SYSTEM)]
     return "{{- $.System }}".join(strings)
 

@@ -1,1 +1,1 @@
-"""A run's folder: its files, their formats, and resuming from them."""
+"""A run on disk: the formats of its files, writing them, opening its model, and resuming it."""

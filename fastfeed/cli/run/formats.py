@@ -1,136 +1,155 @@
-"""The stored forms of run.json and checkpoint.pt. docs/formats.md describes both."""
+"""Reads and writes run.json, checkpoint.pt and base.json. docs/formats.md describes them."""
 
 import json
 import reprlib
 import zipfile
-from dataclasses import asdict, dataclass, fields
+import zlib
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Any
 
+import pydantic
 import torch
+from safetensors import safe_open
+from transformers.utils import cached_file
 
 from fastfeed import migrations
-from fastfeed.cli.train.settings import History, Settings
+from fastfeed.cli.settings import History, Settings
 
+SETTINGS = "run.json"
+CHECKPOINT = "checkpoint.pt"
+BASE = "base.json"  # adapters are saved without their base model, so this holds its checksum
+BASE_VERSION = 1
 PARTS = ("model", "optimizer", "scaler", "feed")
-LEAST = {
-    "batch_size": 1,
-    "seq_len": 1,
-    "steps": 1,
-    "epochs": 1,
-    "accumulate": 1,
-    "lr": 0,
-    "eval_every": 1,
-    "patience": 0,
-    "held_out_count": 1,
-    "most_held_out": 1,
-    "lora": 1,
-}
 
 
 class DamagedError(ValueError):
-    """Says what is wrong with a file. The caller knows the cure."""
+    """Says what is wrong with a stored file. The caller adds the cure."""
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     history: History
     states: dict[str, Any]  # the state_dict of each of PARTS
-    data_checksum: int | None  # version 1 has none
+    data_checksum: int | None  # None if the run recorded none
 
 
-def write_settings(path: Path, settings: Settings) -> None:
-    text = json.dumps({"version": migrations.RUN_SETTINGS, "settings": asdict(settings)}, indent=2)
-    path.write_text(text, encoding="utf-8")
+def write_json(path: Path, version: int, **content: Any) -> None:
+    path.write_text(json.dumps({"version": version, **content}, indent=2), encoding="utf-8")
 
 
-def read_settings(path: Path) -> Settings:
-    return read_run(path)[0]
-
-
-def read_run(path: Path) -> tuple[Settings, frozenset[str]]:
-    """Returns the settings, and the traits of data that the release which began the run misread."""
+def read_json(path: Path, newest: int) -> dict[str, Any]:
+    """Reads what `write_json` wrote, in any version up to `newest`."""
     try:
-        saved = json.loads(path.read_text(encoding="utf-8-sig"))
+        saved = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
-        raise DamagedError(str(error)) from error
-    version = _version(saved, path, migrations.RUN_SETTINGS)
+        raise DamagedError(f"{path.name} is no JSON: {error}") from error
+    return _versioned(saved, path, newest)
+
+
+def _versioned(saved: Any, path: Path, newest: int) -> dict[str, Any]:
+    version = saved.get("version") if isinstance(saved, dict) else None
+    if type(version) is not int or version < 1:
+        raise DamagedError(f"{path.name} states no format version")
+    if version > newest:
+        raise ValueError(f"{path} has format version {version}, and this is {newest}; upgrade fastfeed")
+    return saved
+
+
+def validated(kind: Any, value: Any, name: str) -> Any:
+    """Returns `value` if it is exactly of the type `kind`. `name` is what an error calls it."""
     try:
-        values, misread = migrations.run_settings(version, saved["settings"])
+        return pydantic.TypeAdapter(kind).validate_python(value, strict=True)
+    except pydantic.ValidationError as error:
+        fault = error.errors()[0]
+        place = ".".join(map(str, [name, *fault["loc"]]))
+        raise DamagedError(f"{place} is {reprlib.repr(fault['input'])}: {fault['msg']}") from error
+
+
+def write_settings(folder: Path, settings: Settings) -> None:
+    write_json(folder / SETTINGS, migrations.RUN_SETTINGS, settings=asdict(settings))
+
+
+def read_settings(folder: Path) -> tuple[Settings, frozenset[str]]:
+    """Returns a run's settings, and the traits of data that were misread when it began."""
+    saved = read_json(folder / SETTINGS, migrations.RUN_SETTINGS)
+    try:
+        values, misread = migrations.run_settings(saved["version"], saved["settings"])
     except (KeyError, TypeError, ValueError) as error:
         raise DamagedError(f"its settings are incomplete: {error}") from error
-    _check_settings(values)
-    return Settings(**values), misread
+    if odd := values.keys() ^ asdict(Settings()).keys():
+        raise DamagedError(f"the settings {reprlib.repr(sorted(odd))} are missing or unknown")
+    return validated(Settings, Settings(**values), "settings"), misread
 
 
-def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
     header = {
         "version": migrations.RUN_CHECKPOINT,
         "history": asdict(checkpoint.history),
         "data_checksum": checkpoint.data_checksum,
     }
-    with path.open("wb") as file:
+    with (folder / CHECKPOINT).open("wb") as file:
         torch.save(header | checkpoint.states, file)
 
 
-def check_checkpoint(path: Path) -> None:
-    """torch.save gives each record of its zip file a CRC, which torch.load does not check."""
-    with path.open("rb") as file:
+def verify_checkpoint(folder: Path) -> None:
+    """Checks the CRC that torch.save gives each record of its zip file, since torch.load does not."""
+    with (folder / CHECKPOINT).open("rb") as file:
         try:
             failed = zipfile.ZipFile(file).testzip()
-        except Exception as error:  # which one depends on the bytes that were hit
+        except Exception as error:  # its type depends on which bytes are damaged
             raise DamagedError("it is not a whole zip file") from error
     if failed is not None:
         raise DamagedError(f"its record {failed} fails its checksum")
 
 
-def read_checkpoint(path: Path) -> Checkpoint:
-    with path.open("rb") as file:
+def read_checkpoint(folder: Path) -> Checkpoint:
+    with (folder / CHECKPOINT).open("rb") as file:
         try:
             saved = torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:
             raise DamagedError("torch cannot load it") from error
-    _version(saved, path, migrations.RUN_CHECKPOINT)
-    saved = migrations.run_checkpoint(saved)
+    saved = migrations.run_checkpoint(_versioned(saved, folder / CHECKPOINT, migrations.RUN_CHECKPOINT))
     try:
-        checksum = saved["data_checksum"]
-        return Checkpoint(History(**saved["history"]), {name: saved[name] for name in PARTS}, checksum)
+        return Checkpoint(History(**saved["history"]), {name: saved[name] for name in PARTS}, saved["data_checksum"])
     except (KeyError, TypeError) as error:
         raise DamagedError(f"it lacks a part: {error}") from error
 
 
-def _version(saved: Any, path: Path, newest: int) -> int:
-    version = saved.get("version") if isinstance(saved, dict) else None
-    if type(version) is not int or version < 1:
-        raise DamagedError("it states no format version")
-    if version > newest:
-        raise ValueError(f"{path} has format version {version}, and this is {newest}; upgrade fastfeed")
-    return version
+def write_base_checksum(folder: Path, checksum: int) -> None:
+    write_json(folder / BASE, BASE_VERSION, checksum=checksum)
 
 
-def _check_settings(values: dict[str, Any]) -> None:
-    names = {field.name for field in fields(Settings)}
-    for fault, faulty in (("unknown", values.keys() - names), ("missing", names - values.keys())):
-        if faulty:
-            raise DamagedError(
-                f"{fault} settings {reprlib.repr(sorted(faulty))}; if a newer fastfeed wrote it, upgrade"
-            )
-    for name, kind in get_type_hints(Settings).items():
-        value = values[name]
-        if not (_is_a(kind, value) and _is_in_range(name, value)):
-            raise DamagedError(f"its {name!r} is {reprlib.repr(value)}")
+def read_base_checksum(folder: Path) -> int | None:
+    if not (folder / BASE).exists():
+        return None
+    return validated(int, read_json(folder / BASE, BASE_VERSION).get("checksum"), f"the checksum in {BASE}")
 
 
-def _is_a(kind: Any, value: Any) -> bool:
-    if kind == list[str]:
-        return isinstance(value, list) and all(isinstance(item, str) for item in value)
-    if isinstance(value, bool):  # which Python counts as an int
-        return kind in (bool, bool | None)
-    return isinstance(value, int | float if kind is float else kind)
+def base_checksum(name: str) -> int | None:
+    """Hashes the middle row of each of a model's tensors, however they are sharded. None unless it has safetensors."""
+    if (folder := local_folder(name)) is None:
+        return None
+    whole, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if whole.exists():
+        shards = {whole.name}
+    else:
+        shards = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else set()
+    rows = {}
+    for shard in shards:
+        with safe_open(folder / shard, "pt") as file:
+            for key in file.keys():  # noqa: SIM118, since it is no dict
+                tensor = file.get_slice(key)
+                if shape := tensor.get_shape():
+                    middle = shape[0] // 2
+                    rows[key] = zlib.crc32(tensor[middle : middle + 1].float().numpy().tobytes())
+    return zlib.crc32(json.dumps(rows, sort_keys=True).encode()) if rows else None
 
 
-def _is_in_range(name: str, value: Any) -> bool:
-    if value is None or name not in LEAST:
-        return True
-    too_large = isinstance(value, int) and value >= 2**63
-    return not (too_large or value < LEAST[name])
+def local_folder(name: str) -> Path | None:
+    """Returns the folder that holds a model's files, if they are on this machine."""
+    try:
+        config = cached_file(name, "config.json", local_files_only=True)
+    except (OSError, ValueError):
+        return None
+    return Path(config).parent if config else None

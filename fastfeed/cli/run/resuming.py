@@ -1,113 +1,85 @@
-"""Take up a run at its checkpoint, once the data and the model have proved to be the ones that it began with."""
+"""Resumes a run from its checkpoint, and refuses to if the data or the model is not the one that it began with."""
 
 import math
 import shlex
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
 
-from fastfeed import migrations, pretrained
-from fastfeed.backends.devices import precision_for
-from fastfeed.cli.run.folder import CHECKPOINT, MODEL, RunFolder
-from fastfeed.cli.run.formats import Checkpoint
-from fastfeed.cli.train import lora
-from fastfeed.cli.train.settings import History
+from fastfeed import FastFeed, migrations
+from fastfeed.backends.devices import CPU
+from fastfeed.cli.run.folder import MODEL, RunFolder, has_model
+from fastfeed.cli.run.formats import CHECKPOINT, Checkpoint
+from fastfeed.cli.run.opening import SavedModel
+from fastfeed.cli.settings import History
+from fastfeed.cli.weights import ADAPTER_WEIGHTS
 from fastfeed.feed.state import OtherData
 from fastfeed.optim.with_torch import joined
 from fastfeed.source.values.flat import Tokens, chunks
 
-ACROSS_PRECISIONS = 2e-2  # how far rounding a frozen model to 16 bits can move its loss, relatively
+# How far two validation losses of one model may differ, relatively.
+ROUNDING = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 2e-3}
+ACROSS_PRECISIONS = 2e-2  # the same, if a frozen model was rounded to another dtype for one of them
 
 
-def checksum(tokens: Tokens, crc: int = 0) -> int:
-    """A CRC of every id, document boundary and loss-mask bit, whatever the width in which they are stored."""
-    crc = zlib.crc32(np.ascontiguousarray(tokens.boundaries(), "<i8").data, crc)
-    for _, ids in chunks(tokens.ids):
-        crc = zlib.crc32(np.ascontiguousarray(ids, "<u4").data, crc)
-    if tokens.loss_mask is not None:
-        for _, learnt in chunks(tokens.loss_mask):
+class Losses(NamedTuple):
+    """The validation losses of a run's three models, as measured on resuming."""
+
+    first: float  # the model that --model names
+    best: float  # the model that is saved in the folder; infinite if there is none, or it is broken
+    last: float  # the model in the checkpoint
+
+
+def data_checksum(*parts: Tokens) -> int:
+    """Returns a CRC of every id, document boundary and loss-mask bit, whatever the width in which they are stored."""
+    crc = 0
+    for tokens in parts:
+        crc = zlib.crc32(np.ascontiguousarray(tokens.boundaries(), "<i8").data, crc)
+        for _, ids in chunks(tokens.ids):
+            crc = zlib.crc32(np.ascontiguousarray(ids, "<u4").data, crc)
+        for _, learnt in () if tokens.loss_mask is None else chunks(tokens.loss_mask):
             crc = zlib.crc32(np.packbits(learnt != 0).data, crc)
     return crc
 
 
-def restore(folder: RunFolder, parts: dict[str, Any], validate: Callable[[], float], tolerance: float) -> History:
-    """Load the checkpoint into `parts`, whose model is still the one that --model names.
-
-    `validate` gives that model's present validation loss. Two losses of the same model differ by `tolerance` at most.
-    """
+def restore(folder: RunFolder, parts: dict[str, Any], validate: Callable[[], float], precision: torch.dtype) -> History:
+    """Loads the checkpoint into `parts`, and returns its history. `validate` measures the model in `parts`."""
     checkpoint = folder.read_checkpoint()
     history = checkpoint.history
-    is_corrected = restore_feed(folder, parts["feed"], checkpoint)
-    if checkpoint.data_checksum not in (None, folder.data_checksum) and not is_corrected:
-        if not folder.misread:
-            raise _other_data(folder, "its tokens have another checksum")
-        is_corrected = True
-    if is_corrected:  # the recorded losses are of other targets, so each that is still needed is measured again
+    has_moved = restore_position(folder, parts["feed"], checkpoint)
+    # Data may differ only where it was misread. The run then goes on with the corrected reading.
+    is_corrected = has_moved or checkpoint.data_checksum not in (None, folder.data_checksum)
+    if is_corrected and not folder.misread:
+        raise _other_data(folder, "its tokens have another checksum")
+
+    losses = _load_and_measure(folder, parts, checkpoint, validate)
+    if is_corrected:
         migrations.tell_of_correction(folder.misread)
-        best_step = history.best[0] if history.best else history.step
-        history.superseded += history.validation
-        history.validation = [(0, validate())]
-    is_adapted = bool(folder.settings.lora)
-    is_rounded_otherwise = is_adapted and folder.settings.first_precision != str(precision_for(parts["feed"].device))
+        _supersede_validations(history, losses)
+    else:
+        _check_recorded_losses(folder, checkpoint, losses, precision)
+    if not math.isfinite(losses.last):
+        raise ValueError(f"the model in {folder.path / CHECKPOINT} gives a loss of {losses.last}; {folder.recovery}")
 
-    def starts_as_recorded() -> bool:
-        allowed = ACROSS_PRECISIONS if is_rounded_otherwise else tolerance
-        return math.isclose(validate(), history.validation[0][1], rel_tol=allowed)
-
-    # A checkpoint of adapters does not hold their base, which may have changed where it lies.
-    if (is_adapted or _names_another_model(folder)) and not starts_as_recorded():
-        raise _other_model(folder)
-    # Version 1 has no checksum. Its validation set is unchanged if the first or the best model gives its recorded loss.
-    is_same_data = checkpoint.data_checksum is not None or is_corrected or starts_as_recorded()
-    if folder.has_model:
-        # Measured, since the checkpoint may be older than the model, and know nothing of it.
-        _load(folder, parts["model"], exported_weights(folder))
-        exported_loss = validate()
-        folder.model_loss = exported_loss if math.isfinite(exported_loss) else math.inf
-        if is_corrected and best_step < history.step:
-            history.validation.append((best_step, folder.model_loss))
-    if not (is_same_data or _best_is_as_recorded(folder, history, tolerance)):
-        raise _other_data(folder, "the validation set no longer gives the recorded losses")
-
-    for name in ("model", "optimizer", "scaler"):
-        if checkpoint.states[name]:  # a run that began without fp16 has no scaler state
-            _load(folder, parts[name], checkpoint.states[name])
-    _take_rests(parts["optimizer"], checkpoint.states["optimizer"])
-    loss = validate()
-    if not math.isfinite(loss):
-        raise ValueError(f"the model in {folder.path / CHECKPOINT} gives a loss of {loss}; {folder.recovery}")
-    folder.saved_step = history.step
-    folder.checkpoint_loss = loss
-    if is_corrected and history.superseded[-1][0] == history.step:
-        history.validation.append((history.step, loss))
-    if is_corrected or folder.would_export(history, loss):  # or the exported model is gone, or damaged
-        folder.save(parts, history, loss)
+    folder.saved_step, folder.checkpoint_loss, folder.best_loss = history.step, losses.last, losses.best
+    if is_corrected or folder.is_new_best(history, losses.last):  # as it is if the saved model is gone
+        folder.save(parts, history, losses.last)
     else:
         folder.write_settings()
     return history
 
 
-def _take_rests(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-    """A run that held its weights in bf16 goes on in fp32 where there is no bf16, with the bits that they lacked."""
-    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-    for at, state in saved["state"].items():
-        if "rest" in state and weights[at].dtype == torch.float32:
-            weights[at].data = joined(weights[at].detach().bfloat16(), state["rest"].to(weights[at].device))
-
-
-def restore_feed(folder: RunFolder, feed: Any, checkpoint: Checkpoint) -> bool:
-    """Returns whether the run's release misread its data, so that the position had to move to the corrected data."""
-    state, data = checkpoint.states["feed"], feed.state_dict()["data"]
-    is_corrected = state["data"]["seq_len"] == data["seq_len"] and migrations.explains(
-        folder.misread, state["data"], data
-    )
+def restore_position(folder: RunFolder, feed: FastFeed, checkpoint: Checkpoint) -> bool:
+    """Puts the feed where the run stopped. Returns whether that place had to be carried over to corrected data."""
+    state = checkpoint.states["feed"]
+    before, now = state["data"], feed.state_dict()["data"]
+    is_corrected = before["seq_len"] == now["seq_len"] and migrations.explains(folder.misread, before, now)
     if is_corrected:
-        state = migrations.on_corrected_data(state, data, feed.next_pass().samples)
+        state = migrations.on_corrected_data(state, now, feed.next_pass().samples)
     try:
         feed.load_state_dict(state)
     except ValueError as error:
@@ -115,29 +87,20 @@ def restore_feed(folder: RunFolder, feed: Any, checkpoint: Checkpoint) -> bool:
     return is_corrected
 
 
-def _best_is_as_recorded(folder: RunFolder, history: History, tolerance: float) -> bool:
-    if history.best is None:  # with the first model trained in place, no recorded loss is left to compare
-        return Path(folder.settings.model).resolve() == folder.path.resolve()
-    return math.isclose(folder.model_loss, history.best[1], rel_tol=tolerance)
-
-
-def _names_another_model(folder: RunFolder) -> bool:
-    """The run's own folder is no other: it has the same configuration and tokenizer."""
-    assert folder.saved_settings is not None
-    known = (Path(folder.saved_settings.model).resolve(), folder.path.resolve())
-    return Path(folder.settings.model).resolve() not in known
-
-
-def exported_weights(folder: RunFolder) -> dict[str, Any]:
-    try:
-        if folder.settings.lora:
-            return lora.read_adapters(folder.path)
-        return dict(pretrained.model(AutoModelForCausalLM, str(folder.path)).state_dict())
-    except OSError as error:
-        name = lora.ADAPTER_WEIGHTS if folder.settings.lora else MODEL
-        raise OSError(
-            f"the model in {folder.path} does not load; put back a copy, or move {name} away to go on without it"
-        ) from error
+def _load_and_measure(
+    folder: RunFolder, parts: dict[str, Any], checkpoint: Checkpoint, validate: Callable[[], float]
+) -> Losses:
+    """Validates each of the three models in turn, and leaves `parts` as the checkpoint has them."""
+    first = validate()
+    best = math.inf
+    if has_model(folder.path):  # the checkpoint may be older than this model, so its history cannot be trusted for it
+        _load(folder, parts["model"], best_weights(folder))
+        best = validate()
+    for name in ("model", "optimizer", "scaler"):
+        if checkpoint.states[name]:  # a run that began without fp16 has no scaler state
+            _load(folder, parts[name], checkpoint.states[name])
+    _restore_low_bits(parts["optimizer"], checkpoint.states["optimizer"])
+    return Losses(first, best if math.isfinite(best) else math.inf, validate())
 
 
 def _load(folder: RunFolder, part: Any, state: dict[str, Any]) -> None:
@@ -145,6 +108,56 @@ def _load(folder: RunFolder, part: Any, state: dict[str, Any]) -> None:
         part.load_state_dict(state)
     except (RuntimeError, ValueError) as error:
         raise _other_model(folder) from error
+
+
+def best_weights(folder: RunFolder) -> dict[str, Any]:
+    """Reads the state of the saved model, or of its adapters, into the host's memory."""
+    saved = SavedModel(str(folder.path))
+    try:
+        return saved.adapter_weights() if folder.settings.lora else saved.load("auto", CPU).state_dict()
+    except (OSError, ValueError) as error:
+        name = ADAPTER_WEIGHTS if folder.settings.lora else MODEL
+        raise OSError(
+            f"the model in {folder.path} does not load; put back a copy, or move {name} away to go on without it"
+        ) from error
+
+
+def _restore_low_bits(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    """Gives fp32 weights the low bits that the optimizer kept for them while the run held them in bf16."""
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    for at, state in saved["state"].items():
+        if "rest" in state and weights[at].dtype == torch.float32:
+            weights[at].data = joined(weights[at].detach().bfloat16(), state["rest"].to(weights[at].device))
+
+
+def _supersede_validations(history: History, losses: Losses) -> None:
+    """Sets aside the recorded losses, which were measured on other targets, and records the new ones in their place."""
+    measured = [(0, losses.first)]
+    if history.best and history.best[0] < history.step and losses.best < math.inf:
+        measured.append((history.best[0], losses.best))
+    if history.is_validated:
+        measured.append((history.step, losses.last))
+    history.superseded += history.validation
+    history.validation = measured
+
+
+def _check_recorded_losses(folder: RunFolder, checkpoint: Checkpoint, losses: Losses, precision: torch.dtype) -> None:
+    """Raises if the losses show a change that no checksum covers: in the first model, or in unhashed data."""
+    settings, history = folder.settings, checkpoint.history
+    assert folder.saved_settings is not None
+    is_rounded_otherwise = settings.lora and settings.first_precision != str(precision)
+    tolerance = ACROSS_PRECISIONS if is_rounded_otherwise else ROUNDING[precision]
+    if math.isclose(losses.first, history.validation[0][1], rel_tol=tolerance):
+        return
+    # A whole model comes from the checkpoint, so it may have changed in its place, or be the run's own folder.
+    model, own = Path(settings.model).resolve(), folder.path.resolve()
+    if settings.lora or model not in (own, Path(folder.saved_settings.model).resolve()):
+        raise _other_model(folder)
+    if checkpoint.data_checksum is not None:
+        return
+    # Only the best model can still vouch for the data. If it has no recorded loss, nothing is left to compare.
+    if not (math.isclose(losses.best, history.best[1], rel_tol=tolerance) if history.best else model == own):
+        raise _other_data(folder, "the validation set no longer gives the recorded losses")
 
 
 def _other_model(folder: RunFolder) -> ValueError:

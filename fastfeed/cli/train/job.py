@@ -1,9 +1,7 @@
-"""What `fastfeed train` works out before it loads any weight: the settings, the data and the model's sizes."""
+"""Works out all that `fastfeed train` can know before it loads any weight: the settings, the data and the planner."""
 
 import datetime
-import math
-import reprlib
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,152 +9,124 @@ import torch
 
 from fastfeed import pretrained
 from fastfeed.backends.devices import precision_for
-from fastfeed.cli import extras, hub
-from fastfeed.cli.fit.machine import machine_for
-from fastfeed.cli.fit.plan import Planner
-from fastfeed.cli.fit.sizes import sizes_of
-from fastfeed.cli.run import resuming
+from fastfeed.cli import data, weights
+from fastfeed.cli.distributed import Ranks
 from fastfeed.cli.run.folder import RunFolder
-from fastfeed.cli.train import data, held_out, lora, quantized
-from fastfeed.cli.train.distributed import Ranks
-from fastfeed.cli.train.model import config_by_name
-from fastfeed.cli.train.settings import Settings
+from fastfeed.cli.run.opening import SavedModel
+from fastfeed.cli.settings import Settings, from_options, hub_dataset, require
+from fastfeed.cli.train import held_out
+from fastfeed.cli.train.memory import ModelSizes, machine_for
+from fastfeed.cli.train.plan import Planner
 from fastfeed.models.context import context_in
 from fastfeed.notices import notice, tentatively
 from fastfeed.source.values.flat import Tokens
 
-HELD_OUT_TOKENS = {"cuda": 1 << 18}  # at most: a validation should take seconds
+# The most tokens that are held out unasked, so that a validation takes seconds.
+HELD_OUT_TOKENS_ON_CUDA = 1 << 18
 HELD_OUT_TOKENS_ELSEWHERE = 1 << 11
 
 
 @dataclass(frozen=True)
 class Job:
-    """All that is known before the weights are loaded."""
-
-    settings: Settings  # before they are fitted to the memory
+    settings: Settings  # not yet fitted to the memory
     planner: Planner
-    is_asked_to_resume: bool
     tokenizer: Any
-    training: data.Data
-    validation: data.Data  # `training` itself, unless --validation names other data
-    parts: tuple[Tokens, Tokens]  # that are trained on, and held out
+    data: data.Data  # all the training data, before any of it is held out
+    validation_data: data.Data  # `data` itself, unless --validation names other data
+    trained: Tokens
+    held_out: Tokens
     device: torch.device
     folder: RunFolder
     ranks: Ranks
 
-    def checksum(self) -> int:
-        of_training = resuming.checksum(self.training.tokens)
-        return resuming.checksum(self.validation.tokens, of_training) if self.settings.validation else of_training
 
+def prepare(options: dict[str, Any], device: torch.device, folder: RunFolder, ranks: Ranks) -> Job:
+    machine = machine_for(device, options.get("memory"), ranks)
+    saved = folder.saved_settings
+    settings = from_options(_with_absolute_paths(options), saved)
+    if saved is None:
+        settings = replace(settings, began=ranks.on_rank_zero(datetime.date.today).isoformat())
 
-def prepare(given: dict[str, Any], device: torch.device, folder: RunFolder, ranks: Ranks) -> Job:
-    machine = machine_for(device, given.get("memory"), ranks)
-    saved = asdict(folder.saved_settings) if folder.saved_settings else {}
-    settings = _resolve_settings(given, saved, machine.device, ranks.on_rank_zero(datetime.date.today))
-    if settings.lora:
-        lora.check_base(settings.model, folder.path)
+    # The model's config and tokenizer.
+    model = SavedModel(settings.model)
+    if settings.lora and model.has_adapters:
+        raise ValueError(
+            f"{model.name} holds adapters, which cannot be the base of others; leave out --lora, or --model"
+        )
+    if settings.lora and model.path.resolve() == folder.path.resolve():
+        raise ValueError(f"--lora needs the model in {model.name} to stay as it is; pass another --out")
     if settings.tensorboard:
-        extras.require("tensorboard", "tensorboard", "--tensorboard")
+        require("tensorboard", "tensorboard", "--tensorboard")
     pretrained.hush()
     tokenizer = pretrained.tokenizer(settings.model)
-    config = config_by_name(settings.model)
-    quantized.check(settings, config)
-    sizes, context = sizes_of(config), context_in(config)
+    config = model.config()
+    weights.check_trainable(settings, config)
+    sizes, context = ModelSizes(config), context_in(config)
     if settings.four_bit and sizes.expert_weights:
         share = sizes.expert_weights / sizes.parameters
         notice(f"--4bit leaves the experts unquantized, and they are {share:.0%} of this model")
-    stated = given | saved
-    training = data.read(settings, tokenizer, settings.data, settings.seq_len if "seq_len" in stated else None, context)
-    data.warn_of_unused_plain(settings, training)
-    settings = _fit_to_data(settings, stated, training, machine.device, context)
-    training = data.with_overflow(training, settings.overflow, settings.seq_len)
-    if training.prompting and not saved:
-        settings = replace(settings, system=training.prompting.system, reasoning=training.prompting.reasoning)
-    if any(name in settings.data and not hub.is_name(name) for name in settings.validation):
-        notice(
-            "--validation names training data, so its loss cannot show overfitting; leave it out, or name other data"
-        )
-    if settings.validation:
-        validation = data.read(settings, tokenizer, settings.validation, settings.seq_len, context)
-        with tentatively(prefix="in --validation, "):
-            validation = data.with_overflow(validation, settings.overflow, settings.seq_len)
-        parts = training.tokens, validation.tokens
-    else:
-        validation = training
-        is_corrected = folder.has_checkpoint and folder.misread & training.traits
-        trained_documents = folder.read_checkpoint().states["feed"]["data"]["documents"] if is_corrected else None
-        train, held, count = held_out.split(training, settings, trained_documents)
-        parts = train, held
-        settings = replace(settings, held_out_count=count)
-    folder.misread &= training.traits | validation.traits
-
-    if not folder.has_checkpoint:
-        settings = replace(settings, first_precision=str(precision_for(device)))
-    began_in_bf16 = settings.bf16_weights if folder.has_checkpoint else config.dtype == torch.bfloat16
-    holds_bf16 = began_in_bf16 and not settings.lora and machine.precision == torch.bfloat16
-    is_only_planned = machine.device.type != device.type and not given["dry_run"]  # --memory on a CPU
-    settings = replace(settings, bf16_weights=holds_bf16 and not is_only_planned)
     if settings.checkpointing and not sizes.can_checkpoint:
         notice(f"--checkpointing has no effect, since {settings.model} does not support it")
         settings = replace(settings, checkpointing=False)
-    planner = Planner(sizes, machine, stated.keys(), is_resumed=bool(saved))
-    return Job(
-        settings,
-        planner,
-        given["resume"],
-        tokenizer,
-        training,
-        validation,
-        parts,
-        device,
-        folder,
-        ranks,
+
+    # The training data, and the defaults that depend on it.
+    training, settings = data.fit_to_rows(data.read(settings, tokenizer, context), settings, machine.device, context)
+    if context and settings.seq_len > context:
+        cure = f"pass --seq-len {context} or less"
+        raise ValueError(f"rows of {settings.seq_len} tokens are longer than the model's context; {cure}")
+    settings = _with_defaults(settings, training, machine.device)
+    if training.prompting and saved is None:
+        settings = replace(settings, system=training.prompting.system, reasoning=training.prompting.reasoning)
+
+    # The held-out data.
+    if settings.validation:
+        if any(name in settings.data and not hub_dataset(name) for name in settings.validation):
+            notice("--validation names training data, so its loss cannot show overfitting; name other data")
+        validation = data.read(settings, tokenizer, context, held_out=True)
+        with tentatively(prefix="in --validation, "):
+            validation, _ = data.fit_to_rows(validation, settings, machine.device, context)
+        trained, held = training.tokens, validation.tokens
+    else:
+        validation = training
+        trained, held, count = _split(training, settings, folder)
+        settings = replace(settings, held_out_count=count)
+    folder.misread &= training.traits | validation.traits
+
+    # The dtypes. A bf16 checkpoint stays in bf16 for as long as the run is on GPUs that have it.
+    if not folder.has_checkpoint:
+        is_bf16 = config.dtype == torch.bfloat16 and not settings.lora
+        settings = replace(settings, first_precision=str(precision_for(device)), bf16_weights=is_bf16)
+    if (machine.precision if options["dry_run"] else precision_for(device)) != torch.bfloat16:
+        settings = replace(settings, bf16_weights=False)
+
+    planner = Planner(sizes, machine, asdict(saved) if saved else options, is_resumed=saved is not None)
+    return Job(settings, planner, tokenizer, training, validation, trained, held, device, folder, ranks)
+
+
+def _with_absolute_paths(options: dict[str, Any]) -> dict[str, Any]:
+    """Lets the run be resumed from any working directory."""
+    options = dict(options)
+    for key in options.keys() & {"data", "validation"}:
+        options[key] = [name if hub_dataset(name) else str(Path(name).absolute()) for name in options[key]]
+    if "model" in options and Path(options["model"]).is_dir():
+        options["model"] = str(Path(options["model"]).absolute())
+    return options
+
+
+def _with_defaults(settings: Settings, training: data.Data, device: torch.device) -> Settings:
+    rows, seq_len = data.default_batch_shape(device)
+    if training.chats:  # longer rows make a smaller batch, so that a step takes about the usual memory
+        rows = min(max(rows * seq_len // settings.seq_len, 1), rows)
+    most_held_out = HELD_OUT_TOKENS_ON_CUDA if device.type == "cuda" else HELD_OUT_TOKENS_ELSEWHERE
+    return replace(
+        settings, batch_size=settings.batch_size or rows, most_held_out=settings.most_held_out or most_held_out
     )
 
 
-def _resolve_settings(
-    given: dict[str, Any], saved: dict[str, Any], device: torch.device, today: datetime.date
-) -> Settings:
-    """The command line wins over a resumed run's settings, and those over the defaults."""
-    chosen = {field.name: given[field.name] for field in fields(Settings) if field.name in given}
-    for name in ("data", "validation"):
-        if paths := [str(path if hub.is_name(path) else path.absolute()) for path in chosen.pop(name, [])]:
-            chosen[name] = paths
-    if "model" in chosen and Path(chosen["model"]).is_dir():
-        chosen["model"] = str(Path(chosen["model"]).absolute())
-    if saved and chosen.get("seed", saved["seed"]) != saved["seed"]:
-        raise ValueError(f"the run began with --seed {saved['seed']}, and its order depends on that; leave --seed out")
-    if saved and chosen.get("lora", saved["lora"]) != saved["lora"]:
-        began = f"with --lora {saved['lora']}" if saved["lora"] else "without --lora"
-        raise ValueError(f"the run began {began}, and its checkpoint depends on that; leave --lora out")
-    if saved and chosen.get("four_bit") and not saved["four_bit"]:
-        raise ValueError("the run began without --4bit, and its checkpoint depends on that; leave --4bit out")
-    if "fields" in chosen:
-        chosen["fields"] = sorted(set(chosen["fields"]))
-    for name, option in (("system", "--system"), ("fields", "--field"), ("overflow", "--overflow")):
-        if saved and chosen.get(name, saved[name]) != saved[name]:
-            began = f"without {option}" if saved[name] in (None, []) else f"with {option} {reprlib.repr(saved[name])}"
-            raise ValueError(f"the run began {began}, and its data depends on that; leave {option} out")
-    if "epochs" in chosen:
-        chosen.setdefault("steps", None)
-    batch_size, seq_len = data.default_batch_shape(device)
-    usual: dict[str, Any] = {"batch_size": batch_size, "seq_len": seq_len, "began": today.isoformat()}
-    if "lora" in chosen:
-        usual["lr"] = lora.LEARNING_RATE
-    return Settings(**usual | saved | chosen)
-
-
-def _fit_to_data(
-    settings: Settings, stated: dict[str, Any], training: data.Data, device: torch.device, context: int | None
-) -> Settings:
-    """Longer rows for conversations get fewer of them a batch, so that a step takes about the usual memory."""
-    seq_len = settings.seq_len if "seq_len" in stated else data.row_length(training, device, context)
-    if context and seq_len > context:
-        raise ValueError(
-            f"rows of {seq_len} tokens are longer than the model's context; pass --seq-len {context} or less"
-        )
-    batch_size = settings.batch_size
-    if training.chats and "batch_size" not in stated:
-        batch_size = min(max(math.prod(data.default_batch_shape(device)) // seq_len, 1), batch_size)
-    most_held_out = settings.most_held_out or HELD_OUT_TOKENS.get(device.type, HELD_OUT_TOKENS_ELSEWHERE)
-    return replace(settings, seq_len=seq_len, batch_size=batch_size, most_held_out=most_held_out)
+def _split(training: data.Data, settings: Settings, folder: RunFolder) -> held_out.Split:
+    if not folder.has_checkpoint:
+        return held_out.split(training, replace(settings, held_out_count=None))
+    if not folder.misread & training.traits:
+        return held_out.split(training, settings)
+    # Corrected documents have other lengths, which could change how many of them are held out.
+    return held_out.split(training, settings, folder.read_checkpoint().states["feed"]["data"]["documents"])

@@ -1,21 +1,15 @@
-"""What the user sees of a run: a progress bar, a loss plot and a text sample. Ctrl-C arrives here too."""
+"""Reports a run's progress: in a progress bar or in lines, to TensorBoard, and as a plot. It also catches Ctrl-C."""
 
 import signal
-import sys
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
-from transformers import PreTrainedModel
 
+from fastfeed.cli.settings import History
 from fastfeed.cli.terminal import printable
-from fastfeed.cli.train.settings import History
-from fastfeed.models.context import context_of
-
-SAMPLE_TOKENS = 48
 
 
 class Display:
@@ -28,8 +22,10 @@ class Display:
         self._bar = Progress(
             *columns, console=self._console, transient=True, disable=not (shown and self._console.is_terminal)
         )
+        self._task = self._bar.add_task("", visible=False)
+        self._tensorboard: Any = None
 
-    def __enter__(self) -> "Display":
+    def __enter__(self) -> Self:
         self._handlers = {number: signal.signal(number, self._interrupt) for number in (signal.SIGINT, signal.SIGTERM)}
         self._bar.start()
         return self
@@ -38,6 +34,8 @@ class Display:
         self._bar.stop()
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
+        if self._tensorboard:
+            self._tensorboard.close()
 
     def _interrupt(self, number: int, _: object) -> None:
         if self.interrupted and number == signal.SIGINT:
@@ -48,14 +46,17 @@ class Display:
         encoding = self._console.encoding
         self._console.print(printable(text).encode(encoding, "replace").decode(encoding))
 
-    def start(self, history: History, steps: int) -> None:
-        for task in self._bar.task_ids:  # of a start that ran out of memory
-            self._bar.remove_task(task)
-        self._task = self._bar.add_task("", total=steps, completed=history.step)
+    def start(self, history: History, steps: int, tensorboard_folder: Path | None) -> None:
+        self._bar.reset(self._task, total=steps, completed=history.step, visible=True)
         self._steps = steps
         self._first_step = history.step
-        self._began = time.monotonic()
-        self._logged = self._began
+        self._began = self._logged = time.monotonic()
+        if tensorboard_folder and not self._console.quiet:
+            from torch.utils.tensorboard import SummaryWriter
+
+            # The steps after the checkpoint are taken again, so TensorBoard is told to drop what it has of them.
+            first_dropped = history.step + 1 if history.step else 0
+            self._tensorboard = SummaryWriter(str(tensorboard_folder), purge_step=first_dropped, flush_secs=10)
         if history.step:
             self.say(f"resuming after step {history.step} of {steps}")
         else:
@@ -64,25 +65,32 @@ class Display:
     def advance(self) -> None:
         self._bar.advance(self._task)
 
-    def log(self, history: History, tokens: float) -> float:
-        """`tokens` were served since the last call. Returns how many that makes a second."""
+    def log(self, history: History, learning_rate: float, tokens: float) -> None:
+        """Reports the last training loss. `tokens` is how many were trained on since the last call."""
         now = time.monotonic()
         seconds_per_step = (now - self._began) / (history.step - self._first_step)
         minutes, seconds = divmod(round(seconds_per_step * (self._steps - history.step)), 60)
         speed = tokens / max(now - self._logged, 1e-9)
         self._logged = now
-        text = f"loss {history.training[-1][1]:.3f}, {speed:,.0f} tokens/s, {minutes}:{seconds:02} left"
+        loss = history.training[-1][1]
+        text = f"loss {loss:.3f}, {speed:,.0f} tokens/s, {minutes}:{seconds:02} left"
         self._bar.update(self._task, description=text)
         if self._bar.disable:
             self.say(f"step {history.step}/{self._steps}: {text}")
-        return speed
-
-    def restart_clock(self) -> None:
-        """The time since the last log, which a validation and a save took, then counts towards no speed."""
-        self._logged = time.monotonic()
+        self._record(history.step, {"loss/training": loss, "learning_rate": learning_rate, "tokens_per_second": speed})
 
     def validated(self, history: History) -> None:
-        self.say(f"step {history.step}/{self._steps}: validation loss {history.validation[-1][1]:.4f}")
+        loss = history.validation[-1][1]
+        self.say(f"step {history.step}/{self._steps}: validation loss {loss:.4f}")
+        self._record(history.step, {"loss/validation": loss})
+
+    def restart_clock(self) -> None:
+        """Leaves the time since the last log, which a validation and a save took, out of the next speed."""
+        self._logged = time.monotonic()
+
+    def _record(self, step: int, values: dict[str, float]) -> None:
+        for name, value in values.items() if self._tensorboard else ():
+            self._tensorboard.add_scalar(name, value, step)
 
 
 def plot(history: History, path: Path) -> None:
@@ -97,11 +105,3 @@ def plot(history: History, path: Path) -> None:
         axes.plot([step for step, _ in points], [loss for _, loss in points], style, label=label)
     axes.legend()
     figure.savefig(path, dpi=120)
-
-
-def sample(model: PreTrainedModel, tokenizer: Any, prompt: torch.Tensor) -> str:
-    """prompt: [1, T]."""
-    length = min(prompt.shape[1] + SAMPLE_TOKENS, context_of(model) or sys.maxsize)
-    options = {"do_sample": True, "top_k": 40, "max_length": length, "pad_token_id": tokenizer.eos_token_id}
-    ids = model.eval().generate(prompt, attention_mask=torch.ones_like(prompt), **options)
-    return str(tokenizer.decode(ids[0], skip_special_tokens=True))

@@ -1,4 +1,4 @@
-"""The processes of one run under torchrun. Alone, every method does nothing."""
+"""Coordinates the processes of one run under torchrun. In a single process, nothing is communicated."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -16,47 +16,42 @@ T = TypeVar("T")
 class Ranks:
     def __init__(self, host_group: Any = None) -> None:
         self.rank, self.world_size = launcher.rank_and_world_size()
-        self._host_group = host_group
+        self.host_group = host_group  # a gloo group, whose messages never synchronize with the GPU
 
     def wrap(self, model: PreTrainedModel) -> Any:
         if self.world_size == 1:
             return model
-        has_towers = bool(model.config.sub_configs)  # for images or sound, which text does not reach
+        has_towers = bool(model.config.sub_configs)  # text does not reach the weights for images or sound
         return torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=has_towers)
 
-    def syncing(self, wrapped: Any, now: bool) -> contextlib.AbstractContextManager[Any]:
-        """Gradients need to be averaged only on a step's last batch."""
-        return wrapped.no_sync() if self.world_size > 1 and not now else contextlib.nullcontext()
+    def averaging(self, wrapped: Any, enabled: bool) -> contextlib.AbstractContextManager[Any]:
+        """Returns a context in which DDP averages the gradients only if `enabled`."""
+        return wrapped.no_sync() if self.world_size > 1 and not enabled else contextlib.nullcontext()
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
-        """In place, on the device."""
+        """Sums a tensor over the ranks, in place."""
         if self.world_size > 1:
             dist.all_reduce(tensor)
         return tensor
 
     def average(self, gradients: list[torch.Tensor]) -> None:
-        """In place. DDP cannot, for gradients in another dtype than their weights."""
+        """Averages gradients in place. DDP cannot, if they have another dtype than their weights."""
         if self.world_size > 1:
             for work in [dist.all_reduce(each.div_(self.world_size), async_op=True) for each in gradients]:
                 work.wait()
 
-    def any(self, flag: bool) -> bool:
-        """Reduced on the CPU, so it does not synchronize with the GPU. It is a barrier too."""
-        if self.world_size == 1:
-            return flag
-        votes = torch.tensor([int(flag)])
-        dist.all_reduce(votes, group=self._host_group)
-        return bool(votes)
-
-    def least(self, value: int) -> int:
+    def min(self, value: int) -> int:
         if self.world_size == 1:
             return value
         values = torch.tensor([value])
-        dist.all_reduce(values, dist.ReduceOp.MIN, group=self._host_group)
+        dist.all_reduce(values, dist.ReduceOp.MIN, group=self.host_group)
         return int(values)
 
+    def any(self, flag: bool) -> bool:
+        return self.min(-flag) < 0
+
     def on_rank_zero(self, action: Callable[[], T]) -> T:
-        """Only rank 0 acts. Every rank gets its result, or raises its error."""
+        """Runs `action` on rank 0 alone. Every rank gets its result, or raises its error."""
         if self.world_size == 1:
             return action()
         outcome: list[Any] = [None]
@@ -65,18 +60,15 @@ class Ranks:
                 outcome = [action()]
             except (OSError, ValueError) as error:
                 outcome = [error]
-        dist.broadcast_object_list(outcome, src=0, group=self._host_group)
+        dist.broadcast_object_list(outcome, src=0, group=self.host_group)
         if isinstance(outcome[0], Exception):
             raise outcome[0]
         return outcome[0]
 
-    def leave(self) -> None:
-        """Dropping a gloo group joins its threads. One that runs while Python shuts down aborts the process."""
-        self._host_group = None
-
 
 @contextlib.contextmanager
 def joined(device: torch.device) -> Iterator[Ranks]:
+    """Joins the process group that torchrun has set up, if there is one, for the length of the block."""
     if launcher.rank_and_world_size()[1] == 1:
         yield Ranks()
         return
@@ -88,4 +80,4 @@ def joined(device: torch.device) -> Iterator[Ranks]:
         yield ranks
     finally:
         dist.destroy_process_group()
-        ranks.leave()
+        ranks.host_group = None  # joins gloo's threads, which would abort the process if they ran while Python exits

@@ -1,27 +1,38 @@
-"""`fastfeed doctor`: which device and backend will be used, why, and the cure for each thing that holds them back."""
+"""`fastfeed doctor`: checks the kernels on this machine, and names each thing that holds it back, with the cure."""
 
+import functools
 import json
 import os
 import platform
 import re
 import subprocess
+import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 import fastfeed
-from fastfeed import backends
+from fastfeed import FastFeed, backends, cross_entropy, fuse, linear_cross_entropy, mix
 from fastfeed.backends import devices, fast_paths, toolchain
+from fastfeed.backends.devices import precision_for
 from fastfeed.backends.fast_paths import FastPath, Kernel
-from fastfeed.cli.doctor import launches, selftest
 from fastfeed.feed.tokens.gather import GATHER
 from fastfeed.loss.rows import CROSS_ENTROPY
+from fastfeed.source.compose.builders import Masked
+from fastfeed.source.tables.as_table import describe
+from fastfeed.source.tables.table import Masking
 
 OLDEST_DRIVER = {"11": 450, "12": 525, "13": 580}  # for each major version of CUDA
 TORCH_PAGE = "https://pytorch.org/get-started/locally/"
 INSTALL = f"install a torch that suits this machine, from {TORCH_PAGE}"
+DOCUMENTS = [[(n * 7919 + k * 104_729) % 50_257 for k in range(1 + n * 13 % 90)] for n in range(40)]
+LAYERS = 2  # in the model that tries CUDA graphs
+TOKEN_BYTES = 170e3  # what a fused layer of SmolLM2-135M moves for one token, forward and backward
+COPIED_BYTES = 128 << 20  # more than any GPU's cache holds
 
 
 @dataclass(frozen=True)
@@ -32,7 +43,7 @@ class Finding:
 
 
 def nvidia_gpus() -> list[tuple[str, str]]:
-    """The name and driver version of each GPU that the driver sees, whatever torch sees."""
+    """Returns the name and driver version of each GPU that the driver sees, whatever torch sees."""
     command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     try:
         lines = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True).stdout.splitlines()
@@ -57,13 +68,13 @@ def _why_no_cuda() -> list[Finding]:
     first = (visible or "").partition(",")[0].strip()
     names_a_gpu = first.startswith(("GPU-", "MIG-")) or (first.isdigit() and int(first) < (len(gpus) or 99))
     if visible is not None and not names_a_gpu:
-        text = f"CUDA_VISIBLE_DEVICES={visible!r} hides every card."
-        found.append(Finding("hidden_devices", text, "Unset it, or set it to a card's number, counting from 0."))
+        text = f"CUDA_VISIBLE_DEVICES={visible!r} hides every GPU."
+        found.append(Finding("hidden_devices", text, "Unset it, or set it to a GPU's number, counting from 0."))
     if gpus and not found:
         text = f"The driver sees your {gpus[0][0]}, but CUDA does not start."
         found.append(Finding("cuda_fails", text, "Reboot after a driver update; start a container with --gpus all."))
     if not gpus and not torch.backends.mps.is_available():
-        cure = "If this machine has an NVIDIA card, install its driver; start a container with --gpus all."
+        cure = "If this machine has an NVIDIA GPU, install its driver; start a container with --gpus all."
         found.append(Finding("no_gpu", "No GPU was found, so everything runs on the CPU.", cure))
     return found
 
@@ -95,21 +106,22 @@ def _about_the_gpu(device: torch.device) -> Iterator[Finding]:
     if not _has_code_for(torch.cuda.get_device_capability(device)):
         yield _no_code(device)
     if (hidden := len(nvidia_gpus()) - torch.cuda.device_count()) > 0:
-        text = f"{hidden} card(s) are hidden (CUDA_VISIBLE_DEVICES={os.environ.get('CUDA_VISIBLE_DEVICES')!r})."
+        text = f"{hidden} GPU(s) are hidden (CUDA_VISIBLE_DEVICES={os.environ.get('CUDA_VISIBLE_DEVICES')!r})."
         yield Finding("hidden_devices", text, "Unset it to use them all, under torchrun.")
     if obstacle := toolchain.obstacle(device):
         text = f"{obstacle.cause}, so plain torch does the kernels' work: as exact, but slower"
         yield Finding("no_triton", _sentence(text), _sentence(obstacle.cure))
     if not devices.has_bf16(device):
         cure = "Use fp16 autocast with one GradScaler for the whole run, as `fastfeed train` does."
-        yield Finding("no_bf16", "This card has no bf16 arithmetic; torch only emulates it, slowly.", cure)
+        yield Finding("no_bf16", "This GPU has no bf16 arithmetic; torch only emulates it, slowly.", cure)
 
 
 def findings(device: torch.device) -> list[Finding]:
+    """Returns what can be found without running a kernel."""
     found = list(_about_the_gpu(device)) if device.type == "cuda" else _why_no_cuda()
     if device.type == "mps":
         text = "Apple's GPU (MPS) is used. Triton does not run on it, so plain torch does the work, in fp32."
-        found.append(Finding("mps", text, "Nothing to do; the Triton kernels need an NVIDIA or AMD card."))
+        found.append(Finding("mps", text, "Nothing to do; the Triton kernels need an NVIDIA or AMD GPU."))
     if backends.is_switched_to_torch():
         text = f"{backends.SWITCH}=torch is set, so plain torch does all the work: as exact, but slower."
         found.append(Finding("switched_to_torch", text, "Unset it to use the kernels, and to have them checked here."))
@@ -121,11 +133,96 @@ def findings(device: torch.device) -> list[Finding]:
     return found
 
 
+def _same_batches(data: Callable[[], Any], device: torch.device, **options: Any) -> bool:
+    """Compares a feed with one on the CPU. If it is on the CPU itself, the other takes another backend."""
+    reference = FastFeed(data(), 4, device="cpu", backend="torch" if device.type == "cpu" else "auto", **options)
+    pairs = zip(FastFeed(data(), 4, device=device, **options), reference, strict=True)
+    return all(torch.equal(a[name].cpu(), b[name]) for a, b in pairs for name in a if name != "use_cache")
+
+
+def _masked() -> Any:
+    return Masked(describe(DOCUMENTS), Masking(0.15, 1, 0, 50_257, (0, 1)), tokenizer=None)
+
+
+def _same_loss(loss_of: Callable[..., torch.Tensor], device: torch.device) -> bool:
+    """Compares a loss and its gradients with torch's, in float64 on the CPU."""
+    generator = torch.Generator().manual_seed(0)
+    dtype = precision_for(device)
+    inputs = [torch.randn(rows, 32, generator=generator).div(2).to(dtype) for rows in (8, 50_257)]
+    targets = torch.tensor([0, 50_256, -100, 7, 8, 9, 10, 11])
+    exact = [tensor.double().requires_grad_() for tensor in inputs]
+    given = [tensor.to(device).requires_grad_() for tensor in inputs]
+    losses = loss_of(*given, targets.to(device)), F.cross_entropy(exact[0] @ exact[1].T, targets)
+    actual, expected = ([loss, *torch.autograd.grad(loss, x)] for loss, x in zip(losses, (given, exact), strict=True))
+    tolerance = 1e-3 if dtype == torch.float32 else 2e-2
+    return all((a.cpu().double() - b).norm() < tolerance * b.norm() for a, b in zip(actual, expected, strict=True))
+
+
+END_TO_END: dict[str, Callable[[torch.device], bool]] = {
+    "shuffle and gather": functools.partial(_same_batches, lambda: torch.arange(9000), seq_len=512),
+    "packing": functools.partial(_same_batches, lambda: DOCUMENTS, seq_len=128, pack=True),
+    "mixing": functools.partial(_same_batches, lambda: mix([DOCUMENTS * 5] * 2, [1, 2]), seq_len=128),
+    "columns and masking": functools.partial(_same_batches, _masked),
+    "linear_cross_entropy": functools.partial(_same_loss, linear_cross_entropy),
+    "cross_entropy": functools.partial(_same_loss, lambda h, w, targets: cross_entropy(h @ w.T, targets)),
+}
+
+
+def _run_checks(device: torch.device) -> dict[str, str]:
+    """Returns each check's outcome: "ok", or what went wrong."""
+    outcomes = {}
+    for name, check in END_TO_END.items():
+        try:
+            outcomes[name] = "ok" if check(device) else "differs from the reference"
+        except Exception as error:  # a kernel that does not compile or launch is a finding too
+            outcomes[name] = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+    return outcomes
+
+
+def _try_graphs(device: torch.device) -> dict[str, Any]:
+    """Returns "ok" or why graphs fail, and the tokens in a batch below which a small model is bound by the host."""
+    from transformers import LlamaConfig, LlamaModel
+
+    from fastfeed.models.fusion import graphs_in
+
+    sizes = {"vocab_size": 16, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    model = LlamaModel(LlamaConfig(num_hidden_layers=LAYERS, use_cache=False, **sizes))
+
+    def step() -> None:
+        with torch.autocast(device.type, precision_for(device)):
+            hidden = model(torch.zeros((1, 16), dtype=torch.int64, device=device)).last_hidden_state
+        hidden.sum().backward()
+        model.zero_grad()
+
+    try:
+        fuse(model.to(device), graphs=False)
+        host_seconds = _best_seconds(step, device) / LAYERS  # the model is so thin that the GPU's work takes no time
+        bandwidth = 2 * COPIED_BYTES / _best_seconds(torch.empty(COPIED_BYTES // 4, device=device).clone, device)
+        [graphs] = graphs_in(fuse(model, graphs=True))
+        _best_seconds(step, device)
+    except Exception as error:  # the other checks name a broken kernel
+        return {"graphs": f"a small model failed to train ({toolchain.describe(error)})", "host_bound_below": 0}
+    return {
+        "graphs": "ok" if graphs.tally.replays else graphs.tally.cause,
+        "host_bound_below": int(round(host_seconds * bandwidth / TOKEN_BYTES, -2)),
+    }
+
+
+def _best_seconds(work: Callable[[], object], device: torch.device) -> float:
+    taken = []
+    for _ in range(4):
+        began = time.perf_counter()
+        work()
+        torch.cuda.synchronize(device)
+        taken.append(time.perf_counter() - began)
+    return min(taken)
+
+
 def _check_fast_paths(device: torch.device) -> dict[FastPath, toolchain.Obstacle | None]:
-    """The checks that the library runs before first use, for each fast path that it would try here."""
+    """Runs the check before first use of each fast path that would be tried here. None means that it passed."""
     if backends.is_switched_to_torch():
         return {}
-    cannot_build = toolchain.obstacle(device) is not None  # which is a finding of its own
+    cannot_build = toolchain.obstacle(device) is not None  # that is a finding of its own
     tried = [path for path in fast_paths.ALL if path.suits(device) and not (cannot_build and isinstance(path, Kernel))]
     return {path: path.check(device) for path in tried}
 
@@ -145,7 +242,7 @@ def _about_failures(verdicts: dict[FastPath, toolchain.Obstacle | None], results
 
 
 def _backends_in_use(device: torch.device, verdicts: dict[FastPath, toolchain.Obstacle | None]) -> tuple[str, str]:
-    """The feed's and the loss's."""
+    """Returns the backend of the feed, and that of the loss."""
     passed = {path for path, failure in verdicts.items() if failure is None}
     loss = "triton" if CROSS_ENTROPY in passed else "torch"
     if backends.feed_backend("auto", device) is backends.Backend.NUMBA:
@@ -156,26 +253,26 @@ def _backends_in_use(device: torch.device, verdicts: dict[FastPath, toolchain.Ob
 def run(as_json: bool) -> int:
     """Returns the exit status: 1 if a check failed."""
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch's about the driver, and those of the checks: findings say it better
+        warnings.simplefilter("ignore")  # the findings say what torch and the checks would warn of
         device = devices.choose_device(None)
         found = findings(device)
-        pace = None
+        launches = None
         if any(finding.code == "no_code_for_card" for finding in found):
             verdicts = {}
-            checks = {"torch on this card": "has no code for it"}
+            checks = {"torch on this GPU": "has no code for it"}
         else:
             verdicts = _check_fast_paths(device)
-            results = selftest.run(device)
+            results = _run_checks(device)
             found += _about_failures(verdicts, results)
             checks = {path.name: failure.cause if failure else "ok" for path, failure in verdicts.items()} | results
-            pace = launches.run(device) if device.type == "cuda" else None
+            launches = _try_graphs(device) if device.type == "cuda" else None
 
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
     feed, loss = _backends_in_use(device, verdicts)
     versions = {"fastfeed": fastfeed.__version__, "torch": torch.__version__, "cuda": torch.version.cuda}
     if as_json:
         facts = {"device": str(device), "name": name, "backend": feed, "loss_backend": loss, "versions": versions}
-        outcome = {"checks": checks, "findings": list(map(asdict, found)), "launches": pace and pace._asdict()}
+        outcome = {"checks": checks, "findings": list(map(asdict, found)), "launches": launches}
         print(json.dumps(facts | outcome, indent=2))
     else:
         print(", ".join(f"{package} {version}" for package, version in versions.items() if version))
@@ -183,6 +280,9 @@ def run(as_json: bool) -> int:
         print(f"The feed runs on the {feed} backend, and the loss on the {loss} backend.")
         print(*(f"  {check}: {outcome}" for check, outcome in checks.items()), sep="\n")
         print(*(f"\n{finding.text}\n  {finding.cure}" for finding in found), sep="\n")
-        if pace:
-            print(pace)
+        if launches and launches["graphs"] == "ok":
+            tokens = launches["host_bound_below"]
+            print(f"CUDA graphs work. For a small model, they are predicted to pay below {tokens:,} tokens a batch.")
+        elif launches:
+            print(f"CUDA graphs cannot be used here, since {launches['graphs']}.")
     return int(any(outcome != "ok" for outcome in checks.values()))

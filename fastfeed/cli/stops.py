@@ -1,4 +1,4 @@
-"""Make a model stop where its answers end. A base model often fails to, for two reasons.
+"""Makes a model stop where its answers end. A base model often fails to, for two reasons.
 
 Its generation config lists only the end of text, and not its chat template's end of turn.
 And that token is among many unused ones, whose rows in the output layer are all about the same. No hidden state can
@@ -14,9 +14,10 @@ from transformers import GenerationConfig, PreTrainedModel
 from fastfeed.chat.template import Template
 from fastfeed.source.values.flat import Tokens, chunks
 
-# Of a row's median distance to the others. SmolLM2's unused rows are 0.001 from their nearest, and trained ones 0.13.
+# Two rows are alike if their distance is below this share of the median distance.
+# In SmolLM2, an unused row is 0.001 of it from its nearest, and a trained one 0.13.
 ALIKE = 0.05
-ROWS_AT_ONCE = 4096  # of the output layer, in fp32
+ROWS_AT_ONCE = 4096  # rows of the output layer that are copied to fp32 at a time
 
 
 def listed(config: GenerationConfig) -> list[int]:
@@ -25,7 +26,7 @@ def listed(config: GenerationConfig) -> list[int]:
 
 
 def add(config: GenerationConfig, ids: list[int], tokenizer: Any) -> None:
-    """`generate` then also stops at `ids`, and has an id with which to pad the replies that end first."""
+    """Makes `generate` also stop at `ids`, and gives it an id with which to pad the replies that end first."""
     own = listed(config) or [tokenizer.eos_token_id]
     stops = [stop for stop in dict.fromkeys([*own, *ids]) if stop is not None]
     config.eos_token_id = stops or None
@@ -34,7 +35,7 @@ def add(config: GenerationConfig, ids: list[int], tokenizer: Any) -> None:
 
 
 def of_template(tokenizer: Any) -> list[int] | None:
-    """None if there is no chat template, or none that can be read."""
+    """Returns the ids that end an answer in the chat template, or None if there is no readable template."""
     try:
         return Template(tokenizer).stop_ids if tokenizer.chat_template else None
     except ValueError:
@@ -42,7 +43,7 @@ def of_template(tokenizer: Any) -> list[int] | None:
 
 
 def taught(tokenizer: Any, tokens: Tokens, is_read_as_chats: bool) -> list[int]:
-    """The template's stops, if the data is chats. Prepared chats are known by a loss mask that holds such a stop."""
+    """Returns the template's stops if the data is chats. Prepared chats are known by a stop that is learnt."""
     if not is_read_as_chats and tokens.loss_mask is None:
         return []
     ids = of_template(tokenizer) or []
@@ -50,7 +51,7 @@ def taught(tokenizer: Any, tokens: Tokens, is_read_as_chats: bool) -> list[int]:
 
 
 def untrained(model: PreTrainedModel, tokenizer: Any, tokens: Tokens) -> list[str]:
-    """The control tokens that the data teaches, and that the model was never trained on."""
+    """Returns the control tokens that the data teaches, and that the model was never trained on."""
     head = model.get_output_embeddings()
     if not isinstance(head, torch.nn.Linear) or not head.weight.is_floating_point():
         return []
@@ -59,6 +60,7 @@ def untrained(model: PreTrainedModel, tokenizer: Any, tokens: Tokens) -> list[st
 
 
 def _learnt(tokens: Tokens, candidates: list[int]) -> list[int]:
+    """Returns the candidates that occur in the data as targets."""
     found: set[int] = set()
     for start, ids in chunks(tokens.ids):
         wanted = np.isin(ids, candidates)
@@ -70,7 +72,7 @@ def _learnt(tokens: Tokens, candidates: list[int]) -> list[int]:
 
 @torch.no_grad()
 def _with_twins(weight: torch.Tensor, ids: list[int]) -> list[int]:
-    """Those whose row is about the same as some other row."""
+    """Returns the ids whose row in `weight` is about the same as some other row."""
     if not ids:
         return []
     rows = weight[torch.tensor(ids, device=weight.device)].float()

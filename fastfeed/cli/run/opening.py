@@ -1,0 +1,149 @@
+"""The one way to open a saved model, for `--model`, `chat` and `export`. It only reads."""
+
+import contextlib
+import shlex
+import warnings
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
+
+from fastfeed import atomic, pretrained
+from fastfeed.cli import weights
+from fastfeed.cli.run import formats
+from fastfeed.cli.run.formats import DamagedError
+from fastfeed.cli.settings import Settings
+from fastfeed.notices import notice
+
+
+def resume_command(folder: Path) -> str:
+    return f"fastfeed train --resume --out {shlex.quote(str(folder))}"
+
+
+class SavedModel:
+    """A model on the hub or in a folder. The folder may be a run's, and may hold only adapters."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.path = Path(name)
+        self.is_run = (self.path / formats.SETTINGS).is_file()
+        self.has_adapters = (self.path / weights.ADAPTER_CONFIG).exists()
+        if (self.path / atomic.COMMITTED).exists():
+            cure = f"try again or, if it was killed, run {resume_command(self.path)}"
+            raise ValueError(f"{name} is in the middle of a save; {cure}")
+
+    @cached_property
+    def settings(self) -> Settings | None:
+        """The settings with which the model was trained, if it is a run and they can be read."""
+        try:
+            return formats.read_settings(self.path)[0] if self.is_run else None
+        except DamagedError as error:
+            damage = f"{self.path / formats.SETTINGS} is damaged ({error})"
+            notice(f"{damage}, so the model is used as if trained without --4bit and --system")
+            return None
+
+    @cached_property
+    def base(self) -> str:
+        """The name of the whole model: the one under the adapters, or else this one."""
+        if not self.has_adapters:
+            return self.name
+        import peft
+
+        with self.reading():
+            named = pretrained.load(peft.PeftConfig, self.name).base_model_name_or_path
+        # If the base has moved, a resume records its new place in run.json, and peft's users do so in peft's config.
+        if self.settings is None or (Path(named).is_dir() and not Path(self.settings.model).is_dir()):
+            return named
+        return self.settings.model
+
+    def config(self) -> PreTrainedConfig:
+        with self._reading_base():
+            return pretrained.load(AutoConfig, self.base)
+
+    def load(self, dtype: torch.dtype | str, device: torch.device, four_bit: bool = False) -> Any:
+        """Returns the model. Adapters come unmerged, in peft's wrapper, over a base that is checked to be theirs."""
+        model = self.load_base(dtype, device, four_bit)
+        return self.with_adapters(model) if self.has_adapters else model
+
+    def load_base(self, dtype: torch.dtype | str, device: torch.device, four_bit: bool = False) -> PreTrainedModel:
+        with self._reading_base():
+            model, missing = weights.load(self.base, self.config(), dtype, device, four_bit)
+            if missing and self.is_run:
+                raise OSError(f"its weights lack {missing[0]}")
+        return model
+
+    def adapter_weights(self) -> dict[str, torch.Tensor]:
+        import peft
+
+        with self.reading(), pretrained.loading(self.name):
+            return dict(peft.load_peft_weights(self.name, device="cpu", local_files_only=True))
+
+    def with_adapters(self, base: PreTrainedModel) -> Any:
+        import peft
+
+        saved = self.adapter_weights()
+        with self.reading():
+            checksum = formats.read_base_checksum(self.path)
+            if not all(tensor.isfinite().all() for tensor in saved.values()):
+                raise DamagedError("its adapters hold NaN or infinity")
+            if (self.path / weights.GENERATION_CONFIG).exists():  # peft reads only the base's, which may lack the stops
+                base.generation_config = pretrained.load(GenerationConfig, self.name)
+        if checksum is not None and checksum != formats.base_checksum(self.base):
+            raise self._other_base()
+        if not self.is_run:  # adapters from another program may have been trained with added tokens
+            tokens = len(pretrained.tokenizer(self.name))
+            if tokens > len(base.get_input_embeddings().weight):
+                base.resize_token_embeddings(tokens)
+        try:
+            with warnings.catch_warnings(action="ignore"):  # peft only warns of missing layers, which are refused below
+                adapted = peft.PeftModel.from_pretrained(base, self.name, torch_device=str(base.device))
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, ValueError) as error:
+            raise self._other_base() from error
+        if self.is_run and weights.Adapters(adapted).state_dict().keys() != saved.keys():
+            raise self._other_base()
+        return adapted
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Reports a failure to load a run's own files as damage, since no name and no network is at fault."""
+        try:
+            yield
+        except (DamagedError, OSError) as error:
+            if not self.is_run:
+                raise
+            cure = "put back a copy, or train it again"
+            raise ValueError(f"the run in {self.name} is damaged ({_reason(error)}); {cure}") from error
+
+    @contextlib.contextmanager
+    def _reading_base(self) -> Iterator[None]:
+        try:
+            if self.has_adapters and Path(self.base).is_absolute() and not Path(self.base).is_dir():
+                raise FileNotFoundError("the folder is gone")
+            yield
+        except OSError as error:
+            if not self.has_adapters:
+                raise
+            raise ValueError(
+                f"cannot load {self.base}, the base of {self.name} ({_reason(error)}); {self._cure()}"
+            ) from error
+
+    def _other_base(self) -> ValueError:
+        return ValueError(
+            f"the adapters in {self.name} were trained on another model than {self.base} now is; {self._cure()}"
+        )
+
+    def _cure(self) -> str:
+        if self.is_run:
+            return f"put it back or, if it has moved, run {resume_command(self.path)} --model NEW_PLACE"
+        return f"put it back, or name its new place in {weights.ADAPTER_CONFIG}"
+
+
+def _reason(error: Exception) -> str:
+    """Returns the first line of an error, without the advice on names and networks that `pretrained` wraps it in."""
+    cause = error.__cause__ if isinstance(error, OSError) else None
+    return str(cause or error).strip().partition("\n")[0]

@@ -1,0 +1,130 @@
+"""Estimates the memory of a training step from the model's config, before any weight is downloaded."""
+
+import copy
+import sys
+import warnings
+from typing import NamedTuple
+
+import torch
+from transformers import AutoModelForCausalLM, PreTrainedConfig
+from transformers.pytorch_utils import Conv1D
+
+from fastfeed import pretrained
+from fastfeed.backends.devices import free_bytes, precision_for
+from fastfeed.cli import weights
+from fastfeed.cli.distributed import Ranks
+from fastfeed.cli.settings import Settings
+from fastfeed.loss.plan import CARD_SHARE
+
+GB = 10**9
+FP32 = 4  # bytes
+LOW_BITS = 2  # bytes that the optimizer adds to each trained bf16 weight, to make up an fp32 number
+SCALE_BITS = 0.127  # for each quantized weight: 8 bits for a block of 64, and 32 for 256 such blocks
+WITHOUT_KERNELS = 1.5  # times the activations, since torch's own ops keep what the fused kernels compute again
+
+
+class Machine(NamedTuple):
+    """What a run is planned for: the device at hand, or the GPU that --memory describes."""
+
+    device: torch.device
+    precision: torch.dtype
+    free: int  # bytes, on the rank that has the fewest
+    ranks: int = 1
+
+
+def machine_for(device: torch.device, gigabytes: float | None, ranks: Ranks) -> Machine:
+    if gigabytes is None:
+        free = free_bytes(device)
+        return Machine(
+            device, precision_for(device), ranks.min(sys.maxsize if free is None else free), ranks.world_size
+        )
+    if not 0 < gigabytes < GB:
+        raise ValueError(f"--memory {gigabytes:g} is no size; pass the GPU's free memory in GB, such as --memory 8")
+    if device.type == "cuda":
+        return Machine(device, precision_for(device), round(gigabytes * GB), ranks.world_size)
+    return Machine(torch.device("cuda"), torch.bfloat16, round(gigabytes * GB), ranks.world_size)
+
+
+class ModelSizes:
+    """The sizes that decide a model's memory. The model is built on the meta device, where weights have only shapes."""
+
+    def __init__(self, config: PreTrainedConfig) -> None:
+        with pretrained.loading(config.name_or_path), torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(copy.deepcopy(config))
+        head = model.get_output_embeddings()
+        text = config.get_text_config(decoder=True)
+
+        def linears_in(part: torch.nn.Module) -> list[torch.Tensor]:
+            layers = (each for each in part.modules() if isinstance(each, torch.nn.Linear | Conv1D))
+            return [each.weight for each in layers if each is not head]
+
+        experts = [each for name, each in model.named_parameters() if each.ndim == 3 and "experts" in name]
+        self.vocab: int = text.vocab_size
+        self.hidden: int = model.get_input_embeddings().weight.shape[1]
+        self.layers = _largest(text, "num_hidden_layers")
+        self.can_checkpoint: bool = model.supports_gradient_checkpointing
+        self.stored_bits = weights.stored_bits(config)
+        self.parameters = sum(each.numel() for each in model.parameters())
+        self.linear_weights = sum(each.numel() for each in linears_in(model))  # these are what can be quantized
+        self.expert_weights = sum(each.numel() for each in experts)  # stacks of matrices, which are no linear layers
+        # The inputs and outputs of all the matmuls that one token passes.
+        self.token_values = sum(sum(each.shape) for each in linears_in(model.get_decoder()))
+        self.token_values += _largest(text, "num_experts_per_tok") * sum(sum(each.shape[1:]) for each in experts)
+        self.adapter_weights = sum(sum(each.shape) for each in linears_in(model))  # at a rank of 1
+        if experts:  # peft has rules of its own for them
+            with torch.device("meta"), torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"):
+                self.adapter_weights = weights.add_adapters(model, 1, 0).get_nb_trainable_parameters()[0]
+
+
+def _largest(config: PreTrainedConfig, name: str) -> int:
+    """Reads a size that may be missing, or may differ between layers."""
+    value = config.to_dict().get(config.attribute_map.get(name, name)) or 1
+    return value if isinstance(value, int) else max(value)
+
+
+class Need(NamedTuple):
+    """The bytes that a step holds. The activations are a rough upper bound, and the others are exact."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+
+    @property
+    def peak(self) -> int:
+        return sum(self)
+
+    @property
+    def least(self) -> int:
+        """A lower bound on the peak. Backward frees the activations while it makes the gradients."""
+        return self.weights + self.optimizer + max(self.gradients, self.activations // 2)
+
+
+def need_of(sizes: ModelSizes, settings: Settings, machine: Machine) -> Need:
+    weight_bytes = settings.weights_dtype(machine.precision).itemsize
+    value_bytes = machine.precision.itemsize
+    trained = settings.lora * sizes.adapter_weights if settings.lora else sizes.parameters
+
+    held = weight_bytes * sizes.parameters + (FP32 * trained if settings.lora else 0)
+    if bits := 4 if settings.four_bit else sizes.stored_bits:
+        held -= int(sizes.linear_weights * (weight_bytes - (bits + SCALE_BITS) / 8))
+    gradients = trained * (FP32 if settings.lora or settings.accumulate > 1 else weight_bytes)
+    optimizer = trained * (2 * FP32 + LOW_BITS * settings.bf16_weights)
+
+    # A layer keeps its own input, and the input and output of each matmul. Its backward takes as much again.
+    tokens = settings.batch_size * settings.seq_len
+    layer_input = tokens * sizes.hidden * weight_bytes
+    layer = layer_input + tokens * sizes.token_values * value_bytes // sizes.layers
+    if machine.device.type != "cuda":
+        layer = int(WITHOUT_KERNELS * layer)
+    if settings.lora:  # peft adds the adapters into a copy of the experts
+        layer += sizes.expert_weights * value_bytes // sizes.layers
+    activations = layer + (sizes.layers * layer_input + layer if settings.checkpointing else sizes.layers * layer)
+    if value_bytes < FP32 and not settings.bf16_weights:  # autocast copies the trained weights
+        activations += trained * value_bytes
+    if settings.graphs:  # a graph has gradients of its own
+        activations += gradients
+    # The loss holds a chunk of logits. For a trained head, it also holds a copy and a gradient of its own.
+    activations += min(tokens * sizes.vocab * value_bytes, machine.free // CARD_SHARE)
+    activations += 0 if settings.lora else sizes.vocab * sizes.hidden * 2 * FP32
+    return Need(held, gradients * (2 if machine.ranks > 1 else 1), optimizer, activations)  # DDP copies the gradients

@@ -1,0 +1,121 @@
+"""Loads and saves a model's weights: whole, with the linear layers in 4 bits, or as LoRA adapters alone."""
+
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
+
+from fastfeed import pretrained
+from fastfeed.cli.settings import Settings, require
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+GENERATION_CONFIG = "generation_config.json"
+BITSANDBYTES = "bitsandbytes"
+
+
+def _quantization(config: PreTrainedConfig) -> dict[str, Any]:
+    return dict(getattr(config, "quantization_config", None) or {})
+
+
+def stored_bits(config: PreTrainedConfig) -> int | None:
+    """Returns the bits of a quantized checkpoint. FP8 gives None, since transformers may dequantize it on loading."""
+    stored = _quantization(config)
+    if stored.get("quant_method") == BITSANDBYTES:
+        return 4 if stored.get("load_in_4bit") else 8
+    return stored.get("bits")
+
+
+def check_trainable(settings: Settings, config: PreTrainedConfig) -> None:
+    """Refuses a use of quantized weights that could not be loaded, trained or saved."""
+    method = _quantization(config).get("quant_method")
+    if settings.four_bit and not settings.lora:
+        raise ValueError("--4bit freezes the model, so only adapters can be trained; add --lora 16")
+    if stored_bits(config) and not settings.lora:
+        raise needs_adapters(settings.model)
+    if settings.four_bit and method and (method, stored_bits(config)) != (BITSANDBYTES, 4):
+        raise ValueError(f"{settings.model} is quantized already, in another way; leave --4bit out")
+    _require_bitsandbytes(config, settings.four_bit)
+
+
+def needs_adapters(name: str) -> ValueError:
+    return ValueError(f"the weights of {name} are quantized, and cannot be trained; pass --lora 16 with such a model")
+
+
+def _require_bitsandbytes(config: PreTrainedConfig, four_bit: bool) -> None:
+    if four_bit or _quantization(config).get("quant_method") == BITSANDBYTES:
+        require(BITSANDBYTES, "4bit", "--4bit" if four_bit else "a quantized model")
+
+
+def load(
+    name: str, config: PreTrainedConfig, dtype: torch.dtype | str, device: torch.device, four_bit: bool
+) -> tuple[PreTrainedModel, list[str]]:
+    """Loads a whole model. Also returns the names of the weights that its files lack, which are left random."""
+    _require_bitsandbytes(config, four_bit)
+    options: dict[str, Any] = {"device_map": {"": device}} if four_bit or stored_bits(config) else {}
+    if four_bit and not stored_bits(config):
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+        )
+    model, report = pretrained.model(AutoModelForCausalLM, name, dtype=dtype, output_loading_info=True, **options)
+    for module in model.modules():
+        # On a CPU with AVX-512, bitsandbytes would repack a weight in eval mode, in a layout that cannot be trained.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            vars(module)["support_avx512bf16_for_cpu"] = False
+    return model if options else model.to(device), sorted(report["missing_keys"])
+
+
+def add_adapters(model: PreTrainedModel, rank: int, seed: int, token_ids: Sequence[int] = ()) -> Any:
+    """Adds fp32 adapters to every linear layer but the head. In the head, only the rows of `token_ids` are trained."""
+    import peft
+
+    torch.manual_seed(seed)
+    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
+    if token_ids:
+        head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+        holder = embedding if head.weight is embedding.weight else head  # given a tied embedding, peft changes both
+        name = next(name for name, module in model.named_modules() if module is holder)
+        config.trainable_token_indices = {name: list(token_ids)}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right for GPT-2, and says so
+        adapted = peft.get_peft_model(model, config)
+    for parameter in adapted.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()
+    return adapted
+
+
+class Adapters:
+    """Stands in for a model with adapters when it is saved or restored, so that no frozen weight is stored."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        import peft
+
+        return peft.get_peft_model_state_dict(self.model, save_embedding_layers=False)
+
+    def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
+        import peft
+
+        if state.keys() != self.state_dict().keys():
+            raise ValueError("the adapters are for other layers")
+        peft.set_peft_model_state_dict(self.model, state)
+
+
+def save(model: PreTrainedModel | Adapters, folder: Path, shard_size: int | str) -> None:
+    if isinstance(model, Adapters):
+        model.model.save_pretrained(folder, save_embedding_layers=False)
+        (folder / "README.md").unlink(missing_ok=True)  # an empty model card, which might replace the user's own
+        return
+    # `save_pretrained` refuses some generation configs that load well, such as a temperature with no sampling.
+    generation, model.generation_config = model.generation_config, GenerationConfig()
+    try:
+        model.save_pretrained(folder, max_shard_size=shard_size)
+    finally:
+        model.generation_config = generation
+    generation.to_json_file(folder / GENERATION_CONFIG)

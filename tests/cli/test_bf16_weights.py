@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 
 import pytest
 import torch
@@ -11,8 +12,8 @@ from fastfeed.cli.train import loop
 from fastfeed.cli.train.command import INTERRUPTED
 from fastfeed.optim.with_torch import joined
 from tests.support import runs
+from tests.support.forked_ranks import on_two_ranks
 from tests.support.oracles import error, tiny_llama
-from tests.support.processes import torchrun
 from tests.support.runs import checkpoint, final_weights, interrupt_at
 
 pytestmark = pytest.mark.model
@@ -100,17 +101,13 @@ def test_the_plan_knows_the_smaller_state(train, in_bf16):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
 def test_two_ranks_that_accumulate_in_fp32_follow_one(train, tmp_path, in_bf16, monkeypatch):
     """The CPUs are made to train in bf16, as a GPU would."""
-    (tmp_path / "main.py").write_text(
-        "import torch\nfrom fastfeed.backends import devices\ndevices.precision_for = lambda device: torch.bfloat16\n"
-        "from fastfeed.cli import main\nmain()"
-    )
     for module in ("command", "job", "loop", "memory", "model"):
         monkeypatch.setattr(f"fastfeed.cli.train.{module}.precision_for", lambda device: torch.bfloat16)
     options = *in_bf16, "--steps", 3, "--seq-len", 16, "--batch-size", 1, "--lr", 0.01
     assert train(*options, "--accumulate", 4, out="1")[0] == 0
-    torchrun(
-        2, tmp_path / "main.py", "train", tmp_path / "text.txt", *options, "--accumulate", 2, "--out", tmp_path / "2"
-    )
+    on_two = "train", tmp_path / "text.txt", *options, "--accumulate", 2, "--out", tmp_path / "2"
+    assert [status for status, _ in on_two_ranks(tmp_path, on_two, precision="bfloat16")[0]] == [0, 0]
     assert dtypes(tmp_path / "2") == {torch.bfloat16} and error(masters(tmp_path / "2"), masters(tmp_path / "1")) < 1e-3

@@ -4,7 +4,6 @@ import errno
 import json
 import shutil
 import signal
-import subprocess
 import sys
 
 import filelock
@@ -17,8 +16,8 @@ from fastfeed import atomic
 from fastfeed.cli import data
 from fastfeed.cli.train import report
 from tests.support import runs
+from tests.support.forked_ranks import on_two_ranks
 from tests.support.oracles import weights
-from tests.support.processes import environment
 from tests.support.runs import (
     RUINS,
     SIX_STEPS,
@@ -112,19 +111,14 @@ def test_a_second_run_on_one_folder_is_refused(run, train, tmp_path, monkeypatch
     assert train("--resume", out="busy")[0] == 0
 
 
-def test_ranks_refuse_resume_and_diverge_together(run):
-    def torchrun(*options):
-        launcher = ("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2")
-        line = (sys.executable, *launcher, "-m", "fastfeed", "train", "--resume", "--out", run, *options)
-        variables = environment(CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")
-        return subprocess.run(line, env=variables, capture_output=True, text=True, timeout=300)
-
-    before = saved(run)
-    with atomic.locked(run / ".partial-lock", run):
-        refused = torchrun()
-    assert refused.returncode == 1 and "is in use" in refused.stderr and "RuntimeError" not in refused.stderr
-    diverged = torchrun("--steps", "8", "--lr", "100")
-    assert diverged.returncode == 0 and diverged.stderr.count("lower --lr") == 1 and saved(run) == before
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_ranks_refuse_resume_and_diverge_together(run, tmp_path):
+    before, busy = saved(run), shutil.copytree(run, tmp_path / "busy")
+    commands = ("train", "--resume", "--out", busy), ("train", "--resume", "--out", run, "--steps", 8, "--lr", 100)
+    with atomic.locked(busy / ".partial-lock", busy):
+        refused, diverged = on_two_ranks(tmp_path, *commands)
+    assert [(status, "is in use" in err) for status, err in refused] == [(1, True), (1, True)]
+    assert [(status, err.count("lower --lr")) for status, err in diverged] == [(0, 1), (0, 0)] and saved(run) == before
 
 
 def test_a_run_that_appears_while_the_data_is_read_is_not_replaced(run, train, tmp_path, monkeypatch):

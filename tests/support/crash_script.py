@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from fastfeed import atomic
 from fastfeed.cli import chat, main
 from fastfeed.cli.train import report
 
@@ -27,7 +28,7 @@ def train(out, *options):
 
 
 def forked(out, *options, before=lambda: None):
-    """The exit status, or minus the signal."""
+    """Trains in a child process. Returns its exit status, or minus the signal."""
     if not (child := os.fork()):
         status = 99
         try:
@@ -89,6 +90,7 @@ def kill_and_resume(folder):
     for room in (size // 10, size - 100):  # full during the model, and during the checkpoint
         out = folder / f"full{room}"
         assert forked(out, before=lambda: kill_at_line(700)) == -signal.SIGKILL
+        atomic.finish_update(out)  # in case the kill came in the middle of a save
         before = (out / "checkpoint.pt").read_bytes()
         assert forked(out, "--resume", before=lambda room=room: limit_files(room, False)) == 1
         assert (out / "checkpoint.pt").read_bytes() == before and not list(out.glob(".partial*"))

@@ -124,7 +124,7 @@ def need_of(sizes: ModelSizes, settings: Settings, machine: Machine) -> Need:
         activations += trained * value_bytes
     if settings.graphs:  # a graph has gradients of its own
         activations += gradients
-    # The loss holds a chunk of logits. For a trained head, it also holds a copy and a gradient of its own.
+    # The loss holds a chunk of logits. A trained head's gradient, a tied embedding's and their sum are held at once.
     activations += min(tokens * sizes.vocab * value_bytes, machine.free // CARD_SHARE)
-    activations += 0 if settings.lora else sizes.vocab * sizes.hidden * 2 * FP32
+    activations += 0 if settings.lora else sizes.vocab * sizes.hidden * 3 * FP32
     return Need(held, gradients * (2 if machine.ranks > 1 else 1), optimizer, activations)  # DDP copies the gradients

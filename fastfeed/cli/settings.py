@@ -126,7 +126,9 @@ def from_options(options: dict[str, Any], saved: Settings | None = None) -> Sett
     if "epochs" in chosen:
         chosen.setdefault("steps", None)
     if saved is None:
-        return Settings(**({"lr": LORA_LEARNING_RATE} if "lora" in chosen else {}) | chosen)
+        if "lora" in chosen:
+            chosen.setdefault("lr", LORA_LEARNING_RATE)
+        return Settings(**chosen)
     for name, flag in FIXED.items():
         value = getattr(saved, name)
         if chosen.get(name, value) != value:

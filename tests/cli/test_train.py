@@ -1,3 +1,5 @@
+"""`fastfeed train` learns, resumes, and refuses what it cannot do."""
+
 import collections
 import functools
 import json
@@ -52,7 +54,7 @@ def test_the_triton_kernels_give_the_losses_of_the_cpu(train, tmp_path, gpu, mon
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["GPT-2", "Llama"])
 def test_the_command_learns_with_every_kernel_and_no_fallback(command, tokenizer, tmp_path, gpu, monkeypatch, family):
-    """Real text, in documents for which the rule picks variable-length attention."""
+    """The data is real text, in documents for which the model picks variable-length attention."""
     from fastfeed.backends import fast_paths
     from fastfeed.loss import folded
     from fastfeed.models.attention import varlen

@@ -93,7 +93,7 @@ def as_version(folder, version):
 
 
 def final_weights(folder):
-    """Without the keys' bias. Softmax cannot see it, so its gradient is rounding error, which Adam magnifies."""
+    """Leaves out the keys' bias: softmax cannot see it, so its gradient is rounding error, which Adam magnifies."""
     tensors = checkpoint(folder)["model"]
     for name in [name for name in tensors if name.endswith("c_attn.bias")]:
         tensors[name].view(3, -1)[1] = 0

@@ -67,10 +67,12 @@ def run(options: dict[str, Any]) -> int:
 def _predict_length(job: Job, plan: Settings) -> str:
     """Counts the steps for --dry-run. With no weights to try, it assumes that a new run's model can be packed."""
     vocab = job.planner.sizes.vocab
-    if (largest := max(int(ids.max()) for _, ids in chunks(job.data.tokens.ids))) >= vocab:
+    if (largest := max(int(ids.max()) for _, ids in chunks(job.training_data.tokens.ids))) >= vocab:
         notice(f"token {largest} is outside the model's vocabulary (size {vocab}), so a real run would be refused")
     checkpoint = job.folder.read_checkpoint() if job.folder.has_checkpoint else None
-    pack = data.should_pack(job.data.tokens, plan) and (not checkpoint or checkpoint.states["feed"]["data"]["pack"])
+    pack = data.should_pack(job.training_data.tokens, plan) and (
+        not checkpoint or checkpoint.states["feed"]["data"]["pack"]
+    )
     feed = data.feed_of(job.trained, plan, seed=plan.seed, pack=pack, device=CPU, residency="host")
     if checkpoint is None:
         return f"{loop.planned_steps(plan, feed, 0):,} steps"
@@ -100,14 +102,14 @@ def _train_within_memory(job: Job, plan: Settings, display: report.Display) -> t
 
 
 def _train(job: Job, settings: Settings, display: report.Display) -> tuple[PreTrainedModel, loop.Outcome]:
-    folder, tokenizer, tokens = job.folder, job.tokenizer, job.data.tokens
+    folder, tokenizer, tokens = job.folder, job.tokenizer, job.training_data.tokens
     try:
         model = load_model(settings, job.device)
-        if settings.lora:
+        if rank := settings.lora:
             if not folder.has_checkpoint:
                 settings = replace(settings, trained_tokens=stops.untrained(model, tokenizer, tokens))
             token_ids = tokenizer.convert_tokens_to_ids(settings.trained_tokens)
-            model = weights.add_adapters(model, settings.lora, settings.seed, token_ids)
+            model = weights.add_adapters(model, rank, settings.seed, token_ids)
     except torch.OutOfMemoryError as error:
         advice = job.planner.advice(settings, in_loading=True)
         raise ValueError(f"the weights of {settings.model} do not fit {job.device}; {advice}") from error
@@ -115,7 +117,7 @@ def _train(job: Job, settings: Settings, display: report.Display) -> tuple[PreTr
         enable_checkpointing(model)
     feed, held_out = _feeds(job, settings, model)
 
-    if stop_ids := stops.taught(tokenizer, tokens, bool(job.data.chats)):
+    if stop_ids := stops.taught(tokenizer, tokens, bool(job.training_data.chats)):
         stops.add(model.generation_config, stop_ids, tokenizer)
     hashed = (tokens, job.held_out) if settings.validation else (tokens,)
     checksum = job.ranks.on_rank_zero(lambda: resuming.data_checksum(*hashed))
@@ -130,7 +132,7 @@ def _train(job: Job, settings: Settings, display: report.Display) -> tuple[PreTr
 
 def _feeds(job: Job, settings: Settings, model: PreTrainedModel) -> tuple[FastFeed, FastFeed]:
     """Returns the feeds for training and for validation. Data goes onto a GPU only if it fits beside a step."""
-    tokens = job.data.tokens
+    tokens = job.training_data.tokens
     pack = data.should_pack(tokens, settings)
     if pack and not keeps_documents_apart(model):
         notice(f"{settings.model} would mix packed documents, so each gets a row of its own; --no-pack says so too")
@@ -218,5 +220,5 @@ def _show_sample(job: Job, model: PreTrainedModel, display: report.Display) -> N
         display.say(f"sample:\n{chat.sample_answer(model, job.tokenizer, chats.conversations[last])}")
         display.say(f"to use it elsewhere: fastfeed export {folder} OUT\nto talk to it: fastfeed chat {folder}")
     else:
-        prompt = job.data.tokens.ids[: min(PROMPT_TOKENS, job.settings.seq_len // 2)].astype(int).tolist()
+        prompt = job.training_data.tokens.ids[: min(PROMPT_TOKENS, job.settings.seq_len // 2)].astype(int).tolist()
         display.say(f"sample:\n{chat.sample_text(model, job.tokenizer, prompt)}")

@@ -31,8 +31,8 @@ class Job:
     settings: Settings  # not yet fitted to the memory
     planner: Planner
     tokenizer: Any
-    data: data.Data  # all the training data, before any of it is held out
-    validation_data: data.Data  # `data` itself, unless --validation names other data
+    training_data: data.Data  # before any of it is held out
+    validation_data: data.Data  # `training_data` itself, unless --validation names other data
     trained: Tokens
     held_out: Tokens
     device: torch.device

@@ -94,7 +94,7 @@ def _no_code(device: torch.device) -> Finding:
         f"This build of torch ({torch.__version__}) has no code for your {torch.cuda.get_device_name(device)}, whose "
         f"compute capability is {capability[0]}.{capability[1]}, so nothing can run on it."
     )
-    build = "for CUDA 12.6, the last to support it," if capability < toolchain.OLDEST_CARD else "for the newest CUDA"
+    build = "for CUDA 12.6, the last to support it," if capability < toolchain.OLDEST_GPU else "for the newest CUDA"
     return Finding("no_code_for_card", text, f"Uninstall torch, and install a build {build} from {TORCH_PAGE}")
 
 

@@ -14,7 +14,7 @@ from fastfeed.backends.devices import free_bytes, precision_for
 from fastfeed.cli import weights
 from fastfeed.cli.distributed import Ranks
 from fastfeed.cli.settings import Settings
-from fastfeed.loss.plan import CARD_SHARE
+from fastfeed.loss.plan import GPU_SHARE
 
 GB = 10**9
 FP32 = 4  # bytes
@@ -125,6 +125,6 @@ def need_of(sizes: ModelSizes, settings: Settings, machine: Machine) -> Need:
     if settings.graphs:  # a graph has gradients of its own
         activations += gradients
     # The loss holds a chunk of logits. A trained head's gradient, a tied embedding's and their sum are held at once.
-    activations += min(tokens * sizes.vocab * value_bytes, machine.free // CARD_SHARE)
+    activations += min(tokens * sizes.vocab * value_bytes, machine.free // GPU_SHARE)
     activations += 0 if settings.lora else sizes.vocab * sizes.hidden * 3 * FP32
     return Need(held, gradients * (2 if machine.ranks > 1 else 1), optimizer, activations)  # DDP copies the gradients

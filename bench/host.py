@@ -23,8 +23,8 @@ from bench import models, training, variants
 from fastfeed import FastFeed, fuse
 from fastfeed.backends import Backend, fast_paths, toolchain
 from fastfeed.backends.devices import CPU
-from fastfeed.kernels import softmax_product
-from fastfeed.loss import compaction, folded, linear, products, targets
+from fastfeed.kernels import softmax_matmul
+from fastfeed.loss import folded, matmul, targets
 from fastfeed.models.attention import varlen
 from fastfeed.models.graphs import check, obstacles
 from fastfeed.models.packing import verdict
@@ -94,20 +94,19 @@ def _pass_for_a_card() -> None:
         if isinstance(path, fast_paths.Kernel):
             path.suits = toolchain.suits
             path.verdicts[CPU] = None
-    for module in (compaction, linear, targets):
-        module.can_look = lambda tensor, backend: False  # as on a card, the loss does not read its targets
+    targets.can_look = lambda tensor, backend: False  # as on a GPU, the loss does not read its targets
 
-    for path in products.WIDENING.values():
+    for path in matmul.WIDENING.values():
         path.suits = toolchain.suits
         path.verdicts[CPU] = None
-    products._can_widen = lambda dtype, device: True
-    products._widening = lambda out, left, right, add: left @ right  # one op as on a card, with no casts before it
+    matmul._can_widen = lambda dtype, device: True
+    matmul._widening = lambda out, left, right, add: left @ right  # one op as on a card, with no casts before it
     verdict.judge = lambda *_: verdict.Verdict(None, takes_stand_in=True)  # no kernel runs, so no probe could pass
     varlen.has_flash = lambda dtype, device: True
     varlen.VARLEN.suits = toolchain.suits
     varlen.VARLEN.verdicts[CPU] = None
     folded.suits = toolchain.suits
-    softmax_product._layout = lambda device: (softmax_product.LARGE, 132)
+    softmax_matmul._tiles_for = lambda device: (softmax_matmul.LARGE, 132)
     stepping.feed_backend = lambda name, device: Backend.AUTO
     torch.Tensor.pin_memory = torch.Tensor.clone
     _replay_nothing()

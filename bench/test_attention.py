@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from bench.machine import DEVICE, ON_GPU, sized
 from bench.targets import OURS
-from fastfeed.models.attention import boundaries, varlen
+from fastfeed.models.attention import documents, varlen
 
 LAYERS = sized(12, 1)  # calls in a round. The mask or the offsets are made once, as in a model
 HEADS = sized([(12, 64), (16, 128)], [(1, 8)])  # GPT-2's and Qwen3's: how many, and how wide
@@ -46,7 +46,7 @@ def _flash():
 def test_attention(measure_in_turn, heads, width, rows, length, mean):
     positions = positions_of(rows, length, mean)
     layout = varlen.layout_of(positions)
-    document = boundaries.starts(positions).cumsum(1)
+    document = documents.starts(positions).cumsum(1)
     mask = (document[:, :, None] == document[:, None, :]).tril()[:, None]
     *operands, upstream = torch.randn(4, rows, length, heads, width, device=DEVICE).bfloat16().transpose(2, 3)
     operands = [operand.detach().requires_grad_() for operand in operands]

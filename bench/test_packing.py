@@ -12,8 +12,9 @@ from bench import models, training
 from bench.epochs import message_lengths
 from bench.machine import EVERYTHING, ON_GPU, REHEARSAL, sized
 from fastfeed import FastFeed, chats, fuse
-from fastfeed.feed.tokens.samples import Layout
-from fastfeed.source.values.flat import Tokens, offsets_of
+from fastfeed.feed.tokens.samples import Boundaries
+from fastfeed.source.slices import offsets_of
+from fastfeed.source.tokens import Tokens
 
 ROWS = 16 if ON_GPU else 2  # of 512 tokens; on a CPU that is as many cells as 16 messages padded to their longest
 STEPS = sized(20 if ON_GPU else 1, 1)
@@ -26,7 +27,7 @@ PLANNED = sized(10**7, 10**4)
 )
 def test_planning(measure, name, count):
     offsets = offsets_of(message_lengths(count))
-    layout = Layout(Tokens(np.broadcast_to(0, offsets[-1]), offsets=offsets), 512, pack=True)
+    layout = Boundaries.of(Tokens(np.broadcast_to(0, offsets[-1]), offsets=offsets), 512, pack=True)
     measure("planning packs", name, lambda: layout.cut(0), rounds=7, unit="plan", shape=f"{PLANNED:,} documents")
 
 

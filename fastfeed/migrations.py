@@ -6,6 +6,7 @@ Data is always read in today's way. If a release misread it, its state or run go
 
 import functools
 import importlib
+import pkgutil
 import sys
 import weakref
 from collections.abc import Callable, Collection, Mapping
@@ -357,3 +358,39 @@ def _old_batch(part: Any, names: list[str]) -> Any:
     if not issubclass(part.kind, list | tuple):
         return part.kind(members)
     return part.kind(*members.values()) if hasattr(part.kind, "_fields") else part.kind(members.values())
+
+
+# Names that only older pickles of fused models hold, and what each stands for today. Hooks that no longer exist
+# load as the one that does: a fused model removes that from all its modules as it loads, and adds it anew.
+FUSED_MODEL_NAMES = {
+    "fastfeed.integrations.fusion": {
+        "_new_fused": "fastfeed.models.subclass:new_fused",
+        "OneOpGELU": "fastfeed.migrations:_OneOpGELU",
+    },
+    "fastfeed.integrations.attention": {"drop_marker": "fastfeed.models.subclass:before_embedding"},
+    "fastfeed.models.hooks": dict.fromkeys(
+        ("before_backbone", "before_embedding"), "fastfeed.models.subclass:before_embedding"
+    ),
+    "fastfeed.models.attention.masks": {"no_padding_warning": "fastfeed.models.subclass:no_padding_warning"},
+}
+
+
+class _OneOpGELU(torch.nn.Module):
+    """Turns back into the activation that c21d359 replaced with it. The model then fuses that anew."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__class__ = state.pop("stock")
+        del state["approximate"]
+        self.__setstate__(state)
+
+
+class _Aliases(ModuleType):
+    """Imports a name only when a pickle asks for it, since that imports transformers."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in FUSED_MODEL_NAMES[self.__name__]:
+            raise AttributeError(name)
+        return pkgutil.resolve_name(FUSED_MODEL_NAMES[self.__name__][name])
+
+
+sys.modules.update({name: _Aliases(name) for name in FUSED_MODEL_NAMES})

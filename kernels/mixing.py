@@ -1,4 +1,4 @@
-"""Compute a mixture's order on a GPU. fastfeed/feed/interleaving.py explains it, and has its reference."""
+"""Compute a mixture's order on a GPU. fastfeed/feed/mixing.py explains it, and has its reference."""
 
 import torch
 import triton

@@ -35,14 +35,8 @@ class Block(NamedTuple):
         return max(MIN_BITS, (self.samples - 1).bit_length())
 
 
-class _WithArrays:
-    def __getstate__(self) -> dict[str, object]:
-        """Leaves out `arrays`. They are views of the tensors, so a pickle would hold their values twice."""
-        return {name: value for name, value in vars(self).items() if name != "arrays"}
-
-
 @dataclass(frozen=True)
-class Blend(_WithArrays):
+class Blend:
     """Which source each position of a mixture serves. A *phase* is the positions that have one set of weights."""
 
     sources: torch.Tensor  # int64 [K, 4]: each source's first sample, its samples, its shuffle's bits, and its key
@@ -66,7 +60,7 @@ class Blend(_WithArrays):
 
 
 @dataclass(frozen=True)
-class Corpus(_WithArrays):
+class Corpus:
     """Every token, end to end. Ids are unsigned, but held in signed tensors because torch can index those anywhere."""
 
     tokens: torch.Tensor  # int16 or int32 [N]
@@ -88,7 +82,7 @@ class Corpus(_WithArrays):
 
 
 @dataclass(frozen=True)
-class Samples(_WithArrays):
+class Samples:
     """Which pieces of the corpus make each sample.
 
     A *piece* is a run of one document's tokens. Its *span* counts the tokens that may be read: its inputs, and one

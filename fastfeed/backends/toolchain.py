@@ -15,7 +15,6 @@ from typing import NamedTuple
 import torch
 
 OLDEST_GPU = (7, 5)  # Turing: the oldest target that the kernels are compiled for in the tests
-OLDEST_CARD = OLDEST_GPU  # MOVED
 BUNDLED_COMPILER = "runtime/tcc/tcc.exe"  # inside the package that triton-windows installs
 
 

@@ -18,10 +18,10 @@ from fastfeed.source.description import Description, nesting
 from fastfeed.source.files import paths
 from fastfeed.source.options import Reading, ReadOptions
 from fastfeed.source.read import read_plain
-from fastfeed.source.tables.table import Table
+from fastfeed.source.table import Table
 from fastfeed.source.text.passages import NoText
 from fastfeed.source.text.tokenizing import identity
-from fastfeed.source.values.flat import Tokens
+from fastfeed.source.tokens import Tokens
 
 GAP_HOURS = 4.0
 

@@ -14,7 +14,7 @@ import numpy as np
 from fastfeed.chat import roles, turns
 from fastfeed.source.files import detect
 from fastfeed.source.options import Reading, ReadOptions
-from fastfeed.source.tables.columns import Column
+from fastfeed.source.table import Column
 from fastfeed.source.text import csv_records, json_records
 from fastfeed.source.text.decoding import TextFile
 from fastfeed.source.text.passages import Record, by_plain_name, plain_name, text_columns

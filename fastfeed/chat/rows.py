@@ -15,10 +15,10 @@ from fastfeed.chat.masking import MaskedText, WrongMask
 from fastfeed.chat.omissions import Omissions
 from fastfeed.chat.template import Template
 from fastfeed.progress import progress
-from fastfeed.source.options import Reading, ReadOptions
-from fastfeed.source.refusals import NothingToLearn
+from fastfeed.source.options import NothingToLearn, Reading, ReadOptions
+from fastfeed.source.slices import offsets_of
 from fastfeed.source.text.tokenizing import identity, in_batches
-from fastfeed.source.values.flat import Numbering, Tokens, offsets_of
+from fastfeed.source.tokens import Numbering, Tokens
 
 ROW_MULTIPLE = 64  # the commands round the row length up to a multiple of this
 MIN_EXPORT_ROW = 512  # tokens, which is some dozens of short turns

@@ -9,14 +9,14 @@ from transformers import PreTrainedModel, TextStreamer
 
 from fastfeed import pretrained
 from fastfeed.backends.devices import choose_device, precision_for
-from fastfeed.chat.answers import WrongMask
 from fastfeed.chat.conversation import REASONING, Conversation, Message
+from fastfeed.chat.masking import WrongMask
 from fastfeed.chat.template import Template
 from fastfeed.cli import stops
 from fastfeed.cli.run.opening import SavedModel
 from fastfeed.cli.settings import Settings
 from fastfeed.cli.terminal import printable, write
-from fastfeed.models.context import context_of
+from fastfeed.models.traits import context_of
 from fastfeed.notices import notice
 
 SAMPLE_TOKENS = 64

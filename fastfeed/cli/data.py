@@ -16,13 +16,12 @@ from fastfeed.chat.records import Kind
 from fastfeed.cli.settings import Settings, hub_dataset, require
 from fastfeed.constants import MAX_SEQ_LEN, OVERFLOWS
 from fastfeed.notices import notice, tentatively
-from fastfeed.source.documents import overflow
-from fastfeed.source.files import paths
-from fastfeed.source.files.formats import prepared
-from fastfeed.source.files.formats.prepared import Prompting
+from fastfeed.source import boundaries
+from fastfeed.source.files import paths, prepared
+from fastfeed.source.files.prepared import Prompting
 from fastfeed.source.options import Reading, ReadOptions
 from fastfeed.source.read import language_only
-from fastfeed.source.values.flat import Numbering, Tokens
+from fastfeed.source.tokens import Numbering, Tokens
 
 LONGEST_CHAT_ROW = 4096  # tokens, unless --seq-len says more
 WORTH_PACKING = 0.02  # the share of padding at which packing makes up for losing attention's causal fast path
@@ -170,7 +169,7 @@ def _apply_overflow(tokens: Tokens, rule: str, seq_len: int) -> Tokens:
         notice(f"--overflow {rule} has no effect, since no document is longer than a row's {seq_len:,} tokens")
     if not long or rule == "split":
         return tokens
-    kept = overflow.apply(tokens, seq_len, rule)
+    kept = boundaries.apply_overflow(tokens, seq_len, rule)
     notice(f"{count}, so --overflow {rule} leaves out {len(tokens.ids) - len(kept.ids):,} tokens")
     edges = kept.boundaries()  # a dropped document is still there, with no token
     numbers = (kept.numbering or Numbering.plain(len(lengths))).numbers[np.diff(edges) > 0]
@@ -179,7 +178,9 @@ def _apply_overflow(tokens: Tokens, rule: str, seq_len: int) -> Tokens:
 
 def warn_of_parted_answers(tokens: Tokens, settings: Settings) -> None:
     if settings.overflow is None:
-        overflow.warn_of_parted_answers(tokens, settings.seq_len, "Pass --seq-len {}, if the model's context allows it")
+        boundaries.warn_of_parted_answers(
+            tokens, settings.seq_len, "Pass --seq-len {}, if the model's context allows it"
+        )
 
 
 def should_pack(tokens: Tokens, settings: Settings) -> bool:

@@ -22,9 +22,9 @@ from fastfeed.backends.devices import precision_for
 from fastfeed.backends.fast_paths import FastPath, Kernel
 from fastfeed.feed.tokens.gather import GATHER
 from fastfeed.loss.rows import CROSS_ENTROPY
-from fastfeed.source.compose.builders import Masked
-from fastfeed.source.tables.as_table import describe
-from fastfeed.source.tables.table import Masking
+from fastfeed.source.as_table import describe
+from fastfeed.source.builders import with_masking
+from fastfeed.source.table import Masking
 
 OLDEST_DRIVER = {"11": 450, "12": 525, "13": 580}  # for each major version of CUDA
 TORCH_PAGE = "https://pytorch.org/get-started/locally/"
@@ -141,7 +141,7 @@ def _same_batches(data: Callable[[], Any], device: torch.device, **options: Any)
 
 
 def _masked() -> Any:
-    return Masked(describe(DOCUMENTS), Masking(0.15, 1, 0, 50_257, (0, 1)), tokenizer=None)
+    return with_masking(describe(DOCUMENTS), Masking(0.15, 1, 0, 50_257, (0, 1)), tokenizer=None)
 
 
 def _same_loss(loss_of: Callable[..., torch.Tensor], device: torch.device) -> bool:

@@ -14,11 +14,11 @@ from fastfeed.cli import data
 from fastfeed.cli.run.opening import SavedModel
 from fastfeed.cli.settings import Settings, from_options, hub_dataset
 from fastfeed.cli.terminal import printable, say, write
-from fastfeed.models.context import context_in
+from fastfeed.models.traits import context_in
 from fastfeed.notices import notice
-from fastfeed.source.files.formats import prepared
-from fastfeed.source.values.flat import Tokens, chunks
-from fastfeed.source.values.ids import check_ids
+from fastfeed.source.files import prepared
+from fastfeed.source.slices import chunks
+from fastfeed.source.tokens import Tokens, check_ids
 
 BINS = 8
 BAR = 40  # characters for the fullest bin

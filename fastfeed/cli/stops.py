@@ -12,7 +12,8 @@ import torch
 from transformers import GenerationConfig, PreTrainedModel
 
 from fastfeed.chat.template import Template
-from fastfeed.source.values.flat import Tokens, chunks
+from fastfeed.source.slices import chunks
+from fastfeed.source.tokens import Tokens
 
 # Two rows are alike if their distance is below this share of the median distance.
 # In SmolLM2, an unused row is 0.001 of it from its nearest, and a trained one 0.13.

@@ -1,8 +1,5 @@
 """Cross-entropy losses that never hold all the logits in fp32."""
 
-from fastfeed.loss import chunks as sweep  # noqa: F401  # MOVED
-from fastfeed.loss import matmul as products  # noqa: F401  # MOVED
-from fastfeed.loss import targets as compaction  # noqa: F401  # MOVED
 from fastfeed.loss.functional import cross_entropy, linear_cross_entropy, log_probs
 from fastfeed.loss.modules import CrossEntropyLoss, LinearCrossEntropyLoss
 

@@ -52,10 +52,6 @@ class LossInputs:
     options: LossOptions
 
 
-Sweep = LossInputs  # MOVED
-CARD_SHARE = GPU_SHARE  # MOVED
-
-
 class Plan(NamedTuple):
     rows: int  # how many are multiplied
     chunk: int  # rows of logits at a time

@@ -51,18 +51,18 @@ def run(backbone: Any, traits: Traits, kwargs: dict[str, Any], call: Call) -> An
     if not call.is_probe and not fusion.is_generation(kwargs):
         record(backbone, "attention", _outcome(implementation, plan))
     if name is None or plan is None:
-        return traits.stock.forward(backbone, **kwargs)
+        return traits.unmodified.forward(backbone, **kwargs)
 
     if plan.is_unpadded:  # without a mask, transformers would sync to look for documents. This one hides nothing
         rows = kwargs[name]
         kwargs["attention_mask"] = torch.ones((), dtype=torch.bool, device=rows.device).expand(rows.shape[:2])
     if not torch.compiler.is_compiling():
-        return traits.stock.forward(view(backbone, config=Renamed(config, plan)), **kwargs)
+        return traits.unmodified.forward(view(backbone, config=Renamed(config, plan)), **kwargs)
 
     # Dynamo cannot trace a view. Changing the model is safe here, since Dynamo records no net mutation.
     backbone.config = Renamed(config, plan)
     try:
-        return traits.stock.forward(backbone, **kwargs)
+        return traits.unmodified.forward(backbone, **kwargs)
     finally:
         backbone.config = config
 

@@ -25,7 +25,7 @@ def forward(model: Any, traits: Traits, kwargs: dict[str, Any]) -> Any:
 
     skip_logits = kwargs.pop("skip_logits", None)
     if not (state.is_backbone or state.head or traits.is_language_model):  # a classifier, whose backbone does the rest
-        return traits.stock.forward(model, **kwargs)
+        return traits.unmodified.forward(model, **kwargs)
     if skip_logits is None and kwargs.get("labels") is None and model.training and torch.is_grad_enabled():
         _warn_of_own_loss(model)
     call = guard.prepare(model, traits, kwargs)
@@ -40,13 +40,13 @@ def forward(model: Any, traits: Traits, kwargs: dict[str, Any]) -> Any:
 
 
 def _run(model: Any, traits: Traits, kwargs: dict[str, Any], call: Call) -> Any:
-    if model._fusion.is_backbone and traits.has_stock_forward:
+    if model._fusion.is_backbone and traits.has_transformers_forward:
         return _run_backbone(model, traits, kwargs, call)
     if model._fusion.is_backbone or not fusion.has_any(kwargs, fusion.TARGETS):
-        return traits.stock.forward(model, **kwargs)
+        return traits.unmodified.forward(model, **kwargs)
     if traits.parent is None:
         return loss.run(model, traits, kwargs, call)
-    output = loss.without_unread_logits(traits.stock.forward(model, **kwargs))  # it may call `from_subclass`
+    output = loss.without_unread_logits(traits.unmodified.forward(model, **kwargs))  # it may call `from_subclass`
     if not call.is_from_subclass:
         loss.report_no_gain(model, "its forward does not hand `labels` to transformers' own", "shift_labels" in kwargs)
     return output
@@ -68,11 +68,11 @@ def from_subclass(model: Any, traits: Traits, kwargs: dict[str, Any]) -> Any:
         with fusion.inside(guard.prepare(model, traits, kwargs)):
             return from_subclass(model, traits, kwargs)
     if call is None or call.owner != model._fusion.owner:
-        return traits.stock.forward(model, **kwargs)
+        return traits.unmodified.forward(model, **kwargs)
     if model._fusion.is_backbone:
         return _run_backbone(model, traits, kwargs, call)
     if kwargs.get("labels") is None:
-        return traits.stock.forward(model, **kwargs)
+        return traits.unmodified.forward(model, **kwargs)
     call.is_from_subclass = True
     return loss.run(model, traits, kwargs, call)
 

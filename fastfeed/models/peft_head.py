@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from fastfeed.models.modules import is_written_in
+from fastfeed.models.traits import is_written_in
 
 WRAPPERS = {"ModulesToSaveWrapper", "TrainableTokensWrapper", "TrainableTokensLayer"}
 

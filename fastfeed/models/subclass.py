@@ -43,7 +43,7 @@ def convert(model: Any) -> None:
         raise ValueError(
             f"this {name}'s forward has been replaced, as accelerate's prepare() does; call fuse() before that"
         )
-    if not hasattr(model, "_stock_class"):
+    if not hasattr(model, "_unmodified_class"):
         _change_class(model, fused_class(type(model)))  # type: ignore[arg-type]
     _go_below_trls_head(model)
     had_hub_kernels = swapping.take_over_from_hub(model)  # first, since a patched layer is not swapped
@@ -54,13 +54,15 @@ def convert(model: Any) -> None:
 def revert(model: Any) -> None:
     if _is_part_of_another(model):
         return
-    if "_stock_class" not in vars(type(model)):
+    if "_unmodified_class" not in vars(type(model)):
         raise ValueError(f"this model became a {type(model).__name__} after fuse(); call unfuse() before sharding it")
     set_graphs(model, False)
     had_hub_kernels = model._fusion.displaced_hub_kernels
     for module in model.modules():
-        if "_stock_class" in vars(type(module)):  # a backbone that FSDP has sharded keeps its class, but runs unfused
-            _change_class(module, module._stock_class)
+        if "_unmodified_class" in vars(
+            type(module)
+        ):  # a backbone that FSDP has sharded keeps its class, but runs unfused
+            _change_class(module, module._unmodified_class)
         for name in ("_fusion", PADDING_WARNING, WANTS_GRAPHS):
             vars(module).pop(name, None)
         remove_pre_hook(module, before_embedding)
@@ -90,8 +92,8 @@ def set_graphs(model: Any, wanted: bool | None) -> None:
 def _backbones(model: Any) -> list[Any]:
     """Returns the backbones whose forward is transformers' own, or calls that through `super()`."""
     fused = [module for module in model.modules() if is_fused(module) and module._fusion.is_backbone]
-    traits = [Traits.of(module._stock_class) for module in fused]
-    return [module for module, its in zip(fused, traits, strict=True) if its.has_stock_forward or its.parent]
+    traits = [Traits.of(module._unmodified_class) for module in fused]
+    return [module for module, its in zip(fused, traits, strict=True) if its.has_transformers_forward or its.parent]
 
 
 def _set_ligers_loss_aside(model: Any) -> None:
@@ -109,17 +111,17 @@ def _set_ligers_loss_aside(model: Any) -> None:
 def _go_below_trls_head(model: Any) -> None:
     """Makes TRL's wrapper call the fused forward, as if the model had been fused before the trainer was built."""
     cell = trl.below_head(model)
-    if cell and cell.cell_contents == model._stock_class.forward.__get__(model):
+    if cell and cell.cell_contents == model._unmodified_class.forward.__get__(model):
         cell.cell_contents = type(model).forward.__get__(model)
 
 
 def _attach(model: Any) -> None:
     """Fuses the parts of a model that has its fused class, also after it was built, copied or unpickled."""
     head = layer.find(model)
-    has_loss = head or Traits.of(model._stock_class).is_language_model
+    has_loss = head or Traits.of(model._unmodified_class).is_language_model
     backbones = [each for each in backbone.find(model) if not (each is model and has_loss)]
     for each in backbones:
-        if not hasattr(each, "_stock_class"):
+        if not hasattr(each, "_unmodified_class"):
             _change_class(each, fused_class(type(each)))  # type: ignore[arg-type]
     fusion.attach(model, head, backbones)
     layers.swap(model)
@@ -155,7 +157,7 @@ def _is_class_forward(model: Any, method: Any) -> bool:
     """True if an instance attribute only repeats the class's forward. accelerate leaves one when it unwraps."""
     function = getattr(method, "__func__", None)
     is_mapped = forward_slot(model) != "forward"
-    is_fused_forward = hasattr(function, "wraps_stock") and not trl.is_head(function)
+    is_fused_forward = hasattr(function, "wraps_unmodified") and not trl.is_head(function)
     return is_fused_forward or (is_mapped and function is type(model).forward)
 
 
@@ -217,13 +219,13 @@ def fused_class(unmodified: Any) -> type:
         "__reduce_ex__": reduce,
         "__setstate__": set_state,
         "__init_subclass__": classmethod(init_subclass),
-        "_stock_class": unmodified,
+        "_unmodified_class": unmodified,
         "__module__": unmodified.__module__,
         "__qualname__": unmodified.__qualname__,
     }
     if unmodified.loss_function is transformers.PreTrainedModel.loss_function:
         members["loss_function"] = unmodified.loss_function.getter(_loss_function)
-    bases = (unmodified,) if traits.parent is None else (unmodified, _below_subclass(traits.parent.stock))
+    bases = (unmodified,) if traits.parent is None else (unmodified, _below_subclass(traits.parent.unmodified))
     fused = type(unmodified.__name__, bases, members)
     return fused
 
@@ -236,7 +238,7 @@ def _below_subclass(unmodified: Any) -> type:
 
 
 def _wrapped(traits: Traits, fused_forward: Any) -> Any:
-    unmodified = traits.stock
+    unmodified = traits.unmodified
 
     @functools.wraps(unmodified.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -245,7 +247,7 @@ def _wrapped(traits: Traits, fused_forward: Any) -> Any:
         return fused_forward(self, traits, traits.by_name(args, kwargs))
 
     # Trainer and generate read the signature. accelerate would follow `__wrapped__` to the unfused forward.
-    vars(forward).update(__signature__=inspect.signature(unmodified.forward), wraps_stock=True)
+    vars(forward).update(__signature__=inspect.signature(unmodified.forward), wraps_unmodified=True)
     del forward.__wrapped__
     return forward
 

@@ -22,7 +22,7 @@ CONTEXT_SETTINGS = ("max_position_embeddings", "max_target_positions", "max_seq_
 class Traits:
     """How a model of one class can be called."""
 
-    stock: Any  # the unmodified class
+    unmodified: Any  # the class that the model had before it was fused
     positional: tuple[str, ...]  # forward's positional parameters, in order
     keywords: tuple[str, ...]  # all of forward's named parameters
     takes_any: bool  # whether forward has **kwargs
@@ -45,7 +45,7 @@ class Traits:
         parents = [base for base in models if _is_from_transformers(base) and _is_from_transformers(base.forward)]
         generates = issubclass(kind, GenerationMixin)
         return Traits(
-            stock=kind,
+            unmodified=kind,
             positional=tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD),
             keywords=keywords,
             takes_any=any(p.kind is p.VAR_KEYWORD for p in parameters),
@@ -57,12 +57,12 @@ class Traits:
         )
 
     @property
-    def has_stock_forward(self) -> bool:
+    def has_transformers_forward(self) -> bool:
         """True if transformers wrote the forward. Only such code is given stand-ins for tensors.
 
         Other code may pass a stand-in to something that cannot take one, such as an autograd function.
         """
-        return _is_from_transformers(self.stock.forward)
+        return _is_from_transformers(self.unmodified.forward)
 
     def takes(self, name: str) -> bool:
         return self.takes_any or name in self.keywords
@@ -117,7 +117,7 @@ def has_position_table(model: Any) -> bool:
     return is_learnt or any(buffer.ndim == 2 and len(buffer) == context for buffer in model.buffers())
 
 
-def stock_forward(module: torch.nn.Module) -> Callable[..., Any]:
+def unmodified_forward(module: torch.nn.Module) -> Callable[..., Any]:
     """Returns the forward of the module's class. For a swapped layer, that is the class that it had before."""
     kind = type(module)
     return (_swapped_from(kind.forward) or kind).forward

@@ -12,8 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
-from fastfeed.backends.intrinsics import LINE, copy_bytes, prefetch
-from fastfeed.backends.jit import compiled
+from fastfeed.backends.jit import LINE, compiled, copy_bytes, prefetch
 from fastfeed.source.disk import Stamp
 from fastfeed.source.options import Empty
 from fastfeed.source.slices import check_int64, joined, offsets_of, spans_touched

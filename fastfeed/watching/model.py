@@ -13,7 +13,7 @@ from fastfeed.loss import functional
 from fastfeed.models import inside_peft, is_fused
 from fastfeed.models.attention import varlen
 from fastfeed.models.packing import probe
-from fastfeed.source.documents.language import SHIFTED_SHARE
+from fastfeed.source.language import SHIFTED_SHARE
 from fastfeed.upstream.torch import forget_global_hook, uncompiled
 from fastfeed.watching.calls import observed
 from fastfeed.watching.timeline import Timeline
@@ -195,12 +195,12 @@ def _cause_of_leak(model: Any, ids: torch.Tensor, kwargs: dict[str, Any], is_pac
     if any(type(module).__module__.startswith("torch.distributed") for module in model.modules()):
         return None  # a sharded model's forward would wait for ranks that are not being watched
     with contextlib.suppress(Exception):  # the user's own model may not take the probe's arguments
-        if fault := probe.fault_of_stock(model, ids.device):
+        if fault := probe.fault_of_unmodified(model, ids.device):
             return probe.refusal(inner, fault)
         is_checkpointed = any(
             getattr(each, "gradient_checkpointing", False) and each.training for each in inner.modules()
         )
-        if not is_checkpointed and probe.fault_of_stock(model, ids.device, use_cache=kwargs.get("use_cache")):
+        if not is_checkpointed and probe.fault_of_unmodified(model, ids.device, use_cache=kwargs.get("use_cache")):
             return "the model builds a key-value cache, and then ignores where positions restart. Pass use_cache=False"
     return None
 

@@ -171,7 +171,7 @@ def test_each_rank_takes_its_own_gpu(card, monkeypatch):
 
 @pytest.mark.kernels
 def test_a_rank_joins_by_nccl_on_its_own_gpu(card, monkeypatch):
-    from fastfeed.cli.train import distributed
+    from fastfeed.cli import distributed
 
     card()
     monkeypatch.setattr("fastfeed.launcher.rank_and_world_size", lambda: (1, 2))

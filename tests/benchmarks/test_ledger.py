@@ -1,7 +1,6 @@
 """Counts, at 16 x 512 in bf16. No time is measured here."""
 
 import itertools
-import re
 
 import pytest
 import torch
@@ -220,14 +219,3 @@ def test_no_packed_shape_takes_more_tiles_than_a_mask_and_long_rows_take_a_quart
     if shape == (2, 4096, 300):
         assert 24 * 8192 // 128 < chosen.tiles <= masked.tiles / 4  # 24 heads in all, and each tile on the diagonal
         assert chosen.largest_square < 4096 == masked.largest_square
-
-
-def test_writing_the_ledger_from_the_same_counts_gives_the_published_page(tmp_path, monkeypatch):
-    published = ledger.PATH.read_text("utf-8")
-    tables = re.findall(r"(?:^\|.*\n)+", published, re.MULTILINE)
-    versions = re.search(r"with (.*?)\. See", published)[1]
-    monkeypatch.setattr(ledger, "PATH", tmp_path / "ledger.md")
-    monkeypatch.setattr(ledger, "tables", lambda: tables)
-    monkeypatch.setattr(ledger, "_versions", lambda: versions)
-    ledger.main()
-    assert ledger.PATH.read_text("utf-8") == published

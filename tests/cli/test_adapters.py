@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from fastfeed import FastFeed, chats, pretrained
 from fastfeed.cli import chat, stops, weights
 from fastfeed.cli.train.command import INTERRUPTED
-from fastfeed.source.values.flat import Tokens
+from fastfeed.source.tokens import Tokens
 from tests.support import runs
 from tests.support.chat_samples import chat_tokenizer, turns
 from tests.support.oracles import tiny_gpt2, tiny_llama

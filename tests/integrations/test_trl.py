@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from fastfeed import fuse, unfuse
 from fastfeed.models import inside_peft
 from fastfeed.models.attention import varlen
-from fastfeed.models.layers import report
+from fastfeed.models.layers import swapping
 from fastfeed.models.packing import probe
 from tests.support import trl_runs as runs
 from tests.support.oracles import error, swapped_layers_on_the_cpu, weights
@@ -73,7 +73,7 @@ def test_a_trainer_gives_its_own_results_on_our_layers_whenever_the_model_is_fus
     with warned() as reference_said:
         expected = run(trainer_of(lambda model: model))
     for is_before in (True, False):
-        counted = mock.patch.object(report, "of_call", wraps=report.of_call)
+        counted = mock.patch.object(swapping, "describe_call", wraps=swapping.describe_call)
         with warned() as said, swapped_layers_on_the_cpu(), counted as calls:
             trainer = trainer_of(fuse if is_before else lambda model: model)
             for model in filter(None, () if is_before else (trainer.model, getattr(trainer, "ref_model", None))):
@@ -81,7 +81,7 @@ def test_a_trainer_gives_its_own_results_on_our_layers_whenever_the_model_is_fus
             assert_same(run(trainer), expected)
         assert set(said) <= set(reference_said) and "left to TRL" in repr(trainer.model)
         kernels = "2 rotary embeddings, 2 activations, 5 RMS norms" + ", 14 LoRA layers" * with_lora
-        assert any(kernels in report.of_call(*call.args) for call in calls.call_args_list)
+        assert any(kernels in swapping.describe_call(*call.args) for call in calls.call_args_list)
 
 
 @pytest.mark.parametrize("make", [packed, padding_free])

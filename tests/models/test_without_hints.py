@@ -7,7 +7,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from fastfeed import FastFeed, fuse, hints
-from fastfeed.loss import sweep
+from fastfeed.loss import chunks
 from fastfeed.models.packing import probe
 from tests.support import toys
 from tests.support.census import DOCUMENTS, one_by_one, packed
@@ -32,8 +32,8 @@ def test_the_loss_traces_on_tensors_with_no_values():
 
 
 def test_the_lower_of_a_hint_and_max_targets_bounds_the_work(gpu, monkeypatch):
-    sizes, run = [], sweep.run
-    monkeypatch.setattr(sweep, "run", lambda *args: sizes.append(args[2]) or run(*args))
+    sizes, run = [], chunks.run
+    monkeypatch.setattr(chunks, "run", lambda *args: sizes.append(args[2]) or run(*args))
     [batch] = FastFeed([[3, 4, 5]] * 2, 2, seq_len=64, device=gpu)
     hidden, weight = torch.randn(2, 64, 8, device=gpu), torch.randn(9, 8, device=gpu)
     assert fused(hidden, weight, batch["shift_labels"], max_targets=100).isfinite() and sizes == [16]

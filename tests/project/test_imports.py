@@ -53,10 +53,11 @@ def test_nothing_imports_from_above():
     assert upward == []
 
 
-def test_the_modules_of_models_import_each_other_in_no_circle():
-    """Imports inside functions, and by name at run time, count too. `fuse` alone defers one, to spare transformers."""
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside functions, and by name at run time, count too."""
     paths = {
-        ".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in ROOT.glob("fastfeed/models/**/*.py")
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in ROOT.glob("fastfeed/**/*.py")
     }
     graph = {}
     for name, path in paths.items():
@@ -65,10 +66,8 @@ def test_the_modules_of_models_import_each_other_in_no_circle():
         named = {node.module for node in froms} | {
             f"{node.module}.{each.name}" for node in froms for each in node.names
         }
-        graph[name] = paths.keys() & named | {
-            node.value for node in nodes if getattr(node, "value", None) in list(paths)
-        }
-    graph["fastfeed.models.fusing"].remove("fastfeed.models.subclass")
+        named |= {node.value for node in nodes if isinstance(node, ast.Constant)}
+        graph[name] = paths.keys() & named - {name.rsplit(".", up)[0] for up in range(name.count(".") + 1)}
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(paths)
 
 

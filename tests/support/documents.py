@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 from fastfeed import FastFeed
-from fastfeed.source.values.flat import offsets_of
+from fastfeed.source.slices import offsets_of
 from tests.support.oracles import IGNORE, column
 
 

@@ -14,7 +14,7 @@ OF_DATASETS = {"_indices", "_data_files", "_format_columns", "_output_all_column
 def test_no_other_module_reaches_a_private_name_of_another_library():
     paths = [path for path in (ROOT / "fastfeed").rglob("*.py") if "upstream" not in path.parts]
     nodes = [(path.name, node) for path in paths for node in ast.walk(ast.parse(path.read_text("utf-8")))]
-    own = {"_fusion", "_stock_class", "_unswapped", "_real_config", "_sizes_of_feeds"}
+    own = {"_fusion", "_unmodified_class", "_unswapped", "_real_config", "_sizes_of_feeds"}
     own |= {node.name for _, node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
     own |= {node.id for _, node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
     attributes = [(name, node) for name, node in nodes if isinstance(node, ast.Attribute)]

@@ -19,7 +19,7 @@ from fastfeed.cli.run.folder import has_model
 from fastfeed.cli.run.opening import SavedModel, resume_command
 from fastfeed.cli.settings import Settings
 from fastfeed.cli.terminal import say
-from fastfeed.models.context import context_of
+from fastfeed.models.traits import context_of
 
 RECORD = "export.json"  # the digest of every other file, by which an unchanged export is known
 RECORD_VERSION = 1

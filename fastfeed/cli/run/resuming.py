@@ -19,7 +19,8 @@ from fastfeed.cli.settings import History
 from fastfeed.cli.weights import ADAPTER_WEIGHTS
 from fastfeed.feed.state import OtherData
 from fastfeed.optim.with_torch import joined
-from fastfeed.source.values.flat import Tokens, chunks
+from fastfeed.source.slices import chunks
+from fastfeed.source.tokens import Tokens
 
 # How far two validation losses of one model may differ, relatively.
 ROUNDING = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 2e-3}

@@ -1,3 +1,1 @@
 """`fastfeed train`. command.py runs it: job.py prepares, plan.py fits it to the memory, and loop.py trains."""
-
-from fastfeed.cli import distributed  # noqa: F401  # MOVED

@@ -25,7 +25,7 @@ from fastfeed.cli.train.plan import flags_of
 from fastfeed.models import inside_peft, is_fused
 from fastfeed.models.fusion import graphs_in
 from fastfeed.notices import notice
-from fastfeed.source.values.flat import chunks
+from fastfeed.source.slices import chunks
 
 INTERRUPTED = 130  # the exit status that shells give to Ctrl-C
 PROMPT_TOKENS = 8  # of the text that the closing sample continues

@@ -9,8 +9,8 @@ import numpy as np
 from fastfeed.cli.data import Data
 from fastfeed.cli.settings import Settings
 from fastfeed.notices import notice
-from fastfeed.source.compose import partition
-from fastfeed.source.values.flat import Numbering, Tokens
+from fastfeed.source.split import partition_by_blocks, partition_tokens
+from fastfeed.source.tokens import Numbering, Tokens
 
 HELD_OUT_SHARE = 0.05
 SEED = 0  # not --seed, so that runs with different seeds can be compared
@@ -56,11 +56,11 @@ def split(data: Data, settings: Settings, trained_documents: int | None = None) 
     if tokens.loss_mask is not None:  # a block would part answers from their prompts
         return _by_end(data, settings.seq_len, share, wanted)
     documents = tokens.cut_at(tokens.boundaries())  # the blocks of a stream would each lose a token
-    return Split(*partition.by_blocks(documents, wanted, SEED)[:2])
+    return Split(*partition_by_blocks(documents, wanted, SEED)[:2])
 
 
 def _by_units(tokens: Tokens, count: int) -> Split:
-    return Split(*partition.of_tokens(tokens, count, SEED)[:2], count)
+    return Split(*partition_tokens(tokens, count, SEED)[:2], count)
 
 
 def _documents(tokens: Tokens) -> int:

@@ -17,9 +17,9 @@ from fastfeed.cli.settings import Settings, from_options, hub_dataset, require
 from fastfeed.cli.train import held_out
 from fastfeed.cli.train.memory import ModelSizes, machine_for
 from fastfeed.cli.train.plan import Planner
-from fastfeed.models.context import context_in
+from fastfeed.models.traits import context_in
 from fastfeed.notices import notice, tentatively
-from fastfeed.source.values.flat import Tokens
+from fastfeed.source.tokens import Tokens
 
 # The most tokens that are held out unasked, so that a validation takes seconds.
 HELD_OUT_TOKENS_ON_CUDA = 1 << 18

@@ -100,9 +100,6 @@ def _within(stretches: Stretches, seq_len: int) -> tuple[np.ndarray, np.ndarray]
     return firsts, np.maximum(ends - firsts, 0)
 
 
-Layout = Boundaries.of  # MOVED
-
-
 def stacked(parts: list[Samples], bases: np.ndarray, pack: bool) -> Samples:
     """Join the samples of sources that begin at `bases` in one corpus. Among packs, a stream's sample is a pack too."""
     seq_len = parts[0].seq_len

@@ -13,7 +13,7 @@ from fastfeed.constants import IGNORE_INDEX
 from fastfeed.models import inside_peft, is_fused
 from fastfeed.models.attention import varlen
 from fastfeed.models.head import targets
-from fastfeed.models.packing import calls, probe
+from fastfeed.models.packing import probe, verdict
 from fastfeed.notices import notice
 from fastfeed.upstream.transformers import implementation_of
 
@@ -118,7 +118,7 @@ class KeepDocumentsApart:
             return batch
         config = getattr(inner, "config", None)
         subject = id(inner), implementation_of(config)
-        if obstacle := calls.too_long(config, batch["position_ids"].shape[1]):
+        if obstacle := verdict.too_long(config, batch["position_ids"].shape[1]):
             raise ValueError(obstacle)
         if subject != self._passed:
             self._probe(self._trainer.model if self._trainer.is_fsdp_enabled else model, inner)
@@ -130,7 +130,7 @@ class KeepDocumentsApart:
             raise ValueError(probe.refusal(inner, "takes no position_ids, by which packed documents are told apart"))
         try:
             with self._trainer.accelerator.autocast():
-                fault = probe.fault_of_stock(model, self._trainer.args.device)
+                fault = probe.fault_of_unmodified(model, self._trainer.args.device)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # the user's own model may need other arguments, or return no logits

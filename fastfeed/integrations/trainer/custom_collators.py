@@ -15,8 +15,7 @@ from fastfeed.feed import FastFeed
 from fastfeed.feed.interface import Contents
 from fastfeed.integrations.trainer.batches import Batch, only, real_tokens
 from fastfeed.notices import notice
-from fastfeed.source.collated.calls import CollatorFailed, RandomDataset
-from fastfeed.source.collated.size import TooLarge
+from fastfeed.source.collated.calls import CollatorFailed, RandomDataset, TooLarge
 
 LABEL_COLUMNS = {"label", "label_ids"}  # Trainer keeps these for the collator, whatever the model takes
 

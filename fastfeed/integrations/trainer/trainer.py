@@ -14,8 +14,8 @@ from fastfeed.integrations.accelerate import Loader
 from fastfeed.integrations.trainer import batches, checkpoints, collators, custom_collators, settings
 from fastfeed.integrations.trainer.evaluation import MeanOverTargets
 from fastfeed.models import inside_peft, is_fused
-from fastfeed.models.head import counts
-from fastfeed.models.packing import calls, probe
+from fastfeed.models.head import targets as counts
+from fastfeed.models.packing import guard, probe
 from fastfeed.notices import collected, notice
 from fastfeed.optim.adamw import SKIPPED
 from fastfeed.upstream.transformers import set_train_batch_size, train_batch_size
@@ -182,7 +182,7 @@ class Trainer(transformers.Trainer):
         def before_forward(model: Any, args: tuple[Any, ...], kwargs: batches.Batch) -> Any:
             inner = inside_peft(model)
             if isinstance(inner, transformers.PreTrainedModel) and len(args) <= 1:
-                calls.check_stock(inner, args, kwargs)
+                guard.check_unmodified(inner, args, kwargs)
             return args, batches.following_labels(kwargs, self._warn)
 
         with contextlib.ExitStack() as hooks:

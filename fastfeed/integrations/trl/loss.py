@@ -8,9 +8,8 @@ import torch
 from fastfeed.integrations.trainer.batches import Batch, with_targets_within_rows
 from fastfeed.models import is_fused
 from fastfeed.models.head import layer
-from fastfeed.models.head.scores import Scores, collecting
-from fastfeed.models.modules import words_in
-from fastfeed.models.traits import Traits
+from fastfeed.models.head.formula import Scores, collecting
+from fastfeed.models.traits import Traits, words_in
 from fastfeed.upstream.transformers import forward_slot
 from fastfeed.upstream.trl import below_head, record_batch
 
@@ -38,10 +37,10 @@ def obstacle(trainer: Any, model: Any) -> str | None:
         return f"fastfeed's loss does not work with {given[0]}"
     if not is_fused(model):
         return "the model was unfused"
-    traits = Traits.of(model._stock_class)
-    if not (traits.has_stock_forward and traits.is_causal(model) and _reaches_fused_forward(model)):
+    traits = Traits.of(model._unmodified_class)
+    if not (traits.has_transformers_forward and traits.is_causal(model) and _reaches_fused_forward(model)):
         return "the model's forward is not that of a causal model in transformers"
-    if trainer.aux_loss_enabled and ROUTER_LOSS not in words_in(traits.stock):
+    if trainer.aux_loss_enabled and ROUTER_LOSS not in words_in(traits.unmodified):
         return "the model computes no router loss for router_aux_loss_coef to weigh"
     if cause := layer.obstacle(model, False):
         return f"the model's loss cannot be fused: {cause}"
@@ -54,7 +53,7 @@ def _reaches_fused_forward(model: Any) -> bool:
     if cell is None or forward_slot(model) != "forward":  # `fuse` has checked these cases
         return True
     forward = cell.cell_contents
-    return hasattr(inspect.unwrap(getattr(forward, "__func__", forward)), "wraps_stock")
+    return hasattr(inspect.unwrap(getattr(forward, "__func__", forward)), "wraps_unmodified")
 
 
 def score(trainer: Any, model: Any, batch: Batch, with_logits: bool) -> ScoredBatch:

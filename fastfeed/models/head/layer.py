@@ -32,7 +32,7 @@ def find(model: Any) -> str | None:
     head = model.get_output_embeddings()
     vocab = getattr(model.config.get_text_config(decoder=True), "vocab_size", None)
     names = [name for name, module in model.named_modules() if module is head]
-    if not names and Traits.of(model._stock_class).is_language_model:
+    if not names and Traits.of(model._unmodified_class).is_language_model:
         names = [name for name, module in model.named_modules() if getattr(module, "out_features", 0) == vocab]
     return names[-1] if names else None
 
@@ -102,14 +102,14 @@ def run(model: Any, traits: Traits, trace: Trace, skip_logits: bool, kwargs: dic
     layer = getattr(parent, name)
     head = _Head(layer, trace, access)
     if not torch.compiler.is_compiling():
-        return traits.stock.forward(_with_head(model, model._fusion.head, head), **kwargs)
+        return traits.unmodified.forward(_with_head(model, model._fusion.head, head), **kwargs)
 
     # Dynamo cannot trace a view. Changing the model is safe here, since Dynamo records no net mutation.
     children = getattr(parent, CHILDREN)
     children[name] = head
     try:
         with _traceable_criterion(traits):
-            return traits.stock.forward(model, **kwargs)
+            return traits.unmodified.forward(model, **kwargs)
     finally:
         children[name] = layer
 

@@ -34,17 +34,19 @@ def run(model: Any, traits: Traits, kwargs: dict[str, Any], call: Call) -> Any:
     items = kwargs.get(targets.COUNT)
     if items is not None:
         items = kwargs[targets.COUNT] = targets.divisor(items)
-    obstacle = layer.obstacle(model, is_traced) if traits.has_stock_forward else "its forward is not transformers' own"
+    obstacle = (
+        layer.obstacle(model, is_traced) if traits.has_transformers_forward else "its forward is not transformers' own"
+    )
     if obstacle:
         report_no_gain(model, obstacle, shift_labels is not None)
-        return traits.stock.forward(model, **kwargs)
+        return traits.unmodified.forward(model, **kwargs)
 
     if shift_labels is not None and not traits.is_causal(model):
         warn_once(
             model,
             "not causal",
-            f"`shift_labels` is for causal models, and a {traits.stock.__name__} may learn to copy its input from such "
-            "a batch; build the feed on masked(data, tokenizer) or as_columns(data)",
+            f"`shift_labels` is for causal models, and a {traits.unmodified.__name__} may learn to copy its input "
+            "from such a batch; build the feed on masked(data, tokenizer) or as_columns(data)",
         )
         shift_labels = None
     if shift_labels is not None and labels is None:

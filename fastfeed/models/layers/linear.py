@@ -13,10 +13,10 @@ import torch.nn.functional as F
 
 from fastfeed.models.layers.binding import bound, count
 from fastfeed.models.layers.patterns import Part
-from fastfeed.models.modules import KEPT_FUNCTIONS, LIBRARIES, is_written_in
 from fastfeed.models.ops import lora
 from fastfeed.models.ops.lora import Adapted
 from fastfeed.models.ops.running import FLOATS, PLAIN, autocast_dtype
+from fastfeed.models.traits import KEPT_FUNCTIONS, LIBRARIES, is_written_in
 from fastfeed.upstream.torch import CHILDREN
 
 Kind = Enum("Kind", "LINEAR CONV1D FOUR_BIT LORA DROPOUT IDENTITY")

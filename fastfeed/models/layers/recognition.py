@@ -16,9 +16,9 @@ import torch
 from fastfeed.backends.devices import CPU
 from fastfeed.backends.fast_paths import differentiating, sample
 from fastfeed.backends.operands import Activation, Norm
-from fastfeed.models.modules import KEPT_FUNCTIONS, LIBRARIES, is_written_in, stock_forward
 from fastfeed.models.ops import gate, norm, rotary
 from fastfeed.models.ops.running import autocast_dtype
+from fastfeed.models.traits import KEPT_FUNCTIONS, LIBRARIES, is_written_in, unmodified_forward
 from fastfeed.upstream.torch import BUFFERS, CHILDREN, PARAMETERS
 
 Found = TypeVar("Found")
@@ -104,7 +104,7 @@ def _cached(probe: Callable[[Any], Found | None]) -> Callable[[Any], Found | Non
         if not isinstance(module, torch.nn.Module):
             return None
         state = module.__dict__
-        if state[CHILDREN] or state[BUFFERS] or not is_written_in(LIBRARIES, forward := stock_forward(module)):
+        if state[CHILDREN] or state[BUFFERS] or not is_written_in(LIBRARIES, forward := unmodified_forward(module)):
             return None
         cls: type = type(module)
         names, methods = _watched(cls, forward, tuple(state))
@@ -129,7 +129,7 @@ def norm_kind(module: Any) -> NormKind | None:
     weight = getattr(module, "weight", None)
     if not isinstance(weight, torch.Tensor) or weight.ndim != 1:
         return None
-    forward = stock_forward(module)
+    forward = unmodified_forward(module)
     if forward is torch.nn.LayerNorm.forward:
         return NormKind(module.eps, True, 0.0, None)
     eps = next((vars(module)[name] for name in EPS_NAMES if name in vars(module)), None)
@@ -159,7 +159,7 @@ def norm_kind(module: Any) -> NormKind | None:
 def activation_kind(module: Any) -> Activation | None:
     if vars(module)[PARAMETERS]:
         return None
-    theirs = functools.partial(stock_forward(module), module)
+    theirs = functools.partial(unmodified_forward(module), module)
     x = 2 * sample(CPU, 0, 2, 256)
     for activation in Activation:
         if all(_is_same(theirs, functools.partial(gate.activate, activation), x * scale) for scale in SCALES):

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from fastfeed.models.layers import patterns
 from fastfeed.models.layers.patterns import DEFERS, STEPS, Site
-from fastfeed.models.modules import TRANSFORMERS, is_written_in
+from fastfeed.models.traits import TRANSFORMERS, is_written_in
 
 INTROSPECTION = {"locals", "vars", "eval", "exec"}  # could read a variable that the patterns take for unread
 

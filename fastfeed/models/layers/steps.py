@@ -17,8 +17,8 @@ from fastfeed.models.layers.linear import project
 from fastfeed.models.layers.linear import project_together as project_together
 from fastfeed.models.layers.patterns import DEFERS, Part
 from fastfeed.models.layers.recognition import NormKind
-from fastfeed.models.modules import stock_forward
 from fastfeed.models.ops import gate, norm, rotary, running
+from fastfeed.models.traits import unmodified_forward
 
 
 class PendingOutput(NamedTuple):
@@ -54,7 +54,7 @@ def rewritten(forward: Any) -> rewriting.Rewriting | None:
 
 
 def rewriting_of(layer: torch.nn.Module) -> rewriting.Rewriting | None:
-    return rewritten(stock_forward(layer))
+    return rewritten(unmodified_forward(layer))
 
 
 def enter(layer: Any, stream: Any, reader: Any = None, keyword: str | None = None) -> tuple[Any, Any]:

@@ -15,12 +15,12 @@ import torch
 import transformers
 
 from fastfeed.backends.operands import Activation
-from fastfeed.models.attention import configs, function  # noqa: F401  # which registers itself
+from fastfeed.models.attention import function
 from fastfeed.models.fusion import Call
-from fastfeed.models.layers import binding, gelu, recognition, steps
+from fastfeed.models.layers import binding, recognition, steps
 from fastfeed.models.layers.patterns import Part
-from fastfeed.models.modules import stock_forward, words_in
 from fastfeed.models.ops import gate, running
+from fastfeed.models.traits import unmodified_forward, words_in
 from fastfeed.upstream.torch import CHILDREN
 from fastfeed.upstream.transformers import HUB_REPOSITORY, has_hub_function, hub_functions
 
@@ -47,7 +47,6 @@ def restore(model: torch.nn.Module) -> None:
             vars(module).pop("_real_config", None)
         elif hasattr(module, "_unswapped"):  # FSDP or a parametrization has since made a subclass, which has to stay
             vars(module)[STAYS_UNMODIFIED] = True
-    gelu.restore(model)
 
 
 def new_swapped(original: type) -> Any:
@@ -62,7 +61,7 @@ def _may_swap(module: torch.nn.Module) -> bool:
 
 
 def _calls_attention(module: torch.nn.Module) -> bool:
-    return "config" in vars(module) and configs.calls_attention(type(module))
+    return "config" in vars(module) and function.calls_attention(type(module))
 
 
 def _pass_config_through_class(module: torch.nn.Module) -> None:
@@ -88,7 +87,7 @@ def _parts(module: torch.nn.Module, skip_patched: bool = False) -> list[Part]:
         found = getattr(module, name, None)
         return None if skip_patched and _is_patched(found) else found
 
-    scope = inspect.unwrap(stock_forward(module)).__globals__
+    scope = inspect.unwrap(unmodified_forward(module)).__globals__
     is_known: dict[Part, Callable[[str], Any]] = {
         Part.BRANCH: lambda name: recognition.norm_kind(child(name)),
         Part.ACTIVATION: lambda name: recognition.activation_kind(child(name)),
@@ -134,10 +133,10 @@ def _swapped_class(original: Any) -> type:
     def config(self: Any) -> Any:
         state = self.__dict__
         is_known = original.forward is unpatched_forward and "forward" not in state and STAYS_UNMODIFIED not in state
-        return configs.for_attention(self._real_config) if is_known else self._real_config
+        return function.for_attention(self._real_config) if is_known else self._real_config
 
     def set_config(self: Any, config: Any) -> None:
-        real = config.real_config if isinstance(config, configs.Renamed) else config
+        real = config.real_config if isinstance(config, function.Renamed) else config
         vars(self).update(config=real, _real_config=real)  # Dynamo cannot read `config` from behind this property
 
     def set_state(self: Any, state: dict[str, Any]) -> None:
@@ -150,7 +149,7 @@ def _swapped_class(original: Any) -> type:
     forward = functools.wraps(original.forward)(gelu_in_one_op if original.__name__ == GELU_CHAIN else with_kernels)
     vars(forward)["unswapped"] = original
     members = {"forward": forward, "__reduce_ex__": reduce, "_unswapped": original, "__module__": original.__module__}
-    if configs.calls_attention(original) and "config" in words_in(original):
+    if function.calls_attention(original) and "config" in words_in(original):
         members |= {"config": property(config, set_config), "__setstate__": set_state}
     return type(original.__name__, (original,), members)
 

@@ -108,7 +108,7 @@ def _drop_unread_cache(model: Any, traits: Traits, kwargs: dict[str, Any], call:
     else:  # with neither a cache nor a mask, transformers would begin to take jumps in positions for documents
         has_positions = has_any(kwargs, ("position_ids", "decoder_position_ids"))
         is_safe = not has_positions or kwargs.get("attention_mask") is not None
-        is_unread = has_targets and is_safe and (traits.parent or traits).has_stock_forward
+        is_unread = has_targets and is_safe and (traits.parent or traits).has_transformers_forward
     if is_unread:
         kwargs["use_cache"] = False
 

@@ -166,6 +166,3 @@ def _undisturbed(model: torch.nn.Module, device: torch.device) -> Iterator[None]
         torch.set_autocast_cache_enabled(caches)
         for module in training:
             module.training = True
-
-
-fault_of_stock = fault_of_unmodified  # MOVED

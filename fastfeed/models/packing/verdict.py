@@ -103,7 +103,7 @@ def _remembered(model: Any, device: torch.device, has_mask: bool, caches: bool) 
 
 def judge(model: Any, device: torch.device, has_mask: bool, caches: bool) -> Verdict:
     """Probes the model with a `DocumentMask` if it could take one, and else with T x T masks."""
-    traits = Traits.of(model._stock_class)
+    traits = Traits.of(model._unmodified_class)
     boundary: Boundary = "restart" if has_mask or caches else "jump"
 
     def fault(call: Call, with_labels: bool = False) -> str | None:
@@ -113,10 +113,10 @@ def judge(model: Any, device: torch.device, has_mask: bool, caches: bool) -> Ver
                 rows["attention_mask"] = torch.ones_like(rows["input_ids"])
             if with_labels:
                 rows["labels"] = rows["input_ids"]
-            arguments = probe.arguments(traits.stock.forward, model.config, rows | {"use_cache": caches})
-            if model._fusion.is_backbone and traits.has_stock_forward:
+            arguments = probe.arguments(traits.unmodified.forward, model.config, rows | {"use_cache": caches})
+            if model._fusion.is_backbone and traits.has_transformers_forward:
                 return backbone.run(model, traits, arguments, call)[0]
-            output = traits.stock.forward(model, **arguments)
+            output = traits.unmodified.forward(model, **arguments)
             if model._fusion.is_backbone:
                 return output[0]
             return output["logits"] if isinstance(output, dict) else output.logits
@@ -129,7 +129,7 @@ def judge(model: Any, device: torch.device, has_mask: bool, caches: bool) -> Ver
         except Exception as error:
             if isinstance(error, torch.OutOfMemoryError) or "same device" in str(error):  # not a matter of packing
                 raise
-            if not (with_labels or traits.has_stock_forward):  # a user's forward may work only with labels
+            if not (with_labels or traits.has_transformers_forward):  # a user's forward may work only with labels
                 return fault(call, with_labels=True)
             return f"could not be tried on packed rows ({toolchain.describe(error)})"
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import numpy.typing as npt
 
-from fastfeed.source.values.flat import Tokens, offsets_of
-from fastfeed.source.values.pieces import Reads, from_file
-from fastfeed.source.values.stamps import Stamp
+from fastfeed.source.disk import Stamp, from_file
+from fastfeed.source.slices import Reads, offsets_of
+from fastfeed.source.tokens import Tokens
 
 LLMC_TOKENS = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # the dtype for each magic number and version
 LLMC_OTHERS = (20240326, 20240327, 20240328, 20240522, 20240527, 20240803)  # checkpoints, tokenizers and evaluations

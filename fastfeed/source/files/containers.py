@@ -14,13 +14,12 @@ import numpy as np
 import safetensors
 import torch
 
+from fastfeed.source.disk import Stamp
 from fastfeed.source.files import prepared
 from fastfeed.source.files.binary import Stored
-from fastfeed.source.memory.arrays import of_integers
-from fastfeed.source.refusals import Empty
-from fastfeed.source.tables.columns import Column, Columns, join, torch_dtype
-from fastfeed.source.values.flat import Tokens
-from fastfeed.source.values.stamps import Stamp
+from fastfeed.source.options import Empty
+from fastfeed.source.table import Column, Columns, join_tables, torch_dtype
+from fastfeed.source.tokens import Tokens, of_integers
 
 SAFETENSORS_KINDS = {"U": "u", "I": "i", "F": "f"}
 CHECKPOINT_KEYS = ("model", "state_dict", "model_state_dict", "optimizer", "optimizer_state_dict", "param_groups")
@@ -123,7 +122,7 @@ def _refuse_checkpoint(named: Mapping[Any, Any]) -> None:
 def parquet(path: Path) -> Columns:
     import pyarrow.parquet
 
-    from fastfeed.source.memory.arrow import from_table
+    from fastfeed.source.arrow import from_table
 
     with _parsing("Parquet"), pyarrow.parquet.ParquetFile(path, page_checksum_verification=True) as file:
         table = file.read()
@@ -134,7 +133,7 @@ def parquet(path: Path) -> Columns:
 def arrow(path: Path) -> Columns:
     import pyarrow
 
-    from fastfeed.source.memory.arrow import from_table
+    from fastfeed.source.arrow import from_table
 
     with _parsing("Arrow"):
         mapped = pyarrow.memory_map(str(path))
@@ -152,6 +151,6 @@ def saved_dataset(folder: Path) -> Columns:
         shards = [folder / Path(shard["filename"]).name for shard in state["_data_files"]]
     if not shards:
         raise Empty("the dataset is empty; there is nothing to serve")
-    table = join([arrow(shard) for shard in shards])
+    table = join_tables([arrow(shard) for shard in shards])
     shown = None if state.get("_output_all_columns") else state.get("_format_columns")
     return {name: column for name, column in table.items() if not shown or name in shown}

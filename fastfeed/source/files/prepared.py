@@ -9,10 +9,11 @@ import numpy as np
 import safetensors
 
 from fastfeed import atomic
+from fastfeed.source import slices
 from fastfeed.source.files.binary import checked_offsets
-from fastfeed.source.tables.columns import Column
-from fastfeed.source.values import pieces
-from fastfeed.source.values.flat import Sliceable, Tokens, chunks, offsets_of
+from fastfeed.source.slices import Sliceable, chunks, offsets_of
+from fastfeed.source.table import Column
+from fastfeed.source.tokens import Tokens
 
 FORMAT = "fastfeed"
 VERSION = "1"
@@ -103,10 +104,10 @@ class _Bits:
         low, high, _ = span.indices(self._count)
         return np.unpackbits(self._packed[low // 8 : -(-high // 8)], bitorder="little")[low % 8 : low % 8 + high - low]
 
-    def read_pieces(self, wanted: pieces.Reads, out: np.ndarray) -> None:
+    def read_pieces(self, wanted: slices.Reads, out: np.ndarray) -> None:
         firsts, skipped = np.divmod(wanted.starts, 8)
         sizes = -(-(skipped + wanted.counts) // 8)
-        bits = np.unpackbits(pieces.read(self._packed, firsts, sizes), bitorder="little")
+        bits = np.unpackbits(slices.read_many(self._packed, firsts, sizes), bitorder="little")
         starts = 8 * offsets_of(sizes)[:-1] + skipped
         for start, count, place in zip(starts.tolist(), wanted.counts.tolist(), wanted.places.tolist(), strict=True):
             out[place : place + count] = bits[start : start + count]

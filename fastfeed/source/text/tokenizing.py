@@ -14,10 +14,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from fastfeed.notices import notice
-from fastfeed.source.options import Reading, ReadOptions
-from fastfeed.source.refusals import Empty, NothingToLearn
+from fastfeed.source.options import Empty, NothingToLearn, Reading, ReadOptions
 from fastfeed.source.text.passages import Passage, in_pieces
-from fastfeed.source.values.flat import CONTEXT, Numbering, Tokens
+from fastfeed.source.tokens import CONTEXT, Numbering, Tokens
 
 Item = TypeVar("Item")
 

@@ -1,1 +1,0 @@
-from fastfeed.chat.conversation import Account, Reason  # noqa: F401  # MOVED

@@ -1,1 +1,0 @@
-from fastfeed.chat.masking import WrongMask  # noqa: F401  # MOVED

@@ -1,1 +1,0 @@
-from fastfeed.loss.functional import checked_options  # noqa: F401  # MOVED

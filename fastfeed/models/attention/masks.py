@@ -1,1 +1,0 @@
-from fastfeed.models.subclass import no_padding_warning  # noqa: F401  # MOVED

@@ -1,1 +1,0 @@
-from fastfeed.models.head.formula import Scores, collecting  # noqa: F401  # MOVED

@@ -1,1 +1,0 @@
-from fastfeed.models import peft_head as heads  # noqa: F401  # MOVED

@@ -1,1 +1,0 @@
-from fastfeed.source.collated.calls import TooLarge  # noqa  # MOVED

@@ -1,1 +1,0 @@
-from fastfeed.source.collated.batches import take_apart  # noqa  # MOVED

@@ -1,1 +1,0 @@
-from fastfeed.source.split import split  # noqa  # MOVED

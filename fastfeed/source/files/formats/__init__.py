@@ -1,1 +1,0 @@
-"""Only old import paths remain here."""  # MOVED

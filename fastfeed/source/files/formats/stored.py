@@ -1,1 +1,0 @@
-from fastfeed.source.files.binary import Stored as Stored  # MOVED

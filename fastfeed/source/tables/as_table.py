@@ -1,1 +1,0 @@
-from fastfeed.source.as_table import describe  # noqa  # MOVED

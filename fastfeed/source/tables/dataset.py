@@ -1,1 +1,0 @@
-from fastfeed.source.dataset import from_dataset  # noqa  # MOVED

@@ -1,1 +1,0 @@
-from fastfeed.source.disk import Spool  # noqa  # MOVED

@@ -10,10 +10,10 @@ pytestmark = pytest.mark.slow
 USE = "import fastfeed; assert len(list(fastfeed.FastFeed([[1, 2], [3, 4]], 1, device='cpu'))) == 2\n"
 
 
-def test_it_imports_without_triton_and_leaves_transformers_alone():
+def test_it_imports_without_triton_and_loads_neither_transformers_nor_chats():
     script = f"""import sys; sys.modules["triton"] = None
 {USE}
-assert not {{"transformers", "accelerate", "lightning", "pytorch_lightning"}} & set(sys.modules)
+assert not {{"transformers", "accelerate", "lightning", "pytorch_lightning", "fastfeed.chat"}} & set(sys.modules)
 import torch
 assert fastfeed.cross_entropy(torch.zeros(1, 2), torch.tensor([0])) > 0
 try:

@@ -1,11 +1,11 @@
 """Text is read as it was written: its tokens, its fields, its quotation marks and its files."""
 
-import ast
 import bz2
+import csv
 import gzip
+import io
 import json
 import lzma
-import re
 import tempfile
 
 import pyarrow
@@ -101,18 +101,27 @@ def test_a_tsv_that_does_quote_is_unquoted(decoded):
 
 
 @pytest.mark.filterwarnings("ignore:.*fields are left out")
+@pytest.mark.parametrize("header", ["id\ttext\t", "id\ttext", "text\t"])
+@pytest.mark.parametrize("texts", [["two\nlines"], ["plain", 'say "hi"\n\ntwice', "last"]])
+def test_a_quoted_tsv_whose_rows_end_in_a_tab_keeps_cells_of_several_lines(decoded, header, texts):
+    out = io.StringIO()
+    rows = [[at, text, ""] if "id" in header else [text, ""] for at, text in enumerate(texts)]
+    csv.writer(out, delimiter="\t").writerows(rows)
+    assert decoded(f"{header}\n{out.getvalue()}", "a.tsv") == texts
+
+
+@pytest.mark.filterwarnings("ignore:.*fields are left out")
 @pytest.mark.parametrize(
-    ("name", "content", "texts"),
+    ("name", "header", "content", "texts"),
     [
-        ("a.tsv", 'ham\tyes, soon, I think\nspam\t"call" now\n', ["yes, soon, I think", '"call" now']),
-        ("a.csv", '"Hi, you",1\nBye now,2\n', ["Hi, you", "Bye now"]),
-        ("a.tsv", "one, two\nthree\n", ["one, two", "three"]),
+        ("a.tsv", "label\ttext", 'ham\tyes, soon, I think\nspam\t"call" now\n', ["yes, soon, I think", '"call" now']),
+        ("a.csv", "text,id", '"Hi, you",1\nBye now,2\n', ["Hi, you", "Bye now"]),
+        ("a.tsv", "text", "one, two\nthree\n", ["one, two", "three"]),
     ],
 )
-def test_a_table_with_no_header_is_offered_one_that_works(decoded, name, content, texts):
-    with pytest.raises(ValueError, match="put the line") as refusal:
+def test_a_table_with_no_header_is_asked_for_one(decoded, name, header, content, texts):
+    with pytest.raises(ValueError, match="put a line of names above it"):
         decoded(content, name)
-    header = ast.literal_eval(re.search(r"put the line ('.*?') above", str(refusal.value))[1])
     assert decoded(f"{header}\n{content}", name) == texts
 
 

@@ -107,15 +107,11 @@ def likeliest_table(file: TextFile) -> tuple[Header, list[list[str]]]:
 
 
 def _no_header(file: TextFile, column: str) -> NoText:
-    """Word the error for a table with no text column. It offers a header that calls the longest column the text."""
     header, rows = likeliest_table(file)
-    sizes = [sum(map(len, cells)) for cells in zip(*rows, strict=False)]
-    names = [column if at == sizes.index(max(sizes)) else f"column{at + 1}" for at in range(len(sizes))]
     may_be_names = len(header.names) > 1 and max(map(len, header.names)) <= LONGEST_NAME
     return NoText(
-        f"no header names a column {column!r} (it begins with {header.names!r:.99}). If that is data, put the line "
-        f"{header.delimiter.join(names)!r} above it. If it is the header, rename the column, or name it with "
-        "--column in `fastfeed prepare`",
+        f"no header names a column {column!r} (it begins with {header.names!r:.99}). If that is data, put a line of "
+        "names above it. If it is the header, rename the column, or name it with --column in `fastfeed prepare`",
         dict(zip(header.names, rows[-1], strict=False)) if may_be_names else None,
     )
 
@@ -155,18 +151,26 @@ def _uses_quotes(file: TextFile, header: Header) -> bool:
                 has_marks = True
                 has_bare_marks |= not QUOTED_CELL.fullmatch(cell)
                 has_reason |= line == header.line or '""' in cell or "," in cell
-    if has_bare_marks and len(header.names) == 1:
+    if has_bare_marks:
         return _has_cells_of_several_lines(file, header)
-    return not has_marks or (has_reason and not has_bare_marks)
+    return has_reason or not has_marks
 
 
 def _has_cells_of_several_lines(file: TextFile, header: Header) -> bool:
-    """With one column, a quoted cell of two lines looks like two stray marks. Take it for a cell, and say so."""
+    """Tell a quoted cell of several lines from two stray marks, when each of its lines could be a row.
+
+    Between stray marks in two rows lies a delimiter. With one column there is none, so take it for a cell, and say so.
+    """
+    is_one_column = len(header.names) == 1
+    lines = []
     try:
-        lines = [line for line, row in _rows(file, header.delimiter) if "\n" in row[0]]
+        for line, row in _rows(file, header.delimiter, header.is_spaced):
+            spans_lines = any("\n" in cell and (is_one_column or header.delimiter not in cell) for cell in row)
+            if spans_lines and header.fits(row):
+                lines.append(line)
     except _InvalidCSV:
         return False
-    if lines:
+    if lines and is_one_column:
         notice(
             f"{len(lines):,} quoted cell(s) span several lines, the first up to line {lines[0]}, and each is one "
             "document. If every line is one, add a second column, such as a number"

@@ -60,10 +60,6 @@ class Served(NamedTuple):
     is_edited: bool
 
     @property
-    def is_packed(self) -> bool:
-        return "position_ids" in self.hint.keys
-
-    @property
     def is_intact(self) -> bool:
         """True if the tensor is whole rows, with the values that the feed wrote."""
         return not self.is_edited and self.columns == slice(0, self.hint.seq_len)
@@ -73,7 +69,7 @@ class Served(NamedTuple):
 
     def joins_documents(self) -> bool:
         """True if any of the tensor's rows reaches a second document."""
-        if not self.is_packed:
+        if "position_ids" not in self.hint.keys:
             return False
         documents = self.documents()
         firsts = documents.counts.cumsum() - documents.counts

@@ -1,6 +1,7 @@
 """The kernels' operands, which the Triton, numba and torch versions of a kernel share."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import NamedTuple
@@ -113,15 +114,15 @@ class Samples:
         """`starts`, `spans` and `firsts`, as numba takes them."""
         return as_array(self.starts), as_array(self.spans), as_array(self.firsts)
 
-    def to(self, device: torch.device) -> "Samples":
-        starts, spans, firsts, columns = (None if table is None else table.to(device) for table in self.tables)
+    def moved(self, move: Callable[[torch.Tensor], torch.Tensor]) -> "Samples":
+        starts, spans, firsts, columns = (None if table is None else move(table) for table in self.tables)
         return replace(self, starts=starts, spans=spans, firsts=firsts, columns=columns)
 
 
 class Outputs(NamedTuple):
     """The place of each tensor in the token gather's buffer, or None where batches do not have it.
 
-    They share one buffer, one below the other, because making three costs a CPU a tenth of a block's time.
+    They share one buffer, in this order, because making three costs a CPU a tenth of a block's time.
     """
 
     input_ids: int
@@ -139,13 +140,12 @@ class BatchFormat:
     @functools.cached_property
     def size(self) -> int:
         """The number of tensors in a batch."""
-        return len(self.keys)
+        return len(self.outputs) - self.outputs.count(None)
 
     @functools.cached_property
     def keys(self) -> tuple[str, ...]:
         """The tensors' names, in the buffer's order."""
-        places = {name: place for name, place in self.outputs._asdict().items() if place is not None}
-        return tuple(sorted(places, key=places.__getitem__))
+        return Outputs._fields[: self.size]
 
 
 @dataclass(frozen=True)

@@ -20,9 +20,11 @@ from fastfeed.feed.pipeline import Origin, Pipeline
 from fastfeed.feed.prefetch import prefetcher
 from fastfeed.feed.residency import HOST
 from fastfeed.feed.schedule import Cursor, Epoch, Schedule, Tail
-from fastfeed.feed.state import State
+from fastfeed.feed.state import check_fits, check_form, phases_of
 from fastfeed.notices import notice, tentatively
 from fastfeed.source.options import Reading
+
+STATE_FORM = {"version": int, "seed": int, "shuffle": bool, "epoch": int, "position": int, "data": dict}
 
 
 class FastFeed(BaseFeed):
@@ -151,34 +153,48 @@ class FastFeed(BaseFeed):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch handed out. It is small, JSON-serializable and versioned."""
-        cursor = self._cursor
-        mixing = self._pipeline.order.mixing
-        weights = mixing.phases if mixing else ()
-        data = self._pipeline.fingerprint
-        return State(self._seed, self._shuffle, cursor.epoch, cursor.position, data, weights).to_dict()
+        state = {
+            "version": migrations.FEED_STATE,
+            "seed": self._seed,
+            "shuffle": self._shuffle,
+            "epoch": self._cursor.epoch,
+            "position": self._cursor.position,
+            "data": copy.deepcopy(self._pipeline.fingerprint),
+        }
+        if mixing := self._pipeline.order.mixing:
+            state["weights"] = [[start, list(weights)] for start, weights in mixing.phases]
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from `state`, with its seed. Only the data and `shuffle` must be the same."""
-        State.from_dict(state)  # refuses a damaged state before it is upgraded
+        check_form(state, migrations.FEED_STATE, STATE_FORM)
         pipeline = self._pipeline
+        seed, epoch = state["seed"], state["epoch"]
+        advice = f". Or, to serve that epoch of this data, pass seed={seed} and call set_epoch({epoch})"
+        if pipeline.order.mixing:
+            advice = ". A source that joins later must be in the mixture from the start, with a weight of 0"
         with tentatively():
-            saved = State.from_dict(migrations.feed_state(state, pipeline.fingerprint, pipeline.count, self._traits))
-            saved.check_fits(pipeline.fingerprint, self._shuffle)
-        pipeline = pipeline if saved.seed == self._seed else pipeline.reseeded(saved.seed)
-        integer("the state's position", saved.position, 0, pipeline.count)
+            state = migrations.feed_state(state, pipeline.fingerprint, pipeline.count, self._traits)
+            saved = state["data"] | {"shuffle": state["shuffle"]}
+            check_fits(saved, pipeline.fingerprint | {"shuffle": self._shuffle}, advice)
+
+        pipeline = pipeline if seed == self._seed else pipeline.reseeded(seed)
+        position = integer("the state's position", state["position"], 0, pipeline.count)
         if mixing := pipeline.order.mixing:
-            if self.contents().by_length and saved.position % pipeline.count and mixing.changes_weights(saved.weights):
+            phases = phases_of(state.get("weights"), len(mixing.names))
+            if self.contents().by_length and position % pipeline.count and mixing.changes_weights(phases):
                 raise ValueError("by_length sorts a whole epoch's rows, so change the weights between two epochs")
-            pipeline = pipeline.remixed(mixing.after(saved.weights, saved.epoch * pipeline.count + saved.position))
+            pipeline = pipeline.remixed(mixing.after(phases, epoch * pipeline.count + position))
         if pipeline is not self._pipeline:
             self._use(pipeline)
+
         cursor = self._cursor
         has_skipped = cursor.skipped_from is not None and not cursor.started
-        if has_skipped and (cursor.epoch, cursor.position) != (saved.epoch, saved.position):
+        if has_skipped and (cursor.epoch, cursor.position) != (epoch, position):
             notice("load_state_dict undoes the skip() before it; load the state first, and then skip")
-        self._seed = saved.seed
-        self._cursor = Cursor(saved.epoch, saved.position)
-        self._restored = saved.epoch, saved.position
+        self._seed = seed
+        self._cursor = Cursor(epoch, position)
+        self._restored = epoch, position
         self._agreed = None
 
     def __repr__(self) -> str:

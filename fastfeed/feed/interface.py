@@ -38,12 +38,12 @@ class Sampling(NamedTuple):
 class Contents(NamedTuple):
     """Describes what a feed's batches hold."""
 
-    causal: bool  # whether they are language-model batches, and not columns
     packed: bool
-    by_length: bool
-    mask_probability: float | None  # the one given to `masked`
     pad_id: int
     ignore_index: int
+    causal: bool = True  # whether they are language-model batches, and not columns
+    by_length: bool = False
+    mask_probability: float | None = None  # the one given to `masked`
     collated: bool = False  # whether a `collate_fn` made them
     left_out: frozenset[str] = frozenset()  # the table's other inputs, such as images, which causal batches lack
     traits: frozenset[str] = frozenset()  # see `Reading.traits`

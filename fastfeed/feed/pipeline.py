@@ -19,6 +19,7 @@ from fastfeed.hints import Hint
 from fastfeed.source.slices import offsets_of
 
 Origin = collections.namedtuple("Origin", ["source", "index"])
+Shape = tuple[int, ...]
 
 
 class Filled(NamedTuple):
@@ -27,8 +28,7 @@ class Filled(NamedTuple):
     block: Block
     buffers: dict[Any, torch.Tensor]  # one for each column. Tokens have a single buffer, under None
     hint: Hint | None = None
-    widths: dict[Any, list[int]] | None = None  # for each ragged buffer, the longest row of each batch
-    shapes: dict[Any, list[list[int]]] | None = None  # for each buffer that a collator rearranges, each batch's shape
+    shapes: dict[Any, list[Shape]] | None = None  # each batch's shape, for the buffers in which that varies
 
 
 class Pipeline(ABC):

@@ -1,16 +1,14 @@
-"""Save and check a FastFeed's position, and fingerprint the data that it belongs to. See docs/formats.md."""
+"""Check a saved state, and fingerprint the data that it belongs to. See docs/formats.md."""
 
 import hashlib
 import math
 import operator
 import reprlib
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 
-from fastfeed import migrations
 from fastfeed.feed.mixing import Phase
 from fastfeed.source.slices import Sliceable, probes
 from fastfeed.source.table import Table
@@ -21,47 +19,6 @@ class OtherData(ValueError):
     """A state does not fit the feed."""
 
     changes: str  # what differs, without the cure
-
-
-@dataclass(frozen=True)
-class State:
-    seed: int
-    shuffle: bool
-    epoch: int
-    position: int  # samples of this epoch that all ranks together have handed out
-    data: dict[str, Any]
-    weights: tuple[Phase, ...] = ()
-
-    def to_dict(self) -> dict[str, Any]:
-        saved = {"version": migrations.FEED_STATE, **asdict(self)}
-        del saved["weights"]
-        if self.weights:
-            saved["weights"] = [[start, list(weights)] for start, weights in self.weights]
-        return saved
-
-    @staticmethod
-    def from_dict(saved: Mapping[str, Any]) -> "State":
-        """Check the form of a state, which is the same in every version."""
-        kinds = {"version": int, "seed": int, "shuffle": bool, "epoch": int, "position": int, "data": dict}
-        check_form(saved, migrations.FEED_STATE, kinds)
-        weights = _phases(saved.get("weights"), saved["data"].get("sources")) if "sources" in saved["data"] else ()
-        return State(saved["seed"], saved["shuffle"], saved["epoch"], saved["position"], saved["data"], weights)
-
-    def check_fits(self, data: dict[str, Any], shuffle: bool) -> None:
-        saved = {**self.data, "shuffle": self.shuffle}
-        here = {**data, "shuffle": shuffle}
-        if saved == here:
-            return
-        names = [name for name in {**saved, **here} if saved.get(name) != here.get(name)]
-        changes = ", ".join(f"{name} was {saved.get(name)} and is {here.get(name)}" for name in names)
-        message = f"the state was saved for other data ({changes}); build the feed as it was built then"
-        if "sources" in self.data and "sources" in names:
-            message += ". A source that joins later must be in the mixture from the start, with a weight of 0"
-        elif names != ["shuffle"]:
-            message += f". Or, to serve that epoch of this data, pass seed={self.seed} and call set_epoch({self.epoch})"
-        error = OtherData(message)
-        error.changes = changes
-        raise error
 
 
 def check_form(saved: Any, newest: int, kinds: dict[str, type]) -> None:
@@ -77,12 +34,22 @@ def check_form(saved: Any, newest: int, kinds: dict[str, type]) -> None:
             raise ValueError(f"the state's {name!r} is {saved.get(name)!r}; pass what state_dict() returned")
 
 
-def _phases(saved: Any, sources: Any) -> tuple[Phase, ...]:
+def check_fits(saved: Mapping[str, Any], here: Mapping[str, Any], advice: str = "") -> None:
+    """Refuse a state whose facts are not this feed's."""
+    if names := [name for name in {**saved, **here} if saved.get(name) != here.get(name)]:
+        changes = ", ".join(f"{name} was {saved.get(name)} and is {here.get(name)}" for name in names)
+        error = OtherData(f"the state was saved for other data ({changes}); build the feed as it was then{advice}")
+        error.changes = changes
+        raise error
+
+
+def phases_of(saved: Any, sources: int) -> tuple[Phase, ...]:
+    """Check and return the `weights` in a mixture's state."""
     try:
         phases = tuple(Phase(operator.index(start), tuple(map(float, weights))) for start, weights in saved)
         starts = [phase.start for phase in phases]
         is_whole = starts[:1] == [0] and starts == sorted(set(starts))
-        is_whole &= all(len(w) == len(sources) and min(w) >= 0 and 0 < sum(w) < math.inf for _, w in phases)
+        is_whole &= all(len(w) == sources and min(w) >= 0 and 0 < sum(w) < math.inf for _, w in phases)
     except (TypeError, ValueError):
         is_whole = False
     if not is_whole:

@@ -171,9 +171,9 @@ def test_a_warning_is_given_once_whatever_its_count_and_place(tokenizer):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: stream(iter(DOCUMENTS)), "only once.*lambda"),
+        (lambda: stream(iter(DOCUMENTS)), "more than once.*lambda"),
         (lambda: stream("data.txt"), "FastFeed takes paths"),
-        (lambda: stream({"train": []}), "choose one of"),
+        (lambda: stream({"train": []}), "one split"),
         (lambda: stream(lambda: 3), "returned a int"),
         (lambda: stream([]), "gave no item"),
         (lambda: stream([[], []]), "makes no batch"),

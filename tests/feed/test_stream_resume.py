@@ -70,16 +70,17 @@ def test_set_epoch_keeps_a_restored_position_and_an_epoch_that_is_over_stays_ove
 
 
 @pytest.mark.parametrize(
-    ("items", "message"),
+    "items",
     [
-        (DOCUMENTS[1:], "first item"),
-        ([*DOCUMENTS[:3], DOCUMENTS[3][::-1], *DOCUMENTS[4:]], "items before that differ"),
-        ([*DOCUMENTS[:21], *(ids[::-1] for ids in DOCUMENTS[21:])], "window there differ"),
-        (DOCUMENTS[:9], "ends before"),
+        DOCUMENTS[1:],
+        [*DOCUMENTS[:3], DOCUMENTS[3][::-1], *DOCUMENTS[4:]],
+        [*DOCUMENTS[:21], *(ids[::-1] for ids in DOCUMENTS[21:])],
+        DOCUMENTS[:9],
     ],
+    ids=["first item", "earlier window", "saved window", "too short"],
 )
-def test_a_source_that_has_changed_is_noticed(items, message):
-    with pytest.raises(ValueError, match=f"has changed.*{message}"):
+def test_a_source_that_has_changed_is_noticed(items):
+    with pytest.raises(ValueError, match="has changed since the state was saved at item"):
         next(iter(resumed(state_after(stream(), 18), items)))
 
 

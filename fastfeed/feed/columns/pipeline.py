@@ -20,7 +20,7 @@ from fastfeed.feed.columns.store import StoredTable, store
 from fastfeed.feed.mixing import Mixing
 from fastfeed.feed.options import Options
 from fastfeed.feed.order import Order, Selection
-from fastfeed.feed.pipeline import Filled, Pipeline
+from fastfeed.feed.pipeline import Filled, Pipeline, Shape
 from fastfeed.feed.residency import Placement
 from fastfeed.feed.schedule import Tail
 from fastfeed.feed.state import fingerprint_mixture, fingerprint_table
@@ -67,55 +67,46 @@ class ColumnPipeline(Pipeline):
         return list({id(tensor): tensor for tensor in used if tensor is not None}.values())
 
     def fill(self, block: Block) -> Filled:
-        selection = Selection(self.order, block, self.placement)
-        if self.table.maps:
-            with unchanged(self.table.maps):
-                filled = self._gather(selection)
-        else:
-            filled = self._gather(selection)
-        return self._rearrange(filled, selection.on_host()) if self._rearranged else filled
-
-    def _gather(self, selection: Selection) -> Filled:
         table = self.table
-        block = selection.block
+        selection = Selection(self.order, block, self.placement)
         rows = table.starts(selection.samples) if table.starts else selection.samples
-        on_host, on_device = self._widths(selection)
+        # Both the host and the device find each batch's longest row, so that shapes need no sync.
+        chosen: Any = selection.on_host() if self._ragged or self._rearranged else None
+        widths: dict[Any, list[int]] = {}
+        on_device: dict[Any, torch.Tensor] = {}
+        for ragged in self._ragged:
+            widths[ragged] = ragged.on_host.numpy()[chosen].max(1).tolist()
+            on_device[ragged] = ragged.on_device[selection.samples].amax(1).long()
+
         buffers = {}
-        for name, output in table.outputs.items():
-            row_words = max(on_host[output.lengths]) * output.field.item if output.lengths else output.field.length
-            out = self._allocate(name, block, row_words)
-            self.placement.run(TAKE, out, output.field, rows, on_device.get(output.lengths))
-            buffers[name] = output.encoding.decode(out)
-        widths = {name: on_host[output.lengths] for name, output in self._served.items() if output.lengths}
+        with unchanged(table.maps):
+            for name, output in table.outputs.items():
+                row_words = max(widths[output.lengths]) * output.field.item if output.lengths else output.field.length
+                out = self._allocate(name, block, row_words)
+                self.placement.run(TAKE, out, output.field, rows, on_device.get(output.lengths))
+                buffers[name] = output.encoding.decode(out)
+        shapes = {
+            name: [(block.rows, width, *output.shape) for width in widths[output.lengths]]
+            for name, output in self._served.items()
+            if output.lengths
+        }
+        for name in self._rearranged:
+            buffers[name], shapes[name] = self._rearrange(name, chosen, Filled(block, buffers, None, shapes))
+
         hint = None
         if table.masker:
-            hint = self._mask(selection, buffers, widths, on_device.get(table.outputs["input_ids"].lengths))
+            lengths = table.outputs["input_ids"].lengths
+            hint = self._mask(selection, buffers, widths.get(lengths), on_device.get(lengths))
         elif table.targets_per_row is not None:
             count = functools.partial(count_stored, table.targets_per_row)
             hint = LabelHint(selection, buffers["labels"].shape[1], self._ignore_index, count)
-        return Filled(block, buffers, hint, widths)
-
-    def _widths(self, selection: Selection) -> tuple[dict[Any, list[int]], dict[Any, torch.Tensor]]:
-        """Find each batch's longest row, for each `Lengths`. The host does so too, so that shapes need no sync."""
-        if not self._ragged:
-            return {}, {}
-        samples = selection.on_host()
-        on_host = {}
-        on_device = {}
-        for lengths in self._ragged:
-            widths = lengths.on_host.numpy()[samples].max(1).astype(np.int64)
-            on_host[lengths] = widths.tolist()
-            if self.placement.device.type == "cpu":
-                on_device[lengths] = torch.from_numpy(widths)
-            else:
-                on_device[lengths] = lengths.on_device[selection.samples].amax(1).long()
-        return on_host, on_device
+        return Filled(block, buffers, hint, shapes)
 
     def _mask(
         self,
         selection: Selection,
         buffers: dict[Any, torch.Tensor],
-        widths: dict[Any, list[int]],
+        widths: list[int] | None,
         on_device: torch.Tensor | None,
     ) -> LabelHint:
         """Mask `input_ids` in place, add `labels` to the buffers, and return their hint."""
@@ -124,12 +115,12 @@ class ColumnPipeline(Pipeline):
         block = selection.block
         if self.order.mixing:  # it may serve a sample several times in an epoch, so positions key its masks instead
             selection = Selection(self._positions, block._replace(key=UNSHUFFLED), self.placement)
-        length = self._served["labels"].field.length
-        if on_device is None:
-            on_device = selection.samples.new_full((block.steps,), length)
+        if widths is None:
+            widths = [self._served["labels"].field.length] * block.steps
+            on_device = selection.samples.new_full((block.steps,), widths[0])
         labels = buffers["labels"] = torch.empty_like(buffers["input_ids"])
         self.placement.run(MASK, buffers["input_ids"], labels, masker, selection.samples, on_device, block.salt)
-        count = functools.partial(count_masked, masker, widths.get("labels", [length] * block.steps), block.salt)
+        count = functools.partial(count_masked, masker, widths, block.salt)
         return LabelHint(selection, labels.shape[1], masker.ignore_index, count)
 
     def _allocate(self, name: Any, block: Block, row_words: int) -> torch.Tensor:
@@ -141,21 +132,19 @@ class ColumnPipeline(Pipeline):
             return self._recyclers[name].empty((block.steps, slot), dtype)
         return torch.empty((block.steps, slot), dtype=dtype, device=self.placement.device)
 
-    def _rearrange(self, filled: Filled, samples: np.ndarray) -> Filled:
-        """Copy those of a collator's tensors that are not served as they are stored into their own shapes."""
+    def _rearrange(self, name: Any, samples: np.ndarray, filled: Filled) -> tuple[torch.Tensor, list[Shape]]:
+        """Copy a collator's tensor that is not served as it is stored. Returns its buffer, and each batch's shape."""
+        leaf = self._rearranged[name]
         steps, rows = samples.shape
-        buffers = dict(filled.buffers)
-        shapes = {}
-        for name, leaf in self._rearranged.items():
-            row_shapes = leaf.row_shapes(samples)
-            shapes[name] = [[*shape[: leaf.batch_dim], rows, *shape[leaf.batch_dim :]] for shape in row_shapes]
-            slot = _aligned(max(map(math.prod, shapes[name])))
-            buffers[name] = torch.empty((steps, slot), dtype=leaf.dtype, device=self.placement.device)
-            if not leaf.is_empty:
-                outs = _shaped_views(buffers[name], shapes[name])
-                for out, stored, shape in zip(outs, self._views(filled, name), row_shapes, strict=True):
-                    out.copy_(_as_collated(stored, leaf, shape))
-        return filled._replace(buffers=buffers, shapes=shapes)
+        row_shapes = leaf.row_shapes(samples)
+        shapes = [(*shape[: leaf.batch_dim], rows, *shape[leaf.batch_dim :]) for shape in row_shapes]
+        slot = _aligned(max(map(math.prod, shapes)))
+        buffer = torch.empty((steps, slot), dtype=leaf.dtype, device=self.placement.device)
+        if not leaf.is_empty:
+            outs = _shaped_views(buffer, shapes)
+            for out, stored, shape in zip(outs, self._views(filled, name), row_shapes, strict=True):
+                out.copy_(_as_collated(stored, leaf, shape))
+        return buffer, shapes
 
     def split(self, filled: Filled) -> Iterable[Any]:
         if filled.hint:
@@ -176,18 +165,10 @@ class ColumnPipeline(Pipeline):
             return _shaped_views(buffer, filled.shapes[name])
         rows = filled.block.rows
         shape = self._served[name].shape
-        widths = (filled.widths or {}).get(name)
         steps, slot = buffer.shape
-        item = math.prod(shape)
-        if widths is None and slot == rows * item:
+        if slot == rows * math.prod(shape):
             return buffer.view(steps * rows, *shape).unsafe_split_with_sizes([rows] * steps)
-        strides = tuple(math.prod(shape[at + 1 :]) for at in range(len(shape)))
-        if widths is None:
-            return [buffer.as_strided((rows, *shape), (item, *strides), step * slot).data for step in range(steps)]
-        return [
-            buffer.as_strided((rows, width, *shape), (width * item, item, *strides), step * slot).data
-            for step, width in enumerate(widths)
-        ]
+        return _shaped_views(buffer, [(rows, *shape)] * steps)
 
     def _numbers(self, source: int, sample: int, in_source: int) -> list[int]:
         numbers = self.table.numbers[source]
@@ -232,8 +213,15 @@ def _as_collated(stored: torch.Tensor, leaf: Leaf, row_shape: list[int]) -> torc
     return rows.movedim(0, leaf.batch_dim)
 
 
-def _shaped_views(buffer: torch.Tensor, shapes: list[list[int]]) -> list[torch.Tensor]:
-    return [slot[: math.prod(shape)].view(shape).data for slot, shape in zip(buffer, shapes, strict=True)]
+def _shaped_views(buffer: torch.Tensor, shapes: list[Shape]) -> list[torch.Tensor]:
+    """Return a contiguous view of the start of each of the buffer's slots."""
+    slot = buffer.shape[1]
+    return [buffer.as_strided(shape, _strides(shape[1:]), step * slot).data for step, shape in enumerate(shapes)]
+
+
+@functools.lru_cache(4096)
+def _strides(row_shape: Shape) -> Shape:
+    return tuple(math.prod(row_shape[at:]) for at in range(len(row_shape) + 1))
 
 
 class Recycler:

@@ -187,14 +187,7 @@ class StreamFeed(BaseFeed):
         return NextPass(0, 0, self.batch_size * world_size, rank, world_size)
 
     def contents(self) -> Contents:
-        return Contents(
-            causal=True,
-            packed=self._options.pack,
-            by_length=False,
-            mask_probability=None,
-            pad_id=self._options.pad_id,
-            ignore_index=self._options.ignore_index,
-        )
+        return Contents(self._options.pack, self._options.pad_id, self._options.ignore_index)
 
     @property
     def _settings(self) -> dict[str, Any]:

@@ -67,7 +67,7 @@ def kept(item: Any, kind: Kind) -> Any:
 def _kept_ids(value: Any) -> Any:
     if type(value) is list:
         try:
-            return _flattened([value])
+            return _as_array(value)
         except (OverflowError, TypeError):
             pass  # the reader names what is wrong with it
     return own_copy(value)
@@ -106,15 +106,10 @@ def gathered(items: list[Any], kind: Kind) -> Any:
 
 def _as_column(rows: list[Any]) -> Column | None:
     """Return None unless all rows are flat sequences of integers. `source.read` names what is wrong with others."""
-    if not (kinds := set(map(type, rows))) <= {list, np.ndarray, torch.Tensor}:
+    if not set(map(type, rows)) <= {list, np.ndarray, torch.Tensor}:
         return None
     try:
-        if kinds == {list}:
-            values = _flattened(rows)
-        else:
-            values = np.concatenate(
-                rows if kinds == {np.ndarray} else list(map(to_numpy, rows)), dtype=np.int64, casting="safe"
-            )
+        values = np.concatenate(list(map(_as_array, rows)), dtype=np.int64, casting="safe")
     except (OverflowError, TypeError, ValueError):
         return None
     if values.ndim != 1:
@@ -122,16 +117,15 @@ def _as_column(rows: list[Any]) -> Column | None:
     return Column(values, torch.int64, len(rows), offsets=offsets_of(np.fromiter(map(len, rows), np.int64, len(rows))))
 
 
-def _flattened(rows: list[list[Any]], type_code: str = "I") -> np.ndarray:
-    """Join lists of ids. An unsigned `array` converts them twice as fast as a signed one, and 4x as fast as numpy."""
-    values = array(type_code)
+def _as_array(ids: Any) -> np.ndarray:
+    """An unsigned `array` converts a list of ids twice as fast as a signed one, and 4x as fast as numpy."""
+    if type(ids) is not list:
+        return to_numpy(ids)
+    values = array("I")
     try:
-        for row in rows:
-            values.fromlist(row)
-    except OverflowError:
-        if type_code == "I":
-            return _flattened(rows, "q")  # labels hold -100
-        raise
+        values.fromlist(ids)
+    except OverflowError:  # labels hold -100
+        values = array("q", ids)
     return np.asarray(values, np.int64)
 
 

@@ -86,14 +86,12 @@ class Source:
     """The user's iterable, or the function that returns one."""
 
     def __init__(self, given: Any) -> None:
-        kind = type(given).__name__
-        if isinstance(given, Iterator):
-            raise TypeError(f"source is a {kind}, which can be read only once, so it cannot repeat or resume; {FRESH}")
-        if isinstance(given, Mapping):
-            raise TypeError(f"source is a {kind}; choose one of {list(given)}, as in source['train']")
-        if isinstance(given, str | bytes | os.PathLike) or not (isinstance(given, Iterable) or callable(given)):
+        is_unfit = isinstance(given, Iterator | Mapping | str | bytes | os.PathLike)
+        if is_unfit or not (isinstance(given, Iterable) or callable(given)):
             raise TypeError(
-                f"source is a {kind}; give a streaming dataset, or {FRESH}. FastFeed takes paths, chats() and mix()"
+                f"source is a {type(given).__name__}, and must be items that can be read more than once; give one "
+                f"split of a streaming dataset, as in dataset['train'], or {FRESH}. "
+                "FastFeed takes paths, chats() and mix()"
             )
         self.given = datasets.own_copy(given, given.epoch) if datasets.is_streaming(given) else given
         self._last: Any = None  # what the function returned last

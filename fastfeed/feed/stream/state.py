@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
-from fastfeed.feed.state import check_form
+from fastfeed.feed.state import check_fits, check_form
 from fastfeed.feed.stream.items import Kind
 from fastfeed.feed.stream.source import Bookmark
 
@@ -78,11 +78,7 @@ def from_dict(saved: Mapping[str, Any], settings: dict[str, Any]) -> tuple[Curso
         raise ValueError("the state is not a StreamFeed's; pass what the state_dict() of one returned")
     kinds = {"version": int, "stream": dict, "seed": int, "epoch": int, "ended": bool, "position": int}
     check_form(saved, VERSION, kinds)
-    then = saved["stream"]
-    if changes := [
-        f"{name} was {then.get(name)} and is {now}" for name, now in settings.items() if then.get(name) != now
-    ]:
-        raise ValueError(f"the state was saved for other data ({', '.join(changes)}); build the feed as it was then")
+    check_fits(saved["stream"], settings)
     return Cursor(saved["epoch"], place_at(saved.get("window"), saved["position"]), saved["ended"]), saved["seed"]
 
 

@@ -71,40 +71,27 @@ class Cutter:
 
     def from_saved(self, saved: Identity) -> Generator[Cut]:
         """Yield the saved window, and those after it."""
-        if saved.start.bookmark and self._begins_as_before(saved):
-            with contextlib.closing(self._from_bookmark(saved.start)) as cuts:
+        start = saved.start
+        # A source's own state is often inexact, so only reading from the start can show that its items have changed.
+        for cuts, forgiven in ((self._from_bookmark(start), UNFIT_STATE), (self.from_start(), ())):
+            with contextlib.closing(cuts):
                 found = None
-                with contextlib.suppress(*UNFIT_STATE):
-                    found = next(cuts, None)
+                with contextlib.suppress(*forgiven):
+                    found = _find(cuts, start)
                 if found and found.checksum == saved.checksum:
                     yield found
                     del found
                     yield from cuts
                     return
-        # A source's own state is often inexact, so only reading from the start can show that its items have changed.
-        with contextlib.closing(self.from_start()) as cuts:
-            for cut in cuts:
-                if cut.start.first_item != saved.start.first_item:
-                    raise _changed("its first item is another", saved)
-                if cut.start.number == saved.start.number:
-                    break
-            else:
-                raise _changed("it ends before that", saved)
-            if cut.checksum != saved.checksum:
-                is_earlier = cut.start.checksum != saved.start.checksum
-                raise _changed(f"the items {'before that' if is_earlier else 'of the window there'} differ", saved)
-            yield cut
-            del cut
-            yield from cuts
-
-    def _begins_as_before(self, saved: Identity) -> bool:
-        with contextlib.closing(self.open().items()) as rest:
-            firsts = list(itertools.islice(rest, 1))
-        kinds = [items.kind_of(first, self.options.tokenizer is not None) for first in firsts]
-        return list(map(_checksum_of, firsts, kinds)) == [saved.start.first_item]
+        raise _changed("the items up to the end of that window differ", saved)
 
     def _from_bookmark(self, start: Mark) -> Generator[Cut]:
-        if (reader := self.open()).has_state:
+        """Yield nothing unless the source has a state of its own, and its first item is the same as before."""
+        if not start.bookmark:
+            return
+        with contextlib.closing(self.open().items()) as rest:
+            firsts = [_checksum_of(first, Kind(start.kind)) for first in itertools.islice(rest, 1)]
+        if firsts == [start.first_item] and (reader := self.open()).has_state:
             with contextlib.closing(reader.items(start.bookmark, start.items)) as rest:
                 yield from self._cuts(reader, rest, start)
 
@@ -168,6 +155,12 @@ class Cutter:
                 if length == 0 or (may_split and length > 1 and (length - 1) % options.seq_len == 0):
                     return taken, True
         return taken, False
+
+
+def _find(cuts: Iterator[Cut], start: Mark) -> Cut | None:
+    """Read on to the window with this start's number. Another first item ends the search at once."""
+    alike = itertools.takewhile(lambda cut: cut.start.first_item == start.first_item, cuts)
+    return next((cut for cut in alike if cut.start.number == start.number), None)
 
 
 def _checksum_of(item: Any, kind: Kind) -> int:

@@ -54,7 +54,7 @@ class TokenPipeline(Pipeline):
         self._bases = offsets_of([source.size for source in stored.sources])
         parts = [source.cut(seed) for source in stored.sources]
         self._samples = stacked(parts, self._bases, options.pack) if mixing else parts[0]
-        self._placed_samples = self._samples.to(placement.device)
+        self._placed_samples = self._samples.moved(lambda table: table.to(placement.device))
         self.count = self._samples.count
         self.order = Order(placement, mixing and replace(mixing, sizes=tuple(part.count for part in parts), seed=seed))
         outputs = PAIR if options.output == "pair" else PACKED if options.pack else UNPACKED
@@ -110,13 +110,11 @@ class TokenPipeline(Pipeline):
         """Return a copy whose tensors `move` has sent to their place. A stream builds its windows on the host."""
         on_host = self.stored.tokens
         assert isinstance(on_host, Corpus)
-        tensors = on_host.tokens, on_host.loss_mask, *self._samples.tables
-        tokens, loss_mask, starts, spans, firsts, columns = (None if each is None else move(each) for each in tensors)
-        assert tokens is not None
+        loss_mask = None if on_host.loss_mask is None else move(on_host.loss_mask)
         other = copy.copy(self)
         other.placement = placement
-        other.stored = replace(self.stored, tokens=Corpus(tokens, loss_mask, on_host.loss_mask))
-        other._placed_samples = replace(self._samples, starts=starts, spans=spans, firsts=firsts, columns=columns)
+        other.stored = replace(self.stored, tokens=Corpus(move(on_host.tokens), loss_mask, on_host.loss_mask))
+        other._placed_samples = self._samples.moved(move)
         return other
 
     def _numbers(self, source: int, sample: int, in_source: int) -> list[int]:

@@ -8,7 +8,7 @@ import torch
 from fastfeed.models.attention import varlen  # noqa: F401
 from fastfeed.models.fusion import inside_peft, is_fused
 from fastfeed.models.head import targets  # noqa: F401
-from fastfeed.models.ops import dropout, gate, norm, rotary  # noqa: F401
+from fastfeed.models.ops import gate, lora, norm, rotary  # noqa: F401
 
 __all__ = ["fuse", "inside_peft", "is_fused", "unfuse"]
 

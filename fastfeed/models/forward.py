@@ -86,17 +86,11 @@ def _warn_of_own_loss(model: Any) -> None:
     if trl.below_head(owner):  # it builds no logits either, and the user has no say in how it calls the model
         record(model, "loss", "left to TRL's trainer, which has its own")
         return
-    name = type(owner).__name__
-    if model._fusion is owner._fusion:
-        cause = (
-            f"this {name} was called in training without `labels`, so it computes all its logits, as a loss of your "
-            "own and Trainer's label smoothing need. To gain from it, pass `labels` and use `outputs.loss`; "
-            "skip_logits=False silences this"
-        )
-    else:
+    if model._fusion is not owner._fusion:
         record(model, "loss", "not in use, since the caller runs the backbone by itself")
-        cause = (
-            f"something trains this {name} through its backbone, with a loss of its own. "
-            "The layers are still fused. For the loss, call model(**batch), as transformers' Trainer does"
-        )
-    warn_once(model, "own loss", f"fastfeed's fused loss is not in use: {cause}")
+    message = (
+        f"fastfeed's fused loss is not in use: this {type(owner).__name__} is trained without `labels` or through its "
+        "backbone, as with a loss of your own or Trainer's label smoothing. The layers are still fused. For the loss, "
+        "call the model with `labels` and use `outputs.loss`; skip_logits=False silences this"
+    )
+    warn_once(model, "own loss", message)

@@ -115,7 +115,7 @@ class Call:
         self.skip_logits: bool | None = None  # as the caller passed it
         self.is_from_subclass = False  # whether a user's forward has passed labels to `super().forward`
         self.unknown_mask_uses = 0  # how often code other than our attention function has read a `DocumentMask`
-        self.kernels: dict[Any, int] = {}  # how often each kind of layer kernel has run
+        self.kernels: list[Any] = []  # the `Part` that each layer kernel has taken over
 
 
 class _Thread(threading.local):

@@ -59,9 +59,7 @@ def revert(model: Any) -> None:
     set_graphs(model, False)
     had_hub_kernels = model._fusion.displaced_hub_kernels
     for module in model.modules():
-        if "_unmodified_class" in vars(
-            type(module)
-        ):  # a backbone that FSDP has sharded keeps its class, but runs unfused
+        if "_unmodified_class" in vars(type(module)):  # a sharded backbone keeps its class, but runs unfused
             _change_class(module, module._unmodified_class)
         for name in ("_fusion", PADDING_WARNING, WANTS_GRAPHS):
             vars(module).pop(name, None)
@@ -76,9 +74,7 @@ def revert(model: Any) -> None:
 def set_graphs(model: Any, wanted: bool | None) -> None:
     backbones = _backbones(model)
     for each in backbones:
-        vars(each).pop(WANTS_GRAPHS, None)
-        if wanted is not None:
-            vars(each)[WANTS_GRAPHS] = bool(wanted)
+        vars(each)[WANTS_GRAPHS] = wanted
         if wanted or wanted is None:
             each._fusion.graphs = each._fusion.graphs or cache.Graphs()
             each._fusion.graphs.is_asked_for = bool(wanted)
@@ -141,7 +137,7 @@ def _describe(model: Any) -> list[str]:
     outcomes = {
         "loss": f"{head} and the loss become one op if they can, which the first call with labels will show",
         "attention": f"{implementation_of(model.config)}, not called yet",
-        "layers": swapping.describe_expected(swapping.expected_parts(model)),
+        "layers": swapping.describe_expected(model),
     }
     if not head:
         outcomes["loss"] = "left alone, since the model has no language-model head"

@@ -3,8 +3,8 @@
 import torch
 import torch.nn.functional as F
 
-from fastfeed.backends.operands import Activation, Branch, Norm
-from fastfeed.models.ops import dropout, gate, norm, rotary
+from fastfeed.backends.operands import Activation, Norm
+from fastfeed.models.ops import gate, lora, norm, rotary
 from tests.support.oracles import error
 
 BOUNDS = {torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
@@ -80,10 +80,10 @@ def check_rotation(device, dtype, heads, width, angle_rows):
 
 
 def check_dropouts(device):
-    branch = Branch(torch.float32, None, 0.25, torch.tensor([7], device=device))
+    group, seed = lora.Group(1.0, 0.25, [None] * 3), torch.tensor([7], device=device)
     x, upstream = torch.ones(50, 70, device=device), torch.randn(3, 50, 70).to(device)
     with torch.no_grad():
-        copies, total = dropout.dropouts(x, branch, 3).cpu(), dropout.dropouts(upstream, branch, 3)
+        copies, total = lora._dropouts(x, group, seed).cpu(), lora._dropouts(upstream, group, seed)
     kept = copies != 0
     assert copies[kept].allclose(torch.tensor(4 / 3)) and abs(kept.float().mean() - 0.75) < 0.02
     assert abs((kept[0] & kept[1]).float().mean() - 0.75**2) < 0.03

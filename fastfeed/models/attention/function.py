@@ -18,7 +18,7 @@ from fastfeed.models.attention import documents, varlen
 from fastfeed.models.fusion import Call
 from fastfeed.models.stand_in import StandIn, real
 from fastfeed.models.traits import words_in
-from fastfeed.upstream.transformers import IMPLEMENTATION, implementation_of
+from fastfeed.upstream.transformers import IMPLEMENTATION
 
 DocumentLayout = varlen.VarlenLayout | documents.Buckets
 
@@ -56,11 +56,6 @@ def calls_attention(kind: type) -> bool:
     """True if a layer of this class takes its attention function from the interface, and never tests for sdpa."""
     words = words_in(kind)
     return "ALL_ATTENTION_FUNCTIONS" in words and "sdpa" not in words
-
-
-def for_attention(config: Any) -> Any:
-    """Returns the config that an attention layer is shown. Our function only takes the place of sdpa."""
-    return Renamed(config) if implementation_of(config) == "sdpa" else config
 
 
 class DocumentMask(StandIn):

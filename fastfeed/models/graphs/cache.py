@@ -5,8 +5,7 @@ A call is captured once its key has repeated. Three rules keep that from making 
 - Exactness: a graph is checked against an eager run, and all are dropped when the model changes.
 - Memory: a graph that no one asked for is captured only if a whole eager step still fits beside it. All are dropped
   before an eager call that might not fit.
-- Time: a capture costs about five eager steps, so after the first few, each has to be earned. So does each new
-  snapshot of a model that keeps changing.
+- Time: a capture costs about five eager steps, so a run that keeps changing gets only so many attempts.
 """
 
 import collections
@@ -27,26 +26,25 @@ from fastfeed.models.fusion import Call
 from fastfeed.models.graphs import check, obstacles
 from fastfeed.models.graphs.capture import Graph, Program, Replay
 from fastfeed.models.graphs.obstacles import NotReplayable, Snapshot
+from fastfeed.models.head import targets
 from fastfeed.models.traits import Traits
 
 MOST_GRAPHS = 4  # each keeps its own gradients
 RECENT_CALLS = 16
 CAPTURE_AT = 3  # recent calls with one key. By then the optimizer has its state, and DDP its buckets
-FREE_CAPTURES = 2
-FREE_SNAPSHOTS = 4
-REPLAYS_A_CAPTURE = 8  # this many replays earn one more of each,
-STEPS_A_CAPTURE = 200  # and so do this many steps
+FREE_ATTEMPTS = 8  # snapshots and captures together, including those that fail
+STEPS_AN_ATTEMPT = 100  # after those, one more is allowed in this many steps
 FEWEST_DOCUMENTS = 32  # a graph of packed rows has room for at least this many documents,
 SPARE_DOCUMENTS = 1.5  # and for this multiple of its first batch's. An empty one costs an idle block for each head
 
 USABLE = 0.9  # the share of free memory to count on. The rest is for the allocator's gaps
 POOL_GROWTH = 1.25  # a pool's size over its activations and gradients, for backward's temporaries and gaps
 STATE_BYTES = 10  # an optimizer's state, for each weight
-WITHOUT_GRADIENTS = 0.25  # a call under `no_grad` takes at most this share of a pool: one layer, and a key-value cache
 LOGIT_BYTES = 10  # a logit in 16 bits, and then twice in fp32 if the caller takes a loss of it
 KEPT_COPIES = 2  # a validation may join and convert the results that it has kept, such as logits
 CAPTURE_PRIORITY = -1  # torch hands out 32 streams of each priority in turn, and a feed's has the default priority
 
+FOR_THE_LOSS = ("shift_labels", targets.COUNT)  # the head passes these to the backbone, which does not read them
 NO_ROOM = "an eager step would no longer fit beside them; graphs=True captures them anyway"
 
 _pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
@@ -63,14 +61,14 @@ class Tally:
 
     steps: int = 0
     replays: int = 0
-    snapshots: int = 0
-    captures: int = 0  # including those that failed
+    attempts: int = 0
     cause: str | None = None  # why a step last ran eagerly, not counting the steps before a capture
 
-    @property
-    def earned(self) -> int:
-        """How many captures, and how many snapshots, the run has paid for beyond the free ones."""
-        return self.replays // REPLAYS_A_CAPTURE + self.steps // STEPS_A_CAPTURE
+    def count_attempt(self) -> None:
+        """Raises `NotReplayable` if one more snapshot or capture would cost more than the run can gain."""
+        if self.attempts >= FREE_ATTEMPTS + self.steps // STEPS_AN_ATTEMPT:
+            raise NotReplayable("the model, its batches or the free memory keep changing")
+        self.attempts += 1
 
 
 class Graphs:
@@ -121,8 +119,7 @@ class Graphs:
                     if self.is_asked_for:
                         warn(model, self.tally.cause)
             if self._pool and name:
-                skips = model.training and torch.is_grad_enabled() if call.skip_logits is None else call.skip_logits
-                self._pool.make_room(kwargs[name].shape[:2], 0 if skips else getattr(model.config, "vocab_size", 0))
+                self._pool.make_room(kwargs[name].shape[:2], getattr(model.config, "vocab_size", 0))
         return backbone.run(model, traits, kwargs, call)
 
     def _graph(self, model: Any, traits: Traits, kwargs: dict[str, Any], call: Call, name: str | None) -> Graph | None:
@@ -140,17 +137,24 @@ class Graphs:
             raise NotReplayable("the model is in eval mode, and they were captured in training mode")
         self._watch_model(model, device)
 
-        given = obstacles.backbone_arguments(kwargs)
+        given = {each: value for each, value in kwargs.items() if each not in FOR_THE_LOSS}
         positions = backbone.counted_positions(model, given, call)
         documents = 0 if positions is None else len(varlen.run_lengths(positions))
         key = obstacles.key_of(given, call, device), positions is None
         self._recent.append(key)
         if key in graphs and documents <= (graphs[key].program.documents or documents):
             return graphs[key]
-        if not self._is_time_to_capture(key, graphs):
-            return None
+        if key in self._refused:
+            raise NotReplayable(self._refused[key])
+        if key not in graphs:
+            recent = set(self._recent)
+            is_new = self._recent.count(key) < CAPTURE_AT
+            if len(recent) > MOST_GRAPHS and (is_new or len(recent & graphs.keys()) == MOST_GRAPHS):
+                raise NotReplayable(f"the batches come in more than {MOST_GRAPHS} shapes")
+            if is_new:
+                return None
 
-        self.tally.captures += 1
+        self.tally.count_attempt()
         if key in graphs or len(graphs) == MOST_GRAPHS:  # its graph holds too few documents, or one is no longer used
             self.release()
         # Where batches lean now to a mask and now to variable-length attention, both cost the same. One graph will do.
@@ -165,21 +169,6 @@ class Graphs:
             self._pool.release()  # only now, since the error held the capture's tensors
         raise NotReplayable(self._refused[key])
 
-    def _is_time_to_capture(self, key: Hashable, graphs: dict[Hashable, Graph]) -> bool:
-        """False while the key has yet to repeat. Raises `NotReplayable` for any other reason not to capture it."""
-        if key in self._refused:
-            raise NotReplayable(self._refused[key])
-        if key not in graphs:
-            recent = set(self._recent)
-            is_new = self._recent.count(key) < CAPTURE_AT
-            if len(recent) > MOST_GRAPHS and (is_new or len(recent & graphs.keys()) == MOST_GRAPHS):
-                raise NotReplayable(f"the batches come in more than {MOST_GRAPHS} shapes")
-            if is_new:
-                return False
-        if self.tally.captures >= FREE_CAPTURES + self.tally.earned:
-            raise NotReplayable("the earlier ones were replayed too seldom to pay for another capture")
-        return True
-
     def _watch_model(self, model: Any, device: torch.device) -> None:
         """Raises `NotReplayable` if the model holds anything that a replay would skip, or keeps changing.
 
@@ -187,9 +176,7 @@ class Graphs:
         """
         self.forget_if_changed(model)
         if self._snapshot is None and self._obstacle is None:
-            if self.tally.snapshots >= FREE_SNAPSHOTS + self.tally.earned:
-                raise NotReplayable("the model's settings, hooks or tensors keep being replaced")
-            self.tally.snapshots += 1
+            self.tally.count_attempt()
             snapshot = Snapshot(model)
             self._obstacle = obstacles.in_model(model, snapshot, device)
             if self._obstacle != obstacles.SHARDED:  # which is for good, though FSDP replaces the weights in each step
@@ -209,7 +196,7 @@ class Graphs:
         # While gradients accumulate, the optimizer may not have made its state yet.
         is_accumulating = any(weight.grad is not None for weight in program.weights)
         state = STATE_BYTES * sum(weight.numel() for weight in program.weights) if is_accumulating else 0
-        if peak + gradients + state > room:  # the check's eager run might not fit either
+        if peak + gradients + state > room:  # not even the check's eager run would fit
             raise NotReplayable(NO_ROOM)
 
         with check.undisturbed(device):
@@ -247,8 +234,7 @@ class Pool:
         """Drops all the graphs together, since torch frees their stream's cuBLAS workspace with the first."""
         self.graphs.clear()
         self.handle = torch.cuda.graph_pool_handle()
-        self._bytes = 0
-        self._idle_bytes = 0  # the part of those that torch reports as cached, though it cannot hand it out
+        self._bytes = 0  # torch reports most of these as cached, though it cannot hand them out
         self._step_bytes = 0  # what an eager step takes, with its head and its optimizer
         self._largest = 0, 0  # the most tokens in a graph, and the longest row
 
@@ -259,7 +245,6 @@ class Pool:
     def add(self, key: Hashable, graph: Graph, shape: torch.Size, step_bytes: int) -> None:
         self.graphs[key] = graph
         self._bytes += graph.reserved_bytes
-        self._idle_bytes += graph.reserved_bytes - graph.allocated_bytes
         self._step_bytes = max(self._step_bytes, step_bytes, self._bytes)
         self._largest = max(self._largest[0], shape.numel()), max(self._largest[1], shape[-1])
 
@@ -277,14 +262,13 @@ class Pool:
         hidden = Replay.apply(graph, *graph.program.operands(kwargs))
         self._latest_node = weakref.ref(hidden.grad_fn)
         self._first_room = None
-        for kernel, count in graph.kernels.items():
-            call.kernels[kernel] = call.kernels.get(kernel, 0) + count
-        return graph.rebuild(hidden)
+        call.kernels += graph.program.kernels
+        return graph.program.rebuild(hidden)
 
     def room(self) -> float:
         """Returns the bytes that an eager call can count on."""
-        idle = sum(pool._idle_bytes for pool in list(_pools) if pool.device == self.device)
-        return USABLE * ((free_bytes(self.device) or 0) - idle)
+        reserved = sum(pool._bytes for pool in list(_pools) if pool.device == self.device)
+        return USABLE * ((free_bytes(self.device) or 0) - reserved)
 
     def make_room(self, shape: torch.Size, vocab: int) -> None:
         """Drops the graphs if an eager call might not fit. It has rows of `shape`, and logits of `vocab` columns."""
@@ -292,12 +276,9 @@ class Pool:
             return
         tokens, length = self._largest
         times = max(shape.numel() / tokens, 1) * max(shape[-1] / length, 1)  # attention may grow with the square
-        if torch.is_grad_enabled():
-            need = self._step_bytes + (times - 1) * self._bytes
-        else:
-            need = WITHOUT_GRADIENTS * times * self._bytes
+        need = self._step_bytes + (times - 1) * self._bytes + LOGIT_BYTES * shape.numel() * vocab
         room = self.room()
         self._first_room = self._first_room or room
         kept = max(self._first_room - room, 0) / USABLE
-        if need + LOGIT_BYTES * shape.numel() * vocab + KEPT_COPIES * kept > room:
+        if need + KEPT_COPIES * kept > room:
             self.release()

@@ -7,7 +7,7 @@ import functools
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from transformers import Cache
@@ -19,13 +19,7 @@ from fastfeed.models.traits import Traits
 from fastfeed.upstream.torch import CAST_NODE, abandon_capture, copy_all
 
 Gradients = list[torch.Tensor | None]
-Rebuild = Callable[[torch.Tensor], Any]
-
-
-class ProgramOutput(NamedTuple):
-    hidden: torch.Tensor
-    rebuild: Rebuild  # wraps such a tensor in the backbone's own type of output
-    kernels: dict[Any, int]  # how often each kind of layer kernel has run
+Rebuild = Callable[[torch.Tensor], Any]  # wraps a last hidden state in the backbone's own type of output
 
 
 class Program:
@@ -35,6 +29,9 @@ class Program:
     It runs on a twin of the model. So other threads find the model unchanged, and a capture does not meet the real
     weights' autograd nodes, which DDP or an earlier loss keeps tied to another stream.
     """
+
+    rebuild: Rebuild
+    kernels: list[Any]
 
     def __init__(self, model: Any, traits: Traits, kwargs: dict[str, Any], call: Call, documents: int | None) -> None:
         self.names = [name for name, value in kwargs.items() if isinstance(value, torch.Tensor)]
@@ -51,8 +48,8 @@ class Program:
     def operands(self, kwargs: dict[str, Any]) -> list[torch.Tensor]:
         return [*map(kwargs.__getitem__, self.names), *self.weights]
 
-    def __call__(self, operands: Sequence[torch.Tensor], buffers: Sequence[torch.Tensor] = ()) -> ProgramOutput:
-        """Runs the forward. Any `buffers` take the place of the model's own."""
+    def __call__(self, operands: Sequence[torch.Tensor], buffers: Sequence[torch.Tensor] = ()) -> torch.Tensor:
+        """Runs the forward, and notes its `kernels` and `rebuild`. Any `buffers` take the place of the model's own."""
         inputs = dict(zip(self.names, operands, strict=False))
         replaced = dict(zip(map(id, self.weights), operands[len(inputs) :], strict=True))
         replaced |= zip(map(id, self.model.buffers()), buffers, strict=False)
@@ -62,7 +59,9 @@ class Program:
         autocast = torch.autocast(self.device.type, self._autocast_dtype, self.autocasts, cache_enabled=False)
         with fusion.inside(call), torch.enable_grad(), autocast:
             output = backbone.run(twin(self.model, replaced), self._traits, self._constants | inputs, call)
-        return ProgramOutput(*_split(output), call.kernels)
+        self.kernels = call.kernels
+        hidden, self.rebuild = _split(output)
+        return hidden
 
 
 def leaves(operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -127,26 +126,23 @@ class Graph:
         self.program = program
         self._is_random = is_random
         torch.cuda.empty_cache()  # or the pool would come on top of an eager run's memory
-        reserved, allocated = _memory(program.device)
+        reserved = torch.cuda.memory_reserved(program.device)
         given = leaves(operands)
         self._operands = [each.detach() for each in given]  # they keep the captured addresses from being freed
         self._weights = list(program.model.parameters())
         self._addresses = _addresses(self._weights)
-        recording = functools.partial(_recording, pool, stream)
 
         torch.cuda.synchronize(program.device)  # a capture resets the seed that graphs in flight read
-        with recording() as self._forward:
-            hidden, self.rebuild, self.kernels = program(given)
+        with _recording(pool, stream) as self._forward:
+            hidden = program(given)
         self._hidden = hidden.detach()
         self._upstream = torch.empty_like(hidden)
-        with recording() as self._backward:
+        with _recording(pool, stream) as self._backward:
             self._gradients = narrow_gradients(hidden, self._upstream, given)
             if is_random:  # torch hands the generator's state only to a graph that advances it
                 torch.rand(1, device=program.device)
         torch.cuda.synchronize(program.device)
-        now_reserved, now_allocated = _memory(program.device)
-        self.reserved_bytes = now_reserved - reserved
-        self.allocated_bytes = now_allocated - allocated  # the operands, the output and the gradients
+        self.reserved_bytes = torch.cuda.memory_reserved(program.device) - reserved
 
     def has_weights_in_place(self) -> bool:
         return self._addresses == _addresses(self._weights)
@@ -174,10 +170,6 @@ def drawing_from(state: torch.Tensor | None, device: torch.device) -> Iterator[N
             undo.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state(device), device)
             torch.cuda.set_rng_state(state, device)
         yield
-
-
-def _memory(device: torch.device) -> tuple[int, int]:
-    return torch.cuda.memory_reserved(device), torch.cuda.memory_allocated(device)
 
 
 def _addresses(tensors: Sequence[torch.Tensor]) -> list[int]:
@@ -309,7 +301,7 @@ def _eagerly(ctx: Any, operands: tuple[torch.Tensor, ...], upstream: torch.Tenso
     creates_graph = torch.is_grad_enabled()
     given = [each.view_as(each) for each in operands] if creates_graph else leaves(operands)
     with drawing_from(ctx.random_state, ctx.program.device):
-        hidden = ctx.program(given).hidden
+        hidden = ctx.program(given)
     if not creates_graph:
         hidden.backward(upstream)  # `grad` does not work through a reentrant checkpoint
         return [each.grad for each in given]

@@ -18,14 +18,12 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from fastfeed.backends import is_switched_to_torch
 from fastfeed.models import fusion
 from fastfeed.models.fusion import Call
-from fastfeed.models.head import targets
 from fastfeed.models.ops.running import is_eager
 from fastfeed.models.traits import words_in
 from fastfeed.upstream.torch import active_modes, global_hooks, has_saved_tensors_hooks, hooks_of, is_in_backward
 from fastfeed.upstream.transformers import implementation_of
 
 VALUES = (bool, int, float, str, torch.dtype, torch.device, type(None))
-FOR_THE_LOSS = ("shift_labels", targets.COUNT)  # the head passes these to the backbone, which does not read them
 SET_BY_SAVING = ("architectures", "dtype", "transformers_version")  # settings of a config that no forward reads
 KNOWN_PACKAGES = {"transformers", "kernels", "peft", "bitsandbytes", "torch", "fastfeed", *sys.stdlib_module_names}
 KNOWN_HOOKS = {"transformers", "fastfeed"}
@@ -55,10 +53,6 @@ def in_call(device: torch.device) -> str | None:
     if has_saved_tensors_hooks() or is_in_backward():
         return "activations are offloaded, or the whole model is inside a checkpoint"
     return None
-
-
-def backbone_arguments(kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in kwargs.items() if name not in FOR_THE_LOSS}
 
 
 def key_of(kwargs: dict[str, Any], call: Call, device: torch.device) -> Hashable:
@@ -132,9 +126,7 @@ class Snapshot:
         if isinstance(value, torch.Tensor):
             self.tensors.append(value)
             return _SameTensor(value) if _owns_storage(value) else _Same(value)
-        if not isinstance(value, torch.nn.Module | PreTrainedConfig):
-            return _Same(value)
-        if id(value) in self._seen:
+        if not isinstance(value, torch.nn.Module | PreTrainedConfig) or id(value) in self._seen:
             return _Same(value)
         self._seen.add(id(value))
         if isinstance(value, PreTrainedConfig):
@@ -204,12 +196,8 @@ class _SameTensor:
 
     def __eq__(self, other: object) -> bool:
         tensor = self.tensor
-        return other is tensor and self.facts == (
-            tensor.data_ptr(),
-            tensor.requires_grad,
-            tensor.shape,
-            tensor.stride(),
-        )
+        facts = tensor.data_ptr(), tensor.requires_grad, tensor.shape, tensor.stride()
+        return other is tensor and facts == self.facts
 
 
 def in_model(backbone: Any, snapshot: Snapshot, device: torch.device) -> str | None:
@@ -219,26 +207,20 @@ def in_model(backbone: Any, snapshot: Snapshot, device: torch.device) -> str | N
         return SHARDED
     if device.type == "cuda" and torch.cuda.get_allocator_backend() not in TORCHS_ALLOCATORS:
         return "torch's memory allocator has been replaced"
-    if _has_unknown(global_hooks(), KNOWN_HOOKS):
-        return "a hook is registered for every module, and a replay would skip it"
     for name, module in backbone.named_modules():
         if name and _has_unknown(hooks_of(module), KNOWN_HOOKS):
             return f"`{name}` has a hook, which a replay would skip"
-        if name and ("forward" in vars(module) or _has_unknown(vars(module).values(), KNOWN_PACKAGES)):
-            return f"`{name}` has been patched or compiled"
-        if type(module).__module__.partition(".")[0] not in KNOWN_PACKAGES:
-            return (
-                f"a {type(module).__name__} is not from transformers, peft or torch, and a replay would skip its Python"
-            )
+        is_patched = name and ("forward" in vars(module) or _has_unknown(vars(module).values(), KNOWN_PACKAGES))
+        if is_patched or type(module).__module__.partition(".")[0] not in KNOWN_PACKAGES:
+            return f"`{name or type(module).__name__}` is patched, compiled or your own, and a replay runs no Python"
         if "random" in words_in(module.__class__):  # Python's module or numpy's. `check` notices torch's own draws
             return DRAWS_ON_THE_HOST
     if _has_unknown(snapshot.code, KNOWN_PACKAGES):
         return "a function that the layers call has been patched, and a replay would skip its Python"
     for tensor in snapshot.tensors:
-        if not _owns_storage(tensor) or (tensor.requires_grad and type(tensor) is not torch.nn.Parameter):
-            return "the model's weights are not all plain parameters, as under DataParallel or functional_call"
-        if tensor.device != device:
-            return f"the model has a tensor on {tensor.device}, and the batch is on {device}"
+        is_plain = _owns_storage(tensor) and (type(tensor) is torch.nn.Parameter or not tensor.requires_grad)
+        if not is_plain or tensor.device != device:
+            return f"the model's tensors are not all plain ones on {device}, as under a device map or DataParallel"
     return None
 
 

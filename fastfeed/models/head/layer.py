@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from transformers.loss.loss_utils import LOSS_MAPPING
 
-from fastfeed.models import peft_head
 from fastfeed.models.fusion import untraced
 from fastfeed.models.head.logits import Trace
 from fastfeed.models.stand_in import view
@@ -19,6 +18,8 @@ from fastfeed.upstream.transformers import forward_slot, has_assigned_loss
 
 FSDP = "torch.distributed.fsdp"
 HARMLESS_HOOKS = ("torch.", "transformers.", "accelerate.", "peft.")  # libraries whose hooks never call an output layer
+# peft's wrappers for `modules_to_save` and trainable tokens. Each one's forward ends in one `F.linear` of its input.
+PEFT_WRAPPERS = {"ModulesToSaveWrapper", "TrainableTokensWrapper", "TrainableTokensLayer"}
 
 # The ways to get the output layer's weights without computing its logits.
 READ = "read"  # they are plain attributes
@@ -84,7 +85,7 @@ class _Head:
         elif self._access == READ:
             result = hidden, layer.weight, layer.bias
         elif self._access == ASK:
-            result = peft_head.operands_of(layer, hidden)
+            result = hidden, *layer(_AsksForWeights())
         else:
             result = _borrow(layer, hidden)
         if self._access != CALL and isinstance(result, tuple):
@@ -92,13 +93,22 @@ class _Head:
         return self._trace.of_tensor(result) if type(result) is torch.Tensor else result
 
 
+class _AsksForWeights:
+    """An input that makes `F.linear` return its weight and bias, which peft chooses by the adapters that are active."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        def weights(input: Any, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
+            return weight, bias
+
+        return weights(*args, **kwargs or {}) if function is F.linear else NotImplemented
+
+
 def run(model: Any, traits: Traits, trace: Trace, skip_logits: bool, kwargs: dict[str, Any]) -> Any:
     """Runs the unmodified forward, with an output layer that returns a stand-in."""
     access = _access(model, torch.compiler.is_compiling()) if skip_logits else CALL
     *path, name = model._fusion.head
-    parent = model
-    for step in path:
-        parent = getattr(parent, step)
+    parent = functools.reduce(getattr, path, model)
     layer = getattr(parent, name)
     head = _Head(layer, trace, access)
     if not torch.compiler.is_compiling():
@@ -143,10 +153,11 @@ def _access(model: Any, is_traced: bool) -> str:
 
 def _is_in_pefts_wrapper(layer: Any) -> bool:
     """True if the layer is a wrapper from peft around plain linear layers, with no hook or patch on any of them."""
-    if not peft_head.only_chooses_weights(layer):
+    if type(layer).__name__ not in PEFT_WRAPPERS:
         return False
     called = [each for each in layer.modules() if type(each).forward is not torch.nn.Module.forward]
-    wrappers = [each for each in called if peft_head.only_chooses_weights(each)]
+    named = [each for each in called if type(each).__name__ in PEFT_WRAPPERS]
+    wrappers = [each for each in named if is_written_in(("peft.",), type(each).forward)]
     is_unwatched = not any(_hooks(each) or "forward" in vars(each) for each in wrappers)
     return is_unwatched and all(_access_to(each) == READ for each in called if each not in wrappers)
 

@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import math
 from typing import Any
 
 import torch
@@ -87,13 +86,7 @@ def _report(model: Any, trace: Trace, skip_logits: bool) -> None:
     elif formula is None:
         report_no_gain(model, "its loss does not come from its output layer's logits", lost_targets)
     elif formula.weight is not None:
-        steps = {
-            "bias": formula.bias is not None,
-            "scale": not math.isclose(formula.scale * (formula.cap or 1), 1),
-            "softcap": formula.cap is not None,
-        }
-        parts = ", ".join([".".join(model._fusion.head), *(step for step, is_there in steps.items() if is_there)])
-        record(model, "loss", f"one op with {parts}")
+        record(model, "loss", f"one op with {'.'.join(model._fusion.head)}")
     elif skip_logits:
         report_no_gain(model, "its output layer is adapted, quantised or hooked", lost_targets)
 
@@ -168,9 +161,8 @@ def without_unread_logits(output: Any) -> Any:
     stored = _stored(output)
     kept = {name: each for name, each in stored.items() if not (isinstance(each, Logits) and each.tensor is None)}
     plain = type(output).__bases__[1]()
-    vars(plain).update(
-        {name: value for name, value in vars(output).items() if name not in stored}
-    )  # set by the subclass
+    set_by_subclass = {name: value for name, value in vars(output).items() if name not in stored}
+    vars(plain).update(set_by_subclass)
     for name, value in kept.items():
         plain[name] = _read(value)
     return plain

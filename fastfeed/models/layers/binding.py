@@ -102,4 +102,4 @@ def bound(recognise: Callable[[Any], Found], module: Any) -> Found | None:
 def count(part: Part) -> None:
     """Notes for `print(model)` that a kernel ran. A checkpoint's second forward is outside the model's call."""
     if (model_call := this_thread.call) is not None:
-        model_call.kernels[part] = model_call.kernels.get(part, 0) + 1
+        model_call.kernels.append(part)

@@ -6,7 +6,7 @@
     h = residual + h                   h = _steps.apply_pending_residual(_steps.PendingResidual(residual, h))
 
     self.act(gate) * up                _steps.gated(layer=self.act, x=gate, up=up)
-    self.act(self.fc(x))               _steps.activated(self.fc, self.act, x)
+    x = self.fc(x); x = self.act(x)    x = _steps.activated(self.fc, self.act, x)
     apply_rotary_pos_emb(q, k, c, s)   _steps.rotated(apply_rotary_pos_emb, q, k, c, s)
 
     self.q(h), self.k(h)               _shared = _steps.project_together(h, self.q, self.k)
@@ -22,7 +22,7 @@ import functools
 import itertools
 from collections.abc import Sequence
 from enum import StrEnum
-from typing import Any, NamedTuple
+from typing import Any
 
 STEPS = "_steps"  # a keyword argument that a rewritten forward gains: the module of steps
 DEFERS = "_defers"  # another: whether the caller will apply the last bias and dropout
@@ -47,9 +47,7 @@ class Part(StrEnum):
     GELU = "gelu_new made one op each"
 
 
-class Site(NamedTuple):
-    part: Part
-    name: str  # of the child, or of the global function
+Site = tuple[Part, str]  # a place for a kernel, with the name of the child or of the global function there
 
 
 def rewrite(forward: ast.FunctionDef, first_argument: str) -> tuple[list[Site], bool]:
@@ -234,7 +232,7 @@ def _rewrite_residuals(lines: Lines, sites: list[Site]) -> None:
             residual, stream, norm = entry
             reader = _sole_reader(stream, rest)
             to_whom = f", self.{reader[0]}, {reader[1]!r}" if reader else ""
-            sites.append(Site(Part.BRANCH, norm))
+            sites.append((Part.BRANCH, norm))
             text = f"{residual}, {stream} = {STEPS}.enter(self.{norm}, {stream}{to_whom})"
             rewritten.append(_line(text, lines[at + 1]))
             at += 2
@@ -264,7 +262,7 @@ def _rewrite_activations(lines: Lines, sites: list[Site]) -> None:
     for at in range(len(lines)):
         match _two_updates(lines[at:]):
             case x, projection, activation if "act" in activation:
-                sites.append(Site(Part.ACTIVATION, activation))
+                sites.append((Part.ACTIVATION, activation))
                 text = f"{x} = {STEPS}.activated(self.{projection}, self.{activation}, {x})"
                 lines[at : at + 2] = [_line(text, lines[at])]
 
@@ -303,7 +301,7 @@ def _is_plain_call(node: ast.AST, count: int) -> bool:
 
 
 class _Expressions(ast.NodeTransformer):
-    """Rewrites gates, activations and rotations wherever they stand in an expression."""
+    """Rewrites gates and rotations wherever they stand in an expression."""
 
     def __init__(self, sites: list[Site]) -> None:
         self._sites = sites
@@ -318,14 +316,11 @@ class _Expressions(ast.NodeTransformer):
             step = _step("gated", up=node.left, layer=act.func, x=act.args[0])
         else:
             return self.generic_visit(node)
-        return self._found(Site(Part.ACTIVATION, act.func.attr), step, node)
+        return self._found((Part.ACTIVATION, act.func.attr), step, node)
 
     def visit_Call(self, node: Any) -> ast.AST:
         if _is_name(node.func, ROTATION) and _is_plain_call(node, 4):
-            return self._found(Site(Part.ROTATION, ROTATION), _step("rotated", node.func, *node.args), node)
-        if _is_activation(node) and _is_plain_call(inner := node.args[0], 1) and _child(inner):
-            step = _step("activated", inner.func, node.func, inner.args[0])
-            return self._found(Site(Part.ACTIVATION, node.func.attr), step, node)
+            return self._found((Part.ROTATION, ROTATION), _step("rotated", node.func, *node.args), node)
         return self.generic_visit(node)
 
     def _found(self, site: Site, step: ast.Call, node: ast.AST) -> ast.AST:

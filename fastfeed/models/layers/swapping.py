@@ -22,7 +22,7 @@ from fastfeed.models.layers.patterns import Part
 from fastfeed.models.ops import gate, running
 from fastfeed.models.traits import unmodified_forward, words_in
 from fastfeed.upstream.torch import CHILDREN
-from fastfeed.upstream.transformers import HUB_REPOSITORY, has_hub_function, hub_functions
+from fastfeed.upstream.transformers import HUB_REPOSITORY, has_hub_function, hub_functions, implementation_of
 
 GELU_CHAIN = "NewGELUActivation"  # torch's tanh GELU, written as eight ops
 STAYS_UNMODIFIED = "_stays_stock"  # marks a layer that `restore` could not give its class back. Pickles hold the name
@@ -74,7 +74,7 @@ def _is_patched(module: Any) -> bool:
     return isinstance(module, torch.nn.Module) and ("forward" in vars(module) or has_hub_function(module))
 
 
-def _parts(module: torch.nn.Module, skip_patched: bool = False) -> list[Part]:
+def _parts(module: torch.nn.Module) -> list[Part]:
     """Returns what kernels would take over in this module's own forward."""
     if type(module).__name__ == GELU_CHAIN and recognition.activation_kind(module) is Activation.GELU:
         return [Part.GELU]
@@ -85,7 +85,7 @@ def _parts(module: torch.nn.Module, skip_patched: bool = False) -> list[Part]:
 
     def child(name: str) -> Any:
         found = getattr(module, name, None)
-        return None if skip_patched and _is_patched(found) else found
+        return None if _is_patched(found) else found
 
     scope = inspect.unwrap(unmodified_forward(module)).__globals__
     is_known: dict[Part, Callable[[str], Any]] = {
@@ -133,7 +133,8 @@ def _swapped_class(original: Any) -> type:
     def config(self: Any) -> Any:
         state = self.__dict__
         is_known = original.forward is unpatched_forward and "forward" not in state and STAYS_UNMODIFIED not in state
-        return function.for_attention(self._real_config) if is_known else self._real_config
+        is_sdpa = implementation_of(self._real_config) == "sdpa"  # our function takes the place of no other
+        return function.Renamed(self._real_config) if is_known and is_sdpa else self._real_config
 
     def set_config(self: Any, config: Any) -> None:
         real = config.real_config if isinstance(config, function.Renamed) else config
@@ -190,21 +191,19 @@ def _wraps_rotation(cls: type) -> bool:
     return recognition.is_rotation(cls())
 
 
-def expected_parts(model: torch.nn.Module) -> list[Part]:
-    """Returns what kernels would take over on a GPU."""
+def describe_expected(model: torch.nn.Module) -> str:
+    """Says what kernels would take over on a GPU."""
     swapped = [module for module in model.modules() if hasattr(module, "_unswapped") and not _is_patched(module)]
-    return [part for module in swapped for part in _parts(module, skip_patched=True)]
-
-
-def describe_expected(parts: list[Part]) -> str:
-    return _listed(collections.Counter(parts), "not trained yet; on a GPU, expect") or "left alone"
+    parts = [part for module in swapped for part in _parts(module)]
+    return _listed(parts, "not trained yet; on a GPU, expect") or "left alone"
 
 
 def describe_call(call: Call) -> str:
     return _listed(call.kernels, "in the latest training call,") or "left alone, since no kernel ran"
 
 
-def _listed(counts: dict[Part, int], when: str) -> str | None:
+def _listed(parts: list[Part], when: str) -> str | None:
+    counts = collections.Counter(parts)
     changes = [f"{counts[Part.GELU]} {Part.GELU}"] if Part.GELU in counts else []
     if kernels := [f"{counts[part]} {part}" for part in Part if part in counts and part is not Part.GELU]:
         changes.append(f"{when} kernels for {', '.join(kernels)}")

@@ -1,7 +1,8 @@
 """Compute LoRA layers that read one input, as one autograd function.
 
 Their A matrices share one matmul, and each B's matmul adds to its output in place. Backward keeps the input once, and
-N x rank values for each layer. A 4-bit weight is dequantised for each matmul, and never kept.
+N x rank values for each layer. A 4-bit weight is dequantised for each matmul, and never kept. Dropout's masks follow
+from a seed, so backward makes them again.
 """
 
 import copy
@@ -13,9 +14,11 @@ import torch
 import torch.nn.functional as F
 
 from fastfeed.backends import Backend
+from fastfeed.backends.fast_paths import Function, Kernel, sample
 from fastfeed.backends.operands import Branch
 from fastfeed.loss.matmul import matmul
-from fastfeed.models.ops import dropout
+from fastfeed.models.ops.norm import dropped
+from fastfeed.models.ops.running import run, wide
 from fastfeed.upstream.torch import copy_all
 
 Tensors = Sequence[torch.Tensor]
@@ -67,8 +70,8 @@ class _Project(torch.autograd.Function):
         if seed is None:
             xa.addmm_(rows, a.T, beta=0, alpha=group.scale)
         else:
-            for part, dropped, own in zip(parts, _dropouts(rows, group, seed), a.split_with_sizes(ranks), strict=True):
-                part.addmm_(dropped, own.T, beta=0, alpha=group.scale)
+            for part, kept, own in zip(parts, _dropouts(rows, group, seed), a.split_with_sizes(ranks), strict=True):
+                part.addmm_(kept, own.T, beta=0, alpha=group.scale)
 
         outputs = []
         for weight, state, bias, part, b in zip(weights, group.quant_states, biases, parts, bs, strict=True):
@@ -146,7 +149,9 @@ def _dense(weight: torch.Tensor, quant_state: Any, dtype: torch.dtype) -> torch.
 
 
 def _dropouts(source: torch.Tensor, group: Group, seed: torch.Tensor) -> torch.Tensor:
-    return dropout.dropouts(source, Branch(source.dtype, None, group.dropout, seed), len(group.quant_states))
+    """Maps [N, D] to [layers, N, D]. Given [layers, N, D], it returns the gradient: the sum of the masked copies."""
+    branch = Branch(source.dtype, None, group.dropout, seed)
+    return run(DROPOUT, source.device, source, branch, len(group.quant_states))
 
 
 def _in_fp32(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
@@ -160,11 +165,26 @@ def _differentiable_gradients(group: Group, seed: Any, given: list[Any], d_outpu
     x, *operands = given = [each.view_as(each) if each is not None and each.requires_grad else each for each in given]
     inputs = itertools.repeat(x) if seed is None else _dropouts(x.flatten(0, -2), group, seed).view(-1, *x.shape)
     outputs = [
-        F.linear(x, _dense(weight, state, x.dtype), bias) + group.scale * dropped @ a.to(x.dtype).T @ b.to(x.dtype).T
-        for weight, bias, a, b, state, dropped in zip(*_by_kind(operands), group.quant_states, inputs, strict=False)
+        F.linear(x, _dense(weight, state, x.dtype), bias) + group.scale * kept @ a.to(x.dtype).T @ b.to(x.dtype).T
+        for weight, bias, a, b, state, kept in zip(*_by_kind(operands), group.quant_states, inputs, strict=False)
     ]
     is_wanted = [each is not None and each.requires_grad for each in given]
     pairs = [pair for pair in zip(outputs, d_outputs, strict=True) if pair[0].requires_grad]
     wanted = list(itertools.compress(given, is_wanted))
     found = iter(torch.autograd.grad([out for out, _ in pairs], wanted, [d for _, d in pairs], create_graph=True))
     return [next(found) if wants else None for wants in is_wanted]
+
+
+def _dropouts_with_torch(source: torch.Tensor, branch: Branch, copies: int) -> torch.Tensor:
+    each = dropped(wide(source).expand(copies, -1, -1), branch)
+    return (each.sum(0) if source.ndim == 3 else each).to(source.dtype)
+
+
+def _trial(function: Function, device: torch.device) -> list[torch.Tensor]:
+    """Runs each direction, on more than one strip and more than one program."""
+    branch = Branch(torch.bfloat16, None, 0.25, torch.tensor([0x1234_5678_9ABC_DEF0], device=device))
+    sources = sample(device, 0, 9, 304, dtype=torch.bfloat16), sample(device, 1, 3, 9, 304, dtype=torch.float16)
+    return [function(source, branch, 3) for source in sources]
+
+
+DROPOUT = Kernel("adapters' dropout", "fastfeed.kernels.dropout:run", _dropouts_with_torch, _trial)

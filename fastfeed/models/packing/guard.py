@@ -31,7 +31,6 @@ REPLACED_LABELS = (
 )
 
 _context_of = untraced(context_of)
-_has_position_table = untraced(has_position_table)
 
 
 def prepare(model: Any, traits: Traits, kwargs: dict[str, Any]) -> Call:
@@ -119,11 +118,10 @@ def _guard(model: Any, kwargs: dict[str, Any], name: str, error: str | None, bou
     context = _context_of(model)
     if context is not None and inputs.shape[1] <= context:
         context = None
-    has_table = context is not None and _has_position_table(model)
     padding = kwargs.get("attention_mask") if boundary else None
     positions = kwargs.get("position_ids")
     tensors = kwargs.get("input_ids"), kwargs.get("labels"), kwargs.get("shift_labels"), positions, padding
-    arguments = model._fusion.key, *tensors, inputs.shape[1], error, boundary, context, has_table
+    arguments = model._fusion.key, *tensors, inputs.shape[1], error, boundary, context
     if not torch.compiler.is_compiling():
         if _check(*arguments):
             kwargs["position_ids"] = kwargs["position_ids"] % context
@@ -142,7 +140,6 @@ def _check(
     error: str | None,
     boundary: str | None,
     context: int | None,
-    has_table: bool,
 ) -> bool:
     """Raises `error` if the batch is packed, and checks its labels and the length of its documents.
 
@@ -160,6 +157,7 @@ def _check(
         _check_packed_labels(key, labels, positions)
     if context is None:
         return False
+    has_table = has_position_table(fusion.model_of(key))
     if (longest := _longest(positions, length)) > context:
         what = f"rows of {length} tokens are" if positions is None else f"a document of {longest} tokens is"
         message = f"{what} longer than the model's context; pass seq_len={context}"
@@ -174,12 +172,12 @@ def _check(
     "fastfeed::check_batch",
     mutates_args=(),
     schema="(Device device, str key, Tensor? ids, Tensor? labels, Tensor? shift_labels, Tensor? positions, "
-    "Tensor? padding, SymInt length, str? error, str? boundary, SymInt? context, bool has_table) -> Tensor",
+    "Tensor? padding, SymInt length, str? error, str? boundary, SymInt? context) -> Tensor",
 )
 def _traced_check(device: torch.device, *arguments: Any) -> torch.Tensor:
     """Returns 0, to be added to the inputs: the compiler removes an op whose result is not used."""
     if _check(*arguments):
-        *_, context, _ = arguments
+        *_, context = arguments
         raise ValueError(f"a row's padding is longer than the model's context; to compile it, pass seq_len={context}")
     return torch.zeros((), dtype=torch.int64, device=device)
 

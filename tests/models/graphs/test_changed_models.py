@@ -80,17 +80,18 @@ def test_another_precision_is_another_graph(gpu):
 
 
 @slow
-def test_a_model_that_changes_in_every_step_is_examined_again_only_once_that_is_earned(gpu, monkeypatch):
-    monkeypatch.setattr(cache, "STEPS_A_CAPTURE", 8)
+def test_a_model_that_changes_in_every_step_is_examined_again_only_after_a_while(gpu, monkeypatch):
+    monkeypatch.setattr(cache, "FREE_ATTEMPTS", 3)
+    monkeypatch.setattr(cache, "STEPS_AN_ATTEMPT", 5)
 
     def loop(model):
         def anneal(step):
-            model.model.norm.variance_epsilon = 0.1 * min(step, 5)
+            model.model.norm.variance_epsilon = 0.1 * min(step, 4)
 
         return train(model, [rows(gpu)] * 10, before=anneal)
 
     run = same_as_eager(llama(), gpu, loop)
-    assert run.replays == 1 and len(run.said) == 1 and "keep being replaced" in run.said[0]
+    assert run.replays == 1 and len(run.said) == 1 and "keep changing" in run.said[0]
 
 
 @slow
@@ -102,5 +103,5 @@ def test_a_layer_of_transformers_that_counts_its_calls_is_never_captured(gpu):
     members = {"forward": type(forward)(forward.__code__, vars(modeling_llama)), "__module__": modeling_llama.__name__}
     start = llama()
     start.model.layers[0].mlp = type("Counting", (torch.nn.Module,), members | {"calls": 0})()
-    run = same_as_eager(start, gpu, lambda model: train(model, [rows(gpu)] * 5))
-    assert run.replays == 0 and len(run.said) == 1 and "keep being replaced" in run.said[0]
+    run = same_as_eager(start, gpu, lambda model: train(model, [rows(gpu)] * (cache.FREE_ATTEMPTS + 1)))
+    assert run.replays == 0 and len(run.said) == 1 and "keep changing" in run.said[0]

@@ -105,12 +105,12 @@ def function_mode(model, undo):
 CAUSES = {
     function_mode: "a Doubling is looking at each op",
     hook: "`layers.0.mlp` has a hook",
-    global_hook: "a hook is registered for every module",
-    patched_layer: "`layers.0.mlp` has been patched",
+    global_hook: "has a hook",
+    patched_layer: "`layers.0.mlp` is patched",
     patched_function: "a function that the layers call has been patched",
-    own_layer: "a Counting is not from transformers",
-    host_tensor: "has a tensor on cpu",
-    computed_weight: "not all plain parameters",
+    own_layer: "`layers.0.mlp.act_fn` is patched, compiled or your own",
+    host_tensor: "not all plain ones on cuda",
+    computed_weight: "not all plain ones",
     offloading: "activations are offloaded",
     anomaly_detection: "anomaly detection",
 }
@@ -266,14 +266,15 @@ def test_a_few_shapes_share_a_pool_and_a_shape_that_has_gone_gives_up_its_place(
 @pytest.mark.parametrize("has_room", [True, False])
 def test_a_loop_with_an_eager_call_in_every_step_keeps_its_graphs_if_both_fit(gpu, monkeypatch, has_room):
     monkeypatch.setattr(cache, "free_bytes", lambda device: 1 << 40 if has_room else -1)
+    monkeypatch.setattr(cache, "FREE_ATTEMPTS", 3)  # a snapshot and two captures
 
     def loop(model):
         score = torch.no_grad()(lambda step: model(**rows(gpu)))
         return train(model, [rows(gpu)] * 7, before=score)
 
     run = same_as_eager(llama(), gpu, loop)
-    assert (run.replays, held(run.model)) == ((5, 1) if has_room else (cache.FREE_CAPTURES, 0))
-    assert ["too seldom" in each for each in run.said] == [True] * (not has_room)
+    assert (run.replays, held(run.model)) == ((5, 1) if has_room else (2, 0))
+    assert ["keep changing" in each for each in run.said] == [True] * (not has_room)
 
 
 def synchronizing_layer():

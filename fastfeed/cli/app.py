@@ -3,6 +3,7 @@
 Each command imports its own module when it runs, so that `--help` is quick.
 """
 
+import math
 import os
 import sys
 import warnings
@@ -47,6 +48,13 @@ def _given(arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: list(map(str, value)) if isinstance(value, list) else value for name, value in given.items()}
 
 
+def _finite(value: float | None) -> float | None:
+    """Refuses NaN and infinity, which may pass an option's `min`."""
+    if value is not None and not math.isfinite(value):
+        raise typer.BadParameter(f"{value} is not a finite number.")
+    return value
+
+
 @app.callback(invoke_without_command=True)
 def _commands(context: typer.Context) -> None:
     """Feed a GPU from its own memory, and fine-tune a language model with a fused loss."""
@@ -77,7 +85,9 @@ def train(
         float | None, Option(metavar="GB", help="Plan for a GPU with this much free.  [default: the device's own]")
     ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and the number of steps, and stop.")] = False,
-    lr: Annotated[float | None, Option(min=0, help="Peak learning rate.  [default: 1e-4; with --lora, 5e-4]")] = None,
+    lr: Annotated[
+        float | None, Option(min=0, callback=_finite, help="Peak learning rate.  [default: 1e-4; with --lora, 5e-4]")
+    ] = None,
     eval_every: Annotated[int | None, Option(min=1, help="Steps between validations and checkpoints.")] = None,
     patience: Annotated[int | None, Option(min=0, help="Stop after this many with no gain.  [default: 3]")] = None,
     seed: Annotated[int | None, Option(help="For the order and dropout.  [default: 0]")] = None,
@@ -164,7 +174,7 @@ def chat(
     run: Annotated[str, Argument(help="A run's folder, or a model's name.")],
     system: Annotated[str | None, Option(help="A system prompt.")] = None,
     max_tokens: Annotated[int, Option(min=1, help="The longest reply.")] = 256,
-    temperature: Annotated[float, Option(min=0, help="0 always takes the likeliest word.")] = 0.7,
+    temperature: Annotated[float, Option(min=0, callback=_finite, help="0 always takes the likeliest word.")] = 0.7,
     seed: Annotated[int | None, Option(help="For the same replies again.")] = None,
     device: Device = None,
 ) -> None:

@@ -41,7 +41,7 @@ def test_a_resume_with_too_high_a_rate_loses_nothing(run, resume, lr):
     assert saved(run) == before and "lower --lr" in err and err.count("\n") == 1
 
 
-@pytest.mark.parametrize("lr", [100, "inf"])
+@pytest.mark.parametrize("lr", [100, 1e30])
 def test_a_run_that_diverges_at_once_exports_nothing_and_can_be_resumed(train, resume, tmp_path, lr):
     assert "nothing was saved, so resume with a lower --lr" in refusal(train(*SIX_STEPS, "--lr", lr))
     assert list(files(tmp_path / "run")) == ["run.json"]

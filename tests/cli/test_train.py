@@ -168,6 +168,8 @@ def test_a_run_that_cannot_be_resumed_is_left_as_it_was(train, tmp_path):
         ([], "short.txt", "too few"),
         (["--seq-len", 64], "text.txt", "context"),
         (["--steps", 0], "text.txt", "--steps"),
+        (["--lr", "nan"], "text.txt", "Invalid value for '--lr'"),
+        (["--lr", "inf"], "text.txt", "Invalid value for '--lr'"),
         (["--bogus"], "text.txt", "--bogus"),
         (["--device", "tpu"], "text.txt", "not a device"),
         (["--device", "meta"], "text.txt", "no values"),

@@ -6,7 +6,6 @@ import os
 import platform
 import re
 import subprocess
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
@@ -30,9 +29,7 @@ OLDEST_DRIVER = {"11": 450, "12": 525, "13": 580}  # for each major version of C
 TORCH_PAGE = "https://pytorch.org/get-started/locally/"
 INSTALL = f"install a torch that suits this machine, from {TORCH_PAGE}"
 DOCUMENTS = [[(n * 7919 + k * 104_729) % 50_257 for k in range(1 + n * 13 % 90)] for n in range(40)]
-LAYERS = 2  # in the model that tries CUDA graphs
-TOKEN_BYTES = 170e3  # what a fused layer of SmolLM2-135M moves for one token, forward and backward
-COPIED_BYTES = 128 << 20  # more than any GPU's cache holds
+GRAPH_STEPS = 4  # enough to warm up, capture and replay
 
 
 @dataclass(frozen=True)
@@ -175,47 +172,28 @@ def _run_checks(device: torch.device) -> dict[str, str]:
         try:
             outcomes[name] = "ok" if check(device) else "differs from the reference"
         except Exception as error:  # a kernel that does not compile or launch is a finding too
-            outcomes[name] = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+            outcomes[name] = toolchain.describe(error)
     return outcomes
 
 
-def _try_graphs(device: torch.device) -> dict[str, Any]:
-    """Returns "ok" or why graphs fail, and the tokens in a batch below which a small model is bound by the host."""
+def _try_graphs(device: torch.device) -> str:
+    """Trains a tiny model, and says how many of its steps were replayed as CUDA graphs, or why none was."""
     from transformers import LlamaConfig, LlamaModel
 
     from fastfeed.models.fusion import graphs_in
 
     sizes = {"vocab_size": 16, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
-    model = LlamaModel(LlamaConfig(num_hidden_layers=LAYERS, use_cache=False, **sizes))
-
-    def step() -> None:
-        with torch.autocast(device.type, precision_for(device)):
-            hidden = model(torch.zeros((1, 16), dtype=torch.int64, device=device)).last_hidden_state
-        hidden.sum().backward()
-        model.zero_grad()
-
+    model = LlamaModel(LlamaConfig(num_hidden_layers=1, use_cache=False, **sizes))
     try:
-        fuse(model.to(device), graphs=False)
-        host_seconds = _best_seconds(step, device) / LAYERS  # the model is so thin that the GPU's work takes no time
-        bandwidth = 2 * COPIED_BYTES / _best_seconds(torch.empty(COPIED_BYTES // 4, device=device).clone, device)
-        [graphs] = graphs_in(fuse(model, graphs=True))
-        _best_seconds(step, device)
+        [graphs] = graphs_in(fuse(model.to(device), graphs=True))
+        for _ in range(GRAPH_STEPS):
+            with torch.autocast(device.type, precision_for(device)):
+                hidden = model(torch.zeros((1, 16), dtype=torch.int64, device=device)).last_hidden_state
+            hidden.sum().backward()
+            model.zero_grad()
     except Exception as error:  # the other checks name a broken kernel
-        return {"graphs": f"a small model failed to train ({toolchain.describe(error)})", "host_bound_below": 0}
-    return {
-        "graphs": "ok" if graphs.tally.replays else graphs.tally.cause,
-        "host_bound_below": int(round(host_seconds * bandwidth / TOKEN_BYTES, -2)),
-    }
-
-
-def _best_seconds(work: Callable[[], object], device: torch.device) -> float:
-    taken = []
-    for _ in range(4):
-        began = time.perf_counter()
-        work()
-        torch.cuda.synchronize(device)
-        taken.append(time.perf_counter() - began)
-    return min(taken)
+        return f"a small model failed to train ({toolchain.describe(error)})"
+    return graphs.describe()
 
 
 def _check_fast_paths(device: torch.device) -> dict[FastPath, toolchain.Obstacle | None]:
@@ -228,26 +206,13 @@ def _check_fast_paths(device: torch.device) -> dict[FastPath, toolchain.Obstacle
 
 
 def _about_failures(verdicts: dict[FastPath, toolchain.Obstacle | None], results: dict[str, str]) -> Iterator[Finding]:
-    failed: dict[toolchain.Obstacle, list[str]] = {}
-    for path, failure in verdicts.items():
-        if failure:
-            failed.setdefault(failure, []).append(path.name)
-    for failure, names in failed.items():
-        text = f"Plain torch takes over from the {', '.join(names)}, which {failure.cause}."
-        cure = f"{_sentence(failure.cure)} Until then, {backends.SWITCH}=torch skips the checks and their warning."
-        yield Finding("wrong_result", text, cure)
+    for failure in dict.fromkeys(filter(None, verdicts.values())):
+        names = ", ".join(path.name for path in verdicts if verdicts[path] == failure)
+        text = f"Plain torch takes over from the {names}, which {failure.cause}."
+        yield Finding("wrong_result", text, _sentence(failure.cure))
     if wrong := [name for name, outcome in results.items() if outcome != "ok"]:
         cure = f"Set {backends.SWITCH}=torch and run this again. If they fail with that too, {INSTALL}"
         yield Finding("wrong_result", f"These failed from end to end: {', '.join(wrong)}.", cure)
-
-
-def _backends_in_use(device: torch.device, verdicts: dict[FastPath, toolchain.Obstacle | None]) -> tuple[str, str]:
-    """Returns the backend of the feed, and that of the loss."""
-    passed = {path for path, failure in verdicts.items() if failure is None}
-    loss = "triton" if CROSS_ENTROPY in passed else "torch"
-    if backends.feed_backend("auto", device) is backends.Backend.NUMBA:
-        return "numba", loss
-    return "triton" if GATHER in passed else "torch", loss
 
 
 def run(as_json: bool) -> int:
@@ -256,33 +221,31 @@ def run(as_json: bool) -> int:
         warnings.simplefilter("ignore")  # the findings say what torch and the checks would warn of
         device = devices.choose_device(None)
         found = findings(device)
-        launches = None
+        graphs = None
         if any(finding.code == "no_code_for_card" for finding in found):
-            verdicts = {}
             checks = {"torch on this GPU": "has no code for it"}
         else:
             verdicts = _check_fast_paths(device)
             results = _run_checks(device)
             found += _about_failures(verdicts, results)
             checks = {path.name: failure.cause if failure else "ok" for path, failure in verdicts.items()} | results
-            launches = _try_graphs(device) if device.type == "cuda" else None
+            graphs = _try_graphs(device) if device.type == "cuda" else None
 
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
-    feed, loss = _backends_in_use(device, verdicts)
+    feed, loss = ("triton" if checks.get(kernel.name) == "ok" else "torch" for kernel in (GATHER, CROSS_ENTROPY))
+    if backends.feed_backend("auto", device) is backends.Backend.NUMBA:
+        feed = "numba"
     versions = {"fastfeed": fastfeed.__version__, "torch": torch.__version__, "cuda": torch.version.cuda}
     if as_json:
         facts = {"device": str(device), "name": name, "backend": feed, "loss_backend": loss, "versions": versions}
-        outcome = {"checks": checks, "findings": list(map(asdict, found)), "launches": launches}
+        outcome = {"checks": checks, "findings": list(map(asdict, found)), "graphs": graphs}
         print(json.dumps(facts | outcome, indent=2))
     else:
         print(", ".join(f"{package} {version}" for package, version in versions.items() if version))
         print(f"The device is {device} ({name}), the best one that torch can use.")
         print(f"The feed runs on the {feed} backend, and the loss on the {loss} backend.")
         print(*(f"  {check}: {outcome}" for check, outcome in checks.items()), sep="\n")
+        if graphs:
+            print(f"CUDA graphs: {graphs}")
         print(*(f"\n{finding.text}\n  {finding.cure}" for finding in found), sep="\n")
-        if launches and launches["graphs"] == "ok":
-            tokens = launches["host_bound_below"]
-            print(f"CUDA graphs work. For a small model, they are predicted to pay below {tokens:,} tokens a batch.")
-        elif launches:
-            print(f"CUDA graphs cannot be used here, since {launches['graphs']}.")
     return int(any(outcome != "ok" for outcome in checks.values()))

@@ -24,7 +24,7 @@ def test_it_names_the_device_and_checks_each_kernel(command, device, monkeypatch
         0 if device.type == "cpu" else 15 + folded.suits(device)
     )
     assert (facts["device"], facts["backend"]) == (str(device), "numba" if device.type == "cpu" else "triton")
-    assert facts["launches"] is None if device.type == "cpu" else facts["launches"]["graphs"] == "ok"
+    assert facts["graphs"] is None if device.type == "cpu" else "2 of 4 training steps replayed" in facts["graphs"]
 
 
 def test_a_wrong_or_failing_kernel_is_a_finding(command, monkeypatch):
@@ -40,15 +40,11 @@ def test_a_wrong_or_failing_kernel_is_a_finding(command, monkeypatch):
 
 
 @pytest.mark.slow
-def test_it_says_below_which_batch_graphs_pay_or_why_they_cannot_be_used(gpu, command, monkeypatch):
-    """The step takes 4 ms for two layers, and the GPU moves 1 TB a second."""
-    real, times = doctor._best_seconds, iter([4e-3, 2 * doctor.COPIED_BYTES / 1e12, 0])
-    monkeypatch.setattr(doctor, "_best_seconds", lambda *arguments: real(*arguments) and next(times))
+def test_it_says_why_graphs_cannot_be_used(gpu, command, monkeypatch):
     monkeypatch.setattr(doctor, "END_TO_END", {})
     monkeypatch.setattr(doctor, "_check_fast_paths", lambda device: {})
-    assert "pay below 11,800 tokens" in command("doctor")[1]
-    monkeypatch.setattr(doctor, "_best_seconds", lambda *_: 1 / 0)
-    assert "cannot be used here, since a small model failed to train (ZeroDivision" in command("doctor")[1]
+    monkeypatch.setattr(doctor, "fuse", lambda *_, **__: 1 / 0)
+    assert "CUDA graphs: a small model failed to train (ZeroDivision" in command("doctor")[1]
 
 
 @pytest.fixture

@@ -1,7 +1,4 @@
-"""The private names of transformers that fastfeed uses. tests/upstream/test_transformers.py fails when one moves.
-
-A subclass can override a method only in its own body, so the private ones of Trainer are merely listed here.
-"""
+"""The private names of transformers that fastfeed uses. tests/upstream/test_transformers.py fails when one moves."""
 
 from typing import Any
 
@@ -10,19 +7,6 @@ import torch
 IMPLEMENTATION = "_attn_implementation"  # a config's key into the attention and mask interfaces
 HUB_FUNCTIONS = "_kernel_funcs"  # where a layer keeps the functions that `use_kernels` may replace
 HUB_REPOSITORY = "_kernel_repo"  # the `kernels` package sets this on a layer whose forward it has replaced
-
-TRAINER_METHODS = (
-    "_clip_grad_norm",
-    "_get_dataloader",
-    "_get_eval_sampler",
-    "_get_grad_norm",
-    "_get_num_items_in_batch",
-    "_get_train_sampler",
-    "_maybe_log_save_evaluate",
-    "_prepare_inputs",
-    "_set_signature_columns_if_needed",
-    "_track_num_input_tokens",
-)
 
 
 def implementation_of(config: Any) -> str | None:

@@ -12,8 +12,6 @@ from typing import Any
 HEAD = "add_fused_lm_head.<locals>._fused_forward"
 REPLACED_FORWARD = "original_forward"  # in the head's closure
 
-SFT_TRAINER_METHODS = ("_prepare_dataset", "_reject_skip_prepare_without_labels")
-
 
 def is_head(function: Any) -> bool:
     """Recognises TRL's head by its code object, since it copies the name and attributes of what it replaces."""

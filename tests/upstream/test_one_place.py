@@ -2,10 +2,22 @@
 
 import ast
 
-from fastfeed.upstream.transformers import TRAINER_METHODS
-from fastfeed.upstream.trl import SFT_TRAINER_METHODS
 from tests.support.processes import ROOT
 
+# A subclass can override a method only in its own body, so these are reached outside fastfeed/upstream/.
+TRAINER_METHODS = (
+    "_clip_grad_norm",
+    "_get_dataloader",
+    "_get_eval_sampler",
+    "_get_grad_norm",
+    "_get_num_items_in_batch",
+    "_get_train_sampler",
+    "_maybe_log_save_evaluate",
+    "_prepare_inputs",
+    "_set_signature_columns_if_needed",
+    "_track_num_input_tokens",
+)
+SFT_TRAINER_METHODS = ("_prepare_dataset", "_reject_skip_prepare_without_labels")
 OF_NAMED_TUPLES = {"_replace", "_asdict", "_fields", "_make"}
 OF_NUMBA = {"_cache"}  # in backends/jit.py alone
 OF_DATASETS = {"_indices", "_data_files", "_format_columns", "_output_all_columns"}  # in source/ alone
@@ -13,6 +25,7 @@ OF_DATASETS = {"_indices", "_data_files", "_format_columns", "_output_all_column
 
 def test_no_other_module_reaches_a_private_name_of_another_library():
     paths = [path for path in (ROOT / "fastfeed").rglob("*.py") if "upstream" not in path.parts]
+    paths.remove(ROOT / "fastfeed/migrations.py")  # it reads the private names of old pickles
     nodes = [(path.name, node) for path in paths for node in ast.walk(ast.parse(path.read_text("utf-8")))]
     own = {"_fusion", "_unmodified_class", "_unswapped", "_real_config", "_sizes_of_feeds"}
     own |= {node.name for _, node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}

@@ -8,6 +8,7 @@ import transformers
 
 from fastfeed.upstream import transformers as names
 from tests.support.oracles import tiny_llama
+from tests.upstream.test_one_place import TRAINER_METHODS
 
 pytestmark = pytest.mark.model
 
@@ -50,10 +51,8 @@ def test_trainer_has_each_private_method_that_ours_overrides_or_looks_for():
     from fastfeed.integrations.trainer import Trainer
 
     overridden = {name for name in vars(Trainer) if name[0] == "_" != name[1] and hasattr(transformers.Trainer, name)}
-    assert overridden <= {*names.TRAINER_METHODS}
-    assert [
-        name for name in names.TRAINER_METHODS if f"self.{name}" not in inspect.getsource(transformers.Trainer)
-    ] == []
+    assert overridden <= {*TRAINER_METHODS}
+    assert [name for name in TRAINER_METHODS if f"self.{name}" not in inspect.getsource(transformers.Trainer)] == []
 
 
 def test_trainer_reads_its_batch_size_and_its_gpus_from_these(tmp_path):

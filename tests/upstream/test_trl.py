@@ -14,6 +14,7 @@ from fastfeed.integrations.trl import SFTTrainer, loss
 from fastfeed.upstream import trl as names
 from tests.support import trl_runs as runs
 from tests.support.processes import ROOT
+from tests.upstream.test_one_place import SFT_TRAINER_METHODS
 
 
 def test_the_forward_below_one_head_or_several_is_found():
@@ -31,7 +32,7 @@ def test_the_head_adds_the_router_loss_that_we_look_for():
 
 def test_sft_trainer_calls_each_private_method_that_ours_overrides():
     overridden = {name for name in vars(SFTTrainer) if name[0] == "_" != name[1] and name in vars(trl.SFTTrainer)}
-    assert overridden == {*names.SFT_TRAINER_METHODS}
+    assert overridden == {*SFT_TRAINER_METHODS}
     assert all(f"self.{name}(" in inspect.getsource(trl.SFTTrainer) for name in overridden)
 
 

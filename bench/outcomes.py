@@ -2,10 +2,9 @@
 
 import json
 import os
+import sys
 from pathlib import Path
 from typing import Any
-
-import torch
 
 FILE = "FASTFEED_OUTCOMES"  # the variable that names the file
 UNFINISHED = "unfinished"
@@ -38,7 +37,7 @@ def pytest_collectreport(report: Any) -> None:
 
 def pytest_runtest_logfinish() -> None:
     """After a fault such as a bad address, every CUDA call of the process fails. xdist replaces a worker that dies."""
-    if torch.cuda.is_initialized():
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         try:
             torch.cuda.synchronize()
         except RuntimeError:

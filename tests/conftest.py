@@ -1,7 +1,8 @@
-"""The `device` fixture runs one test on the CPU, on a simulated card and, where there is one, on a real card."""
+"""The `device` fixture runs one test on the CPU, on a simulated GPU and, where there is one, on a real GPU."""
 
 import contextlib
 import functools
+import gc
 import importlib.util
 import os
 import shutil
@@ -41,7 +42,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA card")
+        pytest.skip("needs a CUDA GPU")
     if item.get_closest_marker("kernels") and not HAS_SIMULATOR:
         pytest.skip("needs Triton and gcc")
 
@@ -51,9 +52,17 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _cheap_garbage_collection():
+    """Trainer and the simulator collect garbage often. Scanning all that is imported takes longer than a toy run."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 @contextlib.contextmanager
 def _open(kind):
-    """Cards are not the current one where there are two, so that a missing device guard shows."""
+    """The GPU is not the current one where there are two, so that a missing device guard shows."""
     if kind == "simulated":
         from tests.gpusim.cuda import Card
 
@@ -84,7 +93,7 @@ def hardware(request):
 
 @pytest.fixture(params=["auto", "torch"])
 def backend(request):
-    """With `device`: numba and torch on the CPU, Triton and torch on a card."""
+    """With `device`: numba and torch on the CPU, Triton and torch on a GPU."""
     return request.param
 
 

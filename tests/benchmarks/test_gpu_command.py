@@ -22,7 +22,7 @@ RECORD = {"group": "loss", "name": "fastfeed", "unit": "call", "seconds": 0.25}
 
 def stage(folder, name, body, *arguments):
     file = folder / f"test_{name}.py"
-    file.write_text(f"import json, os, pathlib, subprocess, time, zipfile, pytest, torch\n{body}")
+    file.write_text(f"import json, os, pathlib, subprocess, time, zipfile, pytest\n{body}")
     return check.Stage(name, 1, [str(file), *arguments])
 
 
@@ -98,7 +98,8 @@ def test_a_signal_ends_the_stage_too_and_the_report_says_so(tmp_path, name):
 
 
 def test_tests_after_one_that_ends_the_cuda_context_get_a_new_process(tmp_path):
-    body = """def lost(): raise RuntimeError('an illegal memory access')
+    body = """import torch
+def lost(): raise RuntimeError('an illegal memory access')
 def test_loses_the_context():
     torch.cuda.is_initialized, torch.cuda.synchronize = lambda: True, lost
     lost()

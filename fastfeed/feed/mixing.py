@@ -25,8 +25,16 @@ from fastfeed.backends.devices import CPU
 from fastfeed.backends.fast_paths import FeedKernel, Function
 from fastfeed.backends.jit import compiled
 from fastfeed.backends.operands import Blend, Block
-from fastfeed.constants import FILLER, LIMB, MIN_BITS, UNSHUFFLED
-from fastfeed.feed.permutation import avalanche, hash_key, permute, positions_of, round_keys, write_positions
+from fastfeed.constants import FILLER, LIMB, MIN_BITS, ROUNDS, UNSHUFFLED
+from fastfeed.feed.permutation import (
+    avalanche,
+    hash_key,
+    permute,
+    positions_of,
+    round_keys,
+    two_rounds,
+    write_positions,
+)
 from fastfeed.source.mix import Name
 from fastfeed.source.slices import offsets_of
 
@@ -139,39 +147,110 @@ def _pass_key(key: Any, passes: Any) -> Any:
 
 
 @compiled
-def _walk(
-    out: np.ndarray, sources: np.ndarray, starts: np.ndarray, shares: np.ndarray, drawn: np.ndarray, shuffle: bool
-) -> int:
-    """Turn each position in `out`, counted over all epochs, into its sample. Returns the longest walk."""
-    longest = 0
-    for at, position in enumerate(out):
+def _locate(source_of: np.ndarray, rows: np.ndarray, starts: np.ndarray, shares: np.ndarray, drawn: np.ndarray) -> None:
+    """Turn each position in `rows` into its source's row number. Consecutive positions need no multiplication."""
+    phase = len(starts) - 1
+    counts = np.empty(shares.shape[1], np.int64)
+    rests = np.empty(shares.shape[1], np.int64)  # what the rounding of each count left over
+    expected = FILLER
+    for at in range(len(rows)):
+        position = rows[at]
         if position == FILLER:
             continue
-        phase = np.searchsorted(starts, position, "right") - 1
-        left = position - starts[phase]
-        for source, share in enumerate(shares[phase]):  # noqa: B007
-            count = taken(left, share)
-            if taken(left + 1, share) > count:
-                break
-            left -= count
+        if position != expected or (phase + 1 < len(starts) and position == starts[phase + 1]):
+            phase = int(np.searchsorted(starts, position, "right")) - 1
+            left = position - starts[phase]
+            for source in range(len(counts)):
+                count = taken(left, shares[phase, source])
+                counts[source] = drawn[phase, source] + count
+                product = np.uint64(left) * np.uint64(shares[phase, source]) + np.uint64(WHOLE // 2)
+                rests[source] = product & np.uint64(WHOLE - 1)
+                left -= count
+        expected = position + 1
+        source = 0
+        while rests[source] + shares[phase, source] < WHOLE:
+            rests[source] += shares[phase, source]
+            source += 1
+        rests[source] += shares[phase, source] - WHOLE
+        source_of[at] = source
+        rows[at] = counts[source]
+        counts[source] += 1
 
-        first, size, bits, key = sources[source]
-        passes, x = divmod(drawn[phase, source] + count, size)
+
+@compiled
+def _shuffle(rows: np.ndarray, size: int, bits: int, key: int) -> int:
+    """Turn one source's ascending row numbers into its samples, a pass at a time. Returns the longest walk."""
+    longest = low = 0
+    while low < len(rows):
+        passes = rows[low] // size
+        high = low + int(np.searchsorted(rows[low:], (passes + 1) * size))
+        places = rows[low:high]
+        places -= passes * size
+        low = high
+        if key == UNSHUFFLED:
+            continue
         keys = round_keys(_pass_key(key, passes))
+        walking = np.arange(len(places))
+        values = places.copy()
+        count = len(places)
         walked = 0
-        while shuffle and (x >= size or not walked):
-            x = permute(x, keys, bits)
+        while count:
+            for index in range(0, ROUNDS, 2):  # this is `permute`, with its loops swapped so that they vectorize
+                first_key = keys[index]
+                second_key = keys[index + 1]
+                for at in range(count):
+                    values[at] = two_rounds(values[at], first_key, second_key, bits)
+            outside = 0
+            for at in range(count):
+                places[walking[at]] = values[at]
+                walking[outside] = walking[at]
+                values[outside] = values[at]
+                outside += values[at] >= size
+            count = outside
             walked += 1
-        out[at] = first + x
         longest = max(longest, walked)
+    return longest
+
+
+@compiled
+def _walk(
+    out: np.ndarray,
+    sources: np.ndarray,
+    starts: np.ndarray,
+    shares: np.ndarray,
+    drawn: np.ndarray,
+    shuffle: bool,
+    before: int,
+    samples: int,
+    first: int,
+    stride: int,
+    end: int,
+) -> int:
+    """Fill `out`, which is [steps, rows], with a block's samples. Returns the longest walk."""
+    write_positions(out, samples, first, stride, end, before)
+    flat = out.ravel()
+    source_of = np.full(len(flat), FILLER)
+    _locate(source_of, flat, starts, shares, drawn)
+    cells = np.empty(len(flat) + 1, np.int64)
+    longest = 0
+    for source in range(len(sources)):
+        count = 0
+        for at in range(len(flat)):
+            cells[count] = at
+            count += source_of[at] == source
+        rows = flat[cells[:count]]
+        key = sources[source, 3] if shuffle else UNSHUFFLED
+        longest = max(longest, _shuffle(rows, sources[source, 1], sources[source, 2], key))
+        for at in range(count):
+            flat[cells[at]] = sources[source, 0] + rows[at]
     return longest
 
 
 def _on_host(block: Block, blend: Blend) -> tuple[np.ndarray, int]:
     out = np.empty((block.steps, block.rows), np.int64)
-    write_positions(out, block.samples, block.first, block.stride, block.end, block.epoch * block.samples)
     sources, starts, shares, drawn = blend.arrays
-    return out, _walk(out.ravel(), sources, starts, shares, drawn, block.key != UNSHUFFLED)
+    place = block.epoch * block.samples, block.samples, block.first, block.stride, block.end
+    return out, _walk(out, sources, starts, shares, drawn, block.key != UNSHUFFLED, *place)
 
 
 def with_numba(block: Block, blend: Blend) -> torch.Tensor:

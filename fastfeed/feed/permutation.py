@@ -67,7 +67,7 @@ def permute(x: Any, keys: tuple[int, ...], bits: int) -> Any:
     return x
 
 
-@compiled
+@register_jitable
 def write_positions(out: np.ndarray, samples: int, first: int, stride: int, end: int, before: int) -> None:
     """Fill `out`, which is [steps, rows], with `before` plus a block's positions, or with FILLER."""
     for step in range(out.shape[0]):

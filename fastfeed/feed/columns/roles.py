@@ -36,7 +36,7 @@ def padding_of(name: Any, column: Column, pad_id: int, ignore_index: int) -> int
 
 
 def check(table: Table, options: Options) -> None:
-    """Refuse arguments that do not apply to columns, and check the ids."""
+    """Refuse arguments that do not apply to columns, warn of those without effect, and check the ids."""
     for_documents = {
         "pack": options.pack,
         "seq_len": options.seq_len,
@@ -50,6 +50,15 @@ def check(table: Table, options: Options) -> None:
         )
     limits = [limit for limit in (options.vocab_size, table.masking and table.masking.vocab_size) if limit]
     id_columns = [column for name, column in table.columns.items() if holds_ids(name)]
+    pad_id, eos_id, *_ = options.pad_candidates
+    for_ids = {"vocab_size": options.vocab_size, "pad_id": pad_id, "eos_id": eos_id}
+    if not id_columns and (unused := [name for name, value in for_ids.items() if value is not None]):
+        notice(
+            f"{' and '.join(unused)} has no effect, since none of the columns {list(table.columns)} is `input_ids`; "
+            "leave it out, or give the ids that name in a dict"
+        )
+    if options.ignore_index != IGNORE_INDEX and not table.masking and not any(map(holds_labels, table.columns)):
+        notice(f"ignore_index has no effect, since none of the columns {list(table.columns)} is `labels`; leave it out")
     for column in id_columns if limits else ():
         tokens = column.as_tokens()
         for start, values in chunks(column.values):

@@ -25,7 +25,9 @@ def locked(lock_file: Path, guarded: Path) -> Iterator[None]:
     try:
         lock.acquire()
     except filelock.Timeout:
-        raise BlockingIOError(f"{guarded} is in use by another fastfeed command; wait for that to end") from None
+        raise BlockingIOError(
+            f"{guarded} is in use by another fastfeed command; wait for that to end, or pass another --out"
+        ) from None
     except (OSError, NotImplementedError) as error:
         if isinstance(error, OSError) and error.errno not in NO_LOCKS:
             raise OSError(f"cannot write to {guarded} ({error.strerror}); pass another --out") from error
@@ -36,6 +38,19 @@ def locked(lock_file: Path, guarded: Path) -> Iterator[None]:
         with contextlib.suppress(OSError):  # Windows deletes it on release instead
             lock_file.unlink()
         lock.release()
+
+
+@contextlib.contextmanager
+def reserving(path: Path) -> Iterator[None]:
+    """Locks `path` during the work that leads up to `replacing` it, and deletes what a killed writer left."""
+    if not path.parent.is_dir():
+        yield
+        return
+    with locked(_partial(path, ".reserved"), path):
+        if _partial(path).exists() or _partial(path, ".lock").exists():
+            with locked(_partial(path, ".lock"), path):
+                remove(_partial(path))
+        yield
 
 
 @contextlib.contextmanager

@@ -137,7 +137,7 @@ class Kernel(FastPath):
         return super()._try(device)
 
     def _explain(self, error: Exception) -> Obstacle:
-        return Obstacle(f"failed to build or launch ({toolchain.describe(error)})", toolchain.build_cure())
+        return Obstacle(f"failed to build or launch ({toolchain.describe(error)})", toolchain.cure_for(error))
 
     def _general_cure(self) -> str:
         return toolchain.matching_triton()

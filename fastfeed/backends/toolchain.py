@@ -75,12 +75,22 @@ def describe(error: Exception) -> str:
     return f"{type(error).__name__}: {' ... '.join(line[:160] for line in ends)}"
 
 
-def build_cure() -> str:
-    """Returns all that may mend an error from building or launching a kernel, the commonest cure first."""
-    return (
-        f"{_install_compiler()}; check any CC, TRITON_LIBCUDA_PATH and TRITON_CACHE_DIR that the error points to; "
-        f"or {matching_triton()}"
-    )
+def cure_for(error: Exception) -> str:
+    """Returns what to do about an error from building or launching a kernel."""
+    message = str(error)
+    compiler_failed = isinstance(error, subprocess.CalledProcessError)
+    if "Python.h" in message or (compiler_failed and not _has_python_headers()):
+        return f"install Python's headers, since Triton needs Python.h: {_header_packages()}"
+    if "libcuda" in message:
+        return "let the linker find the driver: set TRITON_LIBCUDA_PATH to the folder that holds libcuda.so.1"
+    compiler = os.environ.get("CC")
+    if compiler is not None and (compiler_failed or not shutil.which(compiler)):
+        return f"unset CC, which is {compiler!r}, or set it to a C compiler that works"
+    if compiler_failed or "C compiler" in message:
+        return _install_compiler()
+    if isinstance(error, OSError):
+        return "set TRITON_CACHE_DIR and TMPDIR to folders that have room, and can be written and run from"
+    return matching_triton()
 
 
 def matching_triton() -> str:
@@ -94,10 +104,19 @@ def matching_triton() -> str:
     return f"install the Triton that this torch was made for (`pip install --force-reinstall '{triton}'`)"
 
 
+def _has_python_headers() -> bool:
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")  # as Triton does on Debian
+    return Path(sysconfig.get_paths(scheme)["include"], "Python.h").exists()
+
+
+def _header_packages() -> str:
+    if platform.system() == "Windows":
+        return "copy the folders `include` and `libs` of a full install of this Python beside python.exe"
+    version = sysconfig.get_python_version()
+    return f"`apt install python{version}-dev`, or `dnf install python{version}-devel`"
+
+
 def _install_compiler() -> str:
     if platform.system() == "Windows":
-        return (
-            "run `pip install --upgrade triton-windows`, which brings its own compiler, "
-            "and see that Python's folders `include` and `libs` are beside python.exe"
-        )
-    return f"install gcc and Python.h (`apt install gcc python{sysconfig.get_python_version()}-dev`)"
+        return "run `pip install --upgrade triton-windows`, which brings its own compiler"
+    return f"install gcc and Python's headers (`apt install gcc python{sysconfig.get_python_version()}-dev`)"

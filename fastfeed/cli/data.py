@@ -86,6 +86,8 @@ def read(settings: Settings, tokenizer: Any, context: int | None, held_out: bool
         notice(f"--pad-id has no effect on {place}: it is for rows of ids with no attention_mask")
     if settings.system not in (None, prompting and prompting.system):
         notice(f"--system has no effect on {place}, which is not read as conversations")
+    if settings.plain and reading.chats and not held_out:
+        notice("--plain has no effect, since these records can only be read as conversations; leave it out")
     return Data(tokens, reading.chats, prompting, frozenset(reading.traits))
 
 
@@ -163,6 +165,8 @@ def _apply_overflow(tokens: Tokens, rule: str, seq_len: int) -> Tokens:
     count = f"{long:,} of {len(lengths):,} documents are longer than a row's {seq_len:,} tokens"
     if long and (rule == "error" or (rule == "drop" and long == len(lengths))):
         raise ValueError(f"{count}; pass --seq-len {lengths.max()}, or another --overflow")
+    if not long and rule != "error":
+        notice(f"--overflow {rule} has no effect, since no document is longer than a row's {seq_len:,} tokens")
     if not long or rule == "split":
         return tokens
     kept = boundaries.apply_overflow(tokens, seq_len, rule)

@@ -15,10 +15,13 @@ from fastfeed.cli.run.opening import SavedModel
 from fastfeed.cli.settings import Settings, from_options, hub_dataset
 from fastfeed.cli.terminal import printable, say, write
 from fastfeed.models.traits import context_in
+from fastfeed.notices import notice
 from fastfeed.source.files import prepared
 from fastfeed.source.slices import chunks
 from fastfeed.source.tokens import Tokens, check_ids
 
+BINS = 8
+BAR = 40  # characters for the fullest bin
 LONGEST_STRETCH = 1200  # characters; the middle of a longer one is left out
 GREEN, USUAL_COLOUR = "\x1b[32m", "\x1b[0m"
 
@@ -38,10 +41,9 @@ def prepare(options: dict[str, Any]) -> None:
     if hub_dataset(settings.data[0]):
         first = Path(first.name.replace(":", "-") + ".data")
     out = options.get("out") or first.absolute().with_suffix(".safetensors")
-    if out.is_dir():
-        raise IsADirectoryError(f"--out {out} is a folder; name a file")
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with atomic.replacing(out) as partial:  # its lock keeps a second command from tokenizing into the same file
+    with atomic.reserving(out):
+        if out.is_dir():
+            raise IsADirectoryError(f"--out {out} is a folder; name a file")
         if out.exists() and not options["overwrite"]:
             raise FileExistsError(f"{out} exists; pass --overwrite or another --out")
         local = [name for name in settings.data if not hub_dataset(name)]
@@ -52,9 +54,12 @@ def prepare(options: dict[str, Any]) -> None:
         found = data.read(settings, tokenizer, context)
         if found.chats:
             found, _ = data.fit_to_rows(found, settings, CPU, context)
+        elif settings.overflow:
+            notice("--overflow has no effect, since only chats are fitted to rows here; pass it to `fastfeed train`")
         tokens = found.tokens
         largest = max(check_ids(ids, start, tokens, len(tokenizer)) for start, ids in chunks(tokens.ids))
-        prepared.write(partial, tokens, largest, found.prompting)
+        out.parent.mkdir(parents=True, exist_ok=True)
+        prepared.write(out, tokens, largest, found.prompting)
     say(f"wrote {len(tokens.ids):,} tokens in {len(tokens.boundaries()) - 1:,} documents to {out}")
 
 
@@ -71,9 +76,7 @@ def show(options: dict[str, Any]) -> None:
         start = int(edges[number])
         stop = min(int(edges[number + 1]), start + settings.seq_len)
         lines += ["", f"--- document {number + 1:,} of {len(edges) - 1:,} ---", _marked(tokens, start, stop, tokenizer)]
-    shortest, median, longest = np.percentile(np.diff(edges), [0, 50, 100]).astype(int)
-    lines += ["", f"Tokens in a document: from {shortest:,} to {longest:,}, with a median of {median:,}."]
-    lines += _totals(found, settings)
+    lines += ["", "Tokens in a document:", *_histogram(np.diff(edges)), "", *_totals(found, settings)]
     write("\n".join(lines) + "\n")
 
 
@@ -99,6 +102,18 @@ def _shortened(text: str) -> str:
         return text
     kept = LONGEST_STRETCH // 3
     return f"{text[:kept]} ...({len(text) - 2 * kept:,} more characters)... {text[-kept:]}"
+
+
+def _histogram(lengths: np.ndarray) -> list[str]:
+    low = int(lengths.min())
+    step = -(-(int(lengths.max()) - low + 1) // BINS)
+    counts = np.bincount((lengths - low) // step)
+    lines = []
+    for at, count in enumerate(counts):
+        first = low + at * step
+        bar = "#" * -(-count * BAR // counts.max())
+        lines.append(f"{first:>9,} to {first + step - 1:<9,} {count:>9,} {bar}".rstrip())
+    return lines
 
 
 def _totals(found: data.Data, settings: Settings) -> list[str]:

@@ -8,6 +8,7 @@ by an unsharded DataLoader. A feed's length is already one rank's, so `loader` w
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
@@ -26,7 +27,7 @@ from fastfeed.upstream.accelerate import prepared_schedulers
 __all__ = ["loader"]
 
 SCHEDULE_RULE = (
-    "accelerate steps a prepared scheduler once for each rank, and len() of a feed already counts one rank's steps; "
+    "accelerate steps a prepared scheduler {ranks} times a step, and len() of a feed already counts one rank's steps; "
     "multiply the scheduler's warmup and total steps by accelerator.num_processes"
 )
 
@@ -137,29 +138,22 @@ class _SetupCheck:
     def __init__(self, feed: Feed, accelerator: Accelerator | None) -> None:
         self._feed = feed
         self._accelerator = accelerator
-        self._schedulers: list[AcceleratedScheduler] | None = None
-        self._batches_past_end: int | None = None  # None until the schedules have been seen to run
+        self._schedules: list[_ScheduleCheck] | None = None
 
     def __call__(self, batch: Any) -> Any:
-        if self._schedulers is None:  # by the first batch, everything has been prepared
-            self._schedulers = self._start()
-        if not any(_has_ended(prepared.scheduler) for prepared in self._schedulers):
-            self._batches_past_end = 0
-        elif self._batches_past_end is not None:
-            self._batches_past_end += 1
-            if self._batches_past_end > GradientState().num_steps:  # a loop may draw a step more than it trains on
-                notice(f"the learning rate schedule has ended, and training goes on: {SCHEDULE_RULE}")
-                self._schedulers = []
+        if self._schedules is None:  # by the first batch, everything has been prepared
+            self._schedules = self._start()
+        for schedule in self._schedules:
+            schedule.at_batch()
         return batch
 
-    def _start(self) -> list[AcceleratedScheduler]:
-        """Checks the settings, and returns the schedulers to watch."""
+    def _start(self) -> list["_ScheduleCheck"]:
         _, ranks = launcher.rank_and_world_size()
         if ranks == 1 or not is_initialized():
             return []
         if self._accelerator is None:
             notice(
-                f"the learning rate schedule may end early: {SCHEDULE_RULE}. "
+                f"the learning rate schedule may end early: {SCHEDULE_RULE.format(ranks=ranks)}. "
                 "To have it checked, call loader(feed, accelerator=accelerator)"
             )
             return []
@@ -168,7 +162,9 @@ class _SetupCheck:
                 f"split_batches=True has no effect on a feed: each of the {ranks} ranks gets "
                 f"{self._feed.batch_size} rows; leave it out, and give the feed one rank's batch size"
             )
-        return list(filter(_steps_for_each_rank, prepared_schedulers(self._accelerator)))
+        batches = None if isinstance(self._feed, StreamFeed) else len(self._feed)
+        schedulers = filter(_steps_for_each_rank, prepared_schedulers(self._accelerator))
+        return [_ScheduleCheck(prepared, ranks, batches) for prepared in schedulers]
 
 
 def _steps_for_each_rank(prepared: Any) -> bool:
@@ -177,11 +173,43 @@ def _steps_for_each_rank(prepared: Any) -> bool:
     return prepared.step_with_optimizer and not prepared.split_batches and hasattr(prepared.scheduler, "last_epoch")
 
 
-def _has_ended(scheduler: Any) -> bool:
-    """Goes by the length that torch's and transformers' schedulers state, or else by a learning rate of zero."""
+class _ScheduleCheck:
+    """Warns once of a schedule that ends early. The run's length is unknown, so that may show only at its end."""
+
+    def __init__(self, prepared: AcceleratedScheduler, ranks: int, batches_an_epoch: int | None) -> None:
+        self._scheduler = prepared.scheduler
+        self._accumulation = prepared.gradient_state.num_steps
+        self._ranks = ranks
+        self._length = length = _stated_length(prepared.scheduler)
+        self._batches_past_end: int | None = None  # None until the schedule has been seen to run
+        self._has_warned = False
+        if length and batches_an_epoch and self._scheduler.last_epoch == 0:
+            is_whole_epochs = length % math.ceil(batches_an_epoch / self._accumulation) == 0
+            if is_whole_epochs and length % ranks:  # so it cannot have been multiplied by the ranks
+                self._warn(f"will end after {math.ceil(length / ranks)} of its {length} steps")
+
+    def at_batch(self) -> None:
+        if not self._has_ended():
+            self._batches_past_end = 0
+        elif self._batches_past_end is not None:
+            self._batches_past_end += 1
+            if self._batches_past_end > self._accumulation:  # a loop may draw a step more than it trains on
+                self._warn("has ended, and training goes on")
+
+    def _has_ended(self) -> bool:
+        if self._length:
+            return self._scheduler.last_epoch >= self._length
+        rates = [group["lr"] for group in self._scheduler.optimizer.param_groups]
+        return all(not torch.is_tensor(rate) and rate == 0 for rate in rates)  # reading a tensor would synchronize
+
+    def _warn(self, what: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            notice(f"the learning rate schedule {what}: {SCHEDULE_RULE.format(ranks=self._ranks)}")
+
+
+def _stated_length(scheduler: Any) -> int | None:
+    """Returns the steps that a scheduler was sized for, if it is one of torch's or transformers' that states them."""
     stated = [getattr(scheduler, name, None) for name in ("total_steps", "T_max")]
     stated += [getattr(rule, "keywords", {}).get("num_training_steps") for rule in getattr(scheduler, "lr_lambdas", [])]
-    if length := next(filter(None, stated), None):
-        return scheduler.last_epoch >= length
-    rates = [group["lr"] for group in scheduler.optimizer.param_groups]
-    return all(not torch.is_tensor(rate) and rate == 0 for rate in rates)  # reading a tensor would synchronize
+    return next((int(steps) for steps in stated if steps), None)

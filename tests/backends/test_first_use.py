@@ -127,6 +127,7 @@ def no_headers(monkeypatch, tmp_path):
         subprocess.run(command, input=b"#include <Python.h>", check=True, capture_output=True)
 
     monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setattr(sysconfig, "get_paths", lambda *_, **__: {"include": tmp_path, "platlib": tmp_path})
     monkeypatch.setattr(driver.Driver, "get_current_device", build)
 
 
@@ -183,7 +184,7 @@ def test_without_pythons_headers_everything_works_with_one_warning(no_headers, s
         assert error(fuse(original).to("cuda")(ids.to("cuda"), labels=ids.to("cuda")).loss, expected) < 1e-5
     [message] = said()
     assert "gcc exited with status 1" in message and "Python.h" in message and not card.launches
-    assert f"apt install gcc python{sysconfig.get_python_version()}-dev" in message
+    assert f"apt install python{sysconfig.get_python_version()}-dev" in message
 
 
 def test_doctor_reports_the_same_failure_with_its_cure(no_headers, command):
@@ -287,9 +288,21 @@ def test_a_private_op_that_has_changed_is_left_out(monkeypatch, said):
     assert ["oneDNN matmul failed to run (TypeError" in message for message in said()] == [True]
 
 
-def test_the_cure_on_windows_names_its_own_packages(monkeypatch):
+@pytest.mark.parametrize(
+    ("error", "compiler", "cure"),
+    [
+        (AssertionError("libcuda.so cannot found!"), None, "TRITON_LIBCUDA_PATH"),
+        (FileNotFoundError("no-such-cc"), "no-such-cc", "unset CC"),
+        (subprocess.CalledProcessError(1, ["gcc"]), None, "apt install"),
+        (PermissionError("read-only cache"), None, "TRITON_CACHE_DIR"),
+        (RuntimeError("Python.h: No such file"), None, "Python.h"),
+    ],
+)
+def test_each_kind_of_failure_has_its_own_cure(monkeypatch, error, compiler, cure):
+    monkeypatch.setattr("os.environ", {"CC": compiler} if compiler else {})
+    assert cure in toolchain.cure_for(error)
     monkeypatch.setattr("platform.system", lambda: "Windows")
-    assert "apt" not in toolchain.build_cure() and "triton-windows" in toolchain.build_cure()
+    assert "apt" not in toolchain.cure_for(error) and "triton-windows" in toolchain.matching_triton()
 
 
 @pytest.mark.model

@@ -157,11 +157,17 @@ def test_show_marks_what_is_learnt_and_needs_no_weights(command, folder):
     status, out, _ = command("show", "Chat con A.zip", "--model", "llama", "--me", "B", "--seq-len", 128)
     assert status == 0 and "<|turn|>assistant\n[[" in out and "<|end|>]]" in out and "\x1b" not in out
     assert "omessi" not in out and "/23" not in out and out.count("--- document") == 3
-    assert re.search(r"median of \d+.*fill of \d+\.\d%.*are cut between turns.*Left out: 0", out, re.DOTALL)
+    assert re.search(r"\d+ #+\n.*fill of \d+\.\d%.*are cut between turns.*Left out: 0", out, re.DOTALL)
     (folder / "llama/config.json").unlink()
     (folder / "book.txt").write_text("It was \x1b[31m a night. " * 50)
     out = command("show", "book.txt", "--model", "llama", "--seq-len", 64)[1]
     assert "[[It was \\x1b[31m" in out and "1 documents are cut into several rows" in out
+
+
+def test_plain_is_named_where_the_data_is_still_read_as_conversations(train, command):
+    assert "--plain has no effect" in train("data.json", "--plain", "--steps", 1)[2]
+    assert "--plain has no effect" in command("show", "data.json", "--model", "llama", "--plain")[2]
+    assert command("prepare", "data.json", "--model", "llama")[::2] == (0, "")
 
 
 @pytest.mark.parametrize("options", [(), ("--plain",)])

@@ -2,6 +2,7 @@
 
 import copy
 import re
+import shlex
 import sys
 import weakref
 
@@ -104,7 +105,6 @@ def test_what_the_user_set_is_kept(on_config, options, plan):
         ("--memory 8", "--lora 16 --4bit"),
         ("--memory 24", "--lora 16"),
         ("--memory 8 --lora 8", "--4bit"),
-        ("--memory 8 --lora 512 --4bit", "--lora 16"),
         ("--memory 8 --lora 16 --4bit --batch-size 16 --no-checkpointing", "--batch-size"),
         ("--memory 8 --lora 16 --4bit --seq-len 16384", "--seq-len"),
         ("--memory 8 --seq-len 16384", "--lora 16 --4bit --seq-len"),
@@ -113,11 +113,14 @@ def test_what_the_user_set_is_kept(on_config, options, plan):
 def test_a_run_that_cannot_fit_is_refused_at_once_with_options_that_fit(on_config, options, cure):
     message = refusal(on_config(MistralConfig(), *options.split()))
     assert f"to make it fit, pass {cure}" in message
-    assert on_config(MistralConfig(), *options.split(), *message.partition("pass ")[2].split(), "--dry-run")[0] == 0
+    for flags in message.partition("pass ")[2].split(", or "):
+        assert on_config(MistralConfig(), *options.split(), *shlex.split(flags), "--dry-run")[0] == 0
 
 
-def test_with_no_option_left_it_asks_for_more_memory(on_config):
-    assert "more memory, or a smaller --model" in refusal(on_config(MistralConfig(), "--dry-run", "--memory", 2))
+def test_with_no_option_left_it_names_the_memory_that_would_do(on_config):
+    options = ("--lora", 16, "--4bit", "--dry-run", "--memory")
+    enough = re.search(r"smaller --model, or a device with (\S+) GB", refusal(on_config(MistralConfig(), *options, 2)))
+    assert on_config(MistralConfig(), *options, enough[1])[0] == 0
 
 
 def test_mistral_7b_in_4_bits_fits_8_gb_in_rows_of_2048(on_config):
@@ -133,6 +136,11 @@ def test_a_run_that_may_just_fit_gets_a_note_and_is_not_refused(on_config):
 @pytest.mark.parametrize("size", ["0", "nan", "1e300"])
 def test_memory_must_be_a_size(train, size):
     assert "is no size" in refusal(train("--memory", size))
+
+
+def test_a_dry_run_names_tokens_that_the_model_lacks_and_still_plans(on_config):
+    status, out, err = on_config(models.config(models.GPT2, vocab_size=100), "--dry-run")
+    assert status == 0 and "steps" in out and "outside the model's vocabulary (size 100)" in err
 
 
 def test_without_memory_the_devices_own_counts(train, monkeypatch):
@@ -212,21 +220,22 @@ def test_at_one_row_the_advice_is_no_smaller_batch(train, monkeypatch):
     assert "--batch-size" not in advice and "lower --seq-len" in advice and "--lora 16" in advice
 
 
+@pytest.mark.parametrize(("options", "cure"), [((), "pass --lora 16, or"), (("--lora", 2), "; pass --4bit, or")])
 @pytest.mark.parametrize("method", ["to", "from_pretrained"])
-def test_weights_that_do_not_fit_get_advice_on_weights(train, monkeypatch, method):
+def test_weights_that_do_not_fit_get_advice_on_weights(train, monkeypatch, method, options, cure):
     def full(*_, **__):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
     monkeypatch.setattr(PreTrainedModel, method, full)
-    message = refusal(train())
-    assert "pass --lora 16 --4bit" in message and "--batch-size" not in message
+    message = refusal(train(*options))
+    assert cure in message and "--batch-size" not in message
 
 
-def test_the_plan_leaves_out_checkpointing_that_the_model_lacks(on_config, monkeypatch):
+def test_checkpointing_that_cannot_take_effect_is_named(on_config, monkeypatch):
     model = toys.toy("LlamaForCausalLM", vocab_size=257)
     monkeypatch.setattr(type(model), "supports_gradient_checkpointing", False)
-    _, out, _ = on_config(model.config, "--checkpointing", "--seq-len", 16, "--dry-run")
-    assert plan_in(out) == (4, 1, False)
+    _, out, err = on_config(model.config, "--checkpointing", "--seq-len", 16, "--dry-run")
+    assert "--checkpointing has no effect" in err and plan_in(out) == (4, 1, False)
 
 
 @pytest.mark.slow
@@ -239,7 +248,25 @@ def test_data_gets_only_the_room_that_a_step_leaves(train, gpu, monkeypatch, wid
 
 
 @pytest.mark.slow
-def test_the_plan_counts_the_adapters_of_experts():
+def test_the_plan_counts_the_adapters_of_experts_and_says_that_they_stay_unquantized(on_config):
     model = toys.toy("Qwen3MoeForCausalLM", vocab_size=257)
     trained = weights.add_adapters(copy.deepcopy(model), 4, 0).get_nb_trainable_parameters()[0]
     assert 4 * memory.ModelSizes(model.config).adapter_weights == trained
+    status, _, err = on_config(model.config, "--lora", 4, "--4bit", "--seq-len", 16, "--dry-run")
+    assert status == 0 and "--4bit leaves the experts unquantized" in err
+
+
+@pytest.mark.slow
+def test_a_refusal_names_a_lower_rank_and_the_least_memory_that_would_do(on_config):
+    options = ("--4bit", "--dry-run", "--memory")
+    assert "pass --lora 16" in refusal(on_config(MistralConfig(), "--lora", 512, *options, 8))
+    large = ("--lora", 16, "--batch-size", 16, "--no-checkpointing")
+    least = re.search(r"device with (\S+) GB free and (.*)", refusal(on_config(MistralConfig(), *large, *options, 2)))
+    assert (
+        float(least[1]) < 8 and on_config(MistralConfig(), "--lora", 16, *least[2].split(), *options, least[1])[0] == 0
+    )
+
+
+def test_a_real_run_on_a_cpu_says_that_memory_plans_for_a_gpu(train):
+    status, _, err = train("--steps", 1, "--memory", 8)
+    assert status == 0 and "a GPU's default batch and plan" in err

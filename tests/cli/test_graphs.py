@@ -43,6 +43,8 @@ def test_a_run_keeps_its_choice_but_an_older_default_was_none(train, tmp_path, v
     assert train("--steps", 2, "--resume")[0] == 0 and json.loads(file.read_text())["settings"]["graphs"] is choice
 
 
-def test_graphs_that_cannot_take_effect_are_named(train):
+def test_graphs_that_cannot_take_effect_are_named(train, monkeypatch):
     status, _, err = train("--steps", 2, "--graphs")
     assert status == 0 and err.count("they need a CUDA GPU") == 1
+    monkeypatch.setattr("fastfeed.cli.train.model._loss_follows_the_feed", lambda model: False)
+    assert "--graphs has no effect" in train("--steps", 1, "--graphs", "--overwrite")[2]

@@ -60,7 +60,9 @@ def test_overflow_decides_what_becomes_of_a_long_conversation(run, rule, total):
         (("show", "a.jsonl", *FIELDS, "--plain"), "error: --field is for conversations, and --plain"),
         (("show", "a.jsonl", *FIELDS, "--overflow", "cut"), "error: --overflow cut is unknown"),
         (("show", "a.jsonl", *FIELDS, "--overflow", "error", "--seq-len", 48), "error: 1 of 12 .* --seq-len 83"),
+        (("show", "a.jsonl", *FIELDS, "--overflow", "drop"), "note: --overflow drop has no effect"),
         (("show", "text.jsonl", "--system", "S"), "note: --system has no effect"),
+        (("prepare", "text.jsonl", "--overflow", "drop"), "note: --overflow has no effect"),
     ],
 )
 def test_an_option_that_is_wrong_or_has_no_effect_is_named(run, arguments, message):

@@ -135,10 +135,11 @@ def test_a_resume_with_another_step_size_still_ends_with_its_last_epoch(train, r
     assert checkpoint(tmp_path / "run")["feed"] == checkpoint(tmp_path / "whole")["feed"] | {"epoch": 2}
 
 
-def test_a_run_that_stopped_early_trains_on_only_with_more_patience(run, resume):
+def test_new_settings_for_a_run_that_has_ended_are_named(run, resume):
     assert resume(run)[::2] == (0, "")
-    assert "stopped early" in resume(run, "--steps", 20, "--lr", 0)[1]
-    assert "pass --patience 0" in resume(run, "--steps", 14)[1]
+    assert "--steps, --lr changed nothing; to train on, raise --steps" in resume(run, "--steps", 3, "--lr", 0)[2]
+    assert "stopped early" in resume(run, "--steps", 20)[1]
+    assert "pass --patience 0" in resume(run, "--steps", 14)[2]
     assert resume(run, "--patience", 0)[::2] == (0, "") and checkpoint(run)["history"]["step"] == 14
 
 

@@ -160,11 +160,13 @@ def test_one_prepared_file_has_one_writer_and_no_leftovers(command, tiny_model, 
     (tmp_path / "a.txt").write_text(TEXT)
     out = tmp_path / "a.safetensors"
     arguments = ("prepare", tmp_path / "a.txt", "--model", tiny_model)
-    with atomic.replacing(out) as partial:
-        partial.write_text("first")
-        assert "in use" in refusal(command(*arguments, "--overwrite"))
+    for writer in (atomic.reserving, atomic.replacing):
+        with writer(out) as partial:
+            if partial:
+                partial.write_text("first")
+            assert "in use" in refusal(command(*arguments, "--overwrite"))
     assert out.read_text() == "first"
-    for suffix in ("", ".lock"):
+    for suffix in ("", ".lock", ".reserved"):
         (tmp_path / f".partial-a.safetensors{suffix}").write_text("")
     assert "exists" in refusal(command(*arguments)) and not list(tmp_path.glob(".*"))
     assert command(*arguments, "--overwrite")[0] == 0 and not list(tmp_path.glob(".*"))

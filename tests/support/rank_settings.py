@@ -81,13 +81,13 @@ def a_short_schedule_is_warned_of_and_the_cure_is_right(size):
     def own(optimizer, steps):
         return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: max(1 - step / steps, 0))
 
-    for make, epochs in ((linear, 1), (linear, size), (own, 2)):
+    for make, epochs, words in ((linear, 1, "will end after"), (linear, size, "has ended"), (own, 2, "has ended")):
         _, said = rates(make, epochs)
-        assert len(said) == 1 and "has ended" in said[0] and "accelerator.num_processes" in said[0], said
+        assert len(said) == 1 and words in said[0] and "accelerator.num_processes" in said[0], said
         found, said = rates(lambda optimizer, steps, make=make: make(optimizer, steps * size), epochs)
         assert said == [] and found == pytest.approx([1 - step / (5 * epochs) for step in range(5 * epochs)])
     _, said = rates(torch.optim.lr_scheduler.CosineAnnealingLR, 1)
-    assert len(said) == 1 and "has ended" in said[0], said
+    assert len(said) == 1 and "will end after" in said[0], said
     assert rates(linear, 1, step_scheduler_with_optimizer=False)[1] == []
     _, said = rates(linear, 1, dataloader_config=DataLoaderConfiguration(split_batches=True))
     assert len(said) == 1 and "split_batches=True has no effect" in said[0]

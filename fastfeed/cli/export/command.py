@@ -123,7 +123,11 @@ def _writing(out: Path) -> Iterator[Path]:
             files = {name: _digest(path) for name, path in _contents(staged).items()}
             formats.write_json(staged / RECORD, RECORD_VERSION, files=files)
             _check_replaceable(out)  # again, since minutes may have passed
+    except BlockingIOError:
+        raise BlockingIOError(f"another export is writing {out}; wait for it, or name another folder") from None
     except Exception as error:  # on a full disk, tokenizers and safetensors each raise their own
+        if isinstance(error, FileExistsError) and error.errno is None:  # the refusal above
+            raise
         raise OSError(f"cannot write {out} ({error.__cause__ or error}); make room, or name another folder") from error
 
 

@@ -105,6 +105,7 @@ class RunFolder:
 
     def read_checkpoint(self) -> formats.Checkpoint:
         with self._reading(CHECKPOINT):
+            self._ranks.on_rank_zero(lambda: formats.verify_checkpoint(self.path))
             return formats.read_checkpoint(self.path)
 
     def is_new_best(self, history: History, loss: float) -> bool:

@@ -92,15 +92,23 @@ def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
         torch.save(header | checkpoint.states, file)
 
 
+def verify_checkpoint(folder: Path) -> None:
+    """Checks the CRC that torch.save gives each record of its zip file, since torch.load does not."""
+    with (folder / CHECKPOINT).open("rb") as file:
+        try:
+            failed = zipfile.ZipFile(file).testzip()
+        except Exception as error:  # its type depends on which bytes are damaged
+            raise DamagedError("it is not a whole zip file") from error
+    if failed is not None:
+        raise DamagedError(f"its record {failed} fails its checksum")
+
+
 def read_checkpoint(folder: Path) -> Checkpoint:
     with (folder / CHECKPOINT).open("rb") as file:
         try:
-            if failed := zipfile.ZipFile(file).testzip():  # torch.save gives each record a CRC, which torch.load skips
-                raise zipfile.BadZipFile(failed)
-            file.seek(0)
             saved = torch.load(file, map_location="cpu", weights_only=True)
-        except Exception as error:  # its type depends on which bytes are damaged
-            raise DamagedError("it fails its checksum, or torch cannot load it") from error
+        except Exception as error:
+            raise DamagedError("torch cannot load it") from error
     saved = migrations.run_checkpoint(_versioned(saved, folder / CHECKPOINT, migrations.RUN_CHECKPOINT))
     try:
         return Checkpoint(History(**saved["history"]), {name: saved[name] for name in PARTS}, saved["data_checksum"])

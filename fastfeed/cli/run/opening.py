@@ -91,9 +91,8 @@ class SavedModel:
                 raise DamagedError("its adapters hold NaN or infinity")
             if (self.path / weights.GENERATION_CONFIG).exists():  # peft reads only the base's, which may lack the stops
                 base.generation_config = pretrained.load(GenerationConfig, self.name)
-        other_base = self._wrong_base(f"the adapters in {self.name} were trained on another model than {self.base}")
         if checksum is not None and checksum != formats.base_checksum(self.base):
-            raise other_base
+            raise self._other_base()
         if not self.is_run:  # adapters from another program may have been trained with added tokens
             tokens = len(pretrained.tokenizer(self.name))
             if tokens > len(base.get_input_embeddings().weight):
@@ -104,9 +103,9 @@ class SavedModel:
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, ValueError) as error:
-            raise other_base from error
+            raise self._other_base() from error
         if self.is_run and weights.Adapters(adapted).state_dict().keys() != saved.keys():
-            raise other_base
+            raise self._other_base()
         return adapted
 
     @contextlib.contextmanager
@@ -123,15 +122,25 @@ class SavedModel:
     @contextlib.contextmanager
     def _reading_base(self) -> Iterator[None]:
         try:
+            if self.has_adapters and Path(self.base).is_absolute() and not Path(self.base).is_dir():
+                raise FileNotFoundError("the folder is gone")
             yield
         except OSError as error:
             if not self.has_adapters:
                 raise
-            raise self._wrong_base(f"cannot load {self.base}, the base of {self.name} ({_reason(error)})") from error
+            raise ValueError(
+                f"cannot load {self.base}, the base of {self.name} ({_reason(error)}); {self._cure()}"
+            ) from error
 
-    def _wrong_base(self, cause: str) -> ValueError:
-        cure = f"run {resume_command(self.path)} --model NEW_PLACE" if self.is_run else f"edit {weights.ADAPTER_CONFIG}"
-        return ValueError(f"{cause}; put the base back or, if it has moved, {cure}")
+    def _other_base(self) -> ValueError:
+        return ValueError(
+            f"the adapters in {self.name} were trained on another model than {self.base} now is; {self._cure()}"
+        )
+
+    def _cure(self) -> str:
+        if self.is_run:
+            return f"put it back or, if it has moved, run {resume_command(self.path)} --model NEW_PLACE"
+        return f"put it back, or name its new place in {weights.ADAPTER_CONFIG}"
 
 
 def _reason(error: Exception) -> str:

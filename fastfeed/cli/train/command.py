@@ -21,10 +21,11 @@ from fastfeed.cli.settings import Settings
 from fastfeed.cli.train import loop, report
 from fastfeed.cli.train.job import Job, prepare
 from fastfeed.cli.train.model import enable_checkpointing, keeps_documents_apart, load_model
-from fastfeed.cli.train.plan import LIGHTER_WEIGHTS, flags_of
+from fastfeed.cli.train.plan import flags_of
 from fastfeed.models import inside_peft, is_fused
 from fastfeed.models.fusion import graphs_in
 from fastfeed.notices import notice
+from fastfeed.source.slices import chunks
 
 INTERRUPTED = 130  # the exit status that shells give to Ctrl-C
 PROMPT_TOKENS = 8  # of the text that the closing sample continues
@@ -55,6 +56,8 @@ def run(options: dict[str, Any]) -> int:
             notice(job.planner.shortage(plan))
         if is_dry:
             return 0
+        if job.planner.machine.device.type != device.type:
+            notice(f"--memory gives this run a GPU's default batch and plan; leave it out to plan for {device}")
         if options["resume"] and not folder.has_checkpoint:
             display.say(f"{folder.path} holds no checkpoint yet, so the run starts from the beginning")
         model, outcome = _train_within_memory(job, plan, display)
@@ -63,6 +66,9 @@ def run(options: dict[str, Any]) -> int:
 
 def _predict_length(job: Job, plan: Settings) -> str:
     """Counts the steps for --dry-run. With no weights to try, it assumes that a new run's model can be packed."""
+    vocab = job.planner.sizes.vocab
+    if (largest := max(int(ids.max()) for _, ids in chunks(job.training_data.tokens.ids))) >= vocab:
+        notice(f"token {largest} is outside the model's vocabulary (size {vocab}), so a real run would be refused")
     checkpoint = job.folder.read_checkpoint() if job.folder.has_checkpoint else None
     pack = data.should_pack(job.training_data.tokens, plan) and (
         not checkpoint or checkpoint.states["feed"]["data"]["pack"]
@@ -105,7 +111,8 @@ def _train(job: Job, settings: Settings, display: report.Display) -> tuple[PreTr
             token_ids = tokenizer.convert_tokens_to_ids(settings.trained_tokens)
             model = weights.add_adapters(model, rank, settings.seed, token_ids)
     except torch.OutOfMemoryError as error:
-        raise ValueError(f"the weights of {settings.model} do not fit {job.device}; {LIGHTER_WEIGHTS}") from error
+        advice = job.planner.advice(settings, in_loading=True)
+        raise ValueError(f"the weights of {settings.model} do not fit {job.device}; {advice}") from error
     if settings.checkpointing:
         enable_checkpointing(model)
     feed, held_out = _feeds(job, settings, model)
@@ -174,8 +181,11 @@ def _conclude(job: Job, model: PreTrainedModel, outcome: loop.Outcome, display: 
         elif not outcome.divergence:
             display.say(f"stopped and saved after step {history.step}; to go on: {resume_command(folder.path)}")
         return INTERRUPTED
+    if history.step == outcome.first_step and (changed := _changed_flags(folder)):
+        cure = "pass --patience 0" if stopped_early else "raise --steps or --epochs"
+        notice(f"the run had ended at step {history.step}, so {changed} changed nothing; to train on, {cure}")
     if stopped_early:
-        display.say(f"stopped early: {patience} validations brought no gain; to train on, pass --patience 0")
+        display.say(f"stopped early: {patience} validations brought no gain")
 
     # The saved model is not the history's best if it was saved between two validations.
     before, after = history.validation[0][1], folder.best_loss
@@ -188,6 +198,15 @@ def _conclude(job: Job, model: PreTrainedModel, outcome: loop.Outcome, display: 
         best.load_state_dict(resuming.best_weights(folder))  # in place, since a second model may not fit
     _show_sample(job, model, display)
     return 0
+
+
+def _changed_flags(folder: RunFolder) -> str:
+    """Names the options by which a resumed run was told to train otherwise than before."""
+    names = ("steps", "epochs", "lr", "batch_size", "accumulate")
+    changed = [
+        name for name in names if getattr(folder.settings, name) not in (None, getattr(folder.saved_settings, name))
+    ]
+    return ", ".join(f"--{name.replace('_', '-')}" for name in changed)
 
 
 def _perplexity(loss: float) -> float:

@@ -62,6 +62,12 @@ def prepare(options: dict[str, Any], device: torch.device, folder: RunFolder, ra
     config = model.config()
     weights.check_trainable(settings, config)
     sizes, context = ModelSizes(config), context_in(config)
+    if settings.four_bit and sizes.expert_weights:
+        share = sizes.expert_weights / sizes.parameters
+        notice(f"--4bit leaves the experts unquantized, and they are {share:.0%} of this model")
+    if settings.checkpointing and not sizes.can_checkpoint:
+        notice(f"--checkpointing has no effect, since {settings.model} does not support it")
+        settings = replace(settings, checkpointing=False)
 
     # The training data, and the defaults that depend on it.
     training, settings = data.fit_to_rows(data.read(settings, tokenizer, context), settings, machine.device, context)

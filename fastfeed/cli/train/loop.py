@@ -31,6 +31,7 @@ DIVERGED = 1.0  # nats above the lowest validation loss: nearly three times its 
 
 class Outcome(NamedTuple):
     history: History
+    first_step: int  # the step at which this command took up the run
     steps: int  # the run's planned length
     divergence: str | None  # why the last step was not saved, and the cure
 
@@ -74,7 +75,8 @@ def train(
         history = History(validation=[(0, validate())])
         if not math.isfinite(history.validation[0][1]):
             raise ValueError(f"{settings.model} gives no finite loss even before training; pass another --model")
-    steps = planned_steps(settings, feed, history.step)
+    first_step = history.step
+    steps = planned_steps(settings, feed, first_step)
     eval_every = settings.eval_every or min(max(steps // 10, 10), 1000)
     display.start(history, steps, folder.path if settings.tensorboard else None)
 
@@ -141,7 +143,7 @@ def train(
         divergence = save_unless_diverged(validate(), batches)
     if has_skipped and not (divergence or scaler.is_enabled()):  # a scaler overflows on purpose
         notice(SKIPPED)
-    return Outcome(history, steps, divergence)
+    return Outcome(history, first_step, steps, divergence)
 
 
 def learning_rate(step: int, steps: int, peak: float) -> float:

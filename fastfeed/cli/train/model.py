@@ -17,6 +17,7 @@ from fastfeed.cli.settings import Settings
 from fastfeed.constants import IGNORE_INDEX
 from fastfeed.models import inside_peft, is_fused
 from fastfeed.models.packing import probe
+from fastfeed.notices import notice
 
 Batch = dict[str, Any]
 
@@ -36,6 +37,8 @@ def load_model(settings: Settings, device: torch.device) -> PreTrainedModel:
         fuse(model, graphs=settings.graphs)
     if is_fused(model) and not _loss_follows_the_feed(model):
         unfuse(model)
+    if settings.graphs and not is_fused(model):
+        notice(f"--graphs has no effect, since {name} cannot be fused")
     return model
 
 

@@ -1,5 +1,6 @@
 """Chooses the batch size, accumulation and checkpointing that fit the memory, or names the options that would."""
 
+import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
@@ -9,7 +10,6 @@ from fastfeed.cli.train.memory import GB, Machine, ModelSizes, Need, need_of
 USABLE = 0.9  # of the free memory; the rest is for the allocator's gaps
 ADVISED_RANK = 16
 SHORTEST_ADVISED_ROW = 128
-LIGHTER_WEIGHTS = f"pass --lora {ADVISED_RANK} --4bit, use a smaller --model, or free the device of other programs"
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,10 @@ class Planner:
 
     def _plans(self, settings: Settings) -> list[Settings]:
         """Lists the plans from the fastest. Smaller batches come before checkpointing, which repeats the forward."""
-        choices = [settings.checkpointing] if "checkpointing" in self.stated else [False, True]
-        if not self.sizes.can_checkpoint:
-            choices = [False]
+        if "checkpointing" in self.stated:
+            choices = [settings.checkpointing]
+        else:
+            choices = [False, True] if self.sizes.can_checkpoint else [False]
         if "batch_size" in self.stated:
             return [replace(settings, checkpointing=choice) for choice in choices]
         rows = settings.batch_size * settings.accumulate
@@ -75,35 +76,51 @@ class Planner:
     def shortage(self, plan: Settings) -> str:
         """Says how much a plan needs, and which options would make it fit."""
         needs = f"the run needs up to {_in_gb(self.need(plan).peak)} of memory, and {_in_gb(self.machine.free)} is free"
-        for flags, lighter in self._lighter(plan):
-            smallest = replace(self, stated=()).choose(lighter)
-            if self.fits(smallest):
-                return f"{needs}; to make it fit, pass {flags}{flags_of(smallest)}"
-        return f"{needs}; use a device with more memory{'' if self.is_resumed else ', or a smaller --model'}"
+        if cures := list(self._cures(plan)):
+            return f"{needs}; to make it fit, pass {', or '.join(cures)}"
+        smallest = replace(self, stated=()).choose(plan)
+        larger = f"a device with {math.ceil(10 * self.need(smallest).peak / GB) / 10:g} GB free"
+        larger += "" if smallest == plan else f" and {flags_of(smallest)}"
+        return f"{needs}; use {larger if self.is_resumed else f'a smaller --model, or {larger}'}"
+
+    def _cures(self, plan: Settings) -> Iterator[str]:
+        """Yields sets of options that are each enough: shorter rows, and then lighter weights with longer rows."""
+        for added, lighter in [("", plan), *self._lighter(plan)]:
+            if (flags := self._flags_that_fit(lighter)) is not None:
+                yield f"{added} {flags}".strip()
+                return
+            seq_len = plan.seq_len
+            while not self.is_resumed and (seq_len := seq_len // 2) >= SHORTEST_ADVISED_ROW:
+                if (flags := self._flags_that_fit(replace(lighter, seq_len=seq_len))) is not None:
+                    yield f"{added} --seq-len {seq_len} {flags}".strip()
+                    break
+
+    def _flags_that_fit(self, settings: Settings) -> str | None:
+        """Returns the flags of a plan that fits: empty if the command finds it unasked, and None if there is none."""
+        if self.fits(self.choose(settings)):
+            return ""
+        plan = replace(self, stated=()).choose(settings)
+        return flags_of(plan) if self.fits(plan) else None
 
     def _lighter(self, settings: Settings) -> Iterator[tuple[str, Settings]]:
-        """Yields the settings and then ever lighter ones, each with the options that give them."""
-        flags = ""
-        yield flags, settings
-        if self.is_resumed:  # a run cannot change these halfway
+        """Yields the options that shrink the weights and the optimizer. A run cannot take them up halfway."""
+        if self.is_resumed:
             return
+        flags = ""
         if not settings.lora or settings.lora > ADVISED_RANK:
-            flags += f"--lora {ADVISED_RANK} "
-            settings = replace(settings, lora=ADVISED_RANK, bf16_weights=False)
+            flags, settings = f"--lora {ADVISED_RANK}", replace(settings, lora=ADVISED_RANK, bf16_weights=False)
             yield flags, settings
         if not (settings.four_bit or self.sizes.stored_bits):
-            flags += "--4bit "
-            settings = replace(settings, four_bit=True)
-            yield flags, settings
-        while settings.seq_len >= 2 * SHORTEST_ADVISED_ROW:
-            settings = replace(settings, seq_len=settings.seq_len // 2)
-            yield f"{flags}--seq-len {settings.seq_len} ", settings
+            yield f"{flags} --4bit".strip(), replace(settings, four_bit=True)
 
-    def advice(self, failed: Settings) -> str:
-        """Says what to change after a step has run out of memory."""
-        if smaller := replace(self, stated=()).smaller(failed):
+    def advice(self, failed: Settings, in_loading: bool = False) -> str:
+        """Says what to change after the device has run out of memory, in a step or while the weights were loaded."""
+        if not in_loading and (smaller := replace(self, stated=()).smaller(failed)):
             return f"pass {flags_of(smaller)}"
-        return "free the device of other programs" if self.is_resumed else f"lower --seq-len, {LIGHTER_WEIGHTS}"
+        cures = [] if in_loading or self.is_resumed else [f"lower --seq-len from {failed.seq_len}"]
+        cures += [f"pass {flags}" for flags, _ in self._lighter(failed)]
+        cures.append("free the device of other programs")
+        return ", or ".join(cures if self.is_resumed else [*cures, "use a smaller --model"])
 
 
 def flags_of(plan: Settings) -> str:

@@ -1,4 +1,4 @@
-"""Several dropouts of one tensor, each with a mask of its own. fastfeed/models/ops/dropout.py has the reference.
+"""Several dropouts of one tensor, each with a mask of its own. fastfeed/models/ops/lora.py has the reference.
 
 All tensors are contiguous, and move 128 bits at a time if their width is a multiple of 16.
 """

@@ -90,7 +90,7 @@ def test_no_other_line_sees_a_value_that_is_held_back(tmp_path, entered, case, a
 
 
 MLPS = {  # a forward, and the children that it computes together
-    "a single projection of the input": ("return self.down(self.act(self.up(h)))", None),
+    "an activation within an expression": ("return self.down(self.act(self.up(h)))", None),
     "the gate comes second": ("return self.down(self.up(h) * self.act(self.gate(h)))", {"up", "gate"}),
     "the input is replaced": ("x = self.up(h)\nh = self.gate(h)\nreturn x + self.down(h)", {"up", "gate"}),
     "it may return early": ("x = self.up(h)\nif x.ndim: return self.down(x * self.act(x))\nreturn self.gate(h)", None),

@@ -4,6 +4,7 @@ Both runs take made-up gradients on aliases of the weights, and leave the random
 wrong here, the user's step is untouched.
 """
 
+import collections
 import contextlib
 import functools
 import threading
@@ -91,24 +92,35 @@ def compare_first_replay(graph: Graph, kwargs: dict[str, Any], eager: EagerRun) 
 
 
 def agree(actual: Sequence[torch.Tensor | None], expected: Sequence[torch.Tensor | None], tolerance: float) -> bool:
-    """Compares pairs of tensors by their norms, with one sync."""
-    norms: list[torch.Tensor] = []
+    """Compares pairs of tensors by their norms, with one sync. Small ones of one shape share their launches."""
+    alike = collections.defaultdict(list)
     for ours, theirs in zip(actual, expected, strict=True):
         if ours is not None and theirs is not None:
-            norms += map(_error_and_size, ours.flatten().split(PIECE), theirs.flatten().split(PIECE))
+            alike[theirs.shape].append((ours, theirs))
         elif ours is not theirs:
             return False
+    norms = []
+    for shape, pairs in alike.items():
+        count = max(PIECE // max(shape.numel(), 1), 1)
+        for start in range(0, len(pairs), count):
+            pieces = (_as_rows(side).split(PIECE, 1) for side in zip(*pairs[start : start + count], strict=True))
+            norms.append(torch.stack([_errors_and_sizes(*each) for each in zip(*pieces, strict=True)]).norm(dim=0))
     if not norms:
         return True
-    errors, sizes = torch.stack(norms, 1)
+    errors, sizes = torch.cat(norms, 1)
     return bool((errors <= tolerance * (sizes + NOISE_FLOOR * sizes.mean()).nan_to_num()).all())
 
 
-def _error_and_size(ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
+def _as_rows(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    return (torch.stack(list(tensors)) if len(tensors) > 1 else tensors[0]).reshape(len(tensors), tensors[0].numel())
+
+
+def _errors_and_sizes(ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
+    """Returns the norm of each row's difference and the norm of each expected row, as [2, rows]."""
     ours = ours.float()
     theirs = theirs.float()
     is_same = (ours == theirs) | (ours.isnan() & theirs.isnan())  # both runs may overflow alike
-    return torch.stack([(ours - theirs).masked_fill_(is_same, 0).norm(), theirs.nan_to_num(0, 0, 0).norm()])
+    return torch.stack([(ours - theirs).masked_fill_(is_same, 0).norm(dim=1), theirs.nan_to_num(0, 0, 0).norm(dim=1)])
 
 
 class refusing_host_randomness(TorchFunctionMode):

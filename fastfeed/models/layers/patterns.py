@@ -6,7 +6,7 @@
     h = residual + h                   h = _steps.apply_pending_residual(_steps.PendingResidual(residual, h))
 
     self.act(gate) * up                _steps.gated(layer=self.act, x=gate, up=up)
-    x = self.fc(x); x = self.act(x)    x = _steps.activated(self.fc, self.act, x)
+    self.act(self.fc(x))               _steps.activated(self.fc, self.act, x)
     apply_rotary_pos_emb(q, k, c, s)   _steps.rotated(apply_rotary_pos_emb, q, k, c, s)
 
     self.q(h), self.k(h)               _shared = _steps.project_together(h, self.q, self.k)
@@ -301,7 +301,7 @@ def _is_plain_call(node: ast.AST, count: int) -> bool:
 
 
 class _Expressions(ast.NodeTransformer):
-    """Rewrites gates and rotations wherever they stand in an expression."""
+    """Rewrites gates, activations and rotations wherever they stand in an expression."""
 
     def __init__(self, sites: list[Site]) -> None:
         self._sites = sites
@@ -321,6 +321,9 @@ class _Expressions(ast.NodeTransformer):
     def visit_Call(self, node: Any) -> ast.AST:
         if _is_name(node.func, ROTATION) and _is_plain_call(node, 4):
             return self._found((Part.ROTATION, ROTATION), _step("rotated", node.func, *node.args), node)
+        if _is_activation(node) and _is_plain_call(inner := node.args[0], 1) and _child(inner):
+            step = _step("activated", inner.func, node.func, inner.args[0])
+            return self._found((Part.ACTIVATION, node.func.attr), step, node)
         return self.generic_visit(node)
 
     def _found(self, site: Site, step: ast.Call, node: ast.AST) -> ast.AST:

@@ -1,18 +1,21 @@
 """Read tensors, arrays, memory maps and Python lists a slice at a time, without a copy of the whole."""
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from fastfeed.source.disk import stamps_of
 from fastfeed.source.options import Empty
-from fastfeed.source.slices import Sliceable, concatenate, offsets_of, overlaps
+from fastfeed.source.slices import Sliceable, check_int64, chunks, concatenate, joined, offsets_of, spans_touched
 from fastfeed.source.tokens import Tokens, of_integers
 
 Array = torch.Tensor | np.ndarray
+NUMBERS = "biufc"  # numpy's kinds
 
 
 def to_numpy(values: Any) -> np.ndarray:
@@ -64,43 +67,66 @@ def from_array(array: Array) -> Tokens:
     if 0 in array.shape:
         raise Empty(f"tokens is empty (shape {tuple(array.shape)}); there is nothing to serve")
     width = array.shape[1] if array.ndim == 2 else None
-    is_on_host = isinstance(array, np.ndarray) or array.is_cpu
-    is_flat = is_on_host and to_numpy(array).flags.c_contiguous
-    ids: Sliceable = to_numpy(array).reshape(-1) if is_flat else Raveled(array)
-    return of_integers(Tokens(ids, width, on_disk=isinstance(array, np.memmap), maps=stamps_of(array)))
+    return of_integers(Tokens(Raveled(array), width, on_disk=isinstance(array, np.memmap), maps=stamps_of(array)))
 
 
-class Listed:
-    """Reads flat rows end to end. `convert` is given a part of a row and the row's number, and returns an array."""
+class _Listed:
+    """Reads flat rows end to end. Without a `dtype`, each slice finds its own, and must be plain numbers."""
 
-    def __init__(self, rows: Sequence[Any], convert: Callable[[Any, int], np.ndarray]) -> None:
+    def __init__(self, rows: Sequence[Any], offsets: np.ndarray, dtype: np.dtype | None = None) -> None:
         self._rows = rows
-        self._convert = convert
-        self.offsets = offsets_of(np.fromiter(map(len, rows), np.int64, len(rows)))
+        self._offsets = offsets
+        self._dtype = dtype
 
     def __len__(self) -> int:
-        return int(self.offsets[-1])
+        return int(self._offsets[-1])
 
     def __getitem__(self, span: slice) -> np.ndarray:
-        return concatenate([self._convert(self._rows[at][part], at) for at, part in overlaps(self.offsets, span)])
+        start, stop, _ = span.indices(len(self))
+        if start >= stop:
+            return np.empty(0, self._dtype or np.int64)
+        rows = self._rows_between(start, stop)[1]
+        if isinstance(rows[0], Array):
+            arrays = [to_numpy(row) for row in rows if len(row)]
+            values = np.concatenate(arrays if self._dtype is not None else list(map(_plain, arrays)))
+        elif self._dtype is not None:
+            values = np.fromiter(chain.from_iterable(rows), self._dtype, stop - start)
+        else:
+            values = np.array(list(chain.from_iterable(rows)))
+        return _plain(values) if self._dtype is None else values.astype(self._dtype, copy=False)
+
+    def _rows_between(self, start: int, stop: int) -> tuple[int, list[Any]]:
+        """Return the number of the first row that these flat indices touch, and the touched part of each row."""
+        first, end = spans_touched(self._offsets, start, stop)
+        rows = list(self._rows[first:end])
+        bounds = self._offsets[[first, end - 1]].tolist()
+        if len(rows) == 1:
+            return first, [rows[0][start - bounds[0] : stop - bounds[0]]]
+        return first, [rows[0][start - bounds[0] :], *rows[1:-1], rows[-1][: stop - bounds[1]]]
 
 
-def from_list(items: Sequence[Any]) -> Tokens:
-    """Read a list of ids as a stream, and a list of sequences as documents."""
-    if len(items) == 0:
-        raise Empty("tokens is empty; there is nothing to serve")
-    if not _is_sequence(items[0]):
-        return Tokens(Listed([items], lambda ids, _: _integers(ids, "tokens")))
-    try:
-        documents = Listed(items, lambda ids, at: _integers(ids, f"document {at}"))
-    except TypeError:
-        odd = next(at for at, item in enumerate(items) if not _is_sequence(item))
-        raise TypeError(f"document {odd} is {items[odd]!r}, not a sequence of ids; give each one as a list") from None
-    return Tokens(documents, offsets=documents.offsets)
+def _plain(values: np.ndarray) -> np.ndarray:
+    """Raise unless the values are flat numbers. Huge floats may be integers that had no common type, so they fail."""
+    if values.ndim != 1 or values.dtype.kind not in NUMBERS or values.dtype == np.uint64:
+        raise TypeError
+    if values.dtype == np.float64 and (np.abs(values[np.isfinite(values)]) >= 2**53).any():
+        raise TypeError
+    return values
 
 
-def _is_sequence(item: Any) -> bool:
-    return item.ndim > 0 if isinstance(item, Array) else isinstance(item, Sequence)
+class _ListedIds(_Listed):
+    """Reads lists of token ids. If a slice is not all integers, it goes row by row, to name what is wrong."""
+
+    def __init__(self, rows: Sequence[Any], offsets: np.ndarray, place: str) -> None:
+        super().__init__(rows, offsets)
+        self._place = place  # has a gap for the row's number
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        with contextlib.suppress(ValueError, TypeError, RuntimeError):
+            if (ids := super().__getitem__(span)).dtype.kind in "iu":
+                return ids
+        first, rows = self._rows_between(*span.indices(len(self))[:2])
+        return concatenate([_integers(row, self._place.format(at)) for at, row in enumerate(rows, first) if len(row)])
 
 
 def _integers(values: Any, where: str) -> np.ndarray:
@@ -114,5 +140,92 @@ def _integers(values: Any, where: str) -> np.ndarray:
     if array.dtype.kind in "iu":
         return array
     items = array.tolist() if isinstance(values, Array) else values
-    odd = next((item for item in items if not isinstance(item, int | np.integer) or abs(int(item)) >> 32), items[0])
-    raise TypeError(f"{where} holds {odd!r}, which is not a token id; ids are integers below 2^32")
+    odd = next(
+        (at for at, item in enumerate(items) if not isinstance(item, int | np.integer) or abs(int(item)) >> 32), 0
+    )
+    raise TypeError(f"{where} holds {items[odd]!r}, which is not a token id; ids are integers below 2^32")
+
+
+def from_list(items: Sequence[Any]) -> Tokens:
+    """Read a list of ids as a stream, and a list of sequences as documents."""
+    if len(items) == 0:
+        raise Empty("tokens is empty; there is nothing to serve")
+    if not _is_sequence(items[0]):
+        return Tokens(_ListedIds([items], offsets_of([len(items)]), "tokens"))
+    try:
+        offsets = offsets_of(np.fromiter(map(len, items), np.int64, len(items)))
+    except TypeError:
+        odd = next(at for at, item in enumerate(items) if not _is_sequence(item))
+        raise TypeError(f"document {odd} is {items[odd]!r}, not a sequence of ids; give each one as a list") from None
+    return Tokens(_ListedIds(items, offsets, "document {}"), offsets=offsets)
+
+
+def _is_sequence(item: Any) -> bool:
+    return item.ndim > 0 if isinstance(item, Array) else isinstance(item, Sequence)
+
+
+class Numbers(NamedTuple):
+    """A column that was given as a list, with one item for each row."""
+
+    values: Sliceable
+    dtype: np.dtype
+    shape: tuple[int, ...] = ()
+    offsets: np.ndarray | None = None
+
+
+def as_numbers(name: Any, rows: Sequence[Any]) -> Numbers | None:
+    """Read a list as a column. Returns None if the rows hold text, or something else that is no number."""
+    first = next((row for row in rows if row is not None), None)
+    if first is None or isinstance(first, str | bytes | Mapping):
+        return None
+    with contextlib.suppress(ValueError, TypeError, RuntimeError):  # row by row, what is wrong can be named
+        return _in_bulk(rows, first)
+    return _row_by_row(name, rows)
+
+
+def _in_bulk(rows: Sequence[Any], first: Any) -> Numbers:
+    """Read scalars or flat rows without making an array for each. Raises for anything else."""
+    if type(first) in (bool, int, float):
+        values = _plain(np.array(rows))
+        return Numbers(values, values.dtype)
+    if not all(isinstance(row, list | tuple) or (isinstance(row, Array) and row.ndim == 1) for row in rows):
+        raise TypeError
+    offsets = offsets_of(np.fromiter(map(len, rows), np.int64, len(rows)))
+    listed = _Listed(rows, offsets)
+    dtype = np.result_type(*{values.dtype for _, values in chunks(listed)})
+    return Numbers(_Listed(rows, offsets, dtype), dtype, (), offsets)
+
+
+def _row_by_row(name: Any, rows: Sequence[Any]) -> Numbers | None:
+    try:
+        arrays = [to_numpy(row) for row in rows]
+    except ValueError:
+        raise ValueError(f"column {name!r} is ragged inside a row; only a row's first dimension may vary") from None
+    model = next((array for array in arrays if array.size), arrays[0])
+    if model.dtype.kind not in NUMBERS and rows[0] is not None and not _has_huge_integer(rows[0]):
+        return None
+    for at, (row, array) in enumerate(zip(rows, arrays, strict=True)):
+        if array.dtype.kind in "fO" and _has_huge_integer(row):
+            raise ValueError(f"row {at} of column {name!r} holds an integer that does not fit in int64; remove it")
+        alike = array.shape[1:] == model.shape[1:] and array.ndim == model.ndim
+        if array.dtype.kind not in NUMBERS or not (alike or (array.shape == (0,) and model.ndim)):
+            raise ValueError(
+                f"row {at} of column {name!r} is {row!r:.40}, unlike the others; "
+                "rows hold numbers, and only their first dimension may vary"
+            )
+    dtypes = {array.dtype for array in arrays if array.size} or {model.dtype}
+    dtype = np.result_type(*dtypes)
+    if dtype.kind == "f" and all(each.kind in "biu" for each in dtypes):  # uint64 beside a signed type
+        dtype = np.dtype(np.int64)
+        for array in arrays:
+            check_int64(array, f"column {name!r}")
+    if model.ndim == 0:
+        return Numbers(np.array(arrays, dtype), dtype)
+    values = joined([Raveled(array) for array in arrays])
+    return Numbers(values, dtype, model.shape[1:], offsets_of([len(array) for array in arrays]))
+
+
+def _has_huge_integer(row: Any) -> bool:
+    if isinstance(row, list | tuple):
+        return any(map(_has_huge_integer, row))
+    return isinstance(row, int) and not -(2**63) <= row < 2**63

@@ -26,14 +26,13 @@ def from_dataset(dataset: Any) -> Columns:
     maps = tuple(Stamp(file["filename"]) for file in dataset.cache_files if os.path.exists(file["filename"]))
     table = _as_selected(dataset, shown, bool(dataset.cache_files), maps)
     for name, column in table.items():
-        if not isinstance(column, Column):
-            continue
-        dtype = column.dtype
-        if dataset.format["type"] == "torch":  # that format rounds floats to 32 bits, unless it names a dtype
-            stated = dataset.format["format_kwargs"].get("dtype")
-            dtype = stated or (torch.float32 if dtype.is_floating_point else dtype)
-        classes = getattr(dataset.features.get(name), "names", None)
-        table[name] = replace(column, dtype=dtype, classes=tuple(classes) if classes else None)
+        if isinstance(column, Column) and (classes := getattr(dataset.features.get(name), "names", None)):
+            table[name] = replace(column, classes=tuple(classes))
+    if dataset.format["type"] == "torch":  # that format rounds floats to 32 bits, unless it names a dtype
+        stated = dataset.format["format_kwargs"].get("dtype")
+        for name, column in table.items():
+            if isinstance(column, Column) and (stated or column.dtype.is_floating_point):
+                table[name] = replace(column, dtype=stated or torch.float32)
     return table
 
 
@@ -113,7 +112,11 @@ class Values(Sequence[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         if self._rows is not None:
-            yield from (self[at] for at in range(len(self)))
+            arrays = self._array.chunks
+            edges = offsets_of([len(array) for array in arrays])
+            holders = edges.searchsorted(self._rows, "right") - 1
+            for holder, row in zip(holders, self._rows - edges[holders], strict=True):
+                yield arrays[holder][row].as_py()
             return
         for start in range(0, len(self), 1024):
             yield from self._array.slice(start, 1024).to_pylist()
@@ -133,6 +136,9 @@ class Picked:
         self._offsets = offsets
         self._edges = offsets_of([len(array) for array in arrays])
         self._addresses = np.array([array.ctypes.data for array in self._arrays], np.intp)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Picked, (self._arrays, self._starts, self._offsets)  # a copy has other addresses
 
     def __len__(self) -> int:
         return int(self._offsets[-1])

@@ -4,6 +4,7 @@ They can be nested. Data in memory is read at the call, and paths and text wait 
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -56,12 +57,7 @@ def masked(data: Any, tokenizer: Any, probability: float = 0.15) -> Description:
 @nesting
 def by_length(data: Any) -> Description:
     """A table whose shuffled batches hold rows of about one length, so that they need little padding."""
-    inner = describe(data)
-
-    def read(options: ReadOptions, reading: Reading) -> Table:
-        return replace(inner.read(replace(options, strips_padding=True), reading), by_length=True)
-
-    return TableDescription(read)
+    return TableDescription(partial(_read_by_length, describe(data)))
 
 
 @nesting
@@ -69,8 +65,7 @@ def in_16_bits(data: Any, dtype: torch.dtype = torch.float16) -> Description:
     """A table whose float columns, except `labels`, are stored in `dtype`. Batches have their own dtype again."""
     if dtype not in (torch.float16, torch.bfloat16):
         raise ValueError(f"dtype={dtype} is not a 16-bit float; pass torch.float16 or torch.bfloat16")
-    inner = describe(data)
-    return TableDescription(lambda options, reading: replace(inner.read(options, reading), stored_as=dtype))
+    return TableDescription(partial(_read_in_16_bits, describe(data), dtype))
 
 
 @nesting
@@ -91,13 +86,30 @@ def windows(
 
 
 def with_masking(inner: TableDescription, masking: Masking, tokenizer: Any) -> Description:
-    def read(options: ReadOptions, reading: Reading) -> Table:
-        return _masked(inner.read(replace(options, tokenizer=tokenizer, for_encoder=True), reading), masking)
-
-    return TableDescription(read)
+    return TableDescription(partial(_read_masked, inner, masking, tokenizer))
 
 
-def _masked(found: Table, masking: Masking) -> Table:
+def _read_by_length(inner: TableDescription, options: ReadOptions, reading: Reading) -> Table:
+    found = inner.read(replace(options, strips_padding=True), reading)
+    if all(column.offsets is None for column in found.columns.values()):
+        notice("by_length has no effect, since every row has the same length; if they are padded, give them unpadded")
+    return replace(found, by_length=True)
+
+
+def _read_in_16_bits(inner: TableDescription, dtype: torch.dtype, options: ReadOptions, reading: Reading) -> Table:
+    found = inner.read(options, reading)
+    if not any(column.dtype.is_floating_point for name, column in found.columns.items() if name != "labels"):
+        notice(f"in_16_bits has no effect, since {list(found.columns)} hold no floats outside `labels`; leave it out")
+    return replace(found, stored_as=dtype)
+
+
+def _read_masked(
+    inner: TableDescription, masking: Masking, tokenizer: Any, options: ReadOptions, reading: Reading
+) -> Table:
+    if options.tokenizer is not None and len(options.tokenizer) != len(tokenizer):
+        notice("masked() reads with its own tokenizer, so the feed's other one has no effect; leave it out")
+    options = replace(options, tokenizer=tokenizer, for_encoder=True)
+    found = inner.read(options, reading)
     ids = _maskable_ids(found)
     if ids.offsets is None and "attention_mask" not in found.columns:
         cure = "give the rows without it, or with an `attention_mask` column"

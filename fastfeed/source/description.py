@@ -4,14 +4,16 @@ import functools
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
-from fastfeed.source.options import ROW_OPTIONS, Reading, ReadOptions
+from fastfeed.source.options import ROW_OPTIONS, Reading, ReadOptions, Trait
 from fastfeed.source.table import Table
 from fastfeed.source.text.tokenizing import identity
 from fastfeed.source.tokens import Tokens
 
 Found = TypeVar("Found")
+
 Builder = TypeVar("Builder", bound=Callable[..., Any])
 
 
@@ -65,29 +67,33 @@ def nesting(builder: Builder) -> Builder:
     return cast(Builder, nested)
 
 
+@dataclass(frozen=True)
+class _Result(Generic[Found]):
+    found: Found
+    options: tuple[Any, ...]  # those that decided it
+    used_options: set[str]
+    traits: set[Trait]
+    left_out: set[str]
+
+
 class SharedRead(Generic[Found]):
     """Reads data once however many feeds share it, and again only for a feed whose arguments could change it."""
 
     def __init__(self) -> None:
-        self._results: list[tuple[tuple[Any, ...], Reading, Found]] = []  # each with the options that decided it
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy reads the data again, since a result may hold open files and addresses."""
-        return SharedRead, ()
+        self._results: list[_Result[Found]] = []
 
     def get(self, options: ReadOptions, reading: Reading, read: Callable[[ReadOptions, Reading], Found]) -> Found:
-        for relevant, own, found in self._results:  # noqa: B007
-            if relevant == _relevant(options, own.used_options):
-                break
-        else:
+        matching = (each for each in self._results if each.options == _relevant(options, each.used_options))
+        if (result := next(matching, None)) is None:
             own = Reading()
             found = read(options, own)
-            self._results.append((_relevant(options, own.used_options), own, found))
+            result = _Result(found, _relevant(options, own.used_options), own.used_options, own.traits, own.left_out)
+            self._results.append(result)
             reading.unused_fields += own.unused_fields
-        reading.used_options |= own.used_options
-        reading.traits |= own.traits
-        reading.left_out |= own.left_out
-        return found
+        reading.used_options |= result.used_options
+        reading.traits |= result.traits
+        reading.left_out |= result.left_out
+        return result.found
 
 
 def _relevant(options: ReadOptions, used: set[str]) -> tuple[Any, ...]:

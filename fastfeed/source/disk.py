@@ -13,7 +13,7 @@ import numpy as np
 from numba import types
 
 from fastfeed.backends.jit import compiled
-from fastfeed.source.slices import Reads, Sliceable
+from fastfeed.source.slices import Reads, Sliceable, chunks
 
 _pread = types.ExternalFunction("pread", types.intp(types.int32, types.intp, types.intp, types.int64))
 
@@ -141,3 +141,7 @@ class _Stretch:
 
     def read_pieces(self, pieces: Reads, out: np.ndarray) -> None:
         from_file(self._spool._file, self._start * out.itemsize, pieces, out, self.__getitem__)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """No other process can open the file, so a pickle holds the values."""
+        return np.concatenate, ([values for _, values in chunks(self)],)

@@ -2,15 +2,16 @@
 
 import functools
 from dataclasses import replace
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from fastfeed.constants import IGNORE_INDEX
-from fastfeed.notices import collected, notice
+from fastfeed.notices import notice, tentatively
 from fastfeed.source import boundaries, padding
 from fastfeed.source.options import NothingToLearn, Reading, ReadOptions
 from fastfeed.source.slices import Mapped, Sliceable, changes, chunks, offsets_of
-from fastfeed.source.table import Column, Columns, Table, from_columns
+from fastfeed.source.table import Column, Columns
 from fastfeed.source.tokens import Tokens, of_integers
 
 LOSS_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
@@ -18,25 +19,29 @@ BOUNDARIES = ("position_ids", "document_ids", "seq_lengths")  # each says where 
 SHIFTED_SHARE = 0.95  # of labels that equal the next token: a few may differ, where documents meet
 
 
-def interpret(table: Columns, options: ReadOptions, reading: Reading) -> Tokens | Table:
-    """Return tokens if the table is language-model data, and else its columns, with the reason why it is not."""
+class Objection(NamedTuple):
+    reason: str  # why a table is not language-model data
+    is_surprising: bool = False  # whether the user probably meant it to be
+
+
+def why_not(table: Columns, options: ReadOptions, reading: Reading) -> Objection | None:
     ids = table.get("input_ids")
     if not isinstance(ids, Column) or len(ids.as_ragged().shape):
-        return from_columns(table, f"it has no column `input_ids` with a sequence in each row (only {list(table)})")
+        return Objection(f"it has no column `input_ids` with a sequence in each row (only {list(table)})")
     if "label" in table:
-        return from_columns(table, "it has a column `label`")
+        return Objection("it has a column `label`")
     given = of_integers(ids.as_tokens())
-    if "labels" in table and not alike(table["labels"], ids):
-        return from_columns(table, "its `labels` have another shape than its `input_ids`")
-    with collected() as about_padding:  # columns keep their padding, so this is said only of tokens
+    if "labels" not in table:
+        return None
+    if not alike(table["labels"], ids):
+        return Objection("its `labels` have another shape than its `input_ids`")
+    labels = _beside(table, "labels")
+    differences = Mapped(functools.partial(_differ, options.ignore_index), labels, given.ids)
+    if not any(chunk.any() for _, chunk in chunks(differences)):
+        return None
+    with tentatively(silent=True):  # they may differ only in the padding
         found = _unpadded(table, given, options, reading)
-    if "labels" in table:
-        labels = padding.alongside(found, _beside(table, "labels"))
-        if reason := _compare_labels(found, labels, options.ignore_index):
-            return from_columns(table, reason)
-    for message in about_padding:
-        notice(message)
-    return _as_documents(table, given, found, options, reading)
+    return _compare_labels(found, padding.alongside(found, labels), options.ignore_index)
 
 
 def _unpadded(table: Columns, given: Tokens, options: ReadOptions, reading: Reading) -> Tokens:
@@ -45,10 +50,12 @@ def _unpadded(table: Columns, given: Tokens, options: ReadOptions, reading: Read
     return boundaries.split_stream(given, options.eos_id) if given.is_stream else padding.strip(given, options, reading)
 
 
-def _as_documents(table: Columns, given: Tokens, found: Tokens, options: ReadOptions, reading: Reading) -> Tokens:
-    """Add the loss mask and the documents' boundaries to `found`, which is `given` without its padding."""
+def to_tokens(table: Columns, options: ReadOptions, reading: Reading) -> Tokens:
+    """Convert a table that `why_not` has no objection to."""
+    given = cast(Column, table["input_ids"]).as_tokens()
+    found = _unpadded(table, given, options, reading)
     maps = tuple(stamp for column in table.values() if isinstance(column, Column) for stamp in column.maps)
-    found = replace(found, loss_mask=_loss_mask(table, found, options), maps=maps, is_settled=True)
+    found = replace(found, loss_mask=_loss_mask(table, found, options), maps=maps)
 
     stated = [name for name in BOUNDARIES if _states_boundaries(table, name)]
     if stated:
@@ -144,8 +151,7 @@ def refuse_shifted(table: Columns) -> None:
     ids = table.get("input_ids")
     labels = table.get("labels")
     if isinstance(ids, Column) and isinstance(labels, Column) and alike(labels, ids):
-        with collected():  # that they are served as columns is no news here
-            _compare_labels(ids.as_tokens(), labels.values, IGNORE_INDEX)
+        _compare_labels(ids.as_tokens(), labels.values, IGNORE_INDEX)
 
 
 def alike(column: object, ids: object) -> bool:
@@ -157,18 +163,21 @@ def alike(column: object, ids: object) -> bool:
     return np.array_equal(column.offsets, ids.offsets)
 
 
-def _compare_labels(tokens: Tokens, labels: Sliceable, ignore_index: int) -> str | None:
-    """Say how the labels fail to repeat the ids, if they do. Raise for those that are shifted already."""
+def _differ(ignore_index: int, labels: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    return _is_target(ignore_index, labels) & (labels != ids)
+
+
+def _compare_labels(tokens: Tokens, labels: Sliceable, ignore_index: int) -> Objection | None:
+    """Object to labels that do not repeat the ids, and raise for those that are shifted already."""
     for start, given in chunks(labels):
         ids = tokens.ids[start : start + len(given)]
-        differs = _is_target(ignore_index, given) & (given != ids)
+        differs = _differ(ignore_index, given, ids)
         if not (wrong := np.flatnonzero(differs)).size:
             continue
         first = given[wrong[0]]
         if first < 0 and (given[wrong] == first).all():
             reason = f"its `labels` hold {first}, which is not ignored unless you pass ignore_index={first}"
-            notice(f"the table is served as columns, and not as language-model data: {reason}")
-            return reason
+            return Objection(reason, is_surprising=True)
         where = f"{first} at {tokens.place(start + int(wrong[0]))}, where input_ids has {ids[wrong[0]]}"
         if _are_next_tokens(given, ids, differs, tokens.boundaries() - start):
             raise ValueError(
@@ -176,7 +185,7 @@ def _compare_labels(tokens: Tokens, labels: Sliceable, ignore_index: int) -> str
                 "leave `labels` out, or give them unshifted, with -100 where nothing is learnt. "
                 "For a model that does not shift, pass as_columns(data)"
             )
-        return f"its `labels` do not repeat its `input_ids` ({where})"
+        return Objection(f"its `labels` do not repeat its `input_ids` ({where})")
     return None
 
 

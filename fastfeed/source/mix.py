@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any, Generic, TypeVar
@@ -13,7 +13,7 @@ import torch
 from fastfeed.notices import tentatively
 from fastfeed.source.description import Call, Composite, SharedRead
 from fastfeed.source.options import Reading, ReadOptions
-from fastfeed.source.read import read_part, warn_of_unused_fields
+from fastfeed.source.read import read_part, warn_of_unused
 from fastfeed.source.slices import joined_offsets, offsets_of
 from fastfeed.source.table import Table, join_tables
 from fastfeed.source.tokens import Tokens, join_shards
@@ -106,7 +106,7 @@ class Mix(Composite):
                 shared = self._shared.setdefault(name, SharedRead())
                 with naming(name):
                     found[name] = shared.get(options, reading, functools.partial(read_part, data))
-            warn_of_unused_fields(reading)
+            warn_of_unused(options, reading)
         _check_alike(found)
         return Mixture(found, self.weights)
 
@@ -164,16 +164,21 @@ def stack_tokens(sources: dict[Name, Tokens]) -> Tokens:
 
 def stack_tables(sources: dict[Name, Table]) -> Table:
     """Lay all the sources' rows end to end, once their columns have proved to be alike."""
-    seen: dict[str, tuple[Name, Any]] = {}
-    for name, table in sources.items():
-        for complaint, value in _must_agree(table):
-            other, expected = seen.setdefault(complaint, (name, value))
-            if value != expected:
-                raise ValueError(
-                    f"{complaint}: {expected} in source {other!r}, and {value} in source {name!r}; "
-                    "give every source the same columns in one order, and put builders around the whole mix"
-                )
+
+    def same(what: str, of: Callable[[Table], Any], cure: str) -> None:
+        found = {name: value for name, table in sources.items() if (value := of(table)) is not None}
+        first = next(iter(found), 0)
+        for name, value in found.items():
+            if value != found[first]:
+                raise ValueError(f"{what}: {found[first]} in source {first!r}, and {value} in source {name!r}; {cure}")
+
+    same("the columns differ", lambda table: sorted(map(str, table.columns)), "give every source the same")
+    same("the columns differ", lambda table: table.windows and table.windows.features, "give them in one order")
+    same("the builders differ", _builders, "put the builder around the whole mix")
     first, *_ = parts = list(sources.values())
+    for name in first.columns:
+        for trait in ("type", "shape", "its classes"):
+            same(f"column {name!r} differs in {trait}", functools.partial(_trait, name, trait), "convert one")
     stacked: dict[Any, Any] = join_tables([dict(table.columns) for table in parts])
     on_disk = any(column.on_disk for table in parts for column in table.columns.values())
     windows = first.windows
@@ -189,23 +194,20 @@ def stack_tables(sources: dict[Name, Table]) -> Table:
     )
 
 
-def _must_agree(table: Table) -> Iterator[tuple[str, Any]]:
-    """Yield what the tables of a mixture must have in common, each after the complaint if they do not."""
-    yield "the columns differ", sorted(map(str, table.columns))
-    windows = table.windows
-    if windows and windows.features:
-        yield "the windows' columns differ", windows.features
-    builders = (
-        windows and f"windows{windows.past, windows.future, windows.stride}",
+def _builders(table: Table) -> list[Any]:
+    windows = table.windows and f"windows{table.windows.past, table.windows.future, table.windows.stride}"
+    used = (
+        windows,
         table.masking,
         table.by_length and "by_length",
         table.stored_as and f"in_16_bits({table.stored_as})",
     )
-    yield "the builders differ", list(filter(None, builders))
-    for name, column in table.columns.items():
-        is_integer = not (column.dtype.is_floating_point or column.dtype.is_complex or column.dtype is torch.bool)
-        yield f"column {name!r} differs in type", "integers" if is_integer else column.dtype  # all are served as int64
-        if column.offsets is None:
-            yield f"column {name!r} differs in shape", list(column.shape)
-        if column.classes:
-            yield f"column {name!r} differs in its classes", column.classes
+    return [builder for builder in used if builder]
+
+
+def _trait(name: Any, trait: str, table: Table) -> Any:
+    """Describe one aspect of a column. All integers are served as int64, and ragged rows have no shape to compare."""
+    column = table.columns[name]
+    is_integer = not (column.dtype.is_floating_point or column.dtype.is_complex or column.dtype is torch.bool)
+    shape = list(column.shape) if column.offsets is None else None
+    return {"type": "integers" if is_integer else column.dtype, "shape": shape, "its classes": column.classes}[trait]

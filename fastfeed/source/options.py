@@ -31,7 +31,9 @@ class Reading:
     traits: set[Trait] = field(default_factory=set)  # tell migrations.py whether the data was once read otherwise
     unused_fields: collections.Counter[Any] = field(default_factory=collections.Counter)  # how many records have each
     left_out: set[str] = field(default_factory=set)  # inputs beside a table's token ids, such as images
-    used_options: set[str] = field(default_factory=set)  # which of ROW_OPTIONS and "pad_id" had an effect
+    used_options: set[str] = field(
+        default_factory=set
+    )  # which of ROW_OPTIONS, "pad_id" and "token_dtype" had an effect
     ids: Spool = field(default_factory=lambda: Spool("<u4"))
     loss_mask: Spool = field(default_factory=lambda: Spool("u1"))
     chats: Any = None  # the ChatStats of data that was read as conversations

@@ -30,11 +30,11 @@ def read(data: Any, options: ReadOptions, reading: Reading | None = None) -> Tok
     reading = reading or Reading()
     with tentatively():  # so that many shards give a notice once
         found = read_part(data, options, reading)
-        warn_of_unused_fields(reading)
+        warn_of_unused(options, reading)
     return found
 
 
-def warn_of_unused_fields(reading: Reading) -> None:
+def warn_of_unused(options: ReadOptions, reading: Reading) -> None:
     if unused := reading.unused_fields:
         fields = ", ".join(f"{name!r} ({count:,} records)" for name, count in unused.most_common(NAMED))
         more = f" and {len(unused) - NAMED} more" if len(unused) > NAMED else ""
@@ -42,6 +42,8 @@ def warn_of_unused_fields(reading: Reading) -> None:
             f"the text alone is learnt, so these fields are left out: {fields}{more}. Join what the model should "
             "read into `text` or `prompt`; to classify, tokenize the table first"
         )
+    if options.token_dtype is not None and "token_dtype" not in reading.used_options:
+        notice(f"token_dtype='{options.token_dtype}' has no effect: it is for a file of ids with no header")
 
 
 def read_part(data: Any, options: ReadOptions, reading: Reading) -> Tokens | Table:
@@ -126,7 +128,11 @@ def _interpret(data: Tokens | Table | Columns, options: ReadOptions, reading: Re
         return data if data.is_settled else replace(boundaries.find_documents(data, options, reading), is_settled=True)
     if options.tokenizer is not None and "input_ids" not in data:
         return tokenize_table(data, options, reading)
-    return language.interpret(data, options, reading)
+    if (objection := language.why_not(data, options, reading)) is None:
+        return replace(language.to_tokens(data, options, reading), is_settled=True)
+    if objection.is_surprising:
+        notice(f"the table is served as columns, and not as language-model data: {objection.reason}")
+    return table.from_columns(data, objection.reason)
 
 
 def tokenize_table(data: Columns, options: ReadOptions, reading: Reading) -> Tokens:

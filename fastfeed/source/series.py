@@ -19,8 +19,10 @@ HOUR = np.timedelta64(1, "h")
 
 
 def from_series(series: Any, past: int, future: int, stride: int, groups: Any, time: Any, max_gap: Any) -> Table:
-    if isinstance(series, str | os.PathLike) or hasattr(series, "ngroups"):
-        raise TypeError("windows() takes no path or groupby; pass arrays or a table, and name its series with groups=")
+    if isinstance(series, str | os.PathLike):
+        raise TypeError("windows() takes arrays or a table, and no path; read it first, as with pandas.read_csv")
+    if hasattr(series, "ngroups"):
+        raise TypeError("windows() takes no groupby; pass the DataFrame, and its keys as groups=")
     if max_gap is not None and time is None:
         raise ValueError("max_gap needs to know when each row is; pass time= too")
     if isinstance(series, Sequence) and len(series) > 0 and np.ndim(series[0]) > 0:
@@ -119,7 +121,8 @@ def _rows(values: dict[Any, Any]) -> int:
 
 def _take(values: dict[Any, Any], name: str, argument: str) -> Any:
     if name not in values:
-        raise ValueError(f"{argument} names the column {name!r}, which the series lack; pass a table that has it")
+        known = "is one array" if list(values) == [0] else f"has only {list(values)}"
+        raise ValueError(f"{argument} names the column {name!r}, and the series {known}; name a column of a table")
     return values.pop(name)
 
 
@@ -151,9 +154,10 @@ def _served(values: dict[Any, Any]) -> dict[Any, Column]:
 
 def _checked(table: Table, windows: Windows) -> Table:
     if not windows.counts.any():
+        cure = "shorten it" if windows.times is None else "shorten it, or raise max_gap if gaps have cut the series"
         raise ValueError(
             f"the longest series has {np.diff(windows.offsets).max()} steps, "
-            f"and a window needs {windows.past + windows.future}; shorten it, or raise max_gap if gaps cut the series"
+            f"and a window needs {windows.past + windows.future}; {cure}"
         )
     return replace(table, windows=windows, reason="it is sliding windows")
 
@@ -187,7 +191,8 @@ def _arrange(rows: int, keys: dict[str, Any], time: Any, max_gap: Any) -> Timeli
 def _filled(name: str, given: Any, rows: int) -> np.ndarray:
     values = to_numpy(given)
     if values.shape != (rows,):
-        raise ValueError(f"{name} has shape {values.shape}; it needs one time or one name for each of the {rows} rows")
+        what = "time" if name == "time" else "name"
+        raise ValueError(f"{name} has shape {values.shape}; it needs one {what} for each of the {rows} rows")
     return values
 
 

@@ -1,5 +1,7 @@
 """Long runs of values that are read a slice at a time, wherever they lie. Joining or selecting them copies nothing."""
 
+import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
@@ -43,15 +45,6 @@ def spans_touched(offsets: np.ndarray, start: int, stop: int) -> tuple[int, int]
     first = int(offsets.searchsorted(start, "right")) - 1
     end = int(offsets.searchsorted(stop))
     return first, end
-
-
-def overlaps(offsets: np.ndarray, span: slice) -> Iterator[tuple[int, slice]]:
-    """Yield the number of each run that `span` overlaps, and the part of that run that it covers."""
-    start, stop, _ = span.indices(int(offsets[-1]))
-    first, end = spans_touched(offsets, start, stop)
-    for at, (low, high) in enumerate(pairwise(offsets[first : end + 1].tolist()), first):
-        if high > low:
-            yield at, slice(max(start - low, 0), min(stop, high) - low)
 
 
 def check_int64(values: np.ndarray, where: str) -> None:
@@ -122,7 +115,16 @@ class Joined:
         return int(self._offsets[-1])
 
     def __getitem__(self, span: slice) -> np.ndarray:
-        return concatenate([self._parts[at][part] for at, part in overlaps(self._offsets, span)])
+        start, stop, _ = span.indices(len(self))
+        first, end = spans_touched(self._offsets, start, stop)
+        edges = self._offsets[first : end + 1].tolist()
+        return concatenate(
+            [
+                self._parts[at][max(start - low, 0) : min(stop, high) - low]
+                for at, (low, high) in enumerate(pairwise(edges), first)
+                if high > low
+            ]
+        )
 
     def read_pieces(self, pieces: Reads, out: np.ndarray) -> None:
         shards, pieces = pieces.cut_at(self._offsets)
@@ -145,7 +147,10 @@ class Selected:
         self._part: Any = part
         self._starts = starts
         self._offsets = offsets
-        self.piece_dtype = piece_dtype(part)
+
+    @property
+    def piece_dtype(self) -> np.dtype | None:
+        return piece_dtype(self._part)
 
     def __len__(self) -> int:
         return int(self._offsets[-1])
@@ -205,7 +210,7 @@ class Mapped:
 
 
 def not_equal(part: Sliceable, value: int) -> Sliceable:
-    return Mapped(lambda values: values != value, part)
+    return Mapped(functools.partial(operator.ne, value), part)
 
 
 def ones(count: int) -> Sliceable:

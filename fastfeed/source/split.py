@@ -5,7 +5,7 @@ import hashlib
 import math
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
-from typing import Any, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -22,9 +22,7 @@ from fastfeed.source.tokens import Numbering, Stretches, Tokens, place_in
 BLOCK_SCALE = 1024  # tokens: a stream's held-out side is n blocks of about n times this, so both grow with it
 LOPSIDED = 5  # times the odds that were asked for: a held-out share of the tokens this far off is reported
 
-Data = TypeVar("Data")
-# The training side, the held-out side, and what was chosen among. Two readings that agree on that make one choice.
-Partition = tuple[Data, Data, str]
+Data = TypeVar("Data", bound=Tokens | Table, covariant=True)
 
 
 def split(data: Any, held_out: float = 0.05, *, seed: int = 0) -> tuple[Any, Any]:
@@ -94,15 +92,23 @@ class Side(Description, Composite):
         return Side(self.whole.through(call), self.is_held_out)
 
 
+class Partition(NamedTuple, Generic[Data]):
+    train: Data
+    held_out: Data
+    units: str  # what was chosen among. Two readings that agree on this make the same choice
+
+
 def _partition(data: Tokens | Table, held_out: float, seed: int) -> Partition[Tokens | Table]:
     """Choose the held-out side. `held_out` is a count if it is an int, and else a share."""
     if isinstance(data, Tokens):
         return partition_tokens(data, held_out, seed)
     if data.windows:
+        if seed:
+            notice(f"split's seed={seed} has no effect on windows, whose latest are held out; leave it out")
         return _by_time(data, data.windows, held_out)
     numbering = data.numbering or Numbering.plain(data.samples)
     is_held, sides, units = _choose(numbering, held_out, seed)
-    return _rows(data, ~is_held, sides[0]), _rows(data, is_held, sides[1]), units
+    return Partition(_rows(data, ~is_held, sides[0]), _rows(data, is_held, sides[1]), units)
 
 
 def partition_tokens(tokens: Tokens, held_out: float, seed: int) -> Partition[Tokens]:
@@ -112,7 +118,8 @@ def partition_tokens(tokens: Tokens, held_out: float, seed: int) -> Partition[To
     is_held, sides, units = _choose(tokens.numbering or Numbering.plain(len(edges) - 1), held_out, seed)
     if isinstance(held_out, float):
         _warn_if_lopsided(np.diff(edges), is_held, held_out)
-    return _pieces(tokens, edges, ~is_held, sides[0]), _pieces(tokens, edges, is_held, sides[1]), units
+    train = _pieces(tokens, edges, ~is_held, sides[0])
+    return Partition(train, _pieces(tokens, edges, is_held, sides[1]), units)
 
 
 def _warn_if_lopsided(lengths: np.ndarray, is_held: np.ndarray, share: float) -> None:
@@ -193,7 +200,7 @@ def partition_by_blocks(tokens: Tokens, held_out: float, seed: int) -> Partition
             _pieces(documents, edges, is_held == side, Numbering(own_numbers, np.unique(own_numbers)))
             for side, own_numbers in enumerate(numbers)
         )
-    return train, held, f"a run of {size:,} tokens"
+    return Partition(train, held, f"a run of {size:,} tokens")
 
 
 def _pieces(tokens: Tokens, edges: np.ndarray, is_kept: np.ndarray, numbering: Numbering | None) -> Tokens:
@@ -264,4 +271,4 @@ def _by_time(table: Table, windows: Windows, held_out: float) -> Partition[Table
             numbering=Numbering(numbers, numbers),
         )
 
-    return side(is_train), side(is_held), f"{total:,} windows of {span} steps"
+    return Partition(side(is_train), side(is_held), f"{total:,} windows of {span} steps")

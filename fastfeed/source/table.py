@@ -9,14 +9,12 @@ import numpy as np
 import torch
 
 from fastfeed.notices import notice
-from fastfeed.source.arrays import Listed, Raveled, check_dense, to_numpy
+from fastfeed.source.arrays import Raveled, as_numbers, check_dense
 from fastfeed.source.collated.batches import CollatedFormat
 from fastfeed.source.disk import Stamp, stamps_of
 from fastfeed.source.options import Empty
-from fastfeed.source.slices import Sliceable, check_int64, chunks, joined, joined_offsets, offsets_of
+from fastfeed.source.slices import Sliceable, check_int64, chunks, joined, joined_offsets
 from fastfeed.source.tokens import Numbering, Tokens
-
-NUMBERS = "biufc"  # numpy's kinds
 
 
 @dataclass(frozen=True)
@@ -141,80 +139,19 @@ def from_values(name: Any, values: Any) -> Column | Sequence[Any]:
         values = values.to_numpy()
     if isinstance(values, str) or not hasattr(values, "__len__") or getattr(values, "ndim", 1) == 0:
         raise TypeError(f"column {name!r} is a single {type(values).__name__}; give it one value for each row")
-    if isinstance(values, torch.Tensor) or (isinstance(values, np.ndarray) and values.dtype.kind in NUMBERS):
+    if isinstance(values, torch.Tensor) or (isinstance(values, np.ndarray) and values.dtype.kind in "biufc"):
         check_dense(values, f"column {name!r}")
         dtype = values.dtype if isinstance(values, torch.Tensor) else torch_dtype(values.dtype)
         on_disk = isinstance(values, np.memmap)
         shape = tuple(values.shape[1:])
         return Column(Raveled(values), dtype, len(values), shape, on_disk=on_disk, maps=stamps_of(values))
     rows = list(values)
-    return _from_rows(name, rows) or rows
-
-
-def _from_rows(name: Any, rows: list[Any]) -> Column | None:
-    """Read a list as a column. Returns None if the rows hold text, or something else that is no number."""
-    first = next((row for row in rows if row is not None), None)
-    if first is None or isinstance(first, str | bytes | Mapping):
-        return None
-    if type(first) in (bool, int, float) and (scalars := _as_array(name, rows)).dtype.kind in NUMBERS:
-        return Column(scalars, torch_dtype(scalars.dtype), len(rows))
-    arrays = (_as_array(name, row) for row in rows)
-    model = next((array for array in arrays if array.size), _as_array(name, first))
-    if model.dtype.kind not in NUMBERS and rows[0] is not None:
-        return None
-    common = _common_dtype(name, rows, model)
-    is_bfloat16 = isinstance(first, torch.Tensor) and first.dtype is torch.bfloat16  # numpy reads it as float32
-    dtype = torch.bfloat16 if is_bfloat16 else torch_dtype(common)
-    if model.ndim == 0:
-        return Column(np.fromiter(map(to_numpy, rows), common, len(rows)), dtype, len(rows))
-    if model.ndim == 1:  # these may be millions, so no array is kept for each
-        listed = Listed(rows, lambda part, _: _as_dtype(part, common))
-        return Column(listed, dtype, len(rows), (), listed.offsets).dense_if_uniform()
-    nested = [to_numpy(row) for row in rows]
-    offsets = offsets_of([len(array) for array in nested])
-    return Column(joined(list(map(Raveled, nested))), dtype, len(rows), model.shape[1:], offsets).dense_if_uniform()
-
-
-def _common_dtype(name: Any, rows: list[Any], model: np.ndarray) -> np.dtype:
-    """Check that each row is like `model` but for its length, and return the dtype that holds them all."""
-    dtypes = {model.dtype}
-    for at, row in enumerate(rows):
-        array = _as_array(name, row)
-        is_alike = array.shape[1:] == model.shape[1:] and array.ndim == model.ndim
-        if array.dtype.kind not in NUMBERS or not (is_alike or (array.shape == (0,) and model.ndim)):
-            raise ValueError(
-                f"row {at} of column {name!r} is {row!r:.40}, unlike the others; "
-                "rows hold numbers, and only their first dimension may vary"
-            )
-        if array.size:
-            dtypes.add(array.dtype)
-    common = np.result_type(*dtypes)
-    if common.kind != "f" or any(dtype.kind == "f" for dtype in dtypes):
-        return common
-    for row in rows:  # numpy would promote uint64 beside a signed type to float64
-        check_int64(to_numpy(row), f"column {name!r}")
-    return np.dtype(np.int64)
-
-
-def _as_array(name: Any, values: Any) -> np.ndarray:
-    try:
-        array = to_numpy(values)
-    except ValueError:
-        raise ValueError(f"column {name!r} is ragged inside a row; only a row's first dimension may vary") from None
-    may_be_huge = array.dtype == object or (array.dtype in (np.float64, np.uint64) and (np.abs(array) >= 2.0**63).any())
-    if may_be_huge and _has_huge_integer(values):
-        raise ValueError(f"column {name!r} holds an integer that does not fit in int64; remove it")
-    return array
-
-
-def _as_dtype(values: Any, dtype: np.dtype) -> np.ndarray:
-    return np.fromiter(values, dtype, len(values)) if type(values) is list else np.asarray(to_numpy(values), dtype)
-
-
-def _has_huge_integer(values: Any) -> bool:
-    if isinstance(values, list | tuple):
-        return any(map(_has_huge_integer, values))
-    return isinstance(values, int) and not -(2**63) <= values < 2**63
+    numbers = as_numbers(name, rows)
+    if numbers is None:
+        return rows
+    is_bfloat16 = isinstance(rows[0], torch.Tensor) and rows[0].dtype is torch.bfloat16  # numpy reads it as float32
+    dtype = torch.bfloat16 if is_bfloat16 else torch_dtype(numbers.dtype)
+    return Column(numbers.values, dtype, len(rows), numbers.shape, numbers.offsets).dense_if_uniform()
 
 
 def join_tables(tables: Sequence[Columns]) -> Columns:
@@ -235,9 +172,13 @@ def _join(name: Any, shards: list[Any]) -> Column | Sequence[Any]:
     offsets = None if shards[0].offsets is None else joined_offsets([shard.offsets for shard in shards])
     values = joined([shard.values for shard in shards])
     rows = sum(shard.rows for shard in shards)
-    dtype = shards[0].dtype
-    if any(shard.dtype != dtype for shard in shards):
-        dtype = torch.float64 if dtype.is_floating_point else torch.int64
+    dtypes = {shard.dtype for shard in shards}
+    if len(dtypes) == 1:
+        dtype = shards[0].dtype
+    elif shards[0].dtype.is_floating_point:
+        dtype = torch.float64
+    else:
+        dtype = torch.int64
         for shard in shards:
             for _, chunk in chunks(shard.values) if shard.dtype == torch.uint64 else ():
                 check_int64(chunk, f"column {name!r}")

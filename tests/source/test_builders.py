@@ -5,7 +5,7 @@ import pyarrow
 import pytest
 import torch
 
-from fastfeed import FastFeed, as_columns, by_length, masked
+from fastfeed import FastFeed, as_columns, by_length, in_16_bits, masked
 from fastfeed.source.files import detect
 from tests.support import writers
 from tests.support.column_sources import Bert
@@ -130,10 +130,14 @@ def test_feeds_that_share_a_description_read_it_once(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("make", "options", "message"),
     [
+        (lambda: by_length({"input_ids": [[1, 0], [2, 3]], "label": [0, 1]}), {}, "by_length has no effect"),
+        (lambda: in_16_bits({"x": [1, 2]}), {}, "in_16_bits has no effect"),
         (lambda: masked([[5, 6, 0, 0]], Bert()), {}, "run of the id 0"),
         (lambda: masked({"input_ids": [[1, 5]], "special_tokens_mask": [[1, 1]]}, Bert()), {}, "special_tokens_mask"),
         (lambda: masked({"input_ids": [[5, 6]], "loss_mask": [[0, 1]]}, Bert()), {}, "does not look at"),
         (lambda: masked([{"prompt": "a", "answer": " b"}], bert_tokenizer()), {}, "prompts are learnt too"),
+        (lambda: masked([[5, 6]], Bert()), {"tokenizer": bert_tokenizer()}, "its own tokenizer"),
+        (lambda: [[1, 2]], {"token_dtype": "uint32"}, "token_dtype='uint32' has no effect"),
     ],
 )
 def test_what_takes_no_effect_is_named(make, options, message):

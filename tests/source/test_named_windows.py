@@ -151,5 +151,5 @@ def test_tables_served_as_one_array_must_agree_on_their_columns():
     frame = pandas.DataFrame({"a": np.arange(6.0), "b": np.arange(6.0)})
     with pytest.warns(UserWarning, match="matched by position"):
         windows([frame, frame[["b", "a"]]], 1, 1)
-    with pytest.raises(ValueError, match=r"columns differ.*in one order"):
+    with pytest.raises(ValueError, match="give them in one order"):
         FastFeed(mix([windows(frame, 1, 1), windows(frame[["b", "a"]], 1, 1)], [1, 1]), 2)

@@ -1,6 +1,7 @@
 """`split`: nothing on both sides, nothing lost, and nothing read twice."""
 
 import copy
+import pickle
 import tracemalloc
 from unittest import mock
 
@@ -100,7 +101,9 @@ def test_text_is_tokenized_once_whatever_the_rows(tokenizer):
     assert calls.call_count == count > 0
     assert sorted(indices(first) + indices(second)) == list(range(20))
     assert tokenizer.batch_decode(column(second), skip_special_tokens=True) == [texts[at] for at in indices(second)]
-    assert plain(FastFeed(copy.deepcopy(held), 2, tokenizer=tokenizer, shuffle=False)) == plain(second)
+    assert plain(list(FastFeed(pickle.loads(pickle.dumps(held)), 2, tokenizer=tokenizer, shuffle=False))) == plain(
+        second
+    )
 
 
 def test_a_dataset_is_read_once_under_a_builder_too():
@@ -198,6 +201,8 @@ def test_a_time_column_gives_every_series_the_same_cutoff():
     sides = split(windows(table, 4, 1, groups="shop", time="day"), 20)
     train, held = (FastFeed(side, 1000).batch_at(0) for side in sides)
     assert (train["future_when"].max(), held["past_when"].min(), len(held["past_when"])) == (85, 86, 20)
+    with pytest.warns(UserWarning, match="seed=3 has no effect"):
+        FastFeed(split(windows(np.arange(50), 2, 1), seed=3)[0], 2)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Take a collator's nested batch apart into its tensors, and describe how to put one together from stored columns."""
 
+import reprlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,13 +20,25 @@ CONSTANTS = (type(None), bool, int, float, str, bytes, np.generic, torch.dtype)
 class Structure:
     """All of a batch but its tensors' values."""
 
-    leaves: dict[str, Any]  # by name: a tensor's dtype, or a constant with its type, so that True differs from 1
+    leaves: dict[str, tuple[type, Any] | None]  # by name: a constant with its type, or None for a tensor
     build: Builder = field(compare=False)  # makes a batch of this structure from tensors by name
+
+    def difference(self, other: "Structure") -> str:
+        """Say where two unequal structures differ."""
+        name = next(
+            name for name in self.leaves | other.leaves if self.leaves.get(name, ()) != other.leaves.get(name, ())
+        )
+        return f"`{name}` is {self._describe(name)} in one batch and {other._describe(name)} in another"
+
+    def _describe(self, name: str) -> str:
+        if name not in self.leaves:
+            return "missing"
+        return reprlib.repr(leaf[1]) if (leaf := self.leaves[name]) else "a tensor"
 
 
 def take_apart(batch: Any) -> tuple[Structure, Tensors]:
     tensors: Tensors = {}
-    leaves: dict[str, Any] = {}
+    leaves: dict[str, tuple[type, Any] | None] = {}
 
     def of_container(container: Any, above: tuple[Any, ...]) -> Builder:
         members, spec = pytree.tree_flatten_with_path(container)
@@ -40,15 +53,9 @@ def take_apart(batch: Any) -> tuple[Structure, Tensors]:
             return lambda given: kind(build(given))  # type: ignore[call-arg]
         name = _name_of(path)
         if isinstance(leaf, CONSTANTS):
-            leaves[name] = leaf, type(leaf)
+            leaves[name] = type(leaf), leaf  # with its type, so that True differs from 1
             return lambda _: leaf
-        if not isinstance(leaf, torch.Tensor) or leaf.requires_grad or leaf.is_nested or leaf.layout != torch.strided:
-            raise ValueError(
-                f"collate_fn gives `{name}` as a {type(leaf).__name__} that a feed cannot store; return torch tensors, "
-                "in dicts, tuples or lists, and none that is sparse, is nested or needs a gradient"
-            )
-        tensors[name] = leaf
-        leaves[name] = leaf.dtype
+        tensors[name], leaves[name] = _checked(name, leaf), None
         return lambda given: given[name]
 
     build = of_container(batch, ())
@@ -61,6 +68,20 @@ def _name_of(path: tuple[Any, ...]) -> str:
     keys = [getattr(step, "key", getattr(step, "idx", getattr(step, "name", None))) for step in path]
     is_flat = len(path) == 1 and isinstance(getattr(path[0], "key", None), str)
     return str(keys[0]) if is_flat else "batch" + "".join(f"[{key!r}]" for key in keys)
+
+
+def _checked(name: str, part: Any) -> torch.Tensor:
+    if not isinstance(part, torch.Tensor):
+        raise ValueError(
+            f"collate_fn gives `{name}` as a {type(part).__name__}, which a feed cannot keep on the device; "
+            "return torch tensors, in dicts, tuples or lists"
+        )
+    if part.requires_grad or part.is_nested or part.layout is not torch.strided:
+        raise ValueError(
+            f"collate_fn gives `{name}` as a tensor that is sparse, is nested or needs a gradient, which a feed cannot "
+            "store; return a plain tensor, and do that step in the loop"
+        )
+    return part
 
 
 @dataclass(frozen=True, eq=False)

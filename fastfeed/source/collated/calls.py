@@ -23,6 +23,16 @@ SAMPLES = 32  # from which the size of the whole is estimated
 SAMPLED_BYTES = 256 << 20  # or as many samples as fill these
 COPIES = 2  # the data is in host memory twice while it loads: as it was collated, and as it is stored
 
+RANDOM_COLLATOR = (
+    "collate_fn is random, or keeps state between calls: {evidence}. A feed runs it only at load, so every epoch would "
+    "repeat one draw. To mask tokens anew in each epoch, use masked(data, tokenizer); "
+    "do other random work in the loop, on the batch"
+)
+RANDOM_DATASET = (
+    "the dataset's items are random, or change between reads: {evidence}. A feed reads them only at load, so every "
+    "epoch would repeat one draw. Turn its random transforms off, and augment in the loop, on the batch"
+)
+
 
 class TooLarge(MemoryError, ValueError):
     """The collated data is larger than the free memory."""
@@ -39,11 +49,12 @@ class RandomDataset(ValueError):
 class Batch(NamedTuple):
     structure: Structure
     arrays: dict[str, np.ndarray]
+    dtypes: dict[str, torch.dtype]  # kept beside the arrays, since numpy lacks some
 
     def equals(self, other: "Batch") -> bool:
-        return self.structure == other.structure and all(
-            same_values(array, other.arrays[name]) for name, array in self.arrays.items()
-        )
+        if (self.structure, self.dtypes) != (other.structure, other.dtypes):
+            return False
+        return all(same_values(array, other.arrays[name]) for name, array in self.arrays.items())
 
 
 def same_values(one: np.ndarray, other: np.ndarray) -> bool:
@@ -73,16 +84,19 @@ class Collation:
         first = self._collate(items, samples)
         evidence = f"the samples {reprlib.repr(samples)} gave two different batches"
         if not all(first.equals(self._collate(items, samples)) for _ in range(REPEATS)):
-            raise ValueError(
-                f"collate_fn is random, or keeps state between calls: {evidence}. A feed runs it only at load, so "
-                "every epoch would repeat one draw. To mask tokens anew in each epoch, use masked(data, tokenizer); "
-                "do other random work in the loop, on the batch"
-            )
+            raise ValueError(RANDOM_COLLATOR.format(evidence=evidence))
         if not all(first.equals(self(samples)) for _ in range(REPEATS)):
-            raise RandomDataset(
-                f"the dataset's items are random, or change between reads: {evidence}. A feed reads them only at "
-                "load, so every epoch would repeat one draw. Turn its random transforms off, and augment in the loop"
-            )
+            raise RandomDataset(RANDOM_DATASET.format(evidence=evidence))
+
+    def refuse_if_drawing(self, samples: Sequence[int], evidence: str) -> None:
+        """Raise if either draws random numbers. This explains a difference that is too rare to come again."""
+        has_drawn = watch_generators()
+        items = self._fetch(samples)
+        if has_drawn():
+            raise RandomDataset(RANDOM_DATASET.format(evidence=evidence))
+        self._collate(items, samples)
+        if has_drawn():
+            raise ValueError(RANDOM_COLLATOR.format(evidence=evidence))
 
     def _fetch(self, samples: Sequence[int]) -> Any:
         if fetch_all := getattr(self.dataset, "__getitems__", None):
@@ -101,7 +115,7 @@ class Collation:
             ) from error
         structure, tensors = take_apart(batch)
         arrays = {name: to_numpy(tensor).copy() for name, tensor in tensors.items()}  # it may reuse its buffers
-        return Batch(structure, arrays)
+        return Batch(structure, arrays, {name: tensor.dtype for name, tensor in tensors.items()})
 
 
 def _copied(items: Any) -> Any:
@@ -153,9 +167,8 @@ def check_estimate(collation: Collation, free_on_device: int | None) -> None:
     for sample in np.random.default_rng(0).choice(count, min(count, SAMPLES), replace=False).tolist():
         batch = collation([sample])
         sizes.append(sum(array.nbytes for array in batch.arrays.values()))
-        for name, array in batch.arrays.items():
-            dtype = batch.structure.leaves[name]
-            least += array.size * (dtype.itemsize if dtype.is_floating_point else 1)
+        for name, dtype in batch.dtypes.items():
+            least += batch.arrays[name].size * (dtype.itemsize if dtype.is_floating_point else 1)
         if sum(sizes) > SAMPLED_BYTES:
             break
     check_host(sum(sizes) * count // len(sizes), f"the {count:,} samples")

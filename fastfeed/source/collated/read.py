@@ -6,8 +6,6 @@ Nothing is assumed about the collator. Every sample is collated twice:
 Then batches of other sizes and lengths are predicted, and compared with the collator's.
 """
 
-import array
-import contextlib
 import reprlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
@@ -17,13 +15,21 @@ import torch
 
 from fastfeed.notices import notice
 from fastfeed.progress import progress
-from fastfeed.source.collated.batches import CollatedFormat, Structure, take_apart
-from fastfeed.source.collated.calls import Collation, check_estimate, preserved_generators, watch_generators
-from fastfeed.source.collated.rows import Rows
+from fastfeed.source.collated.batches import CollatedFormat, take_apart
+from fastfeed.source.collated.calls import (
+    Batch,
+    Collation,
+    check_estimate,
+    preserved_generators,
+    same_values,
+    watch_generators,
+)
+from fastfeed.source.collated.rows import Collector, Rows
 from fastfeed.source.table import Table
 
 TRIALS = 8  # random batches of each size
 
+IN_THE_LOOP = "A feed stores each sample by itself, so do that step in the loop, on the batch"
 WITHOUT_COLLATOR = "leave out collate_fn and pass pack=True"
 
 
@@ -48,11 +54,10 @@ class _Reader:
         self._count = len(collation)
         self._batch_size = max(min(batch_size, self._count), 2)
         self._random = np.random.default_rng(0)  # so that every rank makes the same calls
+        self._rows: dict[str, Rows] = {}
         collation.refuse_if_random(list(range(min(self._batch_size, self._count))))
         self._first = collation([0])
-        _check_containers(self._first.structure)
         self._batch_dims = self._find_batch_dims()
-        self._rows: dict[str, Rows] = {}
 
     def table(self, advance: Callable[[int], None]) -> Table:
         self._collate_alone(advance)
@@ -60,40 +65,49 @@ class _Reader:
         for samples in self._trials():
             for name, rows in self._batch(samples).items():
                 if not self._rows[name].predicts(samples, rows):
-                    self._refuse_values(name, samples)
-        structure = self._first.structure
+                    self._refuse_values(name, samples, rows)
         stored = {
-            name: rows.stored(structure.leaves[name], self._batch_dims[name]) for name, rows in self._rows.items()
+            name: rows.stored(self._first.dtypes[name], self._batch_dims[name]) for name, rows in self._rows.items()
         }
         columns = {name: column for name, (leaf, column) in stored.items() if not leaf.is_empty}
         if not columns:
             raise ValueError("collate_fn gives no tensor that holds a value; return the samples as torch tensors")
-        layout = CollatedFormat(structure, {name: leaf for name, (leaf, _) in stored.items()})
+        layout = CollatedFormat(self._first.structure, {name: leaf for name, (leaf, _) in stored.items()})
         return Table(columns, reason="it has a collate_fn", layout=layout)
 
     def _find_batch_dims(self) -> dict[str, int]:
         """Find the dimension of each tensor that goes from 1 to 2 when a sample is given twice."""
+        self._check_container_types()
         twice = self._checked([0, 0])
         dims = {}
-        for name, first in self._first.arrays.items():
-            one, two = first.shape, twice[name].shape
+        for name, array in self._first.arrays.items():
+            one, two = array.shape, twice.arrays[name].shape
             fitting = [dim for dim in range(len(one)) if one[dim] == 1 and two == (*one[:dim], 2, *one[dim + 1 :])]
             if not fitting:
                 self._refuse_shapes(name, [0, 0], f"{list(one)} for one sample and {list(two)} for two")
             dims[name] = fitting[0]
         return dims
 
+    def _check_container_types(self) -> None:
+        tensors = dict.fromkeys(self._first.arrays, torch.empty(0))
+        try:
+            is_rebuilt = take_apart(self._first.structure.build(tensors))[0] == self._first.structure
+        except (TypeError, ValueError):
+            is_rebuilt = False
+        if not is_rebuilt:
+            raise ValueError(
+                "collate_fn gives a container that cannot be built again from its members; "
+                "return plain dicts, tuples or lists"
+            )
+
     def _collate_alone(self, advance: Callable[[int], None]) -> None:
-        values = {name: bytearray() for name in self._batch_dims}
-        shapes = {name: array.array("q") for name in self._batch_dims}
+        collectors = {name: Collector() for name in self._batch_dims}
         for sample in range(self._count):
             for name, rows in self._batch([sample]).items():
-                values[name] += rows.tobytes()
-                shapes[name].extend(rows.shape[1:])
+                collectors[name].add(rows[0, ...])
             advance(1)
-        for name, first in self._first.arrays.items():
-            row_shapes = np.array(shapes[name]).reshape(self._count, first.ndim - 1)
-            self._rows[name] = Rows(np.frombuffer(values[name], first.dtype), row_shapes)
+        for name, collector in collectors.items():
+            self._rows[name] = Rows(collector, self._count, self._first.arrays[name].dtype)
 
     def _learn_padding(self, advance: Callable[[int], None]) -> None:
         longest = sorted({int(lengths.argmax()) for lengths in self._lengths()})
@@ -104,7 +118,7 @@ class _Reader:
             samples = learnt + (longest or order[: step - len(learnt)])  # the last ones get company too
             for name, rows in self._batch(samples).items():
                 if not all(self._rows[name].learn(sample, rows[at, ...]) for at, sample in enumerate(samples)):
-                    self._refuse_values(name, samples)
+                    self._refuse_values(name, samples, rows)
             advance(len(learnt))
 
     def _trials(self) -> Iterator[list[int]]:
@@ -126,31 +140,35 @@ class _Reader:
 
     def _batch(self, samples: Sequence[int]) -> dict[str, np.ndarray]:
         """Collate, and move the samples to each tensor's first dimension."""
-        arrays = self._checked(samples)
-        for name, given in arrays.items():
+        arrays = self._checked(samples).arrays
+        for name, array in arrays.items():
             first = self._first.arrays[name]
             dim = self._batch_dims[name]
-            if given.ndim != first.ndim or given.shape[dim] != len(samples):
-                shapes = f"{list(first.shape)} for sample 0 and {list(given.shape)} for {reprlib.repr(samples)}"
+            if array.ndim != first.ndim or array.shape[dim] != len(samples):
+                shapes = f"{list(first.shape)} for sample 0 and {list(array.shape)} for {reprlib.repr(samples)}"
                 self._refuse_shapes(name, samples, shapes)
             if dim:
-                arrays[name] = np.moveaxis(given, dim, 0)
+                arrays[name] = np.moveaxis(array, dim, 0)
         return arrays
 
-    def _checked(self, samples: Sequence[int]) -> dict[str, np.ndarray]:
+    def _checked(self, samples: Sequence[int]) -> Batch:
         """Collate, and refuse a batch that lacks the first one's structure and dtypes."""
-        structure, arrays = self._collation(samples)
-        first, this = self._first.structure.leaves, structure.leaves
-        if first != this:
-            name = next(name for name in first | this if first.get(name) != this.get(name))
+        batch = self._collation(samples)
+        if batch.structure != self._first.structure:
             self._refuse(
                 samples,
-                f"`{name}` is {first.get(name, 'missing')!s:.60} for sample 0, and {this.get(name, 'missing')!s:.60} "
-                f"for {reprlib.repr(samples)}. Only tensors may vary between batches, so return a tensor of one dtype "
-                "with a row for each sample, such as an index to look values up by. "
-                f"If it describes documents that share a row, {WITHOUT_COLLATOR}",
+                f"{self._first.structure.difference(batch.structure)}. A feed varies only tensors between "
+                "batches, so return that as a tensor with a row for each sample, or leave it out and look it up by an "
+                f"index in the loop. If it describes documents that share a row, {WITHOUT_COLLATOR}",
             )
-        return arrays
+        for name, dtype in self._first.dtypes.items():
+            if batch.dtypes[name] != dtype:
+                self._refuse(
+                    samples,
+                    f"`{name}` is {dtype} for sample 0 and {batch.dtypes[name]} for {reprlib.repr(samples)}; "
+                    "give it one dtype",
+                )
+        return batch
 
     def _refuse_shapes(self, name: str, samples: Sequence[int], shapes: str) -> NoReturn:
         self._refuse(
@@ -160,25 +178,32 @@ class _Reader:
             "or joins, drops, counts or doubles samples (as preference collators do), do that step in the loop",
         )
 
-    def _refuse_values(self, name: str, samples: Sequence[int]) -> NoReturn:
+    def _refuse_values(self, name: str, samples: Sequence[int], rows: np.ndarray) -> NoReturn:
+        known = self._rows[name]
+        for sample in samples:
+            if not same_values(self._batch([sample])[name][0, ...], known.alone(sample)):
+                self._refuse(
+                    samples,
+                    f"`{name}` came out in two ways for sample {sample}, so collate_fn or the dataset is random, or "
+                    "keeps state. To mask tokens, use masked(data, tokenizer); do other such work in the loop",
+                )
+        places = [[at for at in range(len(rows)) if known.holds(sample, rows[at, ...])] for sample in samples]
+        has_same_rows = all(places) and len({at for found in places for at in found}) == len(rows)
+        if has_same_rows and any(at not in found for at, found in enumerate(places)):
+            self._refuse(
+                samples,
+                f"it sorts or reorders the rows of `{name}`. Keep the samples' order, and sort in the loop; "
+                "pack_padded_sequence needs no sorting with enforce_sorted=False",
+            )
         self._refuse(
             samples,
-            f"in `{name}`, the samples {reprlib.repr(samples)} together are not what each is alone, padded at one end "
-            "to the longest. So it sorts them, is random, keeps state, or a sample depends on the other samples, "
-            "as in a matmul's rounding. A feed stores each sample by itself, so do that step in the loop, on the batch",
+            f"a sample's `{name}` depends on the other samples in its batch: the samples {reprlib.repr(samples)} "
+            f"together are not what each is alone, padded at one end to the longest. {IN_THE_LOOP}, "
+            "or do it to each sample in the dataset. A matmul counts, since its rounding depends on the batch",
         )
 
     def _refuse(self, samples: Sequence[int], cause: str) -> NoReturn:
         """Raise with `cause`, after ruling out randomness, which can show as any kind of difference."""
         self._collation.refuse_if_random(samples)
+        self._collation.refuse_if_drawing(samples, "it draws random numbers, and two of its batches did not agree")
         raise ValueError(f"a feed cannot reproduce this collate_fn's batches: {cause}")
-
-
-def _check_containers(structure: Structure) -> None:
-    tensors = {name: torch.empty(0, dtype=leaf) for name, leaf in structure.leaves.items() if type(leaf) is torch.dtype}
-    with contextlib.suppress(TypeError, ValueError):
-        if take_apart(structure.build(tensors))[0] == structure:
-            return
-    raise ValueError(
-        "collate_fn gives a container that cannot be built again from its members; return plain dicts, tuples or lists"
-    )

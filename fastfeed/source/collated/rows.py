@@ -1,5 +1,6 @@
 """Keep each sample's share of one tensor, its *row*, as the collator makes it alone, and learn how it is padded."""
 
+import array
 import itertools
 import math
 from collections.abc import Sequence
@@ -13,12 +14,24 @@ from fastfeed.source.slices import offsets_of
 from fastfeed.source.table import Column
 
 
+class Collector:
+    """Collects rows of any shapes, end to end."""
+
+    def __init__(self) -> None:
+        self.values = bytearray()
+        self.shapes = array.array("q")
+
+    def add(self, row: np.ndarray) -> None:
+        self.values += row.tobytes()
+        self.shapes.extend(row.shape)
+
+
 class Rows:
     """Learns the padding from every row padded to the largest shape, and can then predict any batch."""
 
-    def __init__(self, values: np.ndarray, shapes: np.ndarray) -> None:
-        self._values = values  # the rows, end to end
-        self._shapes = shapes  # [samples, dimensions of a row]
+    def __init__(self, collected: Collector, count: int, numpy_dtype: np.dtype) -> None:
+        self._values = np.frombuffer(collected.values, numpy_dtype)
+        self._shapes = np.array(collected.shapes, np.int64).reshape(count, len(collected.shapes) // count)
         self._offsets = offsets_of(self._shapes.prod(1))
         self._largest = tuple(self._shapes.max(0).tolist())
         self._varying = np.flatnonzero(np.ptp(self._shapes, axis=0)).tolist()
@@ -33,18 +46,22 @@ class Rows:
         """The samples' lengths, for each dimension that varies."""
         return [self._shapes[:, dim] for dim in self._varying]
 
-    def _alone(self, sample: int) -> np.ndarray:
+    def alone(self, sample: int) -> np.ndarray:
         return self._values[self._offsets[sample] : self._offsets[sample + 1]].reshape(self._shapes[sample])
 
+    def holds(self, sample: int, row: np.ndarray) -> list[list[int]]:
+        """List the choices of padded sides under which `row` is this sample's own values and some padding."""
+        own = self.alone(sample)
+        if row.ndim != own.ndim:
+            return []
+        return [left for left in self._sides if same_values(row[region(own.shape, row.shape, left)], own)]
+
     def learn(self, sample: int, row: np.ndarray) -> bool:
-        """Learn from one padded row. Returns False unless it is this sample's own values and some padding."""
-        if row.shape != self._largest:
-            return False
-        own = self._alone(sample)
-        sides = [left for left in self._sides if same_values(row[region(own.shape, row.shape, left)], own)]
+        """Learn from one padded row. Returns False if no padding explains it."""
+        sides = self.holds(sample, row) if row.shape == self._largest else []
         if not sides:
             return False
-        if self._padded is None and row.size > own.size:
+        if self._padded is None and row.size > self.alone(sample).size:
             self._learn_pad(sample, row, sides)
         else:
             self._sides = sides
@@ -69,7 +86,7 @@ class Rows:
         return same_values(row, self._with_pad(sample, row.shape, left, pad))
 
     def _with_pad(self, sample: int, shape: tuple[int, ...], left: list[int], pad: np.ndarray | None) -> np.ndarray:
-        own = self._alone(sample)
+        own = self.alone(sample)
         row = np.full(shape, 0 if pad is None else pad, own.dtype)
         row[region(own.shape, shape, left)] = own
         return row
@@ -95,6 +112,6 @@ class Rows:
         [dim] = self._varying
         item = self._largest[:dim] + self._largest[dim + 1 :]
         for sample in range(count) if pads_left[0] or math.prod(self._largest[:dim]) > 1 else ():
-            own = self._alone(sample)
+            own = self.alone(sample)
             own.reshape(-1)[:] = np.moveaxis(own, dim, 0)[:: -1 if pads_left[0] else 1].flatten()
         return leaf, Column(self._values, dtype, count, item, offsets_of(lengths[:, 0]), pad=self._pad.item())

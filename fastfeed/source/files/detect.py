@@ -62,6 +62,7 @@ def open_shard(path: Path, options: ReadOptions, reading: Reading) -> Any:
         return containers.safetensors_file(path)
     codec = decoding.codec_of(head)
     if options.token_dtype is not None and file.suffix not in TEXT and not (codec and file.suffix in COMPRESSED):
+        reading.used_options.add("token_dtype")
         return binary.headerless(path, options.token_dtype)
     if codec:
         return _compressed_text(path, codec, options)

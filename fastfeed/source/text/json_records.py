@@ -79,7 +79,9 @@ def _invalid(error: json.JSONDecodeError, before: str, first_line: int) -> Value
     """The parser meets a missing comma or bracket only on the next line, so name the line of the last good token."""
     is_missing_mark = error.msg.startswith(("Expecting ','", "Expecting value", "Expecting property"))
     line = first_line + (before.rstrip() if is_missing_mark else before).count("\n")
-    return ValueError(f"line {line} is not valid JSON ({error.msg}); mend it, or write the file again")
+    met = first_line + before.count("\n")
+    where = f", at the start of line {met}" if met != line else ""
+    return ValueError(f"line {line} is not valid JSON ({error.msg}{where}); mend it, or write the file again")
 
 
 def too_deep(what: str) -> ValueError:

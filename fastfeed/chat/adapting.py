@@ -26,8 +26,11 @@ NO_ANSWER_FIRST = _cannot_show("an answer before any question", "that answer is 
 
 
 def adapt(conversation: Conversation, can: Capabilities, account: Account) -> Conversation:
-    """Changes the messages in place."""
+    """Changes the messages in place. Answers that are only context get a weight of 0, since turns may move."""
     messages, tools = conversation.messages, conversation.tools
+    for message in messages[: conversation.first_learnt]:
+        if message["role"] == "assistant":
+            message["weight"] = 0
     _rename_reasoning(messages, can)
     changes = []
     if tools and not can.tools:
@@ -38,7 +41,7 @@ def adapt(conversation: Conversation, can: Capabilities, account: Account) -> Co
     messages = _adapt_first_turns(messages, can, changes)
     for reason in dict.fromkeys(changes):
         account.add(reason, conversation.place)
-    return conversation._replace(messages=messages, tools=tools)
+    return conversation._replace(messages=messages, tools=tools, first_learnt=0)
 
 
 def _rename_reasoning(messages: list[Message], can: Capabilities) -> None:

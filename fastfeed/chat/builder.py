@@ -7,23 +7,23 @@ from typing import Any
 
 from fastfeed import arguments
 from fastfeed.chat import layouts, records, roles
-from fastfeed.chat.conversation import Account, ChatStats, Conversation, Reason, as_context
+from fastfeed.chat.conversation import Account, ChatStats, Conversation, Reason
 from fastfeed.chat.exports import files as export_files
 from fastfeed.chat.exports import sessions
-from fastfeed.chat.fields import Origin
 from fastfeed.chat.kinds import is_text_export, kind_of
-from fastfeed.chat.records import Kind
+from fastfeed.chat.records import Kind, Listing
 from fastfeed.chat.rows import to_tokens
 from fastfeed.notices import notice
 from fastfeed.source.description import Description, nesting
-from fastfeed.source.files import detect, paths
+from fastfeed.source.files import paths
 from fastfeed.source.options import Reading, ReadOptions
 from fastfeed.source.read import read_plain
 from fastfeed.source.table import Table
-from fastfeed.source.text.decoding import TextFile
 from fastfeed.source.text.passages import NoText
 from fastfeed.source.text.tokenizing import identity
 from fastfeed.source.tokens import Tokens
+
+GAP_HOURS = 4.0
 
 REPLACED = Reason(
     "conversation", "have a system prompt of their own, which is replaced", "to keep it, leave out `system` or --system"
@@ -36,7 +36,7 @@ def chats(
     tokenizer: Any,
     *,
     me: str | None = None,
-    gap_hours: float = 4.0,
+    gap_hours: float = GAP_HOURS,
     system: str | None = None,
     fields: Mapping[str, str] | None = None,
 ) -> Description:
@@ -71,9 +71,11 @@ def read_text(data: Any, options: ReadOptions, reading: Reading) -> Tokens | Tab
     try:
         found = read_plain(data, options, reading)
     except ValueError as error:
-        if isinstance(error.__cause__ or error, NoText):  # a file's error is raised again with its path
-            raise ValueError(f"{error}. For conversations, {roles.NAME_THE_FIELDS}") from error
-        raise
+        cause = error.__cause__ or error  # a file's error is raised again with its path
+        if not (isinstance(cause, NoText) and cause.record):
+            raise
+        advice = roles.advice(roles.guess(cause.record))
+        raise ValueError(f"{error}. For conversations, say which field is which, as in {advice}") from cause
     if kind and options.suggests_chats and (kind is not Kind.PROMPTS or options.tokenizer.chat_template):
         speaker = ", me=NAME" if kind is Kind.EXPORT else ""
         notice(
@@ -101,36 +103,38 @@ class Chats(Description):
         options = replace(options, tokenizer=self.tokenizer)
         stats = reading.chats = ChatStats()
         account = stats.account
-        listed, exported = self._load(options, reading, account)
-        found = layouts.conversations_of(listed, self.fields)
+        listings, exported = self._load(options, reading, account)
+        found = layouts.conversations_of(listings, self.fields, account)
+        only_exports = bool(exported) and not found
         if exported:
             found += sessions.conversations(exported, self.me, self.gap_hours, account)
+        elif self.me is not None or self.gap_hours != GAP_HOURS:
+            notice("`me` and `gap_hours` have no effect, since the data holds no WhatsApp or Telegram export")
+        if self.fields and only_exports:
+            notice("`fields` and --field have no effect, since a chat export has no columns; leave them out")
         if self.system is not None:
             found = [_with_system(conversation, self.system, account) for conversation in found]
-        tokens = to_tokens(found, not listed, options, reading, stats)
+        tokens = to_tokens(found, only_exports, options, reading, stats)
         account.warn()
         return tokens
 
     def _load(
         self, options: ReadOptions, reading: Reading, account: Account
-    ) -> tuple[list[tuple[Any, Origin]], list[sessions.Chat]]:
+    ) -> tuple[list[Listing], list[sessions.Chat]]:
         """Return the records, and the chats that come from exports."""
         if not (self.data and isinstance(self.data[0], Path)):
-            return [(record, Origin(place, account, self.is_arrow)) for place, record in self.data], []
-        listed = []
+            return [Listing(self.data, self.is_arrow)], []
+        listings = []
         exported: list[sessions.Chat] = []
         for path in [file for given in self.data for file in _files_of(given, options, reading)]:
             try:
                 if export_files.is_export(path):
                     exported += export_files.read(path, account)
-                    continue
-                shard = detect.open_shard(path, options, reading)
-                is_arrow = not isinstance(shard, TextFile)
-                for place, record in records.in_shard(shard, self.fields, reading):
-                    listed.append((record, Origin(f"{place} of {path}", account, is_arrow)))
+                else:
+                    listings.append(records.in_file(path, self.fields, options, reading))
             except ValueError as error:
                 raise ValueError(f"{path}: {error}") from error
-        return listed, exported
+        return listings, exported
 
 
 def _files_of(path: Path, options: ReadOptions, reading: Reading) -> list[Path]:
@@ -153,5 +157,5 @@ def _with_system(conversation: Conversation, system: str, account: Account) -> C
     if any(message["content"] not in ("", system) for message in messages[:own]):
         account.add(REPLACED, conversation.place)
     first = (messages[0] if own else {}) | {"role": "system", "content": system}
-    rest = messages[own:] if own else as_context(messages[:1]) + messages[1:]  # an opening answer has no question
-    return conversation._replace(messages=[first, *rest])
+    first_learnt = max(conversation.first_learnt, 1) + 1 - own
+    return conversation._replace(messages=[first, *messages[own:]], first_learnt=max(first_learnt, 0))

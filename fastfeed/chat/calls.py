@@ -117,4 +117,8 @@ def _tool(given: dict[str, Any], origin: Origin) -> dict[str, Any] | None:
     function = {usual.get(key, key): value for key, value in tool["function"].items()}
     if isinstance(schema := function.get("parameters"), str):
         function["parameters"] = origin.value(schema or "{}", "tool parameters")
+    others = [key for key in tool if key not in ("type", "function")] + [k for k in tool["function"] if k not in usual]
+    for key in others:
+        text = f"have the field {key!r}, which is passed on, and which only some chat templates show"
+        origin.count(Reason("tool", text, is_expected=True))
     return ({} if "type" in tool else {"type": "function"}) | tool | {"function": function}

@@ -7,12 +7,21 @@ import functools
 import json
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tokenizers
 
+from fastfeed.source.text.passages import Passage, in_pieces
+from fastfeed.source.text.tokenizing import BATCH_CHARACTERS, LEAD_IN
+
 BREAK = "\ufdd0"  # a Unicode noncharacter
+MAX_WHOLE_TEXT = 2 * BATCH_CHARACTERS  # a tokenizer takes about 100 bytes for each character
+
+
+class Encoded(NamedTuple):
+    ids: np.ndarray
+    offsets: np.ndarray  # [tokens, 2]: the range of characters that each token stands for
 
 
 class ControlTokens:
@@ -34,8 +43,28 @@ class ControlTokens:
             return {self.escape(name): self.escape(each) for name, each in value.items()}
         return [self.escape(each) for each in value] if isinstance(value, list | tuple | np.ndarray) else value
 
-    def encode(self, texts: list[str]) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Returns each text's ids, and as [tokens, 2] the range of characters that each token stands for."""
+    def encode(self, texts: list[str]) -> list[Encoded]:
+        short = iter(self._encode_whole([text for text in texts if len(text) <= MAX_WHOLE_TEXT]))
+        return [next(short) if len(text) <= MAX_WHOLE_TEXT else self._encode_in_pieces(text) for text in texts]
+
+    def _encode_in_pieces(self, text: str) -> Encoded:
+        """Tokenizes each piece after the end of the previous one, so that the tokenizer adds no space before it."""
+        ids, offsets = [], []
+        start = 0
+        for piece in in_pieces([Passage(text)]):
+            lead_in = text[max(start - LEAD_IN, 0) : start]
+            alone, joined = self._encode_whole([lead_in, lead_in + piece.text])
+            skipped = len(alone.ids)
+            if not np.array_equal(joined.ids[:skipped], alone.ids):  # a token spans the cut
+                [joined], lead_in, skipped = self._encode_whole([piece.text]), "", 0
+            ids.append(joined.ids[skipped:])
+            offsets.append((joined.offsets[skipped:] + (start - len(lead_in))).astype(np.uint32))
+            start += len(piece.text)
+        return Encoded(np.concatenate(ids), np.concatenate(offsets))
+
+    def _encode_whole(self, texts: list[str]) -> list[Encoded]:
+        if not texts:
+            return []
         options = {"add_special_tokens": False, "return_offsets_mapping": True, "return_attention_mask": False}
         try:
             batch = self._tokenizer(texts, verbose=False, **options)
@@ -46,7 +75,7 @@ class ControlTokens:
             if BREAK in text:
                 encoding = self._unescaping_tokenizer.encode(text, add_special_tokens=False)
                 ids, offsets = encoding.ids, encoding.offsets
-            results.append((np.array(ids, np.uint32), np.array(offsets, np.int64).reshape(-1, 2)))
+            results.append(Encoded(np.array(ids, np.uint32), np.array(offsets, np.int64).reshape(-1, 2)))
         return results
 
     @functools.cached_property

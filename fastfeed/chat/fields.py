@@ -1,10 +1,11 @@
 """Read the values of a record as JSON, CSV, Arrow and pandas give them, and count the fields that nothing reads."""
 
 import ast
+import collections
 import json
 import reprlib
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,8 @@ from fastfeed.chat.conversation import Account, Reason
 from fastfeed.source.text.json_records import DEEPEST, too_deep
 from fastfeed.source.text.passages import plain_name
 
+NAMED = 20  # fields that one warning lists
+GIVE_A_ROLE = "every answer is learnt, whatever such a field says. To read one, give it a role with `fields` or --field"
 TRUTHS = {"true": True, "yes": True, "false": False, "no": False}
 
 _short = reprlib.Repr()
@@ -85,16 +88,39 @@ def plain_copy(value: Any, what: str, drops_nulls: bool, depth: int = 0) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
+class Unread:
+    """Gathers the fields that nothing reads, so that those of all records make one line of the account."""
+
+    def __init__(self) -> None:
+        self._places: dict[str, list[str]] = collections.defaultdict(list)  # by unit, such as "record" or "part"
+        self._names: dict[str, collections.Counter[Any]] = collections.defaultdict(collections.Counter)
+
+    def add(self, unit: str, names: Iterable[Any], place: str) -> None:
+        self._places[unit].append(place)
+        self._names[unit].update(names)
+
+    def enter_in(self, account: Account) -> None:
+        for unit, places in self._places.items():
+            ranked = self._names[unit].most_common()
+            listed = ", ".join(f"{name!r} ({count:,} {unit}s)" for name, count in ranked[:NAMED])
+            more = f" and {len(ranked) - NAMED:,} more" if len(ranked) > NAMED else ""
+            cure = GIVE_A_ROLE if unit == "record" else ""
+            account.add(Reason(unit, f"have fields that are not read: {listed}{more}", cure), places[0], len(places))
+            for name, count in ranked[NAMED:]:
+                account.add(Reason(unit, f"have the unread field {name!r}", is_expected=True), "see above", count)
+
+
 @dataclass(frozen=True)
 class Origin:
     """Where the current record comes from, and where to count what is left out of it."""
 
     place: str
     account: Account
-    is_arrow: bool  # if so, each object has the fields of all the others, filled with nulls
+    unread: Unread
+    is_arrow: bool = False  # if so, each object has the fields of all the others, filled with nulls
 
-    def count(self, reason: Reason, *names: Any) -> None:
-        self.account.add(reason, self.place, names=names)
+    def count(self, reason: Reason) -> None:
+        self.account.add(reason, self.place)
 
     def value(self, value: Any, what: str) -> Any:
         """Parse and copy a list or an object for the template. Nulls that Arrow may have filled in are dropped."""
@@ -128,11 +154,6 @@ class Fields:
             self._origin.count(Reason(self._unit, text, "remove one, or join them"))
         return self.left.pop(keys[0])
 
-    def take_flags(self, *names: str) -> dict[Any, bool]:
-        """Remove and return those of these fields that are true or false. A number may be a rating, so it stays."""
-        flags = [key for key in self.keys(*names) if as_bool(self.left[key]) is not None]
-        return {key: bool(as_bool(self.left.pop(key))) for key in flags}
-
-    def count_the_rest(self, cure: str = "") -> None:
+    def count_the_rest(self) -> None:
         if self.left:
-            self._origin.count(Reason(self._unit, "have fields that are not read", cure), *self.left)
+            self._origin.unread.add(self._unit, self.left.keys(), self._origin.place)

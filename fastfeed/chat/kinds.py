@@ -84,7 +84,7 @@ def _kind_of_record(record: Any, is_table: bool = True) -> Kind | None:
     if roles.is_layout(names):
         return Kind.TEXT_AND_CHATS if texts else Kind.CHATS
     # `chats` refuses these, with advice on how to read them.
-    needs_fields = roles.is_preference_pair(worded) or any(map(turns.are_turns, values))
+    needs_fields = roles.preference_pair(worded) or any(map(turns.are_turns, values))
     return Kind.CHATS if needs_fields and not texts else None
 
 
@@ -97,7 +97,7 @@ def _text_fields(record: Mapping[Any, Any]) -> list[Any]:
 def _kind_of_prompt(record: Mapping[Any, Any], prompt: str, answer: str) -> Kind:
     """As plain text, half of a preference pair would be learnt, or the JSON that spells turns."""
     prompt_spells_turns = turns.spelt_by(prompt)
-    if roles.is_preference_pair(record) or (prompt_spells_turns and turns.spelt_by(answer)):
+    if roles.preference_pair(record) or (prompt_spells_turns and turns.spelt_by(answer)):
         return Kind.CHATS
     return Kind.TURNS if prompt_spells_turns else Kind.PROMPTS
 

@@ -4,19 +4,19 @@ from collections.abc import Mapping
 from typing import Any
 
 from fastfeed.chat import calls, parts, roles, turns
-from fastfeed.chat.conversation import Conversation, Message, Reason, as_context
-from fastfeed.chat.fields import Fields, Origin, as_list, is_list, is_missing, parsed, shown
-from fastfeed.chat.roles import NAME_THE_FIELDS, NAMES, RecordFields, is_layout
+from fastfeed.chat.conversation import Account, Conversation, Message, Reason
+from fastfeed.chat.fields import Fields, Origin, Unread, as_bool, as_list, is_list, is_missing, parsed, shown
+from fastfeed.chat.records import Listing
+from fastfeed.chat.roles import ESSENTIAL, NAMES, RecordFields, is_layout
 from fastfeed.source.text.passages import by_plain_name, plain_name
 
 NAMED = 30  # columns that one error lists
 LABELS = ("label", "kto_tag")
 
-LABELLED_BAD = Reason(
-    "record",
-    "are not learnt, since a false label marks a bad example in KTO data",
-    "to learn them too, remove that field",
-)
+SECOND_SYSTEM = Reason("record", "have a `system` field beside a system turn, and only the turn is read", "remove one")
+UNUSED_REASONING = Reason("record", "do not end in an answer that lacks reasoning, so their field for it is not read")
+UNASKED = Reason("record", "have an answer and no question", is_expected=True)
+READ_AS_TURNS = Reason("record", "have a prompt or an answer that spells turns, and is read so", is_expected=True)
 READ_AS_TEXT = Reason(
     "record",
     "have a question or an answer that looks like turns, and is read as the text that it is",
@@ -24,49 +24,58 @@ READ_AS_TEXT = Reason(
 )
 
 
-def conversations_of(records: list[tuple[Any, Origin]], fields: Mapping[str, str]) -> list[Conversation]:
+def conversations_of(listings: list[Listing], fields: Mapping[str, str], account: Account) -> list[Conversation]:
+    _check_columns(listings, fields)
+    unread = Unread()
+    found = [
+        _conversation(record, fields, Origin(place, account, unread, listing.is_arrow))
+        for listing in listings
+        for place, record in listing.records
+    ]
+    unread.enter_in(account)
+    return found
+
+
+def _check_columns(listings: list[Listing], fields: Mapping[str, str]) -> None:
     """Raise if no record has a field that `fields` names, since then the name is mistyped."""
-    if records and fields:
-        columns = dict.fromkeys(key for record, _ in records if isinstance(record, Mapping) for key in record)
-        for role, name in fields.items():
-            if plain_name(name) not in by_plain_name(columns):
-                raise ValueError(
-                    f"the data has no field {name!r} for the {role} (only {list(columns)[:NAMED]}); name one of those"
-                )
-    return [_conversation(_as_mapping(record, origin), fields, origin) for record, origin in records]
+    records = [record for listing in listings for _, record in listing.records] if fields else []
+    columns = dict.fromkeys(key for record in records if isinstance(record, Mapping) for key in record)
+    known = by_plain_name(columns)
+    for role, name in fields.items():
+        if records and plain_name(name) not in known:
+            raise ValueError(
+                f"the data has no field {name!r} for the {role} (only {list(columns)[:NAMED]}); name one of those"
+            )
 
 
-def _conversation(given: Mapping[Any, Any], fields: Mapping[str, str], origin: Origin) -> Conversation:
-    if not fields.keys() & {"answer", "messages"} and roles.is_preference_pair(given):
-        raise ValueError(
-            f"{origin.place} is preference data (it has {list(given)}), and fastfeed learns only from good answers. "
-            "To use both, train with DPO. To learn the chosen ones alone, name their field, as in "
-            "chats(data, tokenizer, fields={'answer': 'chosen'}), or --field answer=chosen"
-        )
+def _conversation(given: Any, fields: Mapping[str, str], origin: Origin) -> Conversation:
+    given = _as_mapping(given, origin)
     if "answer" in fields and not is_layout(given, fields) and turns.is_whole(given.get(fields["answer"])):
         fields = {"messages" if role == "answer" else role: name for role, name in fields.items()}
-    if not is_layout(given, fields):
-        raise ValueError(f"{origin.place} is no conversation (only {list(given)}); mend it, or {NAME_THE_FIELDS}")
-
+    _check_record(given, fields, origin)
     record = RecordFields(given, fields, origin)
     has_answer_apart = record.is_named("answer") or record.is_named("question")
     if (record.is_named("messages") or record.has("messages")) and not has_answer_apart:
         messages = turns.messages_of(record.take_role("messages") if record.has("messages") else [], origin)
+        first_learnt = 0
     else:
-        messages = _exchange(record, origin)
-    # A system prompt or reasoning that the turns already have wins, and the field is counted as not read.
-    if messages and messages[0]["role"] != "system" and record.has("system"):
-        messages.insert(0, _system_message(record.take_role("system"), origin))
-    lacks_reasoning = messages and messages[-1]["role"] == "assistant" and "reasoning_content" not in messages[-1]
-    if lacks_reasoning and record.has("reasoning"):
-        messages[-1]["reasoning_content"] = parts.text_of(record.take_role("reasoning"), origin)
-    for label, is_good in record.take_flags(*LABELS).items():
-        if not is_good:
-            origin.count(LABELLED_BAD, label)
-            messages = as_context(messages)
+        messages, first_learnt = _exchange(record, origin)
+    if messages and (system := record.take_role("system")) is not None:
+        if messages[0]["role"] == "system":
+            origin.count(SECOND_SYSTEM)
+        else:
+            messages.insert(0, _system_message(system, origin))
+            first_learnt += first_learnt > 0
+    if messages and (reasoning := record.take_role("reasoning")) is not None:
+        if messages[-1]["role"] == "assistant" and "reasoning_content" not in messages[-1]:
+            messages[-1]["reasoning_content"] = parts.text_of(reasoning, origin)
+        else:
+            origin.count(UNUSED_REASONING)
+    if _is_labelled_bad(record, origin):
+        first_learnt = len(messages)
     tools = calls.tools_in(record.take_role("tools"), origin)
     record.count_the_rest()
-    return Conversation(messages, origin.place, tools)
+    return Conversation(messages, origin.place, tools, first_learnt)
 
 
 def _as_mapping(given: Any, origin: Origin) -> Mapping[Any, Any]:
@@ -83,6 +92,27 @@ def _as_mapping(given: Any, origin: Origin) -> Mapping[Any, Any]:
     return given
 
 
+def _check_record(given: Mapping[Any, Any], fields: Mapping[str, str], origin: Origin) -> None:
+    """Raise for preference data, and for a record whose fields make no conversation."""
+    if not fields.keys() & {"answer", "messages"} and (pair := roles.preference_pair(given)):
+        raise ValueError(
+            f"{origin.place} is preference data, with a rejected answer in {pair.rejected!r}, and fastfeed learns "
+            f"only from good answers. To use both, train with DPO. To learn the chosen ones alone, "
+            f"{roles.advice_for_pair(given, pair, fields)}"
+        )
+    if is_layout(given, fields):
+        return
+    for role in ESSENTIAL:
+        if role in fields and plain_name(fields[role]) not in by_plain_name(given):
+            raise ValueError(
+                f"{origin.place} has no field {fields[role]!r} for the {role} (only {list(given)}); mend or remove it"
+            )
+    raise ValueError(
+        f"{origin.place} is no conversation (only {list(given)}); say which field is which, as in "
+        f"{roles.advice(roles.guess(given) | dict(fields))}"
+    )
+
+
 def _system_message(system: Any, origin: Origin) -> Message:
     if isinstance(system, Mapping) and "parts" in system:  # Gemini's form, in which `role` means nothing
         fields = Fields(system, "part", origin)
@@ -92,10 +122,22 @@ def _system_message(system: Any, origin: Origin) -> Message:
     return {"role": "system", "content": parts.text_of(system, origin)}
 
 
-def _exchange(record: RecordFields, origin: Origin) -> list[Message]:
+def _is_labelled_bad(record: Fields, origin: Origin) -> bool:
+    """Take a KTO label, and tell whether it is false. A number may be a class or a rating, so it is left unread."""
+    labels = {key: as_bool(record.left[key]) for key in record.keys(*LABELS)}
+    for key, label in labels.items():
+        if label is not None:
+            del record.left[key]
+        if label is False:
+            text = f"have {key!r} false, which marks a bad example in KTO data, so their answers are not learnt"
+            origin.count(Reason("record", text, f"to learn them too, remove {key!r}"))
+    return False in labels.values()
+
+
+def _exchange(record: RecordFields, origin: Origin) -> tuple[list[Message], int]:
     """Read a record that has its prompt and its answer in separate fields, each as text or as turns.
 
-    If either is turns, the answers within the prompt are only context.
+    Also returns the index of the first message that may be learnt, since the answers within a prompt are only context.
     """
     question_names = [plain_name(name) for name in record.keys(*NAMES["question"])]
     is_called_prompt = record.is_named("question") or question_names == ["prompt"]
@@ -107,14 +149,22 @@ def _exchange(record: RecordFields, origin: Origin) -> list[Message]:
         question = record.take("input")
     question, answer = _parse_spelt_turns(question, record.take_role("answer"), is_called_prompt, origin)
     prompt = _history(record.take_role("history"), origin) + _question(question, record, origin)
+    first_learnt = len(prompt) if turns.holds_turns(question) or turns.holds_turns(answer) else 0
     answer_turns = answer if turns.holds_turns(answer) else [{"role": "assistant", "content": answer}]
     said = turns.messages_of(answer_turns, origin)
-    # In much preference data the answer repeats the prompt, perhaps after a system turn.
-    for start in (0, 1) if said and said[0]["role"] == "system" else (0,):
-        end = start + len(prompt)
-        if prompt and said[start:end] == prompt:
-            return as_context(said[:end]) + said[end:]
-    return (as_context(prompt) if turns.holds_turns(question) or turns.holds_turns(answer) else prompt) + said
+    if repeated := _repeated(prompt, said):
+        return said, repeated
+    if not prompt and len(said) == 1 and answer is not None:
+        origin.count(UNASKED)
+    return prompt + said, first_learnt
+
+
+def _repeated(prompt: list[Message], answer: list[Message]) -> int:
+    """Count the answer's messages that repeat the prompt, perhaps after a system turn, as in much preference data."""
+    for start in (0, 1) if answer and answer[0]["role"] == "system" else (0,):
+        if prompt and answer[start : start + len(prompt)] == prompt:
+            return start + len(prompt)
+    return 0
 
 
 def _parse_spelt_turns(question: Any, answer: Any, is_called_prompt: bool, origin: Origin) -> tuple[Any, Any]:
@@ -124,14 +174,17 @@ def _parse_spelt_turns(question: Any, answer: Any, is_called_prompt: bool, origi
     bears that out, or where it is a `prompt` that awaits an answer.
     """
     asked, said = (turns.spelt_by(each) if isinstance(each, str) else None for each in (question, answer))
+    if not (asked or said):
+        if all(isinstance(each, str) and turns.BEGINS_AS_TURNS.match(each) for each in (question, answer)):
+            origin.count(READ_AS_TEXT)
+        return question, answer
     is_answered_in_turns = bool(said) or turns.holds_turns(answer)
     if asked and (is_answered_in_turns or (is_called_prompt and turns.role_of(asked[-1]) != "assistant")):
         question = asked
     if said and (question is None or turns.holds_turns(question) or question in map(turns.content_of, said[:2])):
         answer = said
-    both_look_so = all(isinstance(each, str) and turns.BEGINS_AS_TURNS.match(each) for each in (question, answer))
-    if both_look_so or (asked and question is not asked) or (said and answer is not said):
-        origin.count(READ_AS_TEXT)
+    stays_text = (asked and question is not asked) or (said and answer is not said)
+    origin.count(READ_AS_TEXT if stays_text else READ_AS_TURNS)
     return question, answer
 
 

@@ -1,29 +1,28 @@
 """Count what the rendered text does not show of a conversation, and what the model will not learn from it."""
 
-from collections.abc import Iterator
+import collections
+import re
 
-from fastfeed.chat.conversation import REASONING, Account, Message, Reason
+from fastfeed.chat.conversation import REASONING, Account, Reason
 from fastfeed.chat.masking import TOOLS, MaskedText
 from fastfeed.chat.template import Template
 
 KNOWN_FIELDS = {"role", "content", "tool_calls", "weight"}
-LINK_FIELDS = ("tool_call_id", "name")  # these pair a result with its call, which most templates do by their order
+LINK_FIELDS = {("tool", "tool_call_id"), ("tool", "name")}  # most templates pair a result and its call by order
 
-NOT_LEARNT = Reason("answer", "are empty or come before any other turn, and are not learnt", is_expected=True)
+NO_QUESTION = Reason("answer", "come before any other turn, and are not learnt", is_expected=True)
+EMPTY = Reason("answer", "are empty, and are not learnt", is_expected=True)
 EARLIER_REASONING = Reason(
     "answer", "lose their reasoning, since the chat template drops it from earlier turns", is_expected=True
 )
 LOST_REASONING = Reason("answer", "reason first, and their reasoning is left out by the model's chat template")
-LOST_TEXT = Reason("text", "are left out by the model's chat template")
-UNREAD_FIELD = Reason(
-    "conversation", "have fields in their turns that are not read", "put what the model should read into `content`"
-)
+LOST_ARGUMENT = Reason("tool call", "have an argument that the model's chat template leaves out")
+LOST_DESCRIPTION = Reason("conversation", "have a tool's description that the model's chat template leaves out")
 OTHER_MASK = Reason(
     "conversation",
     "are masked differently by the chat template's own generation marks, which are not followed",
     "`fastfeed show` prints what is learnt, and an answer with `weight` 0 is not",
 )
-ADDED_STOP = Reason("conversation", "get a stop that the chat template omits at their end", is_expected=True)
 NO_STOP = Reason(
     "conversation",
     "end an answer with no token that stops generation, so from it the model learns no stop",
@@ -45,40 +44,65 @@ class Omissions:
 
     def count(self, masked: MaskedText) -> None:
         conversation = masked.conversation
-        messages, place, answers = conversation.messages, conversation.place, conversation.answers()
-        for turn, kind in masked.dropped:
-            if turn == TOOLS:
-                self._account.add(LOST_TEXT, place, names=["tool description"])
-            elif kind == "reasoning":
-                self._account.add(LOST_REASONING if turn == answers[-1] else EARLIER_REASONING, place)
-            elif kind == "argument" or (kind == "content" and messages[turn]["content"]):
-                self._account.add(LOST_TEXT, place, names=[f"{messages[turn]['role']} {kind}"])
-        fields = {(message["role"], field) for message in messages for field in _other_fields(message)}
-        if unread := [field for role, field in fields if not self._shows_field(masked, role, field)]:
-            self._account.add(UNREAD_FIELD, place, names=unread)
-        weighted = [at for at in answers if messages[at].get("weight") != 0]
-        self._account.add(NOT_LEARNT, place, len(weighted) - len(conversation.learnt()))
+        self._count_dropped_texts(masked)
+        self._count_unread_fields(masked)
+        learnt = {span.turn for span in masked.spans}
+        for at in conversation.answers():
+            if at not in learnt and conversation.messages[at].get("weight") != 0:
+                self._account.add(EMPTY if at else NO_QUESTION, conversation.place)
         if masked.contradicts_template:
-            self._account.add(OTHER_MASK, place)
+            self._account.add(OTHER_MASK, conversation.place)
         if masked.added_stop:
-            self._account.add(ADDED_STOP, place, names=[masked.added_stop])
+            text = f"get {masked.added_stop} after their last answer, since the chat template puts no stop there"
+            self._account.add(Reason("conversation", text, is_expected=True), conversation.place)
         if masked.spans:
             self._check_last_answer(masked)
+
+    def _count_dropped_texts(self, masked: MaskedText) -> None:
+        messages, place = masked.conversation.messages, masked.conversation.place
+        last_answer = max(masked.conversation.answers(), default=None)
+        for turn, kind in masked.dropped:
+            if turn == TOOLS:
+                self._account.add(LOST_DESCRIPTION, place)
+            elif kind == "reasoning":
+                self._account.add(LOST_REASONING if turn == last_answer else EARLIER_REASONING, place)
+            elif kind == "argument":
+                self._account.add(LOST_ARGUMENT, place)
+            elif kind == "content" and messages[turn]["content"]:
+                text = "have text that the model's chat template leaves out"
+                self._account.add(Reason(f"{messages[turn]['role']} turn", text), place)
+
+    def _count_unread_fields(self, masked: MaskedText) -> None:
+        turns = collections.Counter(
+            (message["role"], field)
+            for message in masked.conversation.messages
+            for field, value in message.items()
+            if field not in KNOWN_FIELDS and not _is_empty_or_reasoning(message["role"], field, value)
+        )
+        for (role, field), count in turns.items():
+            if not self._shows_field(masked, role, field):
+                text = f"have the field {field!r}, which is not read"
+                cure = "" if (role, field) in LINK_FIELDS else "put what the model should read into `content`"
+                reason = Reason(f"{role} turn", text, cure, is_expected=not cure)
+                self._account.add(reason, masked.conversation.place, count)
 
     def _shows_field(self, masked: MaskedText, role: str, field: str) -> bool:
         """Returns whether the text changes without the field. Only the first conversation that has it is tried."""
         renderer, conversation = self._template.renderer, masked.conversation
-        key = renderer.source(conversation), role, field
+        source = renderer.source(conversation)
+        key = source, role, field
         if key not in self._shown_fields:
-            messages = [
-                {name: value for name, value in message.items() if (message["role"], name) != (role, field)}
-                for message in conversation.messages
-            ]
-            try:
-                text = renderer.render(conversation._replace(messages=messages))
-            except ValueError:  # the template needs the field
-                text = ""
-            self._shown_fields[key] = text + masked.added_stop != masked.text
+            self._shown_fields[key] = bool(re.search(rf"\b{re.escape(str(field))}\b", source))
+            if self._shown_fields[key]:
+                messages = [
+                    {name: value for name, value in message.items() if (message["role"], name) != (role, field)}
+                    for message in conversation.messages
+                ]
+                try:
+                    text = renderer.render(conversation._replace(messages=messages))
+                except ValueError:
+                    return True
+                self._shown_fields[key] = text + masked.added_stop != masked.text
         return self._shown_fields[key]
 
     def _check_last_answer(self, masked: MaskedText) -> None:
@@ -95,11 +119,7 @@ class Omissions:
                 self._account.add(NO_PROMPT, place)
 
 
-def _other_fields(message: Message) -> Iterator[str]:
-    """Yields the fields that are not empty, and of which only the template can tell whether they are read."""
-    for field in message.keys() - KNOWN_FIELDS:
-        value = message[field]
-        is_reasoning = message["role"] == "assistant" and field in REASONING and isinstance(value, str)
-        is_link = message["role"] == "tool" and field in LINK_FIELDS
-        if not (is_reasoning or is_link or value in ("", [], {})):
-            yield field
+def _is_empty_or_reasoning(role: str, field: str, value: object) -> bool:
+    if isinstance(value, str) and role == "assistant" and field in REASONING:
+        return True
+    return isinstance(value, str | list | dict) and not value

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from fastfeed.chat import calls
-from fastfeed.chat.conversation import Message
-from fastfeed.chat.fields import Fields, Origin, as_list, is_list, is_number, shown
+from fastfeed.chat.conversation import Message, Reason
+from fastfeed.chat.fields import Fields, Origin, as_bool, as_list, is_list, is_number, shown
 from fastfeed.source.text.passages import by_plain_name, plain_name
 
 TEXT_TYPES = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
@@ -18,6 +18,8 @@ TEXTS = ("text", "content", "value", "refusal")
 RESULT_WRAPPERS = ("functionresponse", "function_response", "toolresult")  # Gemini's and Bedrock's parts have no type
 RESULTS = ("content", "response", "output", "result")
 
+MISPLACED = Reason("part", "hold reasoning outside an answer, and are left out")
+
 
 class Part(NamedTuple):
     """The value for one field of a message. A `result` is a whole message of its own, from a tool."""
@@ -26,41 +28,39 @@ class Part(NamedTuple):
     value: Any
 
 
-def parts_of(content: Any, origin: Origin) -> list[Part]:
-    """Refuse several bare strings, and turns, which joining would garble."""
+def parts_of(content: Any, role: str, origin: Origin) -> list[Part]:
     if content is None:
         return []
     if isinstance(content, str) or is_number(content):  # an answer such as 42
         return [Part("content", str(content))]
-    if isinstance(content, Mapping) and _are_parts(content):
-        return [_part(content, origin)]
-    parts = list(content) if is_list(content) else [None]
-    is_odd = not all(isinstance(part, str) or (isinstance(part, Mapping) and not _has_role(part)) for part in parts)
-    if is_odd or sum(isinstance(part, str) for part in parts) > 1:
-        raise _not_text(content, origin)
-    return [_part(part, origin) for part in parts]
+    if role == "tool" and not _are_parts(content):
+        return [Part("content", _as_json(content, origin))]
+    found = [_part(part, origin) for part in _listed(content, origin)]
+    if role != "assistant":
+        origin.account.add(MISPLACED, origin.place, sum(part.kind == "reasoning_content" for part in found))
+        return [part for part in found if part.kind != "reasoning_content"]
+    return found
 
 
 def text_of(content: Any, origin: Origin) -> str:
     """Read content that may only be text, such as a system prompt."""
-    parts = parts_of(content, origin)
-    if any(part.kind != "content" for part in parts):
-        raise _not_text(content, origin)
-    return "".join(part.value for part in parts)
+    if content is None or isinstance(content, str) or is_number(content):
+        return "" if content is None else str(content)
+    return "".join(_text(part, origin) for part in _listed(content, origin))
 
 
-def spell_result(result: Any, origin: Origin) -> Any:
-    """Return a tool's result as content. Any value but text and parts is written as JSON."""
-    if result is None or isinstance(result, str) or _are_parts(result):
-        return result
-    return json.dumps(origin.value(result, "tool result"), ensure_ascii=False, default=str)
-
-
-def _not_text(content: Any, origin: Origin) -> ValueError:
-    return ValueError(
-        f"{origin.place} holds {shown(content)} where text should be; give one string, or a list of parts such as "
-        "{'type': 'text', 'text': ...}, and remove any other part, such as an image"
-    )
+def _listed(content: Any, origin: Origin) -> list[Any]:
+    """Return content as a list of parts. Refuse several bare strings or turns, which joining would garble."""
+    if isinstance(content, Mapping) and _are_parts(content):
+        return [content]
+    parts = list(content) if is_list(content) else [None]
+    is_odd = not all(isinstance(part, str) or (isinstance(part, Mapping) and not _has_role(part)) for part in parts)
+    if is_odd or sum(isinstance(part, str) for part in parts) > 1:
+        raise ValueError(
+            f"{origin.place} holds {shown(content)} where text should be; "
+            "give one string, or a list of parts such as {'type': 'text', 'text': ...}"
+        )
+    return parts
 
 
 def _has_role(part: Mapping[Any, Any]) -> bool:
@@ -68,6 +68,7 @@ def _has_role(part: Mapping[Any, Any]) -> bool:
 
 
 def _are_parts(content: Any) -> bool:
+    """Tell parts from the arbitrary JSON that a tool may return."""
     return all(isinstance(part, Mapping) and _is_part(part) for part in as_list(content))
 
 
@@ -88,17 +89,29 @@ def _part(given: Any, origin: Origin) -> Part:
         return Part("tool_calls", calls.calls_in(given, origin))
     if kind in RESULT_TYPES or part.keys(*RESULT_WRAPPERS):
         return Part("result", _result(part, origin))
-    is_thought = any(part.take_flags("thought").values())  # Gemini's way
+    flags = [key for key in part.keys("thought") if as_bool(part.left[key]) is not None]  # Gemini's way
+    is_thought = True in [as_bool(part.left.pop(key)) for key in flags]
     if kind in THINKING_TYPES or is_thought or (not kind and part.keys("thinking")):
         reasoning = text_of(part.take(*THINKING_TYPES, *TEXTS, "summary"), origin)
         part.count_the_rest()
         return Part("reasoning_content", reasoning)
+    return Part("content", _text(part.left | {"type": kind}, origin))
+
+
+def _text(given: Any, origin: Origin) -> str:
+    if isinstance(given, str):
+        return given
+    part = Fields(given, "part", origin)
+    kind = plain_name(part.take("type") or "")
     text = part.take(*TEXTS)
     is_text = isinstance(text, str) or is_number(text) or (text is None and (kind or not part.left))
     if kind not in ("", *TEXT_TYPES) or not is_text:
-        raise _not_text(given, origin)
+        raise ValueError(
+            f"{origin.place} has a part that is not text, such as an image ({kind or shown(given)}); "
+            "remove those parts or records"
+        )
     part.count_the_rest()
-    return Part("content", "" if text is None else str(text))
+    return "" if text is None else str(text)
 
 
 def _result(part: Fields, origin: Origin) -> Message:
@@ -107,9 +120,15 @@ def _result(part: Fields, origin: Origin) -> Message:
         wrapped = origin.value(part.take(*RESULT_WRAPPERS), "tool result")
         part.count_the_rest()
         part = Fields(wrapped if isinstance(wrapped, Mapping) else {"content": wrapped}, "part", origin)
-    message = {"role": "tool", "content": text_of(spell_result(part.take(*RESULTS), origin), origin)}
+    content = part.take(*RESULTS)
+    is_text = content is None or isinstance(content, str) or _are_parts(content)
+    message = {"role": "tool", "content": text_of(content, origin) if is_text else _as_json(content, origin)}
     for name, spellings in (("name", calls.NAMES), ("tool_call_id", calls.IDS)):
         if (value := part.take(*spellings)) is not None:
             message[name] = str(value)
     part.count_the_rest()
     return message
+
+
+def _as_json(result: Any, origin: Origin) -> str:
+    return json.dumps(origin.value(result, "tool result"), ensure_ascii=False, default=str)

@@ -3,7 +3,6 @@
 That tells which message format it expects, what it can show, and what it writes before and after an answer.
 """
 
-import functools
 import itertools
 import os
 import re
@@ -135,7 +134,7 @@ class Delimiters:
         self._can = can
         self._tokens = added_tokens
         self._token_or_tag = re.compile(f"{added_tokens.pattern}|{TAG}")
-        self.prefixes_after = functools.cache(self._find_prefixes)
+        self._prefixes: dict[str, Prefixes] = {}
         self.turn_start = self._find_turn_start()
         self.answer_stop = self._find_stop(NEEDLE_ANSWER, NEEDLE_QUESTION, [renderer.tokenizer.eos_token])
         self.call_stop = self.answer_stop
@@ -143,6 +142,11 @@ class Delimiters:
             reply = _result(NEEDLE) if can.results else NEEDLE_QUESTION
             between_calls = self._between_needles(QUESTION, _calls(NEEDLE, NEEDLE))
             self.call_stop = self._find_stop(_calls(NEEDLE), reply, list(self.answer_stop), between_calls)
+
+    def prefixes_after(self, role: str) -> Prefixes:
+        if role not in self._prefixes:
+            self._prefixes[role] = self._find_prefixes(role)
+        return self._prefixes[role]
 
     def missing_stop(self, is_call: bool) -> str:
         """Returns the stop for a last turn that the template leaves open. In GLM's, the next role's token ends it."""

@@ -7,13 +7,13 @@ import re
 from collections.abc import Iterator, Mapping
 from enum import Enum
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastfeed.chat import roles, turns
 from fastfeed.source.files import detect
-from fastfeed.source.options import Reading
+from fastfeed.source.options import Reading, ReadOptions
 from fastfeed.source.table import Column
 from fastfeed.source.text import csv_records, json_records
 from fastfeed.source.text.decoding import TextFile
@@ -31,6 +31,13 @@ class Kind(Enum):
     PROMPTS = "prompts and completions"
     TEXT_AND_CHATS = "conversations beside their text"
     TURNS = "the turns of conversations"
+
+
+class Listing(NamedTuple):
+    """The records of one file or table."""
+
+    records: list[Record]
+    is_arrow: bool  # if so, the objects in them may have nulls for each other's fields
 
 
 def as_paths(data: Any) -> list[Path] | None:
@@ -71,6 +78,12 @@ def is_arrow(data: Any) -> bool:
     if hasattr(data, "iloc"):  # pandas keeps Arrow's lists as arrays
         return any(isinstance(cell, np.ndarray) for name in data for cell in data[name])
     return hasattr(data, "to_batches") or (hasattr(data, "features") and "Json(" not in repr(data.features))
+
+
+def in_file(path: Path, fields: Mapping[str, str], options: ReadOptions, reading: Reading) -> Listing:
+    shard = detect.open_shard(path, options, reading)
+    found = [(f"{place} of {path}", record) for place, record in in_shard(shard, fields, reading)]
+    return Listing(found, is_arrow=not isinstance(shard, TextFile))
 
 
 def in_shard(shard: Any, fields: Mapping[str, str], reading: Reading) -> Iterator[Record]:

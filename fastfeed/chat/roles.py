@@ -1,9 +1,11 @@
-"""Tell which field of a record has which role in its conversation, and recognize preference pairs."""
+"""Tell which field of a record has which role in its conversation, and word the advice where that is unknown."""
 
 import re
+import shlex
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+from fastfeed.chat import turns
 from fastfeed.chat.fields import Fields, Origin, as_bool, is_missing
 from fastfeed.source.text.passages import by_plain_name, plain_name
 
@@ -18,11 +20,11 @@ NAMES = {  # the usual names for each role, unless the user's `fields` gives ano
     "tools": ("tools", "functions"),
 }
 ESSENTIAL = ("question", "answer", "messages")
-NAME_THE_FIELDS = (
-    "say which field is which, as in chats(data, tokenizer, fields={'question': NAME, 'answer': NAME}), "
-    "or --field question=NAME --field answer=NAME. A field with all the turns has the role 'messages'"
-)
-GIVE_A_ROLE = "every answer is learnt, whatever such a field says. To read one, give it a role with `fields` or --field"
+
+# These only word the example in an error. No field is read because of them.
+LIKELY_QUESTIONS = (*NAMES["question"], "input", "problem", "query", "request", "user", "human", "q")
+LIKELY_ANSWERS = (*NAMES["answer"], "solution", "reply", "target", "assistant", "bot", "a")
+UNLIKELY = re.compile(r"id|idx|index|uuid|source|category|label|date|url|system|tools|column 1|.*_ids?", re.IGNORECASE)
 
 _ANSWER = r"(?:response|answer|output|completion|reply|text|messages?|conversations?)"
 CHOSEN = re.compile(
@@ -37,10 +39,13 @@ REJECTED = re.compile(
 def checked(fields: Any) -> dict[str, str]:
     """Validate the `fields` argument of `chats`, which maps roles to the names of columns."""
     if not isinstance(fields, Mapping):
-        raise TypeError(f"fields is a {type(fields).__name__}; {NAME_THE_FIELDS}")
+        raise TypeError(
+            f"fields is a {type(fields).__name__}; pass a dict such as {{'question': NAME, 'answer': NAME}}"
+        )
     for role, name in fields.items():
         if role not in NAMES:
-            raise ValueError(f"{role!r} is no role of a field (those are {', '.join(NAMES)}); {NAME_THE_FIELDS}")
+            turned = f". The role comes first, as in {advice({name: role})}" if name in NAMES else ""
+            raise ValueError(f"{role!r} is no role of a field; the roles are {', '.join(NAMES)}{turned}")
         if not isinstance(name, str) or not name.strip():
             raise ValueError(f"the field for {role!r} is {name!r}; give the name of a column")
     names = list(fields.values())
@@ -84,20 +89,65 @@ class RecordFields(Fields):
     def take_role(self, role: str) -> Any:
         return self._named.pop(role, None) if self.is_named(role) else self.take(*NAMES[role])
 
-    def count_the_rest(self, cure: str = GIVE_A_ROLE) -> None:
+    def count_the_rest(self) -> None:
         self.left |= {self._fields[role]: value for role, value in self._named.items() if value is not None}
-        super().count_the_rest(cure)
+        super().count_the_rest()
 
 
-def is_preference_pair(record: Mapping[Any, Any]) -> bool:
-    """Tell whether a record has a rejected answer. A yes or no in a lone `rejected` is only a reviewer's flag."""
-    if (rejected := _value_named_like(REJECTED, record)) is None:
-        return False
-    is_digit = isinstance(rejected, str | int | float) and rejected in (0, 1, "0", "1")
-    is_flag = is_digit or as_bool(rejected) is not None
-    return not is_flag or _value_named_like(CHOSEN, record) is not None
+def advice(fields: Mapping[str, Any]) -> str:
+    """Show how to pass these `fields`, in Python and on the command line."""
+    options = " ".join(f"--field {shlex.quote(f'{role}={name}')}" for role, name in fields.items())
+    return f"chats(data, tokenizer, fields={dict(fields)}), or {options}"
 
 
-def _value_named_like(pattern: re.Pattern[str], record: Mapping[Any, Any]) -> Any:
-    values = (value for name, value in record.items() if pattern.fullmatch(plain_name(name)))
-    return next((value for value in values if not (is_missing(value) or isinstance(value, bool))), None)
+def guess(record: Mapping[Any, Any]) -> dict[str, str]:
+    """Guess the roles of unknown fields, for `advice`."""
+    for name, value in record.items():
+        is_spelt = isinstance(value, str) and value.startswith(('[{"', "[{'"))
+        if is_spelt or (isinstance(value, list) and value and isinstance(value[0], Mapping)):
+            return {"messages": str(name)}
+    ranked = sorted(record, key=lambda name: (bool(UNLIKELY.fullmatch(str(name))), not isinstance(record[name], str)))
+    names = list(map(str, ranked))
+    answer = next((name for name in names if name.lower() in LIKELY_ANSWERS), None)
+    question = next((name for name in names if name.lower() in LIKELY_QUESTIONS), None)
+    question = question or next((name for name in names if name != answer), "NAME")
+    return {"question": question, "answer": answer or next((name for name in names if name != question), "NAME")}
+
+
+class PreferencePair(NamedTuple):
+    """The names of a chosen and a rejected answer, of which fine-tuning can use only the first."""
+
+    chosen: Any  # None if the chosen answer has the name of an ordinary one
+    rejected: Any
+
+
+def preference_pair(record: Mapping[Any, Any]) -> PreferencePair | None:
+    """Find a record's chosen and rejected answers. A yes or no in a lone `rejected` is only a reviewer's flag."""
+    if (rejected := _name_like(REJECTED, record)) is None:
+        return None
+    chosen = _name_like(CHOSEN, record)
+    value = record[rejected]
+    is_flag = as_bool(value) is not None or (isinstance(value, str | int | float) and value in (0, 1, "0", "1"))
+    return None if chosen is None and is_flag else PreferencePair(chosen, rejected)
+
+
+def _name_like(pattern: re.Pattern[str], record: Mapping[Any, Any]) -> Any:
+    names = (name for name in record if pattern.fullmatch(plain_name(name)))
+    return next((name for name in names if not (is_missing(record[name]) or isinstance(record[name], bool))), None)
+
+
+def advice_for_pair(given: Mapping[Any, Any], pair: PreferencePair, fields: Mapping[str, str]) -> str:
+    """Say how to learn the chosen answers alone."""
+    keys = by_plain_name(given)
+    usual = [keys[name] for name in (*NAMES["answer"], *NAMES["messages"]) if name in keys]
+    chosen = next((key for key in (pair.chosen, *usual) if key is not None), None)
+    if chosen is None:
+        return f"name their field, as in {advice({'answer': 'NAME'})}"
+    if turns.is_whole(given[chosen]) and not fields.keys() & {"question", "context", "history"}:
+        return f"pass {advice({**fields, 'messages': chosen})}"
+    if "question" in fields or not keys.keys().isdisjoint((*NAMES["question"], *NAMES["messages"], "input")):
+        return f"pass {advice({**fields, 'answer': chosen})}"
+    if others := {key: each for key, each in given.items() if key not in pair and isinstance(each, str)}:
+        question = guess(others).get("question", next(iter(others)))
+        return f"pass {advice({**fields, 'question': question, 'answer': chosen})}"
+    return f"which have no question apart, read them as plain text: pass {{'text': the column}}, or --column {chosen}"

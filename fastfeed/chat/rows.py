@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastfeed.chat.conversation import Account, ChatStats, Conversation, Reason, as_context
+from fastfeed.chat.conversation import Account, ChatStats, Conversation, Reason
 from fastfeed.chat.masking import MaskedText, WrongMask
 from fastfeed.chat.omissions import Omissions
 from fastfeed.chat.template import Template
@@ -43,15 +43,7 @@ def to_tokens(
     template = Template(options.tokenizer, options.today)
     reading.traits.add("chats")
     reading.used_options |= {"seq_len", "overflow"}
-    answered = {number: conversation for number, conversation in enumerate(given) if conversation.learnt()}
-    if not answered:
-        raise NothingToLearn(
-            f"none of the {len(given):,} conversations has an answer to learn: "
-            "a turn of the assistant, or of `me`, that has text and comes after another turn"
-        )
-    if unanswered := [conversation.place for number, conversation in enumerate(given) if number not in answered]:
-        stats.unanswered = len(unanswered)
-        stats.account.add(UNANSWERED, unanswered[0], len(unanswered))
+    answered = _answered(given, stats)
     may_cut = options.overflow is None  # otherwise the feed applies `overflow` to long conversations
     blocks = _encode_all(template, answered, may_cut, stats.account)
     stats.has_reasoning = 2 * sum(each[-1].has_reasoning for each in blocks.values()) > len(blocks)
@@ -80,6 +72,23 @@ def to_tokens(
         is_settled=True,
         numbering=Numbering(np.array(numbers), np.array(list(answered))),
     )
+
+
+def _answered(given: list[Conversation], stats: ChatStats) -> dict[int, Conversation]:
+    """Returns the conversations that have an answer to learn, by their index."""
+    answered = {}
+    for number, conversation in enumerate(given):
+        if conversation.learnt():
+            answered[number] = conversation
+        else:
+            stats.unanswered += 1
+            stats.account.add(UNANSWERED, conversation.place)
+    if not answered:
+        raise NothingToLearn(
+            f"none of the {len(given):,} conversations has an answer to learn: "
+            "a turn of the assistant, or of `me`, that has text and comes after another turn"
+        )
+    return answered
 
 
 def _encode_all(
@@ -156,15 +165,15 @@ def _in_blocks(conversation: Conversation) -> Iterator[Conversation]:
         if begins_exchange and at - edges[-1] >= BLOCK_MESSAGES:
             edges.append(at)
     for start, stop in itertools.pairwise([*edges, len(messages)]):
-        yield _slice(conversation, start, start, stop)
+        yield _slice(conversation, start, stop, conversation.first_learnt)
 
 
-def _slice(conversation: Conversation, start: int, first_learnt: int, stop: int) -> Conversation:
-    """Returns the system prompt followed by `messages[start:stop]`. Answers before `first_learnt` become context."""
+def _slice(conversation: Conversation, start: int, stop: int, first_learnt: int) -> Conversation:
+    """Returns the system prompt followed by `messages[start:stop]`."""
     messages = conversation.messages
     system = messages[:1] if start and messages[0]["role"] == "system" else []
-    context = as_context(messages[start:first_learnt])
-    return conversation._replace(messages=system + context + messages[first_learnt:stop])
+    first_learnt = max(first_learnt - start + len(system), 0)
+    return conversation._replace(messages=system + messages[start:stop], first_learnt=first_learnt)
 
 
 def _fit_all(
@@ -205,7 +214,7 @@ def _cut(template: Template, whole: Document, seq_len: int, stats: ChatStats) ->
         if latest > earliest:
             candidates.append((latest, first))
         for start, last in candidates:
-            sliced = _slice(conversation, start, answers[first], answers[last] + 1)
+            sliced = _slice(conversation, start, answers[last] + 1, answers[first])
             masked = _mask(template, sliced, stats.account, "conversation part")
             if masked is None:
                 break

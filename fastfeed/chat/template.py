@@ -8,7 +8,7 @@ from typing import Any
 
 from fastfeed.chat import adapting, masking, probing
 from fastfeed.chat.control_tokens import ControlTokens
-from fastfeed.chat.conversation import Account, Conversation, as_context
+from fastfeed.chat.conversation import Account, Conversation
 from fastfeed.chat.masking import MaskedText
 from fastfeed.chat.probing import ANSWER, NEEDLE, NEEDLE_ANSWER, QUESTION, THINKING_MODES
 from fastfeed.chat.rendering import Renderer, plain_template
@@ -63,8 +63,7 @@ class Template:
         """
         if reasoning is None:
             text = self.renderer.render(self.adapt(conversation, Account()), add_generation_prompt=True)
-            [(ids, _)] = self.tokens.encode([text])
-            return ids.tolist()
+            return self.tokens.encode([text])[0].ids.tolist()
         text, start = self._render_with_answer(conversation, reasoning)
         if not (reasoning or conversation.tools):  # only plain text can follow, so all before it joins the prompt
             start = text.index(NEEDLE, start)
@@ -90,7 +89,8 @@ class Template:
         """Appends a dummy answer. Returns the text, and the position from which that answer would be learnt."""
         fields = self.can.reasoning_fields
         answer = probing.reasoned_answer(fields[0], "a", NEEDLE) if reasoning and fields else NEEDLE_ANSWER
-        answered = conversation._replace(messages=[*as_context(conversation.messages), answer])
+        messages = conversation.messages
+        answered = conversation._replace(messages=[*messages, answer], first_learnt=len(messages))
         masked = self.mask(self.adapt(answered, Account()))
         return masked.text, masked.spans[-1].start
 

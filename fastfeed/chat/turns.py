@@ -34,9 +34,6 @@ WEIGHTS = (
 MASKS = ("masked", "is_masked", "no_loss", "ignore_loss", "skip_loss")  # these are true where a weight is 0
 
 MARKED = Reason("answer", "are marked not to be learnt, and are only context", is_expected=True)
-NOT_AN_ANSWER = Reason("turn", "ask to be learnt, but only answers are", "remove the mark")
-ODD_WEIGHT = Reason("answer", "are learnt in full, though a weight is neither 0 nor 1", "make it 0 or 1")
-MISPLACED = Reason("turn", "hold reasoning outside an answer, which is left out")
 REASONS_TWICE = Reason("answer", "have thinking parts beside `reasoning_content`, and only the field is read")
 
 
@@ -130,10 +127,8 @@ def _messages(given: Mapping[Any, Any], origin: Origin) -> tuple[str, list[Messa
             return speaker, [{"role": ROLE_OF[speaker], "content": text}]
     turn = Fields(given, "turn", origin)
     if not turn.keys(*SPEAKERS) and (speaker := SPEAKER_OF_ITEM.get(str(given.get("type")))):
-        return speaker, _joined(ROLE_OF[speaker], parts.parts_of([given], origin))
-    speaker = plain_name(turn.take(*SPEAKERS) if turn.keys(*SPEAKERS) else turn.take("type"))  # LangChain has `type`
-    if speaker not in ROLE_OF:
-        raise ValueError(f"{origin.place} has the turn {shown(given)}; give it a `role`, one of {', '.join(ROLES)}")
+        return speaker, _joined(ROLE_OF[speaker], parts.parts_of([given], "assistant", origin))
+    speaker = _take_speaker(turn, origin)
     role = ROLE_OF[speaker]
     is_marked_out = _is_marked_out(turn, role, origin)
     said = _take_parts(turn, speaker, origin)
@@ -150,9 +145,20 @@ def _messages(given: Mapping[Any, Any], origin: Origin) -> tuple[str, list[Messa
     return speaker, messages
 
 
+def _take_speaker(turn: Fields, origin: Origin) -> str:
+    names = list(turn.left)
+    speaker = turn.take(*SPEAKERS)
+    if speaker is None and plain_name(turn.left.get("type")) in ROLE_OF:  # as LangChain has it
+        speaker = turn.take("type")
+    if speaker is None:
+        raise ValueError(f"{origin.place} has a turn with no `role` (only {names}); give it one of {', '.join(ROLES)}")
+    if not isinstance(speaker, str) or plain_name(speaker) not in ROLE_OF:
+        raise ValueError(f"{origin.place} has a turn from {shown(speaker)}; rename it to one of {', '.join(ROLES)}")
+    return plain_name(speaker)
+
+
 def _take_parts(turn: Fields, speaker: str, origin: Origin) -> list[Part]:
     """Take a turn's content and its tool calls."""
-    role = ROLE_OF[speaker]
     content = turn.take(*CONTENTS)
     called = turn.take(*CALLS)
     said = []
@@ -161,16 +167,12 @@ def _take_parts(turn: Fields, speaker: str, origin: Origin) -> list[Part]:
         if isinstance(called, str) and (thought := THOUGHT_BEFORE_CALLS.match(called)):
             said.append(Part("reasoning_content", thought[1].strip()))
             called = called[thought.end() :]
-    said += parts.parts_of(parts.spell_result(content, origin) if role == "tool" else content, origin)
+    said += parts.parts_of(content, ROLE_OF[speaker], origin)
     if called is not None:
         said.append(Part("tool_calls", calls.calls_in(called, origin)))
-    if role == "assistant":
-        return said
-    if any(part.kind == "tool_calls" and part.value for part in said):
+    if ROLE_OF[speaker] != "assistant" and any(part.kind == "tool_calls" and part.value for part in said):
         raise ValueError(f"{origin.place} has a tool call in a turn from {speaker!r}; move it to the assistant's turn")
-    if any(part.kind == "reasoning_content" for part in said):
-        origin.count(MISPLACED)
-    return [part for part in said if part.kind != "reasoning_content"]
+    return said
 
 
 def _joined(role: str, said: list[Part]) -> list[Message]:
@@ -204,10 +206,14 @@ def _is_marked_out(turn: Fields, role: str, origin: Origin) -> bool:
         if role == "assistant":
             origin.count(MARKED)
         return role == "assistant"
-    if role != "assistant" and weights:
-        origin.count(NOT_AN_ANSWER, *weights)
-    elif odd := [key for key, weight in weights.items() if weight != 1]:
-        origin.count(ODD_WEIGHT, *odd)
+    for key, weight in weights.items():
+        if role != "assistant":
+            origin.count(
+                Reason(f"{role} turn", f"ask by {key!r} to be learnt, but only answers are", "remove the mark")
+            )
+        elif weight != 1:
+            text = f"have a {key!r} that is neither 0 nor 1, such as 0.5, and are learnt in full"
+            origin.count(Reason("answer", text, "make it 0 or 1"))
     return False
 
 

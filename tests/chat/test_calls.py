@@ -113,12 +113,12 @@ def test_each_spelling_of_a_tool_is_printed_alike(tools):
     assert (json.dumps(conversation.tools), lines) == (json.dumps([TOOL]), [])
 
 
-def test_other_keys_of_a_call_are_counted_and_those_of_a_tool_are_passed_on():
+def test_other_keys_of_a_call_or_a_tool_are_counted():
     turn = {"role": "assistant", "tool_calls": [SKY | {"index": 0}], "function_call": TIDE}
     [conversation], lines = conversations([{"messages": [ASKED, turn], "tools": [TOOL["function"] | {"strict": True}]}])
     assert conversation.messages == [ASKED, calling(SKY)]
-    assert conversation.tools[0]["function"]["strict"] and len(lines) == 2
-    assert all(name in "".join(lines) for name in ("'function_call' beside 'tool_calls'", "'index'"))
+    assert len(lines) == 3
+    assert all(name in "".join(lines) for name in ("'function_call' beside 'tool_calls'", "'strict'", "'index'"))
 
 
 @pytest.mark.parametrize(

@@ -220,9 +220,11 @@ def test_records_that_can_be_plain_text_are_read_so_with_a_pointer_to_chats():
         assert any("pass chats(data, tokenizer)" in str(warning.message) for warning in caught)
 
 
-def test_an_unread_field_and_an_unused_tokenizer_are_named():
-    with pytest.warns(UserWarning, match="not read: 'category'"):
+def test_fields_and_arguments_with_no_effect_are_named():
+    with pytest.warns(UserWarning, match=r"'category' \(1 records"):
         read([{"question": "Q", "answer": "A", "category": "maths"}])
+    with pytest.warns(UserWarning, match="`me` and `gap_hours` have no effect"):
+        documents(chats([turns("Q", "A")], TOKENIZER, me="B"), TOKENIZER)
     with pytest.warns(UserWarning, match="its own tokenizer"):
         documents(chats([turns("Q", "A")], TOKENIZER), TOKENIZER, tokenizer=spacing_tokenizer())
 
@@ -235,9 +237,9 @@ def test_an_unread_field_and_an_unused_tokenizer_are_named():
         ([{"text": "T"}], r"row 0 is no conversation \(only \['text'\]"),
         ([{"messages": "hello"}], "should be JSON"),
         ([{"messages": ["hello"]}], "give a list of"),
-        ([[{"role": "narrator", "content": "x"}]], "the turn .*'narrator'.*give it a `role`"),
+        ([[{"role": "narrator", "content": "x"}]], "turn from 'narrator'"),
         ([[{"role": "user", "text": "x"}]], "no `content`"),
-        ([turns([{"type": "image"}], "A")], "holds {'type': 'image'} where text should be"),
+        ([turns([{"type": "image"}], "A")], "not text, such as an image"),
         ([turns({"a": 1}, "A")], "where text should be"),
         ([turns("\ud83d", "A")], "row 0 holds half of a surrogate"),
         ([{"question": "Q", "answer": "A", "history": ["x"]}], "pairs"),

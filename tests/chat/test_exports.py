@@ -129,7 +129,7 @@ def test_silence_ends_a_conversation_and_a_picture_breaks_it(read):
 
 
 def test_without_me_the_error_lists_the_speakers(read, tmp_path):
-    for me, problem in ((None, "is a chat export"), ("b", "no speakers are called 'b'")):
+    for me, problem in ((None, "is a chat export"), ("b", "no one in the chat is called 'b'")):
         with pytest.raises(ValueError, match=rf"{problem}.*--me NAME.*'A' \(3 messages\), 'B' \(2 messages\)"):
             read(export(), me)
     with zipfile.ZipFile(tmp_path / "export.zip", "w") as archive:

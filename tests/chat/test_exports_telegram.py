@@ -35,7 +35,7 @@ SERVICE = {"type": "service", "date": "2024-12-25T09:00:00", "actor": "A", "acti
 
 def test_two_accounts_with_one_name_are_chosen_by_id(read):
     export = chat(message("B", "Q", "user1"), message("B", "R", "user2"))
-    with pytest.raises(ValueError, match=r"2 speakers are called 'B'.*Telegram id.*user1, 1 messages.*user2"):
+    with pytest.raises(ValueError, match=r"2 Telegram accounts are called 'B'.*user1, 1 messages.*user2.*--me user1"):
         read(export)
     assert read(export, me="user2").quietly().conversations == [turns("Q", "R")]
 
@@ -60,19 +60,20 @@ def test_left_chats_are_read_and_channels_and_saved_messages_are_counted(read):
     left = [chat(message("C", "S"), message("B", "T"), kind="private_supergroup")]
     result = read({"left_chats": {"list": left}, "chats": {"about": "", "list": listed}}).quietly()
     assert result.conversations == [turns("Q", "R"), turns("S", "T")]
-    assert "3 message(s) are in a channel or in Saved Messages" in result.report()
+    assert "1 message(s) are in Saved Messages" in result.report()
+    assert "2 message(s) are posts in a channel" in result.report()
     assert read({"left_chats": {"list": left}}).conversations == [turns("S", "T")]
 
 
 def test_a_channel_alone_is_refused_with_the_cause(read):
-    with pytest.raises(ValueError, match=r"speakers are none: 1 message.* in a channel"):
+    with pytest.raises(ValueError, match=r"speakers are none: 1 message.* posts in a channel"):
         read(chat(message("B", "post"), kind="private_channel"))
 
 
-def test_a_message_of_an_unknown_type_warns_and_a_damaged_one_is_refused(read):
+def test_a_message_of_an_unknown_type_warns_and_a_damaged_one_is_named(read):
     with pytest.warns(UserWarning, match="type that is not known.*message id 1 of"):
         read(chat({"type": "unsupported"}, *TALK)).account.warn()
-    with pytest.raises(ValueError, match=r"not a whole Telegram export.*'date'"):
+    with pytest.raises(ValueError, match=r"message id 3 of .*'date' is missing"):
         read(chat(*TALK, {"type": "message", "text": "a"}))
 
 

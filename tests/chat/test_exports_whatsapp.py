@@ -71,7 +71,7 @@ def test_a_notice_that_holds_a_colon_is_no_speaker(read, notice):
     said = [("Work: Joe", "a"), ("B", "b"), ("Work: Joe", "c"), ("B", "d")]
     result = read(export([said[0], (None, notice), *said[1:]])).quietly()
     assert result.said() == said
-    assert result.left_out() == 1 and "(line 2 of" in result.report()
+    assert "1 line(s) are WhatsApp's notices, and are left out (line 2 of" in result.report()
 
 
 def test_a_colon_that_begins_only_some_messages_is_text(read):
@@ -111,32 +111,26 @@ def test_an_ios_caption_stays_whole(read, text, kept):
     assert read(lines).quietly().conversations == [turns("Q", f"{kept}\nA".lstrip())]
 
 
-@pytest.mark.parametrize("text", ["A \u200eimage omitted", "A \u200e<This message was edited>"])
-def test_a_mark_that_a_message_loses_is_counted(read, text):
-    result = read(export([("A", "Q"), ("B", text)], "iOS")).quietly()
-    assert result.conversations == [turns("Q", "A")] and result.report().startswith("1 message(s) lose the mark")
-
-
 @pytest.mark.parametrize(
-    ("form", "text", "lines"),
+    ("form", "text", "counted"),
     [
-        ("Android", "<Без медиафайлов>", 1),
-        ("Android", "bill.pdf (Datei angehängt)\nbill.pdf", 2),
-        ("Android", "Se eliminó este mensaje.", 1),
-        ("Android", "<Media omitted> ", 1),
-        ("Android", "Missed video call", 1),
-        ("Android", "location: https://maps.google.com/?q=45.1,9.2", 1),
-        ("Android", "POLL:\nwhen?\nOPTION: now (1 vote)\nOPTION: later (0 votes)", 4),
-        ("iOS", "\u200ePOLL:\nwhen?\n\u200eOPTION: now (1 vote)", 3),
-        ("iOS", "\u200eVoice call, \u200e3 min", 1),
-        ("iOS", "\u200eYou deleted this message.", 1),
-        ("iOS", "\u200eB added C", 1),
+        ("Android", "<Без медиафайлов>", "1 line(s) stand for media"),
+        ("Android", "bill.pdf (Datei angehängt)\nbill.pdf", "2 line(s) stand for media"),
+        ("Android", "Se eliminó este mensaje.", "1 line(s) stand for deleted"),
+        ("Android", "<Media omitted> ", "1 line(s) stand for media"),
+        ("Android", "Missed video call", "1 line(s) stand for calls"),
+        ("Android", "location: https://maps.google.com/?q=45.1,9.2", "1 line(s) stand for locations"),
+        ("Android", "POLL:\nwhen?\nOPTION: now (1 vote)\nOPTION: later (0 votes)", "4 line(s) belong to polls"),
+        ("iOS", "\u200ePOLL:\nwhen?\n\u200eOPTION: now (1 vote)", "3 line(s) belong to polls"),
+        ("iOS", "\u200eVoice call, \u200e3 min", "1 line(s) stand for calls"),
+        ("iOS", "\u200eYou deleted this message.", "1 line(s) stand for deleted"),
+        ("iOS", "\u200eB added C", "1 line(s) are WhatsApp's notices"),
     ],
 )
-def test_a_placeholder_is_counted_with_its_line_and_no_warning(read, form, text, lines):
+def test_a_placeholder_is_counted_with_its_line_and_no_warning(read, form, text, counted):
     result = read(export([("A", "Q"), ("B", text), ("B", "A")], form)).quietly()
     assert result.conversations == [turns("Q", "A")]
-    assert result.left_out() == lines and "line 2 of" in result.report()
+    assert result.report().startswith(counted) and "line 2 of" in result.report()
 
 
 def test_an_ios_groups_notices_need_no_known_language(read):
@@ -149,7 +143,7 @@ def test_an_ios_groups_notices_need_no_known_language(read):
     [
         ("Android", [("B", "null")], "say only 'null'"),
         ("iOS", [("B", "\u200ecall me later")], "begin with the invisible U\\+200E"),
-        ("Android", [(None, "Dentist\nbring the card")], "name no speaker, so the text under them is lost"),
+        ("Android", [(None, "Dentist\nbring the card")], "follow a dated line that names no speaker"),
         ("Android", [("B", "<Media imerukwa>")] * 3, "3 message.* repeat the same words"),
         ("Android", [("B", "look\n25 Dec 2024, 09:05 - A: hi")], "may be messages of this chat"),
         ("Android", [("B", "look\n[24/12/24, 09:05:00] A: hi"), ("A", "ok")], "may be messages of this chat"),
@@ -191,7 +185,7 @@ def test_joined_exports_that_overlap_in_time_are_both_read(read):
 def test_a_pasted_chat_stays_text_in_any_form(read, form, age, after):
     said = [*talk(3), ("B", "look\n" + export(talk(6, "CD"), form, START - age).rstrip()), *after]
     result = read(export(said)).quietly()
-    assert result.said() == said
+    assert result.said() == said and "1 message(s) hold dated lines" in result.report()
 
 
 def test_a_long_paste_stays_text_and_is_named(read):

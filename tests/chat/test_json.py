@@ -93,7 +93,7 @@ def test_a_feed_recognizes_lines_of_turns(file, content):
     ("content", "message"),
     [
         ({"train": [{"messages": CHATS[0]}], "test": [{"messages": CHATS[1]}]}, r"several lists.*'train', 'test'"),
-        (json.dumps({"messages": [{"author": "a", "content": "b"}]}, indent=1), "'author'.*give it a `role`"),
+        (json.dumps({"messages": [{"author": "a", "content": "b"}]}, indent=1), r"no `role` \(only \['author'"),
         ('{"question": ["a"], "answer": ["b", "c"]}\n' * 2, "line 1 of .* where text should be"),
         ('{"messages": []}\n\n{"messages": []\n{"messages": []}', "line 3 is not valid JSON"),
         ('[\n{"a": 1},\n{"a": tru}\n]', "line 3 is not valid JSON"),
@@ -110,7 +110,7 @@ def test_an_empty_list_holds_no_conversation(file):
 
 
 def test_turns_under_an_unknown_name_are_refused_and_not_read_as_texts(file):
-    with pytest.raises(ValueError, match=r"only \['dialog'\].*the role 'messages'"):
+    with pytest.raises(ValueError, match="--field messages=dialog"):
         documents(file({"dialog": CHATS[0]}), TOKENIZER, tokenizer=TOKENIZER)
 
 

@@ -1,5 +1,6 @@
 """Every field of a record is used, or counted under a reason."""
 
+import ast
 import csv
 import json
 import re
@@ -29,8 +30,8 @@ def as_csv(path, records, spell=json.dumps):
     return path
 
 
-def without_weights(conversation):
-    return [{name: value for name, value in each.items() if name != "weight"} for each in conversation.messages]
+def cure_in(refusal):
+    return ast.literal_eval(re.search(r"fields=(\{.*?\})", str(refusal.value))[1])
 
 
 @pytest.mark.parametrize(
@@ -63,7 +64,7 @@ def test_each_spelling_gives_the_same_conversation(record):
         ({"question": "Q", "output": "A", "answer": "other"}, "'answer' beside 'output'"),
         ({"Answer": "other", "question": "Q", "answer": "A"}, "'Answer' beside 'answer'"),
         ({"messages": QA, "conversations": turns("x", "y")}, "'conversations' beside 'messages'"),
-        ({"messages": QA, "answer": "other", "score": 0}, "not read: 'answer', 'score'"),
+        ({"messages": QA, "answer": "other", "score": 0}, r"'answer' \(1 records\), 'score' \(1 records\)"),
         ([ASKED, ANSWERED | {"value": "other"}], "'value' beside 'content'"),
         ([ASKED, ANSWERED | {"from": "human"}], "'from' beside 'role'"),
         (turns([text("Q", cache_control={"type": "ephemeral"})], "A"), r"part\(s\).*'cache_control'"),
@@ -81,13 +82,13 @@ def test_what_is_not_read_is_counted_and_warned_of(record, line):
 
 def test_a_system_field_beside_a_system_turn_is_counted():
     [conversation], [said] = conversations([{"system": "other", "messages": turns("Q", "A", system="S")}])
-    assert conversation.messages == turns("Q", "A", system="S") and "not read: 'system'" in said
+    assert conversation.messages == turns("Q", "A", system="S") and "`system` field beside a system turn" in said
 
 
 def test_very_many_unread_fields_make_one_warning_and_are_all_in_the_account():
     record = {"messages": QA} | {f"field{number}": 1 for number in range(30)}
     assert all(f"'field{number}'" in "".join(conversations([record])[1]) for number in range(30))
-    with pytest.warns(UserWarning, match="'field29'") as said:
+    with pytest.warns(UserWarning, match="and 10 more") as said:
         FastFeed(chats([record], TOKENIZER), 1, device="cpu")
     assert len(said) == 1
 
@@ -119,9 +120,9 @@ def test_a_mark_that_asks_for_the_usual_is_only_removed(mark):
 @pytest.mark.parametrize(
     ("record", "line"),
     [
-        ([ASKED, ANSWERED | {"weight": 0.5}], "learnt in full.*neither 0 nor 1: 'weight'"),
-        ([ASKED, ANSWERED | {"loss_mask": [0, 1]}], "neither 0 nor 1: 'loss_mask'"),
-        ([ASKED | {"train": True}, ANSWERED], "only answers are: 'train'"),
+        ([ASKED, ANSWERED | {"weight": 0.5}], "'weight' that is neither 0 nor 1.*learnt in full"),
+        ([ASKED, ANSWERED | {"loss_mask": [0, 1]}], "'loss_mask' that is neither"),
+        ([ASKED | {"train": True}, ANSWERED], "user turn.*'train'.*only answers"),
     ],
 )
 def test_a_mark_that_cannot_be_honoured_is_named(record, line):
@@ -133,7 +134,7 @@ def test_a_mark_that_cannot_be_honoured_is_named(record, line):
 def test_answers_that_kto_data_labels_false_are_not_learnt(labels):
     records = [{"messages": turns("Q", said), "label": label} for said, label in zip("AB", labels, strict=True)]
     found, [said] = conversations(records, system="S")
-    assert list(map(learnt, found)) == [["A"], []] and re.match("1 .*not learnt.*false label.*'label'.*row 1", said)
+    assert list(map(learnt, found)) == [["A"], []] and re.match("1 .*'label' false.*not learnt.*row 1", said)
 
 
 def test_a_label_that_is_a_number_is_no_verdict():
@@ -167,7 +168,7 @@ def test_text_that_looks_like_turns_stays_text(source):
 def test_turns_in_the_cells_of_a_csv_are_read_as_turns(tmp_path, spell):
     record = {"prompt": turns("Q0", "A0", "Q"), "completion": [ANSWERED]}
     [conversation], _ = conversations(as_csv(tmp_path / "a.csv", [record], spell))
-    assert (without_weights(conversation), learnt(conversation)) == (turns("Q0", "A0", "Q", "A"), ["A"])
+    assert (conversation.messages, learnt(conversation)) == (turns("Q0", "A0", "Q", "A"), ["A"])
     assert documents(tmp_path / "a.csv", TOKENIZER, tokenizer=TOKENIZER)[0][1] == ["A<|end|>"]
 
 
@@ -200,13 +201,15 @@ def test_deep_nesting_is_refused_with_the_limit(depth, tmp_path):
 MATHS = [{"id": "7", "Task": "Q", "worked out": "A"}]
 
 
-def test_the_error_for_unknown_columns_lists_them_and_asks_for_their_roles(tmp_path):
+def test_the_error_for_unknown_columns_has_a_cure_that_works(tmp_path):
     (tmp_path / "a.jsonl").write_text(json.dumps(MATHS[0]))
     for data in (MATHS, tmp_path / "a.jsonl", as_csv(tmp_path / "a.csv", MATHS)):
         for attempt in (chats(data, TOKENIZER), data):
-            with pytest.raises(ValueError, match=r"'Task', 'worked out'.*--field question=NAME --field answer=NAME"):
+            with pytest.raises(ValueError, match="--field question=Task --field 'answer=worked out'") as refusal:
                 FastFeed(attempt, 1, tokenizer=TOKENIZER)
-        assert conversations(data, fields={"question": "Task", "answer": "worked out"})[0][0].messages == QA
+            assert conversations(data, fields=cure_in(refusal))[0][0].messages == QA
+    with pytest.raises(ValueError, match="--field messages=dialog"):
+        conversations([{"dialog": QA}])
 
 
 def test_fields_give_each_column_its_role_and_win_over_the_usual_names():
@@ -227,11 +230,11 @@ def test_a_field_whose_role_the_layout_has_no_place_for_is_counted():
     ("arguments", "message"),
     [
         ({"fields": {"questoin": "Task"}}, "'questoin' is no role.*question, answer"),
-        ({"fields": {"Task": "question"}}, "'Task' is no role.*--field question=NAME"),
+        ({"fields": {"Task": "question"}}, "role comes first.*--field question=Task"),
         ({"fields": {"question": "Tsak", "answer": "id"}}, "no field 'Tsak' for the question.*'Task'"),
         ({"fields": {"question": "Task", "answer": "id", "system": "s"}}, "no field 's' for the system"),
         ({"fields": {"question": "Task", "answer": "Task"}}, "two roles"),
-        ({"fields": {"answer": "id"}}, "no conversation.*'Task'.*question=NAME"),
+        ({"fields": {"answer": "id"}}, "no conversation.*question=Task"),
         ({"fields": ["Task"]}, "fields is a list"),
         ({"system": 1}, "system is a int"),
     ],
@@ -263,13 +266,14 @@ def test_system_replaces_each_conversations_own_and_changes_no_answer(system):
     records = [QA, turns("Q", "A", system="own"), {"prompt": turns("Q0", "A0", "Q"), "completion": [ANSWERED]}, opened]
     found, [said] = conversations(records, system=system)
     rests = [QA, QA, turns("Q0", "A0", "Q", "A"), opened]
-    assert list(map(without_weights, found)) == [[{"role": "system", "content": system}, *rest] for rest in rests]
+    assert [each.messages for each in found] == [[{"role": "system", "content": system}, *rest] for rest in rests]
     assert list(map(learnt, found)) == [["A"]] * 4 and re.match("1 .*of their own, which is replaced.*row 1", said)
 
 
-def test_an_export_gets_the_system_prompt(tmp_path):
+def test_an_export_gets_the_system_prompt_and_has_no_fields(tmp_path):
     (tmp_path / "chat.txt").write_text("".join(made_up_export(30)), encoding="utf-8")
-    found, _ = conversations(tmp_path / "chat.txt", me="B", system="S")
+    with pytest.warns(UserWarning, match="`fields` and --field have no effect"):
+        found, _ = conversations(tmp_path / "chat.txt", me="B", system="S", fields={"answer": "a"})
     assert {each.messages[0]["content"] for each in found} == {"S"}
 
 
@@ -284,41 +288,37 @@ def test_equal_fields_are_one_reading_of_a_split_and_reach_each_source_of_a_mix(
 
 
 BAD = {"role": "assistant", "content": "B"}
-PAIRS = [  # each with the field of its chosen answer
-    ({"prompt": "Q", "chosen": "A", "rejected": "B"}, "chosen"),
-    ({"Question": "Q", "Response_Chosen": "A", "Response_Rejected": "B"}, "Response_Chosen"),
-    ({"question": "Q", "chosen_response": "A", "rejected_response": "B"}, "chosen_response"),
-    ({"question": "Q", "response_j": "A", "response_k": "B"}, "response_j"),
-    ({"instruction": "Q", "output": "A", "rejected": "B"}, "output"),
-    ({"prompt": "Q", "chosen": "A", "rejected": "no"}, "chosen"),
-    ({"prompt": [ASKED], "chosen": [ANSWERED], "rejected": [BAD]}, "chosen"),
-    ({"chosen": QA, "rejected": [ASKED, BAD]}, "chosen"),
-    ({"prompt": "Q", "chosen": QA, "rejected": [ASKED, BAD], "messages": QA}, "chosen"),
-    ({"conversations": [ASKED], "chosen": ANSWERED, "rejected": BAD}, "chosen"),
-    ({"messages": QA, "rejected_response": "B"}, "messages"),
-    ({"prompt": "Q", "response": "A", "rejected_response": "B"}, "response"),
-    (
-        {"input": {"messages": [ASKED]}, "preferred_output": [ANSWERED], "non_preferred_output": [BAD]},
-        "preferred_output",
-    ),
+PAIRS = [
+    {"prompt": "Q", "chosen": "A", "rejected": "B"},
+    {"Question": "Q", "Response_Chosen": "A", "Response_Rejected": "B"},
+    {"problem": "Q", "chosen_response": "A", "rejected_response": "B"},
+    {"question": "Q", "response_j": "A", "response_k": "B"},
+    {"instruction": "Q", "output": "A", "rejected": "B"},
+    {"prompt": [ASKED], "chosen": [ANSWERED], "rejected": [BAD]},
+    {"chosen": QA, "rejected": [ASKED, BAD]},
+    {"prompt": "Q", "chosen": QA, "rejected": [ASKED, BAD], "messages": QA},
+    {"conversations": [ASKED], "chosen": ANSWERED, "rejected": BAD},
+    {"messages": QA, "rejected_response": "B"},
+    {"prompt": "Q", "response": "A", "rejected_response": "B"},
+    {"input": {"messages": [ASKED]}, "preferred_output": [ANSWERED], "non_preferred_output": [BAD]},
 ]
 
 
-@pytest.mark.parametrize(("record", "chosen"), PAIRS)
-def test_preference_pairs_are_refused_with_a_cure_that_learns_the_chosen_answer(record, chosen, tmp_path):
+@pytest.mark.parametrize("record", PAIRS)
+def test_preference_pairs_are_refused_with_a_cure_that_learns_the_chosen_answer(record, tmp_path):
     (tmp_path / "a.jsonl").write_text(json.dumps(record))
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([record]), tmp_path / "a.parquet")
     files = [tmp_path / "a.jsonl", tmp_path / "a.parquet"]
     for data in ([record], *files, *([] if "input" in record else [as_csv(tmp_path / "a.csv", [record])])):
         for attempt in (chats(data, TOKENIZER), data):
-            with pytest.raises(ValueError, match=r"is preference data.*--field answer=chosen"):
+            with pytest.raises(ValueError, match="is preference data") as refusal:
                 FastFeed(attempt, 1, tokenizer=TOKENIZER)
-        [conversation], _ = conversations(data, fields={"answer": chosen})
+        [conversation], _ = conversations(data, fields=cure_in(refusal))
         assert (conversation.messages, learnt(conversation)) == (QA, ["A"])
 
 
 def test_a_pair_is_refused_wherever_it_stands_and_a_reviewers_flag_is_no_pair():
     with pytest.raises(ValueError, match="row 1 is preference data"):
-        conversations([{"messages": QA}, PAIRS[0][0]])
+        conversations([{"messages": QA}, PAIRS[8]])
     for flag in (False, "no", 0):
         assert learnt(conversations([{"messages": QA, "rejected": flag}])[0][0]) == ["A"]

@@ -6,10 +6,12 @@ import warnings
 import pytest
 
 from fastfeed import FastFeed, chats, source
+from fastfeed.chat import control_tokens
 from fastfeed.chat.template import Template
 from fastfeed.source.options import Reading, ReadOptions
+from fastfeed.source.text import passages
 from tests.support.chat_samples import QUIRKS, TEMPLATES, chat_tokenizer, documents, quirky_tokenizer, turns
-from tests.support.oracles import no_warnings
+from tests.support.oracles import no_warnings, spacing_tokenizer
 from tests.support.real_templates import TOOLS, calling, result, said
 
 pytestmark = pytest.mark.model
@@ -135,7 +137,7 @@ def test_generation_marks_that_disagree_are_named():
         (
             TEMPLATES["tags"],
             [Q | {"mood": "sad"}, A],
-            "in their turns that are not read: 'mood' (row 0)",
+            "1 user turn(s) have the field 'mood', which is not read (row 0)",
         ),
         (TEMPLATES["tags"], [Q, A | {"thinking": "Hm."}], "their reasoning is left out"),
         (TEMPLATES["tags"], [A, Q, A], "come before any other turn"),
@@ -148,9 +150,9 @@ def test_generation_marks_that_disagree_are_named():
             [Q, A],
             "does not follow the chat template's own generation prompt",
         ),
-        ("ends a turn with the next role", [Q, A], "omits at their end: '<user>'"),
-        ("lists tools before the last question", [Q, calling(1, text="Wait.")], "template: 'assistant content'"),
-        (each_turn("{{ m.content if m.role != 'system' }}<|end|>"), [Q, said("system", "S"), A], "'system content'"),
+        ("ends a turn with the next role", [Q, A], "get <user> after their last answer"),
+        ("lists tools before the last question", [Q, calling(1, text="Wait.")], "1 assistant turn(s) have text that"),
+        (each_turn("{{ m.content if m.role != 'system' }}<|end|>"), [Q, said("system", "S"), A], "1 system turn(s)"),
     ],
 )
 def test_what_is_not_shown_or_not_learnt_is_counted(template, messages, line):
@@ -188,7 +190,20 @@ def test_text_that_looks_like_a_sentinel_is_text():
     assert read([messages], TEMPLATES["tags"])[0][1] == ["zqx1zqx<|end|>"]
 
 
-@pytest.mark.filterwarnings("ignore:.*(are not read|do not fit a row)")
+@pytest.mark.parametrize("answer", ["ask yes " * 400, "yes" * 4000], ids=["words", "no spaces"])
+def test_a_huge_message_is_tokenized_in_pieces_with_the_same_result(monkeypatch, answer):
+    def tokens():
+        found = source.read(chats([turns("ask", answer)], spacing_tokenizer()), ReadOptions(overflow="split"))
+        return found.ids[:].tolist(), found.loss_mask[:].tolist()
+
+    whole = tokens()
+    monkeypatch.setattr(passages, "PIECE", 256)
+    monkeypatch.setattr(passages, "LONGEST_WORD", 4096)
+    monkeypatch.setattr(control_tokens, "MAX_WHOLE_TEXT", 1000)
+    assert tokens() == whole
+
+
+@pytest.mark.filterwarnings("ignore:.*(have the field 'name'|do not fit a row)")
 @pytest.mark.parametrize(
     "conversation",
     [

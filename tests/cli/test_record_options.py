@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 
 import pytest
 
@@ -26,9 +27,10 @@ def run(command, tmp_path, monkeypatch):
     return lambda *arguments: command(*arguments, "--model", "llama")
 
 
-def test_the_error_for_unknown_columns_shows_the_options_that_read_them(run):
-    assert "--field question=NAME --field answer=NAME" in run("show", "a.jsonl")[2]
-    status, out, _ = run("show", "a.jsonl", *FIELDS, "--system", "Be brief.")
+def test_the_error_for_unknown_columns_gives_options_that_work(run):
+    status, _, error = run("show", "a.jsonl")
+    options = shlex.split(error[error.index("--field") :])
+    status, out, _ = run("show", "a.jsonl", *options, "--system", "Be brief.")
     assert status == 0 and "system\nBe brief.<|end|>\n<|turn|>user\nQ0<|end|>\n<|turn|>assistant\n[[AA<|end|>]]" in out
 
 
@@ -37,7 +39,7 @@ def test_show_prints_the_whole_account(run, tmp_path):
     records = [{"messages": marked, "id": 1}, {"input": "Q", "output": "A"}]
     (tmp_path / "b.json").write_text(json.dumps(records))
     out = run("show", "b.json")[1]
-    assert "1 answer(s) are marked not to be learnt" in out and "not read: 'id'" in out
+    assert "1 answer(s) are marked not to be learnt" in out and "'id' (1 records)" in out
 
 
 @pytest.mark.parametrize(

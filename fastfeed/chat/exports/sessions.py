@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from fastfeed.chat.conversation import Account, Conversation, Message
+from fastfeed.chat.conversation import Account, Conversation, Message, Reason
 
 # Exports wrap numbers and names in these invisible characters, which set the direction of the text.
 DIRECTION_MARKS = "\u200e\u200f\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069"
@@ -35,6 +35,11 @@ class _Person:
     def __str__(self) -> str:
         names = " or ".join(map(repr, self.names))
         return f"{names} ({f'{self.id}, ' if self.id else ''}{self.messages:,} messages)"
+
+
+def left_out(unit: str, what: str) -> Reason:
+    """Returns a reason for dropping something that is certainly no one's text, and so needs no warning."""
+    return Reason(unit, f"{what}, and are left out", is_expected=True)
 
 
 def conversations(chats: list[Chat], me: str | None, gap_hours: float, account: Account) -> Iterator[Conversation]:
@@ -100,12 +105,17 @@ def _find_me(people: list[_Person], me: str | None, account: Account) -> set[_Pe
         return {owner, *(person for person in people if not person.id and person.names[0] in owner.names)}
     people = sorted(people, key=lambda person: -person.messages)
     matches = [person for person in people if typed in person.names]
-    if not matches or sum(bool(person.id) for person in matches) > 1:
-        problem = "this is a chat export" if me is None else f"{len(matches) or 'no'} speakers are called {me!r}"
-        speakers = ", ".join(map(str, (matches or people)[:MAX_LISTED])) or f"none: {'; '.join(account.lines())}"
+    if not matches:
+        problem = "this is a chat export" if me is None else f"no one in the chat is called {me!r}"
+        speakers = _listed(people) or f"none: {'; '.join(account.lines()) or 'it holds only notices and media'}"
         raise ValueError(
-            f"{problem}; say whose answers to learn, by their name or their Telegram id, with --me NAME or "
-            f"chats(data, tokenizer, me=NAME). The speakers are {speakers}"
+            f"{problem}; say whose answers to learn, with --me NAME or chats(data, tokenizer, me=NAME). "
+            f"The speakers are {speakers}"
+        )
+    if len(namesakes := [person for person in matches if person.id]) > 1:
+        raise ValueError(
+            f"{len(namesakes):,} Telegram accounts are called {me!r}: {_listed(namesakes)}; choose one by its id, "
+            f"as in --me {namesakes[0].id} or chats(data, tokenizer, me={namesakes[0].id!r})"
         )
     return set(matches)
 
@@ -124,3 +134,7 @@ def _labels(people: list[_Person]) -> dict[_Person, str]:
 def _normalize(name: str) -> str:
     """Returns the name as a user would type it, without invisible marks and unusual spaces."""
     return " ".join(unicodedata.normalize("NFC", name.translate(WITHOUT_MARKS)).split())
+
+
+def _listed(people: list[_Person]) -> str:
+    return ", ".join(map(str, people[:MAX_LISTED]))

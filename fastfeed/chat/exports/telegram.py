@@ -9,23 +9,29 @@ from typing import IO, Any
 import pydantic_core
 
 from fastfeed.chat.conversation import Account, Reason
-from fastfeed.chat.exports.sessions import Chat, ExportedMessage
+from fastfeed.chat.exports.sessions import Chat, ExportedMessage, left_out
 
 SECTIONS = ("chats", "left_chats")  # an export of a whole account lists its chats under these keys
 PREFIX_SIZES = [1024 * 8**step for step in range(6)]  # up to 32 MiB, since all the contacts may precede the chats
 SURROGATE_ESCAPE = re.compile(r"\\u[dD]")
 NON_SPACE = re.compile(r"\S")
 RECORD_ROLES = ("system", "user", "human")  # a fine-tuning record begins with one of these
-MONOLOGUES = ("saved_messages", "private_channel", "public_channel")  # the types of chat in which no one answers
-MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
+MALFORMED = (ValueError, KeyError, TypeError, AttributeError)
+CURE = "export the chat again, as JSON"
 
-NO_TEXT = Reason("message", "are notices, calls, polls, or media with no caption, and are left out", is_expected=True)
-MONOLOGUE = Reason("message", "are in a channel or in Saved Messages, and are left out", is_expected=True)
+SERVICE = left_out("message", "are Telegram's notices or calls")
+STICKER = left_out("message", "are stickers")
+POLL = left_out("message", "are polls")
+NO_TEXT = left_out("message", "are media or the like, with no text")
+CHANNEL = left_out("message", "are posts in a channel, which answer no one")
+SAVED = left_out("message", "are in Saved Messages, which answer no one")
 UNKNOWN_TYPE = Reason(
     "message",
     "are of a type that is not known, and are left out",
     "export the chat again with a newer Telegram Desktop",
 )
+FORWARDED = Reason("message", "are forwarded, and count as the words of whoever forwarded them", is_expected=True)
+MONOLOGUES = {"saved_messages": SAVED, "private_channel": CHANNEL, "public_channel": CHANNEL}
 
 
 def is_export(file: IO[bytes], encoding: str) -> bool:
@@ -49,32 +55,35 @@ def _first_message(file: IO[bytes], encoding: str) -> Any:
         prefix = SURROGATE_ESCAPE.sub(r"\\u0", file.read(size).decode(encoding, "replace"))
         try:
             export = pydantic_core.from_json(prefix, allow_partial="trailing-strings")
-            entries = [entry for chat in _chats(export) for entry in chat.get("messages", [])]
-        except MALFORMED:
+        except ValueError:
             return None
+        if not isinstance(export, dict):
+            return None
+        entries = _entries_so_far(export)
         if len(entries) > 1 or export == previous:  # a second message has begun, or the value has ended
             break
         previous = export
     return entries[0] if entries else None
 
 
-def _chats(export: Any) -> list[dict[str, Any]]:
-    """Returns the chats of a whole account, or else the export itself."""
-    if "messages" in export or export.keys().isdisjoint(SECTIONS):
-        return [export]
-    return [{"messages": []} | chat for section in SECTIONS for chat in export.get(section, {}).get("list", [])]
+def _entries_so_far(export: dict[str, Any]) -> list[Any]:
+    """Returns the messages of all chats in the file's order, from JSON that may be cut short or be no export."""
+    entries = []
+    for key, value in export.items():
+        match value:
+            case [*messages] if key == "messages":
+                entries += messages
+            case {"list": [*chats]} if key in SECTIONS:
+                entries += [entry for chat in chats if isinstance(chat, dict) for entry in _entries_so_far(chat)]
+    return entries
 
 
 def read(text: str, place: str, account: Account) -> list[Chat]:
-    chats = []
     try:
-        for export in _json_values(text):
-            for chat in _chats(export):
-                where = place if chat is export else f"chat {chat.get('name') or chat.get('type')!r} of {place}"
-                chats.append(Chat(where, list(_messages(chat, where, account))))
-    except MALFORMED as error:
-        raise ValueError(f"it is not a whole Telegram export ({error!r:.120}); export it again, as JSON") from None
-    return chats
+        chats = [chat for export in _json_values(text) for chat in _chats(export, place)]
+    except (*MALFORMED, RecursionError) as error:
+        raise ValueError(f"it is not a whole Telegram export ({_describe(error)}); {CURE}") from None
+    return [Chat(where, _messages(entries, kind, where, account)) for where, kind, entries in chats]
 
 
 def _json_values(text: str) -> Iterator[Any]:
@@ -85,19 +94,31 @@ def _json_values(text: str) -> Iterator[Any]:
         yield value
 
 
-def _messages(chat: dict[str, Any], place: str, account: Account) -> Iterator[ExportedMessage]:
-    for number, entry in enumerate(chat["messages"], 1):
-        if entry.get("type") != "message":
-            reason = NO_TEXT if entry.get("type") == "service" else UNKNOWN_TYPE
-        elif chat.get("type") in MONOLOGUES:
-            reason = MONOLOGUE
-        else:
-            message = _message(entry)
-            yield message  # even with no text, it interrupts a silence
-            if message.text.strip():
-                continue
-            reason = NO_TEXT
-        account.add(reason, f"message id {entry.get('id', number)} of {place}")
+def _chats(export: dict[str, Any], place: str) -> Iterator[tuple[str, str, list[Any]]]:
+    """Yields each chat's place, type and entries."""
+    if "messages" in export or not export.keys() & SECTIONS:
+        yield place, str(export.get("type")), list(export["messages"])
+        return
+    for section in SECTIONS:
+        for chat in export[section]["list"] if section in export else []:
+            name = chat.get("name") or chat.get("type")
+            yield f"chat {name!r} of {place}", str(chat.get("type")), list(chat.get("messages", []))
+
+
+def _messages(entries: list[Any], chat_type: str, place: str, account: Account) -> list[ExportedMessage]:
+    messages = []
+    for number, entry in enumerate(entries, 1):
+        try:
+            if entry.get("type") != "message":
+                reason: Reason | None = SERVICE if entry.get("type") == "service" else UNKNOWN_TYPE
+            elif not (reason := MONOLOGUES.get(chat_type)):
+                messages.append(_message(entry))
+                reason = _reason_to_count(entry, messages[-1].text)
+        except MALFORMED as error:
+            raise ValueError(f"{_place(entry, number, place)} is malformed ({_describe(error)}); {CURE}") from None
+        if reason:
+            account.add(reason, _place(entry, number, place))
+    return messages
 
 
 def _message(entry: dict[str, Any]) -> ExportedMessage:
@@ -111,3 +132,22 @@ def _message(entry: dict[str, Any]) -> ExportedMessage:
     speaker_id = str(entry["from_id"]) if entry.get("from_id") else None
     speaker = entry.get("from") or speaker_id or "Deleted Account"
     return ExportedMessage(seconds, str(speaker), text, speaker_id)
+
+
+def _reason_to_count(entry: dict[str, Any], text: str) -> Reason | None:
+    if text.strip():
+        return FORWARDED if "forwarded_from" in entry else None
+    if entry.get("media_type") == "sticker":
+        return STICKER
+    return POLL if "poll" in entry else NO_TEXT
+
+
+def _place(entry: Any, number: int, place: str) -> str:
+    has_id = isinstance(entry, dict) and "id" in entry
+    return f"message id {entry['id']} of {place}" if has_id else f"message {number} of {place}"
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"line {error.lineno}: {error.msg}"
+    return f"{error} is missing" if isinstance(error, KeyError) else f"{error!s:.80}"

@@ -7,34 +7,36 @@ Both are resolved from the whole chat.
 # ruff: noqa: RUF001 (quotation marks of other languages)
 
 import collections
+import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 from fastfeed.chat.conversation import Account, Reason
 from fastfeed.chat.exports import whatsapp_placeholders as placeholders
-from fastfeed.chat.exports.sessions import ExportedMessage
+from fastfeed.chat.exports.sessions import ExportedMessage, left_out
 from fastfeed.chat.exports.whatsapp_headers import DAY, Entry, match_header, parse_hour, split_entries
-from fastfeed.chat.exports.whatsapp_placeholders import IOS_MARK
+from fastfeed.chat.exports.whatsapp_placeholders import IOS_MARK, NOTICE
 
-NO_TEXT = Reason(
-    "line", "are blank, notices, media, calls, polls or deleted messages, and are left out", is_expected=True
-)
-TRIMMED = Reason("message", "lose the mark of an edit, or the placeholder beside their caption", is_expected=True)
+BLANK = left_out("line", "are blank")
 UNDER_NOTICE = Reason(
-    "dated line",
-    "name no speaker, so the text under them is lost",
+    "line",
+    "follow a dated line that names no speaker, and are left out",
     "if that line is part of a message, put a word before its date",
 )
+EDITED = Reason("message", "lose the mark that says they were edited", is_expected=True)
 REPEATED = Reason(
     "message",
     "repeat the same words in <angle brackets>, and are read as text",
     "if they stand for media, replace them with <Media omitted>",
 )
+COLON_IN_NAME = Reason("message", "are from a speaker whose name is taken to hold a colon", is_expected=True)
+PASTED = Reason("message", "hold dated lines, which are read as pasted text", is_expected=True)
 MAYBE_PASTED = Reason(
     "message",
     "hold dated lines that may be messages of this chat, which are read as pasted text",
     "if they are messages, put them in a file of their own, with dates like 25/12/24, 18:05",
 )
+NEW_FORMAT = Reason("message", "change the date format, as after a change of phone", is_expected=True)
 BACK_IN_TIME = Reason(
     "message",
     "are over a day older than the one before, and are read as the start of another export",
@@ -60,6 +62,7 @@ QUOTATIONS = (
     (re.compile(r"\s['‘][^'’]*$"), re.compile(r"['’](?!\w)")),
 )
 NAME_SAMPLE = 50  # a speaker's first entries are searched for a second colon, which spares most chats a full pass
+MAX_NAME_LENGTH = 200
 
 MAX_MESSAGE_LENGTH = 65_536  # WhatsApp's own limit, in characters
 LONG_PASTE = 20  # messages
@@ -68,6 +71,7 @@ CLOCK_TOLERANCE = 2 * 3600  # seconds; a change of the clocks is smaller
 MINUTE = 60  # Android's headers have no seconds
 LOOKS_DATED = re.compile(r"(?=.{0,40}\d[:.]\d\d)\D{0,12}(?:\d{1,4}+\D{1,24}+){4}")  # a header in any format
 
+Count = Callable[[Reason, int, int], None]  # takes the number of the first line, and the amount to add
 EntryCounts = collections.Counter[str | None]  # how many entries each speaker has
 
 
@@ -89,35 +93,25 @@ def _is_log_line(header: re.Match[str]) -> bool:
 
 
 def read(lines: Iterable[str], place: str, account: Account) -> list[ExportedMessage]:
-    def count(reason: Reason, line: int, amount: int = 1) -> None:
+    def count(reason: Reason, line: int, amount: int) -> None:
         account.add(reason, f"line {line} of {place}", amount)
 
     entries = split_entries(lines)
     _name_speakers(entries)
     entries = _merge_pastes(entries)
-    count(NO_TEXT, 1, entries[0].number - 1)
+    count(BLANK, 1, entries[0].number - 1)
 
     group = _ios_group_name(entries)
     messages = []
     for entry in entries:
-        written = entry.text()
         if entry.speaker is None:
-            typed, doubt = "", UNDER_NOTICE if "\n" in written else None
-        elif entry.is_from_ios:
-            is_from_group = entry.speaker == group or entry is entries[0]
-            has_media = entry.lines[0].startswith(IOS_MARK)
-            typed, doubt = placeholders.strip_ios(written, entry.speaker, has_media, is_from_group)
+            count(NOTICE, entry.number, 1)
+            for number, line in enumerate(entry.lines[1:], entry.number + 1):
+                count(UNDER_NOTICE if line.strip() else BLANK, number, 1)
         else:
-            typed, doubt = placeholders.strip_android(written)
-        typed = typed if typed.strip() else ""
-        if lost := len(entry.lines) - (typed.count("\n") + 1 if typed else 0):
-            count(NO_TEXT, entry.number, lost)
-        if doubt or typed not in ("", written):
-            count(doubt or TRIMMED, entry.number)
-        if entry.speaker is not None:
-            messages.append(ExportedMessage(entry.time, entry.speaker, typed))
-    for reason, line in _doubts([entry for entry in entries if entry.speaker is not None], messages):
-        count(reason, line)
+            text = _typed_text(entry, entry.speaker, entry.speaker == group or entry is entries[0], count)
+            messages.append(ExportedMessage(entry.time, entry.speaker, text))
+    _count_doubts([entry for entry in entries if entry.speaker is not None], messages, count)
     return messages
 
 
@@ -127,24 +121,53 @@ def _ios_group_name(entries: list[Entry]) -> str | None:
     return first if all(entry.first_line.startswith(IOS_MARK) for entry in entries if entry.speaker == first) else None
 
 
-def _doubts(entries: list[Entry], messages: list[ExportedMessage]) -> Iterator[tuple[Reason, int]]:
-    """Yields the line of each message that is used, but was read in a way that the user may want to check."""
+def _typed_text(entry: Entry, speaker: str, is_from_group: bool, count: Count) -> str:
+    """Returns what the speaker wrote, and counts the entry's other lines."""
+    end = len(entry.lines)
+    while not entry.lines[end - 1].strip():
+        end -= 1
+        count(BLANK, entry.number + end, 1)
+    text = "\n".join(entry.lines[:end])[entry.start :]
+    if ">" in text and (unmarked := placeholders.strip_edit_mark(text, entry.is_from_ios)) not in (text, ""):
+        count(EDITED, entry.number, 1)
+        text = unmarked
+
+    if entry.is_from_ios:
+        stripped = placeholders.strip_ios(text, speaker, entry.lines[0].startswith(IOS_MARK), is_from_group)
+    else:
+        stripped = placeholders.strip_android(text)
+    if stripped is None and text.strip():
+        return text
+
+    caption, reason, caption_reason = stripped or placeholders.Stripped("", BLANK)
+    caption = caption if caption.strip() else ""
+    count(reason, entry.number, end - (caption.count("\n") + 1 if caption else 0))
+    if caption_reason:
+        count(caption_reason, entry.number, 1)
+    return caption
+
+
+def _count_doubts(entries: list[Entry], messages: list[ExportedMessage], count: Count) -> None:
+    """Counts the messages that are used, but were read in a way that the user may want to check."""
     speakers = {message.speaker for message in messages}
     bracketed = collections.defaultdict(list)
-    for previous, entry, message in zip(entries[:1] + entries, entries, messages, strict=False):
+    for previous, entry, message in zip(itertools.chain(entries[:1], entries), entries, messages, strict=False):
+        if entry.format != previous.format:
+            count(NEW_FORMAT, entry.number, 1)
         if entry.time < previous.time - DAY:
-            yield BACK_IN_TIME, entry.number
+            count(BACK_IN_TIME, entry.number, 1)
         if not entry.is_time_certain:
-            yield UNKNOWN_PERIOD, entry.number
-        if len(entry.lines) > 1:
-            dated = [line for line in entry.lines[1:] if LOOKS_DATED.match(line)]
-            if len(dated) > LONG_PASTE or any(f" {name}:" in line for line in dated for name in speakers):
-                yield MAYBE_PASTED, entry.number
+            count(UNKNOWN_PERIOD, entry.number, 1)
+        if ": " in message.speaker:
+            count(COLON_IN_NAME, entry.number, 1)
+        if len(entry.lines) > 1 and (dated := [line for line in entry.lines[1:] if LOOKS_DATED.match(line)]):
+            is_doubtful = len(dated) > LONG_PASTE or any(f" {name}:" in line for line in dated for name in speakers)
+            count(MAYBE_PASTED if is_doubtful else PASTED, entry.number, 1)
         if message.text.endswith(">") and (found := IN_ANGLE_BRACKETS.search(message.text[-62:])):
             bracketed[found[0]].append(entry.number)
     for numbers in bracketed.values():
         if len(numbers) >= MIN_REPEATS:  # it may be Android's placeholder, in a language that is not known
-            yield from ((REPEATED, number) for number in numbers)
+            count(REPEATED, numbers[0], len(numbers))
 
 
 def _name_speakers(entries: list[Entry]) -> None:
@@ -180,14 +203,15 @@ def _name_endings(entries: list[Entry]) -> tuple[str, ...]:
 def _quotes_a_colon(speaker: str, entries: list[Entry]) -> bool:
     """Recognizes a notice such as `A changed the subject to "Re: dinner"`."""
     return any(
-        opening.search(speaker) and all(closing.search(entry.first_line) for entry in entries)
+        opening.search(speaker[-MAX_NAME_LENGTH:]) and all(closing.search(entry.first_line) for entry in entries)
         for opening, closing in QUOTATIONS
     )
 
 
 def _mentions_a_name(speaker: str, entries: list[Entry], name_endings: dict[str, tuple[str, ...]]) -> bool:
     """Recognizes a notice such as "A added Work: Joe"."""
-    endings = tuple(ending for name, own in name_endings.items() if speaker.endswith(f" {name}") for ending in own)
+    words = speaker[-MAX_NAME_LENGTH:].split(" ")
+    endings = tuple(ending for at in range(1, len(words)) for ending in name_endings.get(" ".join(words[at:]), ()))
     return all(entry.first_line.startswith(endings) for entry in entries)
 
 

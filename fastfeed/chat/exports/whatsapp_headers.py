@@ -103,13 +103,6 @@ class Entry:
         """The first line of its text."""
         return self.lines[0][self.start :]
 
-    def text(self) -> str:
-        """Returns all of its text, without the blank lines at its end."""
-        end = len(self.lines)
-        while not self.lines[end - 1].strip():
-            end -= 1
-        return "\n".join(self.lines[:end])[self.start :]
-
 
 def match_header(line: str) -> re.Match[str] | None:
     return DATE_FIRST.match(line) or TIME_FIRST.match(line)

@@ -6,23 +6,31 @@ iOS puts the invisible U+200E before all of it. Android does not, so there only 
 # ruff: noqa: RUF001 (words in other scripts)
 
 import re
+from typing import NamedTuple
 
 from fastfeed.chat.conversation import Reason
+from fastfeed.chat.exports.sessions import left_out
 
 IOS_MARK = "\u200e"
 LEADING_MARKS = f"{IOS_MARK}\u200f"
 
-# Each of these doubts warns that what was removed may be someone's text.
+NOTICE = left_out("line", "are WhatsApp's notices")
+MEDIA = left_out("line", "stand for media or files")
+DELETED = left_out("line", "stand for deleted messages")
+CALL = left_out("line", "stand for calls")
+LOCATION = left_out("line", "stand for locations")
+POLL = left_out("line", "belong to polls")
 NULL = Reason(
-    "message",
-    "say only 'null', and are taken for Android's calls and view-once media",
+    "line",
+    "say only 'null', which Android writes for calls and view-once media, and are left out",
     "to keep one that someone typed, add a full stop to it",
 )
 MARKED = Reason(
-    "message",
-    "begin with the invisible U+200E, and are taken for iOS's notices, though their words are not known",
+    "line",
+    "begin with the invisible U+200E of iOS's notices, in words that are not known, and are left out",
     "to keep one that someone typed, delete that character",
 )
+CAPTION = Reason("caption", "lose the placeholder of their media", is_expected=True)
 CUT_AT_MARK = Reason(
     "caption",
     "lose the words after an invisible U+200E, where iOS names the media",
@@ -100,7 +108,11 @@ _IOS_NOTICE = (
     r"joined using .{1,40} link|is a contact\.?$|(now|no longer) an admin|^you (un)?blocked this"
 )
 
-WHOLE_MESSAGE = re.compile(f"(?:{_DELETED}|{_MISSED_CALL}|{_WAITING}|{_LOCATION}|{_POLL})[.。]?")
+WHOLE_MESSAGE = re.compile(
+    f"(?:(?P<deleted>{_DELETED})|(?P<call>{_MISSED_CALL})|(?P<waiting>{_WAITING})|(?P<location>{_LOCATION})"
+    f"|(?P<poll>{_POLL}))[.。]?"
+)
+WHOLE_MESSAGE_REASONS = {"deleted": DELETED, "call": CALL, "waiting": NOTICE, "location": LOCATION, "poll": POLL}
 
 ANDROID_EDIT_MARK = re.compile(rf" ?[{LEADING_MARKS}]?<(?:{_EDITED})[.。]?> *\Z", re.IGNORECASE)
 ANDROID_MEDIA = re.compile(rf"< ?(?:{_MEDIA}) ?>", re.IGNORECASE)
@@ -116,33 +128,43 @@ IOS_MEMBERSHIP = re.compile("(added|removed) .+|left|was added")  # follows the 
 IOS_FILE_NAME = re.compile(r"(.{1,255}\.\w{1,8})( • .{1,60})?")
 
 
-def strip_android(text: str) -> tuple[str, Reason | None]:
-    """Returns what the person typed, and any doubt about the rest."""
-    text = _without_edit_mark(text, ANDROID_EDIT_MARK)
+class Stripped(NamedTuple):
+    """A message without its placeholder."""
+
+    text: str  # what the person wrote: a caption, or nothing
+    reason: Reason  # is counted for each line that was removed
+    caption_reason: Reason | None = None  # is counted once, if a line lost only a part
+
+
+def strip_edit_mark(text: str, is_from_ios: bool) -> str:
+    return (IOS_EDIT_MARK if is_from_ios else ANDROID_EDIT_MARK).sub("", text)
+
+
+def strip_android(text: str) -> Stripped | None:
+    """Returns None if the text holds no placeholder."""
     bare = text.lstrip(LEADING_MARKS).rstrip(" ")
     first, _, caption = bare.partition("\n")
     first = first.rstrip(" ")
     if first.endswith(">") and ANDROID_MEDIA.fullmatch(first):
-        return caption, None
+        return Stripped(caption, MEDIA)
     if first.endswith(")") and (file := ANDROID_FILE.fullmatch(first) or ANDROID_OWN_FILE.fullmatch(first)):
         repeats_the_name = caption == file[1] or first.startswith(f"{caption} (")  # Android does that for a document
-        return "" if repeats_the_name else caption, None
-    if bare == "null":
-        return "", NULL
-    return "" if WHOLE_MESSAGE.fullmatch(bare) else text, None
+        return Stripped("" if repeats_the_name else caption, MEDIA)
+    reason = NULL if bare == "null" else _whole_message_reason(bare)
+    return Stripped("", reason) if reason else None
 
 
-def strip_ios(text: str, speaker: str, has_media: bool, is_from_group: bool) -> tuple[str, Reason | None]:
-    """Returns what the person typed, and any doubt about the rest.
+def strip_ios(text: str, speaker: str, has_media: bool, is_from_group: bool) -> Stripped | None:
+    """Returns None if the text holds no placeholder.
 
     `has_media` says that the mark stands before the header, and `is_from_group` that the speaker is the chat itself.
     """
-    text = _without_edit_mark(text, IOS_EDIT_MARK)
     if IOS_MARK not in text:
-        return text, None
+        return None
+    bare = text.replace(IOS_MARK, "").rstrip(" ")
     is_marked = text.startswith(IOS_MARK)
-    if is_marked and _is_ios_notice(text.replace(IOS_MARK, "").rstrip(" "), speaker):
-        return "", None
+    if is_marked and (reason := _whole_message_reason(bare) or _ios_notice_reason(bare, speaker)):
+        return Stripped("", reason)
 
     before, _, marked = text.rpartition(IOS_MARK)
     placeholder, newline, after = marked.partition("\n")
@@ -150,24 +172,24 @@ def strip_ios(text: str, speaker: str, has_media: bool, is_from_group: bool) -> 
     if is_known or has_media:
         caption = "" if _is_file_name(before.strip(), placeholder) else before.rstrip(f" \n{IOS_MARK}")
         if not caption:
-            return after, None
-        return caption + newline + after, None if is_known else CUT_AT_MARK
-    if is_marked:
-        return "", None if is_from_group else MARKED
-    return text, None
+            return Stripped(after, MEDIA)
+        return Stripped(caption + newline + after, MEDIA, CAPTION if is_known else CUT_AT_MARK)
+    return Stripped("", NOTICE if is_from_group else MARKED) if is_marked else None
 
 
-def _without_edit_mark(text: str, mark: re.Pattern[str]) -> str:
-    """A message that is only the mark was typed, and stays."""
-    return (mark.sub("", text) or text) if ">" in text else text
+def _whole_message_reason(text: str) -> Reason | None:
+    found = WHOLE_MESSAGE.fullmatch(text)
+    return WHOLE_MESSAGE_REASONS[str(found.lastgroup)] if found else None
 
 
-def _is_ios_notice(text: str, speaker: str) -> bool:
-    if WHOLE_MESSAGE.fullmatch(text):
-        return True
+def _ios_notice_reason(text: str, speaker: str) -> Reason | None:
+    if "\n" in text:
+        return None
+    if IOS_CALL.match(text):
+        return CALL
     action = text.removeprefix(f"{speaker} ").removeprefix("You ")
-    is_membership = action != text and IOS_MEMBERSHIP.fullmatch(action)
-    return "\n" not in text and bool(IOS_CALL.match(text) or IOS_NOTICE.search(text) or is_membership)
+    is_notice = IOS_NOTICE.search(text) or (action != text and IOS_MEMBERSHIP.fullmatch(action))
+    return NOTICE if is_notice else None
 
 
 def _is_file_name(caption: str, placeholder: str) -> bool:

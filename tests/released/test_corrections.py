@@ -133,6 +133,13 @@ def test_a_run_on_misread_data_keeps_its_weights_optimizer_and_step(command, tmp
     assert notices == 0 and "resuming after step 3 of 6" in out
 
 
+def test_a_run_on_misread_chats_still_refuses_another_file(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(SECOND, tmp_path / "copy"))
+    (tmp_path / "other.json").write_text(json.dumps(pinned(SECOND, "misread.json")[::-1]))
+    status, _, err = command("train", tmp_path / "other.json", "--resume", "--out", misread.RUN, "--device", "cpu")
+    assert status == 1 and "began with other data" in err
+
+
 def test_a_run_on_misread_chats_keeps_its_held_out_conversations(command, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(SECOND, tmp_path / "copy"))
     expected = pinned(SECOND, "misread_held_out.json")["numbers"]

@@ -46,6 +46,8 @@ def prepare(options: dict[str, Any], device: torch.device, folder: RunFolder, ra
     settings = from_options(_with_absolute_paths(options), saved)
     if saved is None:
         settings = replace(settings, began=ranks.on_rank_zero(datetime.date.today).isoformat())
+    elif _names_of_inputs(settings) != _names_of_inputs(saved):  # so a difference in the data is no correction
+        folder.misread = frozenset()
 
     # The model's config and tokenizer.
     model = SavedModel(settings.model)
@@ -121,6 +123,12 @@ def _with_defaults(settings: Settings, training: data.Data, device: torch.device
     return replace(
         settings, batch_size=settings.batch_size or rows, most_held_out=settings.most_held_out or most_held_out
     )
+
+
+def _names_of_inputs(settings: Settings) -> tuple[Any, ...]:
+    """Returns what a resumed run keeps even if its files have moved."""
+    names = [Path(path).name for path in (settings.model, *settings.data, *settings.validation)]
+    return names, settings.me, settings.column, settings.plain, settings.pad_id
 
 
 def _split(training: data.Data, settings: Settings, folder: RunFolder) -> held_out.Split:

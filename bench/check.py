@@ -69,8 +69,8 @@ def parts(rehearse: bool) -> dict[str, list[Stage]]:
 
 
 def unpack_wheels(wheels: Path, into: Path) -> list[str]:
-    """Those whose package is not installed. They are pure Python, so unpacking them is enough."""
-    files = sorted(wheels.glob("*-none-any.whl"))
+    """Unpacks those whose package is not installed, and returns their names. They must suit this Python."""
+    files = sorted(wheels.glob("*.whl"))
     absent = [file for file in files if not any(importlib.metadata.distributions(name=file.name.split("-")[0]))]
     for file in absent:
         with zipfile.ZipFile(file) as wheel:
@@ -155,12 +155,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--part", choices=list(parts(False)), action="append", help="by default, all three in turn")
-    parser.add_argument("--wheels", type=Path, help="a folder with the wheels of peers that are not installed")
+    parser.add_argument(
+        "--wheels", type=Path, help="a folder with the wheels of peers and dependencies that are not installed"
+    )
     parser.add_argument("--rehearse", action="store_true", help="toy sizes; the default where there is no card")
     parser.add_argument("--seconds", type=float, default=LIMIT, help="each part's time limit")
     given = parser.parse_args()
-    if given.wheels and not any(given.wheels.glob("*-none-any.whl")):
-        parser.error(f"{given.wheels} holds no pure-Python wheel; `pip download --no-deps liger-kernel` fetches one")
+    if given.wheels and not any(given.wheels.glob("*.whl")):
+        parser.error(f"{given.wheels} holds no wheel; `pip download --no-deps liger-kernel` fetches one")
     rehearse = given.rehearse or not machine.ON_GPU
     plans = parts(rehearse)
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):  # so that the stage is ended too, and the report says so

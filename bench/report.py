@@ -99,7 +99,8 @@ def _target_tables(run: Run, with_unmeasured: bool) -> list[str]:
     topics = {is_loading(row["group"]) for row in run["results"]} or {False}
     targets = [target for target in TARGETS if is_loading(target.group) in topics]
     tables = []
-    for device, title in (("cpu", "Target on a CPU"), ("cuda", "Target on an H100 or H200")):
+    titles = {"cpu": "Target on a CPU"} if run["machine"]["device"] != "cuda" else {}
+    for device, title in (titles | {"cuda": "Target on an H100 or H200"}).items():
         rows = [_target_row(target, run) for target in targets if target.device == device]
         if rows := [row for row in rows if with_unmeasured or row[-1] != UNMEASURED]:
             tables.append(table([title, "Goal", "Measured", ""], rows))

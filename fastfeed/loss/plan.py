@@ -75,8 +75,8 @@ def rows_for(count: int, bound: int | None, device: torch.device) -> int:
     return rows if rows <= count - count // WORTH_SKIPPING else count
 
 
-def plan_for(inputs: LossInputs, may_fold: bool | None = None) -> Plan:
-    """The plan depends on shapes alone, so that a trace can know it. `may_fold` stands in for an absent GPU."""
+def plan_for(inputs: LossInputs) -> Plan:
+    """The plan depends on shapes alone, so that a trace can know it."""
     vocab, depth = inputs.weight.shape
     device = inputs.hidden.device
     rows = rows_for(inputs.hidden.shape[0], inputs.bound, device)
@@ -84,7 +84,7 @@ def plan_for(inputs: LossInputs, may_fold: bool | None = None) -> Plan:
     needs_cast = inputs.weight.dtype != inputs.dtype
     # A head that needs no cast leaves room for chunks as large as itself, which move dW less often.
     fewest = max(MIN_ROWS, depth) if inputs.wanted.weight and not needs_cast else MIN_ROWS
-    folds = _can_fold(inputs) and (folded.suits(device) if may_fold is None else may_fold)
+    folds = _can_fold(inputs) and folded.suits(device)
     if folds and inputs.wanted.weight and depth <= NARROW_HEAD:
         fewest = FOLDED_ROWS
     most = _most_rows(padded * inputs.dtype.itemsize, fewest, device, inputs.budget)

@@ -91,7 +91,7 @@ def test_the_command_learns_with_every_kernel_and_no_fallback(command, tokenizer
     kernels += ["rotary embedding" if family == "Llama" else "cross-entropy"]  # GPT-2 is probed in fp32
     kernels += ["softmax matmul" if folded.suits(gpu) else "cross-entropy"]
     assert "6 of 8 training steps replayed" in out
-    assert set(+ran) == {"attention", *(f"{name} kernel" for name in kernels)}
+    assert set(+ran) == {"attention", *(f"{name} kernel" for name in kernels)}, (ran, out)
 
 
 @pytest.mark.kernels

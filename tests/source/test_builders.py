@@ -132,6 +132,9 @@ def test_feeds_that_share_a_description_read_it_once(tmp_path, monkeypatch):
     [
         (lambda: by_length({"input_ids": [[1, 0], [2, 3]], "label": [0, 1]}), {}, "by_length has no effect"),
         (lambda: in_16_bits({"x": [1, 2]}), {}, "in_16_bits has no effect"),
+        (lambda: {"x": [1, 2]}, {"vocab_size": 9}, "vocab_size has no effect"),
+        (lambda: (torch.ones(2, 3, dtype=torch.int64),), {"pad_id": 0}, "pad_id has no effect"),
+        (lambda: (torch.ones(2),), {"ignore_index": -1}, "ignore_index has no effect"),
         (lambda: masked([[5, 6, 0, 0]], Bert()), {}, "run of the id 0"),
         (lambda: masked({"input_ids": [[1, 5]], "special_tokens_mask": [[1, 1]]}, Bert()), {}, "special_tokens_mask"),
         (lambda: masked({"input_ids": [[5, 6]], "loss_mask": [[0, 1]]}, Bert()), {}, "does not look at"),

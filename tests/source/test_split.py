@@ -69,6 +69,7 @@ def test_a_stream_is_held_out_in_blocks_that_no_sample_crosses(hardware, tmp_pat
     assert not torch.isin(*seen).any()
     assert len(seen[0]) > 179_000 and 19_500 < len(seen[1]) <= 20_000
     assert int((seen[1].diff() > 1).sum()) + 1 == 4
+    assert f" {20_000 - inputs.numel():,} left out" in repr(feed)
 
 
 def test_a_split_of_a_split_gives_a_third_set():

@@ -159,7 +159,8 @@ def no_waits(device=None):
     if device == torch.device("cpu"):
         yield
         return
-    torch.cuda.set_sync_debug_mode("error")
+    with warnings.catch_warnings(action="ignore"):  # torch says once that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
     try:
         yield
     finally:
@@ -168,7 +169,7 @@ def no_waits(device=None):
 
 @contextlib.contextmanager
 def swapped_layers_on_the_cpu():
-    """They run as they do on a card, with each kernel's reference in its place."""
+    """They run as they do on a GPU, with each kernel's reference in its place."""
     from fastfeed.models.ops import running
 
     with mock.patch.multiple(running, suits=lambda device: True, is_trusted=lambda kernel, device: True):

@@ -77,7 +77,7 @@ def trains_on(train, tmp_path):
 
 
 def checkpoint(folder):
-    return torch.load(folder / "checkpoint.pt")
+    return torch.load(folder / "checkpoint.pt", map_location="cpu")
 
 
 def settings_of(folder):

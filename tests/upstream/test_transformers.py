@@ -8,7 +8,7 @@ import transformers
 
 from fastfeed.upstream import transformers as names
 from tests.support.oracles import tiny_llama
-from tests.upstream.test_one_place import TRAINER_METHODS
+from tests.support.overrides import TRAINER_METHODS
 
 pytestmark = pytest.mark.model
 

@@ -13,8 +13,8 @@ from trl.trainer.utils import add_fused_lm_head
 from fastfeed.integrations.trl import SFTTrainer, loss
 from fastfeed.upstream import trl as names
 from tests.support import trl_runs as runs
+from tests.support.overrides import SFT_TRAINER_METHODS
 from tests.support.processes import ROOT
-from tests.upstream.test_one_place import SFT_TRAINER_METHODS
 
 
 def test_the_forward_below_one_head_or_several_is_found():

@@ -125,8 +125,10 @@ def _guard(model: Any, kwargs: dict[str, Any], name: str, error: str | None, bou
     if not torch.compiler.is_compiling():
         if _check(*arguments):
             kwargs["position_ids"] = kwargs["position_ids"] % context
-    elif error or context or (kwargs.get("labels") is not None and (boundary or "shift_labels" in kwargs)):
-        kwargs[name] = inputs + _traced_check(inputs.device, *arguments)
+    else:  # pragma: no cover, since Dynamo traces these lines and Python never runs them
+        checks_labels = kwargs.get("labels") is not None and (boundary or "shift_labels" in kwargs)
+        if error or context or checks_labels:
+            kwargs[name] = inputs + _traced_check(inputs.device, *arguments)
 
 
 def _check(

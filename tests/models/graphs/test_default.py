@@ -6,6 +6,7 @@ import pickle
 import random
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -175,6 +176,7 @@ def test_a_limit_on_the_processs_share_of_the_gpu_counts(monkeypatch):
 
     with Card(memory=1 << 30), monkeypatch.context() as patch:
         patch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda device: 0.25)
+        patch.setattr(cache, "_pools", weakref.WeakSet())  # or an earlier test's graphs would count
         assert cache.Pool(torch.device("cuda", 0)).room() == cache.USABLE * (1 << 28)
 
 

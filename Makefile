@@ -8,10 +8,10 @@ train: $(VENV)/.installed
 	$(BIN)/fastfeed train $(ARGS)
 
 test: $(VENV)/.installed
-	$(BIN)/pytest -n auto --maxprocesses 4 -m 'not slow and not pretrained' $(ARGS)
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m 'not slow and not pretrained' $(ARGS)
 
 test-all: $(VENV)/.installed
-	$(BIN)/pytest -n auto --maxprocesses 4 $(ARGS)
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 bench: $(VENV)/.installed
 	$(BIN)/pytest --benchmark-only $(ARGS)

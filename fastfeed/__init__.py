@@ -46,3 +46,7 @@ def __getattr__(name: str) -> Any:
     from fastfeed.chat.builder import chats
 
     return chats
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -37,6 +37,7 @@ CORRECTIONS = {
     "linked files": "a file that a folder reaches twice, through a link, is now read once",
 }
 MOVE_FEW_TOKENS = {"text in parts", "special tokens"}  # so a large change in size has another cause
+CHATS_CHANGE_BY = {"tokens": 4, "seq_len": 1.25}  # at most these factors. The default seq_len is the longest chat's
 # The traits that were misread under each of the `rules` that runs recorded: c21d359's, and 67afed9's.
 MISREAD_UNDER = {1: frozenset(CORRECTIONS), 2: frozenset({"chats"})}
 
@@ -61,14 +62,21 @@ def explains(misread: Collection[str], before: Fingerprint, now: Fingerprint) ->
     if set(misread) <= MOVE_FEW_TOKENS:
         change = abs(_total(before, "tokens") - _total(now, "tokens"))
         return change <= 2 * _total(now, "documents") + _total(now, "tokens") / 100
+    if "chats" in misread:
+        return all(_is_within(before, now, fact, factor) for fact, factor in CHATS_CHANGE_BY.items())
     return True
+
+
+def _is_within(before: Fingerprint, now: Fingerprint, fact: str, factor: float) -> bool:
+    smaller, larger = sorted((_total(before, fact), _total(now, fact)))
+    return larger <= factor * smaller
 
 
 def tell_of_correction(misread: Collection[str]) -> None:
     changes = "; ".join(CORRECTIONS[trait] for trait in sorted(misread))
     notice(
-        f"training began with a release that misread this data: {changes}. It goes on with the correct reading, from "
-        "the same share of the epoch, so this one epoch may repeat or miss rows"
+        f"the data differs from what training began with. Unless you changed it, that release misread it: {changes}. "
+        "It goes on with the correct reading, from the same share of the epoch, so this epoch may repeat or miss rows"
     )
 
 

@@ -15,6 +15,7 @@ def test_it_imports_without_triton_and_loads_neither_transformers_nor_chats():
 {USE}
 assert not {{"transformers", "accelerate", "lightning", "pytorch_lightning", "fastfeed.chat"}} & set(sys.modules)
 import torch
+assert "chats" in dir(fastfeed)
 assert fastfeed.cross_entropy(torch.zeros(1, 2), torch.tensor([0])) > 0
 try:
     fastfeed.FastFeed([[1, 2]], 1, backend="triton")

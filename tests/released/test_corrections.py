@@ -90,6 +90,9 @@ def test_data_that_has_changed_is_still_refused(tmp_path):
     tokenizer = str(FIRST / "model")
     refuses(THIRD, "chats", chats(cases.CHATS[::-1], chat_tokenizer()))
     refuses(SECOND, "chats", chats(cases.CHATS, chat_tokenizer()), seq_len=100)
+    refuses(SECOND, "chats", chats(cases.CHATS[:5], chat_tokenizer()), seq_len=256)
+    refuses(SECOND, "chats", chats(cases.CHATS * 5, chat_tokenizer()))
+    refuses(THIRD, "rows", chats(cases.CHATS, chat_tokenizer()))
     refuses(FIRST, "rows", cases.ROWS + 1)
     longer = [record | {"prompt": f"What is {record['prompt']}"} for record in cases.RECORDS]
     for records in (cases.RECORDS[::-1], cases.RECORDS[1:], longer):

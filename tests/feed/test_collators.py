@@ -371,3 +371,11 @@ def test_data_that_must_be_on_too_small_a_gpu_is_refused_before_the_work():
 def test_an_argument_that_cannot_take_effect_is_named(data, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         FastFeed(data, 2, **{"collate_fn": lambda rows: {"input_ids": padded(rows)}} | options)
+
+
+def test_an_empty_mapping_in_a_batch_stays_empty():
+    def collate(rows):
+        return collections.UserDict(), torch.stack(rows)
+
+    empty, rows = next(iter(FastFeed([torch.ones(2)] * 4, 2, collate_fn=collate, device="cpu")))
+    assert type(empty) is collections.UserDict and not empty and torch.equal(rows, torch.ones(2, 2))

@@ -43,7 +43,7 @@ def take_apart(batch: Any) -> tuple[Structure, Tensors]:
     def of_container(container: Any, above: tuple[Any, ...]) -> Builder:
         members, spec = pytree.tree_flatten_with_path(container)
         builders = [of_leaf(member, above + path) for path, member in members]
-        if type(container) is dict and list(container) == list(tensors) == list(leaves):
+        if type(container) is dict and (names := list(container)) == list(tensors) == list(leaves):
             return lambda given: {name: given[name] for name in names}  # the usual batch, built with the least work
         return lambda given: spec.unflatten([build(given) for build in builders])
 
@@ -58,9 +58,7 @@ def take_apart(batch: Any) -> tuple[Structure, Tensors]:
         tensors[name], leaves[name] = _checked(name, leaf), None
         return lambda given: given[name]
 
-    build = of_container(batch, ())
-    names = list(tensors)
-    return Structure(leaves, build), tensors
+    return Structure(leaves, of_container(batch, ())), tensors
 
 
 def _name_of(path: tuple[Any, ...]) -> str:

@@ -32,7 +32,7 @@ class Data(NamedTuple):
     tokens: Tokens
     chats: ChatStats | None  # None unless the data was read as conversations
     prompting: Prompting | None  # how the conversations were prompted, prepared ones too
-    traits: frozenset[str]  # `Reading.traits`, by which migrations.py knows data that was misread
+    traits: frozenset[str]  # `Reading.traits`, by which migrations/ knows data that was misread
 
 
 def default_batch_shape(device: torch.device) -> tuple[int, int]:

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import torch
 
-from fastfeed import arguments, migrations
+from fastfeed import arguments
 from fastfeed.arguments import integer
 from fastfeed.backends.operands import Block
 from fastfeed.constants import FILLER, IGNORE_INDEX, UNSHUFFLED
@@ -21,6 +21,7 @@ from fastfeed.feed.prefetch import prefetcher
 from fastfeed.feed.residency import HOST
 from fastfeed.feed.schedule import Cursor, Epoch, Schedule, Tail
 from fastfeed.feed.state import check_fits, check_form, phases_of
+from fastfeed.migrations import pickles, states
 from fastfeed.notices import notice, tentatively
 from fastfeed.source.options import Reading
 
@@ -154,7 +155,7 @@ class FastFeed(BaseFeed):
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch handed out. It is small, JSON-serializable and versioned."""
         state = {
-            "version": migrations.FEED_STATE,
+            "version": states.FEED_STATE,
             "seed": self._seed,
             "shuffle": self._shuffle,
             "epoch": self._cursor.epoch,
@@ -167,14 +168,14 @@ class FastFeed(BaseFeed):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from `state`, with its seed. Only the data and `shuffle` must be the same."""
-        check_form(state, migrations.FEED_STATE, STATE_FORM)
+        check_form(state, states.FEED_STATE, STATE_FORM)
         pipeline = self._pipeline
         seed, epoch = state["seed"], state["epoch"]
         advice = f". Or, to serve that epoch of this data, pass seed={seed} and call set_epoch({epoch})"
         if pipeline.order.mixing:
             advice = ". A source that joins later must be in the mixture from the start, with a weight of 0"
         with tentatively():
-            state = migrations.feed_state(state, pipeline.fingerprint, pipeline.count, self._traits)
+            state = states.feed_state(state, pipeline.fingerprint, pipeline.count, self._traits)
             saved = state["data"] | {"shuffle": state["shuffle"]}
             check_fits(saved, pipeline.fingerprint | {"shuffle": self._shuffle}, advice)
 
@@ -224,7 +225,7 @@ class FastFeed(BaseFeed):
         }
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        record = migrations.feed_record(self, saved, pickling.open_values)
+        record = pickles.feed_record(self, saved, pickling.open_values)
         self._restore(record)
         self._use(pickling.from_record(record["data"], self._options, self._seed))
         self._cursor = Cursor(*record["cursor"])

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple, NoReturn, Self, cast
 
 import torch
 
-from fastfeed import migrations
 from fastfeed.arguments import integer, optional_integer
 from fastfeed.backends import Backend
 from fastfeed.backends.devices import choose_device
 from fastfeed.feed.options import Options
 from fastfeed.feed.ranks import Ranks
 from fastfeed.feed.schedule import Tail
+from fastfeed.migrations import pickles
 
 
 class NextPass(NamedTuple):
@@ -71,10 +71,10 @@ class BaseFeed:
     _options: Options
 
     def __new__(cls, *arguments: Any, **named: Any) -> Self:
-        """Only an old pickle makes a feed with no arguments. It then names classes that migrations.py stands in for."""
+        """Only an old pickle makes a feed with no arguments. It then names classes that migrations/ stands in for."""
         feed = super().__new__(cls)
         if not (arguments or named):
-            migrations.begin_old_pickle(feed)
+            pickles.begin_old_pickle(feed)
         return feed
 
     def __init__(
@@ -87,7 +87,7 @@ class BaseFeed:
         rank: int | None,
         world_size: int | None,
     ) -> None:
-        migrations.end_old_pickle(self)  # `__new__` mistakes a subclass without arguments for one
+        pickles.end_old_pickle(self)  # `__new__` mistakes a subclass without arguments for one
         self.batch_size = integer("batch_size", batch_size, 1)
         self.device = choose_device(device)
         self._seed = integer("seed", seed)
@@ -132,7 +132,7 @@ class BaseFeed:
     def __getstate__(self) -> dict[str, Any]:
         """Return the part of the record that both feeds have. See pickling.py for its rules."""
         return {
-            "version": migrations.FEED_RECORD,
+            "version": pickles.FEED_RECORD,
             "sampling": tuple(self.sampling()),
             "ranks": tuple(self._ranks),
             "is_for_evaluation": self._is_for_evaluation,

@@ -1,8 +1,8 @@
 """Turn a feed's loaded data into the plain record that a pickle holds, and back.
 
-The record is a stored format, whose version is `migrations.FEED_RECORD`. It holds builtin values, tensors and arrays,
+The record is a stored format, whose version is `pickles.FEED_RECORD`. It holds builtin values, tensors and arrays,
 and no class of fastfeed's, so classes are free to move. Its keys are the dataclasses' field names, so changing one of
-those needs a new version and a step in migrations.py. Whatever can be computed again, such as a pack plan, is left out.
+those needs a new version and a step in migrations/. Whatever can be computed again, such as a pack plan, is left out.
 """
 
 import functools

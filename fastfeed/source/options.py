@@ -28,7 +28,7 @@ class NothingToLearn(ValueError):
 class Reading:
     """What one read collects over all its shards, so that each warning is given, and each spool opened, once."""
 
-    traits: set[Trait] = field(default_factory=set)  # tell migrations.py whether the data was once read otherwise
+    traits: set[Trait] = field(default_factory=set)  # tell migrations/ whether the data was once read otherwise
     unused_fields: collections.Counter[Any] = field(default_factory=collections.Counter)  # how many records have each
     left_out: set[str] = field(default_factory=set)  # inputs beside a table's token ids, such as images
     used_options: set[str] = field(

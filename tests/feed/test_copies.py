@@ -50,7 +50,7 @@ def test_a_pickle_names_a_file_and_notices_only_when_it_reads_that_the_file_has_
 @pytest.mark.parametrize("feed", [FastFeed, StreamFeed])
 def test_a_pickle_from_a_later_release_is_refused(monkeypatch, feed):
     with monkeypatch.context() as later:
-        later.setattr("fastfeed.migrations.FEED_RECORD", 99)
+        later.setattr("fastfeed.migrations.pickles.FEED_RECORD", 99)
         pickled = pickle.dumps(feed(ROWS.tolist(), 2, seq_len=4, device="cpu"))
     with pytest.raises(ValueError, match=r"version 99.*upgrade fastfeed"):
         pickle.loads(pickled)

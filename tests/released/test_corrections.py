@@ -7,8 +7,9 @@ import warnings
 import pytest
 import torch
 
-from fastfeed import FastFeed, chats, migrations
+from fastfeed import FastFeed, chats
 from fastfeed.cli.train import job
+from fastfeed.migrations import runs, states
 from tests.released import cases, misread
 from tests.support.chat_samples import chat_tokenizer
 from tests.support.oracles import no_warnings, plain
@@ -71,7 +72,7 @@ def test_a_correction_that_cannot_be_told_from_an_edit_is_refused_with_the_way_t
 def test_the_position_keeps_its_share_of_an_epoch_that_has_grown():
     before = {"tokens": 400, "documents": 40, "seq_len": 20, "pack": False, "sample": "a"}
     state = {"epoch": 2, "position": 10, "data": before, "weights": [[0, [1]], [60, [2]]]}
-    moved = migrations.on_corrected_data(state, before | {"tokens": 500, "documents": 80}, 80)
+    moved = states.on_corrected_data(state, before | {"tokens": 500, "documents": 80}, 80)
     assert (moved["epoch"], moved["position"], moved["weights"]) == (2, 20, [[0, [1]], [120, [2]]])
 
 
@@ -165,5 +166,5 @@ def test_a_run_on_misread_chats_keeps_its_held_out_conversations(command, tmp_pa
 @pytest.mark.parametrize(("rows", "is_checkpointed"), [(4, False), (5, True)])
 def test_a_run_whose_large_batches_were_checkpointed_unasked_stays_so(rows, is_checkpointed):
     saved = pinned(SECOND, "run_with_lora/run.json")
-    settings, _ = migrations.run_settings(saved["version"], saved["settings"] | {"batch_size": rows, "seq_len": 4096})
+    settings, _ = runs.run_settings(saved["version"], saved["settings"] | {"batch_size": rows, "seq_len": 4096})
     assert settings["checkpointing"] is is_checkpointed

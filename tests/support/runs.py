@@ -9,7 +9,7 @@ import torch
 
 from fastfeed.cli import chat
 from fastfeed.cli.train import loop, report
-from fastfeed.migrations import ADDED_SETTINGS
+from fastfeed.migrations.runs import ADDED_SETTINGS
 from tests.support.releases import FIRST
 
 TEXT = " ".join(f"Line {number % 7} says hello." for number in range(40))

@@ -12,7 +12,7 @@ OF_DATASETS = {"_indices", "_data_files", "_format_columns", "_output_all_column
 
 def test_no_other_module_reaches_a_private_name_of_another_library():
     paths = [path for path in (ROOT / "fastfeed").rglob("*.py") if "upstream" not in path.parts]
-    paths.remove(ROOT / "fastfeed/migrations.py")  # it reads the private names of old pickles
+    paths.remove(ROOT / "fastfeed/migrations/pickles.py")  # it reads the private names of old pickles
     nodes = [(path.name, node) for path in paths for node in ast.walk(ast.parse(path.read_text("utf-8")))]
     own = {"_fusion", "_unmodified_class", "_unswapped", "_real_config", "_sizes_of_feeds"}
     own |= {node.name for _, node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}

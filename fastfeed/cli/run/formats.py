@@ -13,8 +13,8 @@ import torch
 from safetensors import safe_open
 from transformers.utils import cached_file
 
-from fastfeed import migrations
 from fastfeed.cli.settings import History, Settings
+from fastfeed.migrations import runs
 
 SETTINGS = "run.json"
 CHECKPOINT = "checkpoint.pt"
@@ -67,14 +67,14 @@ def validated(kind: Any, value: Any, name: str) -> Any:
 
 
 def write_settings(folder: Path, settings: Settings) -> None:
-    write_json(folder / SETTINGS, migrations.RUN_SETTINGS, settings=asdict(settings))
+    write_json(folder / SETTINGS, runs.RUN_SETTINGS, settings=asdict(settings))
 
 
 def read_settings(folder: Path) -> tuple[Settings, frozenset[str]]:
     """Returns a run's settings, and the traits of data that were misread when it began."""
-    saved = read_json(folder / SETTINGS, migrations.RUN_SETTINGS)
+    saved = read_json(folder / SETTINGS, runs.RUN_SETTINGS)
     try:
-        values, misread = migrations.run_settings(saved["version"], saved["settings"])
+        values, misread = runs.run_settings(saved["version"], saved["settings"])
     except (KeyError, TypeError, ValueError) as error:
         raise DamagedError(f"its settings are incomplete: {error}") from error
     if odd := values.keys() ^ asdict(Settings()).keys():
@@ -84,7 +84,7 @@ def read_settings(folder: Path) -> tuple[Settings, frozenset[str]]:
 
 def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
     header = {
-        "version": migrations.RUN_CHECKPOINT,
+        "version": runs.RUN_CHECKPOINT,
         "history": asdict(checkpoint.history),
         "data_checksum": checkpoint.data_checksum,
     }
@@ -109,7 +109,7 @@ def read_checkpoint(folder: Path) -> Checkpoint:
             saved = torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:
             raise DamagedError("torch cannot load it") from error
-    saved = migrations.run_checkpoint(_versioned(saved, folder / CHECKPOINT, migrations.RUN_CHECKPOINT))
+    saved = runs.run_checkpoint(_versioned(saved, folder / CHECKPOINT, runs.RUN_CHECKPOINT))
     try:
         return Checkpoint(History(**saved["history"]), {name: saved[name] for name in PARTS}, saved["data_checksum"])
     except (KeyError, TypeError) as error:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from fastfeed import FastFeed, migrations
+from fastfeed import FastFeed
 from fastfeed.backends.devices import CPU
 from fastfeed.cli.run.folder import MODEL, RunFolder, has_model
 from fastfeed.cli.run.formats import CHECKPOINT, Checkpoint
@@ -18,6 +18,7 @@ from fastfeed.cli.run.opening import SavedModel
 from fastfeed.cli.settings import History
 from fastfeed.cli.weights import ADAPTER_WEIGHTS
 from fastfeed.feed.state import OtherData
+from fastfeed.migrations import states
 from fastfeed.optim.with_torch import joined
 from fastfeed.source.slices import chunks
 from fastfeed.source.tokens import Tokens
@@ -59,7 +60,7 @@ def restore(folder: RunFolder, parts: dict[str, Any], validate: Callable[[], flo
 
     losses = _load_and_measure(folder, parts, checkpoint, validate)
     if is_corrected:
-        migrations.tell_of_correction(folder.misread)
+        states.tell_of_correction(folder.misread)
         _supersede_validations(history, losses)
     else:
         _check_recorded_losses(folder, checkpoint, losses, precision)
@@ -78,9 +79,9 @@ def restore_position(folder: RunFolder, feed: FastFeed, checkpoint: Checkpoint) 
     """Puts the feed where the run stopped. Returns whether that place had to be carried over to corrected data."""
     state = checkpoint.states["feed"]
     before, now = state["data"], feed.state_dict()["data"]
-    is_corrected = before["seq_len"] == now["seq_len"] and migrations.explains(folder.misread, before, now)
+    is_corrected = before["seq_len"] == now["seq_len"] and states.explains(folder.misread, before, now)
     if is_corrected:
-        state = migrations.on_corrected_data(state, now, feed.next_pass().samples)
+        state = states.on_corrected_data(state, now, feed.next_pass().samples)
     try:
         feed.load_state_dict(state)
     except ValueError as error:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fastfeed import arguments, migrations
+from fastfeed import arguments
 from fastfeed.arguments import integer
 from fastfeed.constants import IGNORE_INDEX
 from fastfeed.feed import frameworks, options, ranks, residency
@@ -24,6 +24,7 @@ from fastfeed.feed.stream.steps import Dealer, Placed, Step, marking_the_last
 from fastfeed.feed.stream.windows import Cutter, Window, WindowBuilder
 from fastfeed.feed.stream.worker import Worker
 from fastfeed.feed.tokens.gather import GATHER
+from fastfeed.migrations import pickles
 from fastfeed.notices import notice
 from fastfeed.source.options import ReadOptions
 from fastfeed.upstream import lightning
@@ -148,7 +149,7 @@ class StreamFeed(BaseFeed):
         }
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        record = migrations.stream_record(self, saved)
+        record = pickles.stream_record(self, saved)
         self._restore(record)
         own = self._options
         source, window = record["source"]

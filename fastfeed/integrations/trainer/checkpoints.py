@@ -12,9 +12,9 @@ from transformers import TrainerCallback, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import get_last_checkpoint
 
-from fastfeed import migrations
 from fastfeed.feed import Feed, StreamFeed
 from fastfeed.feed.interface import Sampling
+from fastfeed.migrations import states
 from fastfeed.notices import notice
 
 RECORD = "fastfeed"  # the record's key among the callbacks' states
@@ -51,7 +51,7 @@ class RecordKeeper(TrainerCallback):
 def _record(feed: Feed, args: TrainingArguments) -> Record:
     order = {name: getattr(feed.sampling(), name) for name in ORDER}
     rows = feed.next_pass().samples_a_step * args.gradient_accumulation_steps
-    return order | {"version": migrations.TRAINER_RECORD, "rows_a_step": rows}
+    return order | {"version": states.TRAINER_RECORD, "rows_a_step": rows}
 
 
 def saved_record(checkpoint: Any, feed: Feed, args: TrainingArguments) -> Record | None:
@@ -61,9 +61,9 @@ def saved_record(checkpoint: Any, feed: Feed, args: TrainingArguments) -> Record
         return None
     callbacks = json.loads(path.read_text("utf-8")).get("stateful_callbacks") or {}
     record: Record = callbacks.get(RECORD, _record(feed, args))
-    if record.get("version") not in range(1, migrations.TRAINER_RECORD + 1):
+    if record.get("version") not in range(1, states.TRAINER_RECORD + 1):
         raise ValueError(f"{path} has fastfeed's record in version {record.get('version')}; upgrade fastfeed")
-    record = migrations.trainer_record(record, feed.contents().traits)
+    record = states.trainer_record(record, feed.contents().traits)
     if args.ignore_data_skip:  # a stream then starts again, as a dataset does
         record.pop("stream", None)
     elif isinstance(feed, StreamFeed) and "stream" not in record:

@@ -20,6 +20,7 @@ KERNEL_DTYPES = (torch.float32, torch.bfloat16)
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 REST_DTYPES = {torch.bfloat16: torch.int16, torch.float16: torch.float32}
 STATE = ("step", "exp_avg", "exp_avg_sq", "rest")  # torch's names, and one more
+IMPLEMENTATIONS = ("fused", "foreach", "capturable")  # torch's options that do not change the result
 OTHER_ALGORITHMS = ("amsgrad", "maximize", "differentiable")
 FOR_ALL_GROUPS = ("max_grad_norm", "moments")
 SKIPPED = (
@@ -39,6 +40,9 @@ class AdamW(UnscalesInStep, torch.optim.Optimizer):
     it is. A step whose norm is not finite then changes nothing. `moments=torch.bfloat16` halves the moments' memory.
 
     `grad_norm` is the last step's norm before clipping, as a tensor on the device, or None before the first.
+
+    It takes torch's `fused`, `foreach` and `capturable` too. They change nothing: a step is always fused, and a CUDA
+    graph can always capture it.
     """
 
     def __init__(
@@ -51,7 +55,10 @@ class AdamW(UnscalesInStep, torch.optim.Optimizer):
         *,
         max_grad_norm: float | None = None,
         moments: torch.dtype = torch.float32,
+        **torch_options: bool | None,
     ) -> None:
+        if unknown := torch_options.keys() - {*IMPLEMENTATIONS, *OTHER_ALGORITHMS}:
+            raise TypeError(f"AdamW() got an unexpected keyword argument {min(unknown)!r}")
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise ValueError(f"max_grad_norm={max_grad_norm} would allow no step; pass a positive number, or None")
         if moments not in KERNEL_DTYPES:
@@ -61,7 +68,9 @@ class AdamW(UnscalesInStep, torch.optim.Optimizer):
         self.grad_norm: torch.Tensor | None = None
         self._conformed: dict[int, Any] = {}  # by a weight's id: its dtype and addresses when it was last checked
         self._captured: list[torch.Tensor] = []  # the tables that CUDA graphs upload
-        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        _check_group(defaults | torch_options)
+        super().__init__(params, defaults)
 
     def __getstate__(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in (*FOR_ALL_GROUPS, "grad_norm")}

@@ -290,6 +290,16 @@ def test_a_step_can_be_captured_in_a_cuda_graph(gpu):
     assert are_equal(everything(captured), everything(eager))
 
 
+@pytest.mark.parametrize("options", [{"fused": True}, {"foreach": True, "amsgrad": False, "capturable": False}])
+def test_a_call_that_was_written_for_torchs_adamw_gives_torchs_weights(options):
+    ours, theirs = (parameters("cpu", [FP32]) for _ in range(2))
+    for weight, same in zip(ours, theirs, strict=True):
+        same.data.copy_(weight)
+    trained(AdamW(ours, **options), 2)
+    trained(torch.optim.AdamW(theirs, **options), 2)
+    torch.testing.assert_close(ours, theirs)
+
+
 def test_a_first_step_inside_a_capture_is_refused(monkeypatch):
     monkeypatch.setattr("fastfeed.optim.adamw.is_capturing", lambda device: True)
     with pytest.raises(RuntimeError, match="one step before the capture"):
@@ -299,7 +309,8 @@ def test_a_first_step_inside_a_capture_is_refused(monkeypatch):
 @pytest.mark.parametrize(
     ("options", "group", "message"),
     [
-        ({"amsgrad": True}, {}, "amsgrad"),
+        ({"amsgrad": True}, {}, "no amsgrad=True; leave it out, or use torch.optim.AdamW"),
+        ({"momentum": 0.9}, {}, "unexpected keyword argument 'momentum'"),
         ({}, {"maximize": True}, "no maximize=True"),
         ({}, {"max_grad_norm": 1}, "pass it to AdamW itself"),
         ({"max_grad_norm": 0}, {}, "positive number"),

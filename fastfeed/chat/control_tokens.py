@@ -73,13 +73,13 @@ class ControlTokens:
         results = []
         for text, ids, offsets in zip(texts, batch["input_ids"], batch["offset_mapping"], strict=True):
             if BREAK in text:
-                encoding = self._unescaping_tokenizer.encode(text, add_special_tokens=False)
+                encoding = self.unescaping_tokenizer.encode(text, add_special_tokens=False)
                 ids, offsets = encoding.ids, encoding.offsets
             results.append(Encoded(np.array(ids, np.uint32), np.array(offsets, np.int64).reshape(-1, 2)))
         return results
 
     @functools.cached_property
-    def _unescaping_tokenizer(self) -> tokenizers.Tokenizer:
+    def unescaping_tokenizer(self) -> tokenizers.Tokenizer:
         """A copy of the tokenizer that matches control tokens first, and removes each BREAK afterwards."""
         state = json.loads(self._tokenizer.backend_tokenizer.to_str())
         for token in state["added_tokens"]:

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import os
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -12,15 +13,14 @@ from fastfeed.chat.conversation import Account, Conversation
 from fastfeed.chat.masking import MaskedText
 from fastfeed.chat.probing import ANSWER, NEEDLE, NEEDLE_ANSWER, QUESTION, THINKING_MODES
 from fastfeed.chat.rendering import Renderer, plain_template
-from fastfeed.notices import notice
 
-# Jinja that gives a variable a default, and Jinja that cuts `surplus` off the end of a template's generation prompt.
+# Jinja that gives a variable a default, and Jinja that puts `missing` in place of the `surplus` of a generation prompt.
 SET_DEFAULT = "{{%- set {name} = {name} if {name} is defined else {value} %}}\n"
-CUT_SURPLUS = (
+REPLACE_END = (
     "{{%- set whole_chat %}}\n{source}{{% endset %}}"
     "{{%- set surplus = {surplus} %}}"
     "{{%- set is_cut = add_generation_prompt and whole_chat.endswith(surplus) %}}"
-    "{{{{- whole_chat[: -(surplus | length)] if is_cut else whole_chat }}}}"
+    "{{{{- whole_chat[: (whole_chat | length) - (surplus | length)] + {missing} if is_cut else whole_chat }}}}"
 )
 
 
@@ -64,7 +64,7 @@ class Template:
         if reasoning is None:
             text = self.renderer.render(self.adapt(conversation, Account()), add_generation_prompt=True)
             return self.tokens.encode([text])[0].ids.tolist()
-        text, start = self._render_with_answer(conversation, reasoning)
+        text, start = self.render_with_answer(conversation, reasoning)
         if not (reasoning or conversation.tools):  # only plain text can follow, so all before it joins the prompt
             start = text.index(NEEDLE, start)
         [(ids, offsets)] = self.tokens.encode([text])
@@ -76,16 +76,17 @@ class Template:
         if reasoning is None:
             return source
         question = Conversation([QUESTION], "a question")
-        text, start = self._render_with_answer(question, reasoning)
+        text, start = self.render_with_answer(question, reasoning)
         trained = text[:start]
-        surplus = self.renderer.render(question, add_generation_prompt=True).removeprefix(trained)
-        for candidate in _variants(source, surplus):
+        for candidate in _in_each_thinking_mode(source):
             if self.renderer.render(question, candidate, add_generation_prompt=True).rstrip() == trained.rstrip():
                 return candidate
-        notice(f"the chat template's generation prompt differs from training, where answers followed {trained[-60:]!r}")
-        return source
+        own = self.renderer.render(question, add_generation_prompt=True)
+        shared = len(os.path.commonprefix([own, trained]))  # noqa: RUF071 (these are not paths)
+        surplus, missing = (json.dumps(prompt[shared:], ensure_ascii=False) for prompt in (own, trained))
+        return REPLACE_END.format(source=source.removesuffix("\n"), surplus=surplus, missing=missing)
 
-    def _render_with_answer(self, conversation: Conversation, reasoning: bool) -> tuple[str, int]:
+    def render_with_answer(self, conversation: Conversation, reasoning: bool) -> tuple[str, int]:
         """Appends a dummy answer. Returns the text, and the position from which that answer would be learnt."""
         fields = self.can.reasoning_fields
         answer = probing.reasoned_answer(fields[0], "a", NEEDLE) if reasoning and fields else NEEDLE_ANSWER
@@ -95,9 +96,8 @@ class Template:
         return masked.text, masked.spans[-1].start
 
 
-def _variants(source: str, surplus: str) -> Iterator[str]:
-    """Yields the template with each thinking mode as its default, and last with `surplus` cut off its prompt."""
+def _in_each_thinking_mode(source: str) -> Iterator[str]:
+    """Yields the template with each thinking mode as its default."""
     for mode in THINKING_MODES:
         used = [name for name in mode if re.search(rf"(?<![.\w'\"]){name}\b", source)]
         yield "".join(SET_DEFAULT.format(name=name, value=json.dumps(mode[name])) for name in used) + source
-    yield CUT_SURPLUS.format(source=source.removesuffix("\n"), surplus=json.dumps(surplus, ensure_ascii=False))

@@ -32,7 +32,7 @@ def add(config: GenerationConfig, ids: list[int], tokenizer: Any) -> None:
     stops = [stop for stop in dict.fromkeys([*own, *ids]) if stop is not None]
     config.eos_token_id = stops or None
     if config.pad_token_id is None and stops:
-        config.pad_token_id = stops[0] if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+        config.pad_token_id = stops[0]  # the tokenizer's own pad token may have no row in the embedding
 
 
 def of_template(tokenizer: Any) -> list[int] | None:

@@ -1,6 +1,7 @@
 """Prints text that comes from data or from file names, without letting it control the terminal."""
 
 import re
+import shlex
 import sys
 
 # Control characters except tab and newline, the marks that reorder a line, and the bytes of an undecodable name.
@@ -14,6 +15,14 @@ def printable(text: str) -> str:
 
 def one_line(text: str) -> str:
     return printable(" ".join(text.split()))
+
+
+def quoted(word: object) -> str:
+    """Quotes a word of a printed command for the user's shell. Windows' cmd knows only double quotes."""
+    text = str(word)
+    if sys.platform == "win32":
+        return text if re.fullmatch(r"[\w./\\:-]+", text) else f'"{text}"'
+    return shlex.quote(text)
 
 
 def write(text: str) -> None:

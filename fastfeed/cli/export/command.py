@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import shlex
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,7 +17,7 @@ from fastfeed.cli.run import formats
 from fastfeed.cli.run.folder import has_model
 from fastfeed.cli.run.opening import SavedModel, resume_command
 from fastfeed.cli.settings import Settings
-from fastfeed.cli.terminal import say
+from fastfeed.cli.terminal import quoted, say
 from fastfeed.models.traits import context_of
 
 RECORD = "export.json"  # the digest of every other file, by which an unchanged export is known
@@ -70,7 +69,7 @@ def export(folder: Path, out: Path) -> None:
         serving.copy_sentencepiece(first_model, tokenizer, staged)
         (staged / modelfile.NAME).write_text(for_ollama, encoding="utf-8", newline="\n")
     say(f"wrote {model.num_parameters():,} weights in {merging.name_of(model.dtype)} to {out}")
-    say(f"for Ollama: ollama create NAME -f {shlex.quote(str(out / modelfile.NAME))}")
+    say(f"for Ollama: ollama create NAME -f {quoted(out / modelfile.NAME)}")
 
 
 def _is_chat_model(settings: Settings, tokenizer: Any, generation: GenerationConfig, is_recorded: bool) -> bool:

@@ -130,6 +130,11 @@ def finish_update(folder: Path) -> None:
     committed.rmdir()
 
 
+def holder(folder: Path, name: str) -> Path:
+    """Returns the folder that holds the newest file of that name, which an unfinished update may not have moved yet."""
+    return folder / COMMITTED if (folder / COMMITTED / name).exists() else folder
+
+
 def remove(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)

@@ -24,3 +24,8 @@ def rank_and_world_size() -> tuple[int, int]:
 def local_rank() -> int:
     rank, _ = rank_and_world_size()
     return int(os.environ.get("LOCAL_RANK", rank))
+
+
+def local_world_size() -> int:
+    """Returns how many ranks torchrun has started on this machine."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))

@@ -1,8 +1,29 @@
 """Show a progress bar on a terminal. Anywhere else, and for work in the background, nothing is printed."""
 
 import contextlib
+import sys
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any, TextIO
+
+
+class Forgiving:
+    """Wraps a stream, and drops what it cannot take, so that work goes on when a terminal or a pipe is gone."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with contextlib.suppress(OSError):
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with contextlib.suppress(OSError):
+            self._stream.flush()
 
 
 @contextlib.contextmanager
@@ -11,7 +32,8 @@ def progress(description: str, total: int | None = None) -> Iterator[Callable[[i
     from rich.console import Console
     from rich.progress import Progress
 
-    console = Console(stderr=True)
+    stderr: Any = Forgiving(sys.stderr)
+    console = Console(file=stderr)
     if not console.is_terminal or threading.current_thread() is not threading.main_thread():
         yield lambda amount: None
         return

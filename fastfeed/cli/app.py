@@ -14,7 +14,7 @@ import torch
 import typer
 from typer import Argument, Option
 
-from fastfeed.cli.terminal import one_line
+from fastfeed.cli.terminal import discard_if_closed, one_line, outlived
 from fastfeed.constants import OVERFLOWS
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -60,6 +60,8 @@ def _commands(context: typer.Context) -> None:
     """Feed a GPU from its own memory, and fine-tune a language model with a fused loss."""
     if context.invoked_subcommand is None:
         print(context.get_help())
+    elif context.invoked_subcommand in ("train", "prepare", "export"):  # their result is on the disk
+        context.with_resource(outlived())
 
 
 @app.command()
@@ -182,7 +184,7 @@ def chat(
     from fastfeed.cli.chat import chat as converse
 
     if seed is not None:
-        torch.manual_seed(seed)
+        torch.manual_seed(seed % 2**64)
     converse(run, device, system, max_tokens, temperature)
 
 
@@ -214,7 +216,7 @@ def main() -> None:
     except (KeyboardInterrupt, typer.Abort):
         sys.exit(130)
     except BrokenPipeError:  # the reader has seen enough, as `head` has
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_if_closed(sys.stdout)
         sys.exit(0)
     except Exception as error:
         if os.environ.get("FASTFEED_DEBUG"):

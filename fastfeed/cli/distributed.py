@@ -9,6 +9,7 @@ import torch.distributed as dist
 from transformers import PreTrainedModel
 
 from fastfeed import launcher
+from fastfeed.backends.devices import choose_device
 
 T = TypeVar("T")
 
@@ -66,6 +67,19 @@ class Ranks:
         return outcome[0]
 
 
+def own_device(name: str | None) -> torch.device:
+    """Returns the device that --device names. Under torchrun, "cuda" is each rank's own GPU."""
+    device = choose_device(name)
+    if device.type == "meta":
+        raise ValueError("the meta device holds no values; leave --device out")
+    if name == "cuda":
+        return choose_device(None)
+    if name and device.type == "cuda" and min(launcher.local_world_size(), torch.cuda.device_count()) > 1:
+        cure = "leave it out, and choose the GPUs with CUDA_VISIBLE_DEVICES"
+        raise ValueError(f"--device {name} would put every rank on one GPU; {cure}")
+    return device
+
+
 @contextlib.contextmanager
 def joined(device: torch.device) -> Iterator[Ranks]:
     """Joins the process group that torchrun has set up, if there is one, for the length of the block."""
@@ -74,7 +88,7 @@ def joined(device: torch.device) -> Iterator[Ranks]:
         return
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    dist.init_process_group("nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo")  # not on Windows
     ranks = Ranks(dist.new_group(backend="gloo"))
     try:
         yield ranks

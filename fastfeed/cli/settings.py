@@ -26,7 +26,8 @@ FIXED = {
     "overflow": "--overflow",
 }
 
-Count = Annotated[int, Field(ge=1, lt=2**63)]
+TOO_LARGE = 2**63  # for the integers of numpy and torch
+Count = Annotated[int, Field(ge=1, lt=TOO_LARGE)]
 
 
 @dataclass(frozen=True)
@@ -121,6 +122,9 @@ class History:
 def from_options(options: dict[str, Any], saved: Settings | None = None) -> Settings:
     """Lays the options on the command line over the settings of a resumed run, or else over the defaults."""
     chosen = {each.name: options[each.name] for each in dataclasses.fields(Settings) if each.name in options}
+    for name, value in chosen.items():
+        if isinstance(value, int) and value >= TOO_LARGE and name != "seed":
+            raise ValueError(f"--{name.replace('_', '-')} {value} is too large; pass a number below 2^63")
     if "fields" in chosen:
         chosen["fields"] = sorted(set(chosen["fields"]))
     if "epochs" in chosen:

@@ -1,12 +1,14 @@
 """Loads and saves a model's weights: whole, with the linear layers in 4 bits, or as LoRA adapters alone."""
 
+import collections
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
+import transformers
+from transformers import BitsAndBytesConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from fastfeed import pretrained
 from fastfeed.cli.settings import Settings, require
@@ -50,17 +52,28 @@ def _require_bitsandbytes(config: PreTrainedConfig, four_bit: bool) -> None:
         require(BITSANDBYTES, "4bit", "--4bit" if four_bit else "a quantized model")
 
 
+def auto_class(config: PreTrainedConfig, text_only: bool = False) -> Any:
+    """Returns the class that loads a model. A vision-language model keeps its vision tower, unless `text_only`."""
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map")
+    has_vision = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder
+    if has_vision and not (is_causal and text_only):
+        return transformers.AutoModelForImageTextToText
+    if not is_causal:
+        raise ValueError(f"{config.name_or_path} is a {config.model_type}, which is no causal language model; name one")
+    return transformers.AutoModelForCausalLM
+
+
 def load(
-    name: str, config: PreTrainedConfig, dtype: torch.dtype | str, device: torch.device, four_bit: bool
+    kind: Any, name: str, config: PreTrainedConfig, dtype: torch.dtype | str, device: torch.device, four_bit: bool
 ) -> tuple[PreTrainedModel, list[str]]:
-    """Loads a whole model. Also returns the names of the weights that its files lack, which are left random."""
+    """Loads a whole model with an `auto_class`. Also names the weights that its files lack, which are left random."""
     _require_bitsandbytes(config, four_bit)
     options: dict[str, Any] = {"device_map": {"": device}} if four_bit or stored_bits(config) else {}
     if four_bit and not stored_bits(config):
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
         )
-    model, report = pretrained.model(AutoModelForCausalLM, name, dtype=dtype, output_loading_info=True, **options)
+    model, report = pretrained.model(kind, name, dtype=dtype, output_loading_info=True, **options)
     for module in model.modules():
         # On a CPU with AVX-512, bitsandbytes would repack a weight in eval mode, in a layout that cannot be trained.
         if hasattr(module, "support_avx512bf16_for_cpu"):
@@ -72,7 +85,7 @@ def add_adapters(model: PreTrainedModel, rank: int, seed: int, token_ids: Sequen
     """Adds fp32 adapters to every linear layer but the head. In the head, only the rows of `token_ids` are trained."""
     import peft
 
-    torch.manual_seed(seed)
+    torch.manual_seed(seed % 2**64)
     config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
     if token_ids:
         head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
@@ -86,6 +99,21 @@ def add_adapters(model: PreTrainedModel, rank: int, seed: int, token_ids: Sequen
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
     return adapted
+
+
+def merged(adapted: Any) -> PreTrainedModel:
+    """Adds adapters into their base. A tied layer that has one is untied first, or its twin would change with it."""
+    from peft.tuners.trainable_tokens import TrainableTokensLayer
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    users = collections.Counter(id(weight) for _, weight in adapted.named_parameters(remove_duplicate=False))
+    for layer in adapted.modules():
+        if isinstance(layer, BaseTunerLayer) and not isinstance(layer, TrainableTokensLayer):  # twins share those rows
+            base: Any = layer.get_base_layer()
+            if users[id(getattr(base, "weight", None))] > 1:
+                base.weight = torch.nn.Parameter(base.weight.detach().clone(), requires_grad=False)
+                adapted.config.tie_word_embeddings = adapted.config.get_text_config().tie_word_embeddings = False
+    return adapted.merge_and_unload()
 
 
 class Adapters:

@@ -157,11 +157,56 @@ def test_a_stop_token_that_the_base_never_learnt_is_trained_too(train, resume, t
     assert talk()[:2] == (0, "Yes.\n")
 
 
-def test_adapters_are_never_opened_over_a_base_that_has_changed(train, talk, command):
-    assert train("--lora", 2, "--steps", 1)[0] == 0
-    save(llama(seed=1))
-    for result in (talk(), train(model="run", out="next"), command("export", "run", "out")):
+@pytest.mark.parametrize("is_pickled", [False, True], ids=["safetensors", "bin"])
+def test_adapters_are_never_opened_over_a_base_that_has_changed(train, talk, resume, command, tmp_path, is_pickled):
+    def put(model):
+        save(model)
+        if is_pickled:
+            (tmp_path / "base/model.safetensors").unlink()
+            torch.save(model.state_dict(), "base/pytorch_model.bin")
+
+    put(llama())
+    assert train("--lora", 2, "--steps", 1)[1].splitlines()[-1].endswith("fastfeed export run OUT")
+    put(llama(seed=1))
+    for result in (talk(), resume(), train(model="run", out="next"), command("export", "run", "out")):
         assert "trained on another model" in refusal(result)
+
+
+def foreign_adapters(base, **options):
+    save(base)
+    config = peft.LoraConfig(init_lora_weights=False, **options)
+    adapted = peft.get_peft_model(AutoModelForCausalLM.from_pretrained("base"), config)
+    adapted.save_pretrained("adapters", save_embedding_layers=False)
+    chat_tokenizer().save_pretrained("adapters")
+    return adapted.eval()
+
+
+@pytest.mark.filterwarnings("ignore:.*tie")
+@pytest.mark.parametrize("layer", ["lm_head", "embed_tokens"])
+def test_adapters_on_one_of_two_tied_layers_merge_to_pefts_logits(train, layer):
+    ids, adapted = torch.arange(20)[None], foreign_adapters(llama(tie_word_embeddings=True), target_modules=[layer])
+    expected = adapted(ids).logits
+    weights.merged(adapted).save_pretrained("merged")
+    torch.testing.assert_close(AutoModelForCausalLM.from_pretrained("merged")(ids).logits, expected, atol=1e-4, rtol=0)
+
+
+def test_another_programs_adapters_are_refused_over_a_base_with_other_layers(train):
+    foreign_adapters(llama(), target_modules=["q_proj"])
+    save(tiny_llama(hidden_size=64, intermediate_size=64, num_hidden_layers=2, **IDS))
+    assert "trained on another model" in refusal(train(model="adapters"))
+
+
+def test_a_run_never_overwrites_the_base_of_its_adapters(train, tmp_path):
+    foreign_adapters(llama(), target_modules=["q_proj"])
+    before = files(tmp_path / "base")
+    for options in (("--lora", 2), ("--model", "adapters")):
+        assert "stay as it is" in refusal(train("--overwrite", *options, out="base"))
+    assert files(tmp_path / "base") == before
+
+
+def test_a_model_that_lacks_weights_is_refused_and_not_filled_at_random(train):
+    save(llama(tie_word_embeddings=False).model)
+    assert "such as lm_head.weight" in refusal(train("--lora", 2))
 
 
 def test_chat_finds_a_base_that_a_resume_has_found(train, resume, talk, tmp_path):
@@ -189,11 +234,12 @@ def test_trained_rows_are_in_fp32_over_a_16_bit_base():
     assert set(trained.values()) == {torch.float32} and any("lm_head" in name for name in trained)
 
 
-def test_chat_says_so_if_it_cannot_read_how_the_base_was_held(train, talk, tmp_path):
+def test_chat_refuses_a_run_whose_settings_are_damaged_until_they_are_moved_away(train, talk, tmp_path):
     train("--lora", 2, "--4bit", "--steps", 1)
     (tmp_path / "run/run.json").write_text("{")
-    status, _, err = talk()
-    assert status == 0 and "as if trained without --4bit" in err
+    assert "move it away" in refusal(talk())
+    (tmp_path / "run/run.json").unlink()
+    assert talk()[0] == 0
 
 
 @pytest.mark.pretrained

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import os
 import shutil
 import signal
 import sys
@@ -79,6 +80,56 @@ def test_a_model_is_trained_in_place_only_with_overwrite(run, train, resume, tin
     assert train(*SIX_STEPS, "--model", own, "--overwrite", out="own")[0] == 130
     assert resume(own)[0] == 0 and torch.equal(final_weights(own), final_weights(run))
     assert torch.equal(*(weights(AutoModelForCausalLM.from_pretrained(folder)) for folder in (own, run)))
+
+
+@pytest.mark.parametrize("shard_size", ["1GB", "20KB"])
+def test_training_in_place_keeps_the_first_model_until_a_step_beats_it(
+    run, train, resume, tmp_path, monkeypatch, shard_size
+):
+    own = shutil.copytree(run, tmp_path / "own", ignore=shutil.ignore_patterns("model.safetensors"))
+    model = AutoModelForCausalLM.from_pretrained(run)
+    model.save_pretrained(own, max_shard_size=shard_size)
+    after_step(monkeypatch, 1, lambda model: model.transformer.ln_f.weight.mul_(0.5))
+    status, out, _ = train("--steps", 1, "--model", own, "--overwrite", out="own")
+    (_, first), (_, last) = checkpoint(own)["history"]["validation"]
+    assert status == 0 and first < last and "no step did better" in out
+    assert resume(own)[0] == 0 and torch.equal(weights(AutoModelForCausalLM.from_pretrained(own)), weights(model))
+
+    assert resume(own, "--steps", 20, "--lr", 0.01)[0] == 0 and checkpoint(own)["history"]["validation"][-1][1] < first
+    assert set(files(own)) == set(files(run)) and files(own, "model.safetensors") != files(run, "model.safetensors")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a pseudo-terminal")
+@pytest.mark.parametrize("kind", ["pipe", "terminal", "closed from the start"])
+def test_a_run_goes_on_when_its_output_is_gone(run, train, tmp_path, monkeypatch, kind):
+    reader, writer = os.pipe() if kind == "pipe" else os.openpty()
+    with open(writer, "w") as stream, monkeypatch.context() as patch:  # closing it fails if it is left broken
+        for name in ("sys.stdout", "sys.stderr"):
+            patch.setattr(name, None if kind == "closed from the start" else stream)
+        after_step(patch, 1, lambda _: (os.close(reader), atomic.notice("a note")))
+        assert train(*SIX_STEPS, out="unheard")[0] == 0
+    assert saved(tmp_path / "unheard") == saved(run)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="has no SIGHUP")
+@pytest.mark.parametrize(("handler", "status", "step"), [(signal.SIG_DFL, 130, 3), (signal.SIG_IGN, 0, 6)])
+def test_a_hangup_saves_the_run_and_under_nohup_it_goes_on(train, tmp_path, monkeypatch, handler, status, step):
+    interrupt_at(monkeypatch, 3, signal.SIGHUP)
+    before = signal.signal(signal.SIGHUP, handler)
+    try:
+        assert train(*SIX_STEPS)[0] == status and checkpoint(tmp_path / "run")["history"]["step"] == step
+    finally:
+        signal.signal(signal.SIGHUP, before)
+
+
+@pytest.mark.parametrize("moved", [(), ("checkpoint.pt", "config.json")])
+def test_a_dry_run_plans_from_a_save_that_a_kill_left_unfinished(run, resume, moved):
+    (run / atomic.COMMITTED).mkdir()
+    for name in {"checkpoint.pt", "config.json", "run.json"} - set(moved):
+        (run / name).rename(run / atomic.COMMITTED / name)
+    before = sorted(run.rglob("*"))
+    status, out, _ = resume(run, "--dry-run", "--steps", 8)
+    assert status == 0 and "8 steps, of which 6 are done" in out and sorted(run.rglob("*")) == before
 
 
 def test_a_full_disk_while_the_tokenizer_is_saved_is_one_line(run, resume, monkeypatch):

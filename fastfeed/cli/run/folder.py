@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import shlex
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
@@ -15,6 +14,7 @@ from fastfeed.cli.distributed import Ranks
 from fastfeed.cli.run import formats
 from fastfeed.cli.run.formats import BASE, CHECKPOINT, SETTINGS
 from fastfeed.cli.settings import History, Settings
+from fastfeed.cli.terminal import quoted
 from fastfeed.cli.weights import ADAPTER_CONFIG, ADAPTER_WEIGHTS, GENERATION_CONFIG
 
 MODEL = "model.safetensors"
@@ -78,14 +78,22 @@ class RunFolder:
     def recovery(self) -> str:
         """The cure for a run that cannot be resumed."""
         if has_model(self.path):
-            folder = shlex.quote(str(self.path))
-            return f"train on from its best model: give your data, --model {folder} and another --out"
+            return f"train on from its best model: give your data, --model {quoted(self.path)} and another --out"
         return "start again with --overwrite and the run's first arguments"
 
     @property
     def holds_this_run(self) -> bool:
         """False while the files that --overwrite will replace are still there."""
         return not self._obsolete
+
+    def is_at(self, name: str) -> bool:
+        """Whether a model's name leads to this very folder."""
+        return self.path.exists() and Path(name).exists() and self.path.samefile(name)
+
+    @property
+    def is_in_place(self) -> bool:
+        """Whether the folder holds the model that the run began with. That model then counts as the first save."""
+        return self.is_at(self.settings.model)
 
     def begin(
         self, settings: Settings, tokenizer: Any, generation: GenerationConfig | None, data_checksum: int
@@ -105,8 +113,9 @@ class RunFolder:
 
     def read_checkpoint(self) -> formats.Checkpoint:
         with self._reading(CHECKPOINT):
-            self._ranks.on_rank_zero(lambda: formats.verify_checkpoint(self.path))
-            return formats.read_checkpoint(self.path)
+            holder = atomic.holder(self.path, CHECKPOINT)
+            self._ranks.on_rank_zero(lambda: formats.verify_checkpoint(holder))
+            return formats.read_checkpoint(holder)
 
     def is_new_best(self, history: History, loss: float) -> bool:
         """Whether a model with this validation loss replaces the saved one.
@@ -129,6 +138,9 @@ class RunFolder:
             formats.write_checkpoint(staged, formats.Checkpoint(history, states, self.data_checksum))
             self._write_records(staged, beside_model=True)
 
+        if is_best and self.is_in_place and not self.settings.lora:  # the first model may be in other files
+            others = self._files_like(*WEIGHTS, *SHARDS, ADAPTER_CONFIG, BASE)
+            self._obsolete = [*(self._obsolete or []), *(path for path in others if path.name != MODEL)]
         self.update(write)
         self._obsolete = []
         self.saved_step = history.step
@@ -169,13 +181,14 @@ class RunFolder:
             raise NotADirectoryError(f"--out {self.path} is a file; name a folder")
         if not self._dry_run:
             self._take_lock()
-        if not (self._resume and (self.path / SETTINGS).exists()):
+        holder = atomic.holder(self.path, SETTINGS)  # a dry run leaves a killed save unfinished
+        if not (self._resume and (holder / SETTINGS).exists()):
             if self._resume or not self._dry_run:
                 self._refuse_if_used()
             return None
         with self._reading(SETTINGS):
-            settings, misread = formats.read_settings(self.path)
-        has_checkpoint = (self.path / CHECKPOINT).exists()
+            settings, misread = formats.read_settings(holder)
+        has_checkpoint = (atomic.holder(self.path, CHECKPOINT) / CHECKPOINT).exists()
         if has_model(self.path) and not has_checkpoint:
             raise FileNotFoundError(
                 f"{self.path} has no {CHECKPOINT}, and starting again would replace its trained model; {self.recovery}"
@@ -190,8 +203,14 @@ class RunFolder:
             self._refuse_if_used()  # another command may have come and gone while this one read its data
         if not self._overwrite:
             return []
+        if self.is_in_place:
+            return [self.path / SETTINGS, *self._files_like(CHECKPOINT, PLOT, EVENTS)]
+        return self._files_like(*REPLACED)
+
+    def _files_like(self, *patterns: str) -> list[Path]:
+        """Returns the folder's files that match, but none of the run's own data."""
         inputs = {Path(name).resolve() for name in self.settings.data + self.settings.validation}
-        return [path for pattern in REPLACED for path in self.path.glob(pattern) if path.resolve() not in inputs]
+        return [path for pattern in patterns for path in self.path.glob(pattern) if path.resolve() not in inputs]
 
     def _take_lock(self) -> None:
         """Locks the folder, and then finishes or removes whatever a killed command left in it."""

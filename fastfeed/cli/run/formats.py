@@ -4,6 +4,7 @@ import json
 import reprlib
 import zipfile
 import zlib
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -127,23 +128,37 @@ def read_base_checksum(folder: Path) -> int | None:
 
 
 def base_checksum(name: str) -> int | None:
-    """Hashes the middle row of each of a model's tensors, however they are sharded. None unless it has safetensors."""
-    if (folder := local_folder(name)) is None:
-        return None
-    whole, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if whole.exists():
-        shards = {whole.name}
-    else:
-        shards = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else set()
+    """Hashes the middle row of each of a model's tensors, however they are stored. None if it finds no weights."""
     rows = {}
-    for shard in shards:
-        with safe_open(folder / shard, "pt") as file:
-            for key in file.keys():  # noqa: SIM118, since it is no dict
-                tensor = file.get_slice(key)
-                if shape := tensor.get_shape():
-                    middle = shape[0] // 2
-                    rows[key] = zlib.crc32(tensor[middle : middle + 1].float().numpy().tobytes())
+    for path in _weight_files(name):
+        for key, tensor, shape in _tensors_in(path):
+            if shape:
+                middle = shape[0] // 2
+                rows[key] = zlib.crc32(tensor[middle : middle + 1].detach().float().numpy().tobytes())
     return zlib.crc32(json.dumps(rows, sort_keys=True).encode()) if rows else None
+
+
+def _weight_files(name: str) -> set[Path]:
+    """Returns the files that `from_pretrained` reads a model's weights from."""
+    if (folder := local_folder(name)) is None:
+        return set()
+    for whole in ("model.safetensors", "pytorch_model.bin"):
+        if (folder / whole).exists():
+            return {folder / whole}
+        if (index := folder / f"{whole}.index.json").exists():
+            return {folder / shard for shard in json.loads(index.read_bytes())["weight_map"].values()}
+    return set()
+
+
+def _tensors_in(path: Path) -> Iterator[tuple[str, Any, Sequence[int]]]:
+    """Yields each tensor's name, something that reads only the slice that it is asked for, and its shape."""
+    if path.suffix == ".bin":
+        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        yield from ((key, tensor, tensor.shape) for key, tensor in tensors.items())
+        return
+    with safe_open(path, "pt") as file:
+        for key in file.keys():  # noqa: SIM118, since it is no dict
+            yield key, file.get_slice(key), file.get_slice(key).get_shape()
 
 
 def local_folder(name: str) -> Path | None:

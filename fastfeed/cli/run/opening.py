@@ -1,7 +1,6 @@
-"""The one way to open a saved model, for `--model`, `chat` and `export`. It only reads."""
+"""The one way to open a saved model, for `--model`, `--resume`, `chat` and `export`. It only reads."""
 
 import contextlib
-import shlex
 import warnings
 from collections.abc import Iterator
 from functools import cached_property
@@ -16,34 +15,36 @@ from fastfeed.cli import weights
 from fastfeed.cli.run import formats
 from fastfeed.cli.run.formats import DamagedError
 from fastfeed.cli.settings import Settings
-from fastfeed.notices import notice
+from fastfeed.cli.terminal import quoted
 
 
 def resume_command(folder: Path) -> str:
-    return f"fastfeed train --resume --out {shlex.quote(str(folder))}"
+    return f"fastfeed train --resume --out {quoted(folder)}"
 
 
 class SavedModel:
     """A model on the hub or in a folder. The folder may be a run's, and may hold only adapters."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, base: str | None = None, reads_weights: bool = True) -> None:
+        """`base` names the adapters' base, in place of the name that is saved with them."""
+        if base:
+            self.base = base
         self.name = name
         self.path = Path(name)
         self.is_run = (self.path / formats.SETTINGS).is_file()
         self.has_adapters = (self.path / weights.ADAPTER_CONFIG).exists()
-        if (self.path / atomic.COMMITTED).exists():
+        if reads_weights and (self.path / atomic.COMMITTED).exists():
             cure = f"try again or, if it was killed, run {resume_command(self.path)}"
             raise ValueError(f"{name} is in the middle of a save; {cure}")
 
     @cached_property
     def settings(self) -> Settings | None:
-        """The settings with which the model was trained, if it is a run and they can be read."""
+        """The settings with which the model was trained, if it is a run."""
         try:
             return formats.read_settings(self.path)[0] if self.is_run else None
         except DamagedError as error:
-            damage = f"{self.path / formats.SETTINGS} is damaged ({error})"
-            notice(f"{damage}, so the model is used as if trained without --4bit and --system")
-            return None
+            cure = "put back a copy, or move it away to use the model as if trained without --4bit and --system"
+            raise ValueError(f"{self.path / formats.SETTINGS} is damaged ({error}); {cure}") from error
 
     @cached_property
     def base(self) -> str:
@@ -63,16 +64,30 @@ class SavedModel:
         with self._reading_base():
             return pretrained.load(AutoConfig, self.base)
 
+    def is_text_only(self) -> bool:
+        """Whether the weights are named as in a model with no vision tower, though the base may have one."""
+        if self.has_adapters:
+            return not any(".language_model." in key or ".text_model." in key for key in self.adapter_weights())
+        return any(name.endswith("ForCausalLM") for name in self.config().architectures or ())
+
     def load(self, dtype: torch.dtype | str, device: torch.device, four_bit: bool = False) -> Any:
         """Returns the model. Adapters come unmerged, in peft's wrapper, over a base that is checked to be theirs."""
         model = self.load_base(dtype, device, four_bit)
         return self.with_adapters(model) if self.has_adapters else model
 
-    def load_base(self, dtype: torch.dtype | str, device: torch.device, four_bit: bool = False) -> PreTrainedModel:
+    def load_base(
+        self, dtype: torch.dtype | str, device: torch.device, four_bit: bool = False, like: "SavedModel | None" = None
+    ) -> PreTrainedModel:
+        """`like` is a run that is resumed from this model, and whose weights' names the model must have."""
+        config = self.config()
+        kind = weights.auto_class(config, bool(config.sub_configs) and (like or self).is_text_only())
         with self._reading_base():
-            model, missing = weights.load(self.base, self.config(), dtype, device, four_bit)
+            model, missing = weights.load(kind, self.base, config, dtype, device, four_bit)
             if missing and self.is_run:
                 raise OSError(f"its weights lack {missing[0]}")
+        if missing:
+            cure = "name a whole language model, or load and save this one with transformers to start them at random"
+            raise ValueError(f"{self.base} lacks {len(missing)} of its weights, such as {missing[0]}; {cure}")
         return model
 
     def adapter_weights(self) -> dict[str, torch.Tensor]:
@@ -81,28 +96,34 @@ class SavedModel:
         with self.reading(), pretrained.loading(self.name):
             return dict(peft.load_peft_weights(self.name, device="cpu", local_files_only=True))
 
+    def check_base(self) -> None:
+        """Refuses a base whose weights have changed since the adapters were trained."""
+        with self.reading():
+            checksum = formats.read_base_checksum(self.path)
+        if checksum is not None and checksum != formats.base_checksum(self.base):
+            raise self._other_base()
+
     def with_adapters(self, base: PreTrainedModel) -> Any:
         import peft
 
         saved = self.adapter_weights()
         with self.reading():
-            checksum = formats.read_base_checksum(self.path)
             if not all(tensor.isfinite().all() for tensor in saved.values()):
                 raise DamagedError("its adapters hold NaN or infinity")
             if (self.path / weights.GENERATION_CONFIG).exists():  # peft reads only the base's, which may lack the stops
                 base.generation_config = pretrained.load(GenerationConfig, self.name)
-        if checksum is not None and checksum != formats.base_checksum(self.base):
-            raise self._other_base()
+        self.check_base()
         if not self.is_run:  # adapters from another program may have been trained with added tokens
             tokens = len(pretrained.tokenizer(self.name))
             if tokens > len(base.get_input_embeddings().weight):
                 base.resize_token_embeddings(tokens)
         try:
-            with warnings.catch_warnings(action="ignore"):  # peft only warns of missing layers, which are refused below
+            with warnings.catch_warnings(action="ignore"):
+                warnings.filterwarnings("error", "(?s).*missing adapter keys")  # peft would leave them untrained
                 adapted = peft.PeftModel.from_pretrained(base, self.name, torch_device=str(base.device))
         except torch.OutOfMemoryError:
             raise
-        except (RuntimeError, ValueError) as error:
+        except (RuntimeError, ValueError, Warning) as error:
             raise self._other_base() from error
         if self.is_run and weights.Adapters(adapted).state_dict().keys() != saved.keys():
             raise self._other_base()

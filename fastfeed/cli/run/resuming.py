@@ -1,7 +1,6 @@
 """Resumes a run from its checkpoint, and refuses to if the data or the model is not the one that it began with."""
 
 import math
-import shlex
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -16,6 +15,7 @@ from fastfeed.cli.run.folder import MODEL, RunFolder, has_model
 from fastfeed.cli.run.formats import CHECKPOINT, Checkpoint
 from fastfeed.cli.run.opening import SavedModel
 from fastfeed.cli.settings import History
+from fastfeed.cli.terminal import quoted
 from fastfeed.cli.weights import ADAPTER_WEIGHTS
 from fastfeed.feed.state import OtherData
 from fastfeed.migrations import states
@@ -170,7 +170,7 @@ def _other_model(folder: RunFolder) -> ValueError:
         )
     return ValueError(
         f"the run in {folder.path} began with another model than {folder.settings.model}; leave --model out or, "
-        f"if that model has changed or is gone, pass --model {shlex.quote(str(folder.path))}"
+        f"if that model has changed or is gone, pass --model {quoted(folder.path)}"
     )
 
 

@@ -2,7 +2,6 @@
 
 import gc
 import math
-import shlex
 from dataclasses import replace
 from typing import Any
 
@@ -11,13 +10,14 @@ from transformers import PreTrainedModel
 
 from fastfeed import FastFeed
 from fastfeed.backends import is_switched_to_torch
-from fastfeed.backends.devices import CPU, choose_device, precision_for
+from fastfeed.backends.devices import CPU, precision_for
 from fastfeed.cli import chat, data, stops, weights
-from fastfeed.cli.distributed import joined
+from fastfeed.cli.distributed import joined, own_device
 from fastfeed.cli.run import resuming
-from fastfeed.cli.run.folder import PLOT, RunFolder
-from fastfeed.cli.run.opening import resume_command
+from fastfeed.cli.run.folder import PLOT, RunFolder, has_model
+from fastfeed.cli.run.opening import SavedModel, resume_command
 from fastfeed.cli.settings import Settings
+from fastfeed.cli.terminal import quoted
 from fastfeed.cli.train import loop, report
 from fastfeed.cli.train.job import Job, prepare
 from fastfeed.cli.train.model import enable_checkpointing, keeps_documents_apart, load_model
@@ -35,9 +35,7 @@ NEGLIGIBLE = 16 << 20  # bytes of data that always go onto the GPU, since the ho
 
 def run(options: dict[str, Any]) -> int:
     """Runs the command with the options that were given, and returns its exit status."""
-    device = choose_device(options.get("device"))
-    if device.type == "meta":
-        raise ValueError("the meta device holds no values to train; leave --device out")
+    device = own_device(options.get("device"))
     is_switched_to_torch()  # refuses a misspelt value before any work is done
     is_dry = options["dry_run"]
     with (
@@ -48,13 +46,15 @@ def run(options: dict[str, Any]) -> int:
         display = report.Display(shown=ranks.rank == 0)
         plan = job.planner.choose(job.settings)
         if is_dry:
-            display.say(f"{job.planner.describe(plan)}\n{_predict_length(job, plan)}")
-        has_fitted_before = folder.has_checkpoint and not is_dry and "memory" not in options
+            display.say(job.planner.describe(plan))
+        saved = folder.saved_settings if folder.has_checkpoint else None
+        has_fitted_before = saved and plan.batch_size <= saved.batch_size and not is_dry and "memory" not in options
         if job.planner.cannot_fit(plan) and not has_fitted_before:
             raise ValueError(job.planner.shortage(plan))
         if not job.planner.fits(plan):
             notice(job.planner.shortage(plan))
         if is_dry:
+            display.say(_predict_length(job, plan))
             return 0
         if job.planner.machine.device.type != device.type:
             notice(f"--memory gives this run a GPU's default batch and plan; leave it out to plan for {device}")
@@ -103,8 +103,10 @@ def _train_within_memory(job: Job, plan: Settings, display: report.Display) -> t
 
 def _train(job: Job, settings: Settings, display: report.Display) -> tuple[PreTrainedModel, loop.Outcome]:
     folder, tokenizer, tokens = job.folder, job.tokenizer, job.training_data.tokens
+    is_resumed = folder.has_checkpoint and has_model(folder.path)
+    resumed = SavedModel(str(folder.path), base=settings.model if settings.lora else None) if is_resumed else None
     try:
-        model = load_model(settings, job.device)
+        model = load_model(settings, job.device, resumed)
         if rank := settings.lora:
             if not folder.has_checkpoint:
                 settings = replace(settings, trained_tokens=stops.untrained(model, tokenizer, tokens))
@@ -191,12 +193,20 @@ def _conclude(job: Job, model: PreTrainedModel, outcome: loop.Outcome, display: 
     before, after = history.validation[0][1], folder.best_loss
     best_step = history.best[0] if history.best and math.isclose(history.best[1], after, rel_tol=1e-5) else None
     saved = "the best model" if best_step is None else f"the model of step {best_step}"
+    if folder.is_in_place and best_step is None and math.isclose(before, after, rel_tol=1e-5):
+        saved = "no step did better, so the first model"
     display.say(f"validation loss {before:.4f} -> {after:.4f}; {saved} and {PLOT} are in {folder.path}")
     display.say(f"perplexity {_perplexity(before):,.1f} -> {_perplexity(after):,.1f}")
     if best_step != history.step:
         best = weights.Adapters(model) if job.settings.lora else model
         best.load_state_dict(resuming.best_weights(folder))  # in place, since a second model may not fit
-    _show_sample(job, model, display)
+    display.say(f"sample:\n{_sample(job, model)}")
+    place = quoted(folder.path)
+    if job.training_data.prompting:
+        display.say(f"to talk to it: fastfeed chat {place}")
+    if job.training_data.prompting or job.settings.lora:  # for adapters, transformers reads only the base's stops
+        use = "to open it with from_pretrained, or serve it" if job.settings.lora else "to use it elsewhere"
+        display.say(f"{use}: fastfeed export {place} OUT")
     return 0
 
 
@@ -213,12 +223,9 @@ def _perplexity(loss: float) -> float:
     return math.exp(loss) if loss < 700 else math.inf
 
 
-def _show_sample(job: Job, model: PreTrainedModel, display: report.Display) -> None:
+def _sample(job: Job, model: PreTrainedModel) -> str:
     if chats := job.validation_data.chats:
         last = job.held_out.numbering.numbers[-1] if job.held_out.numbering else max(chats.conversations)
-        folder = shlex.quote(str(job.folder.path))
-        display.say(f"sample:\n{chat.sample_answer(model, job.tokenizer, chats.conversations[last])}")
-        display.say(f"to use it elsewhere: fastfeed export {folder} OUT\nto talk to it: fastfeed chat {folder}")
-    else:
-        prompt = job.training_data.tokens.ids[: min(PROMPT_TOKENS, job.settings.seq_len // 2)].astype(int).tolist()
-        display.say(f"sample:\n{chat.sample_text(model, job.tokenizer, prompt)}")
+        return chat.sample_answer(model, job.tokenizer, chats.conversations[last])
+    prompt = job.training_data.tokens.ids[: min(PROMPT_TOKENS, job.settings.seq_len // 2)].astype(int).tolist()
+    return chat.sample_text(model, job.tokenizer, prompt)

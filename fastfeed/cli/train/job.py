@@ -50,13 +50,13 @@ def prepare(options: dict[str, Any], device: torch.device, folder: RunFolder, ra
         folder.misread = frozenset()
 
     # The model's config and tokenizer.
-    model = SavedModel(settings.model)
+    model = SavedModel(settings.model, reads_weights=not options["dry_run"])
     if settings.lora and model.has_adapters:
         raise ValueError(
             f"{model.name} holds adapters, which cannot be the base of others; leave out --lora, or --model"
         )
-    if settings.lora and model.path.resolve() == folder.path.resolve():
-        raise ValueError(f"--lora needs the model in {model.name} to stay as it is; pass another --out")
+    if (settings.lora or model.has_adapters) and folder.is_at(model.base):
+        raise ValueError(f"adapters need the model in {model.base} to stay as it is; pass another --out")
     if settings.tensorboard:
         require("tensorboard", "tensorboard", "--tensorboard")
     pretrained.hush()

@@ -75,6 +75,8 @@ def train(
         history = History(validation=[(0, validate())])
         if not math.isfinite(history.validation[0][1]):
             raise ValueError(f"{settings.model} gives no finite loss even before training; pass another --model")
+        if folder.is_in_place:
+            folder.best_loss = history.validation[0][1]
     first_step = history.step
     steps = planned_steps(settings, feed, first_step)
     eval_every = settings.eval_every or min(max(steps // 10, 10), 1000)

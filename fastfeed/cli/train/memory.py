@@ -6,10 +6,11 @@ import warnings
 from typing import NamedTuple
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedConfig
+from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
 from fastfeed import pretrained
+from fastfeed.backends import is_switched_to_torch, toolchain
 from fastfeed.backends.devices import free_bytes, precision_for
 from fastfeed.cli import weights
 from fastfeed.cli.distributed import Ranks
@@ -30,27 +31,30 @@ class Machine(NamedTuple):
     precision: torch.dtype
     free: int  # bytes, on the rank that has the fewest
     ranks: int = 1
+    has_kernels: bool = True  # whether the fused layers' Triton kernels run there
 
 
 def machine_for(device: torch.device, gigabytes: float | None, ranks: Ranks) -> Machine:
     if gigabytes is None:
         free = free_bytes(device)
-        return Machine(
-            device, precision_for(device), ranks.min(sys.maxsize if free is None else free), ranks.world_size
-        )
-    if not 0 < gigabytes < GB:
+        free = ranks.min(sys.maxsize if free is None else free)
+    elif 0 < gigabytes < GB:
+        free = round(gigabytes * GB)
+    else:
         raise ValueError(f"--memory {gigabytes:g} is no size; pass the GPU's free memory in GB, such as --memory 8")
-    if device.type == "cuda":
-        return Machine(device, precision_for(device), round(gigabytes * GB), ranks.world_size)
-    return Machine(torch.device("cuda"), torch.bfloat16, round(gigabytes * GB), ranks.world_size)
+    if gigabytes and device.type != "cuda":
+        return Machine(torch.device("cuda"), torch.bfloat16, free, ranks.world_size)
+    lacks_kernels = device.type != "cuda" or toolchain.obstacle(device) is not None or is_switched_to_torch()
+    return Machine(device, precision_for(device), free, ranks.world_size, not ranks.any(lacks_kernels))
 
 
 class ModelSizes:
     """The sizes that decide a model's memory. The model is built on the meta device, where weights have only shapes."""
 
     def __init__(self, config: PreTrainedConfig) -> None:
+        auto_class = weights.auto_class(config)
         with pretrained.loading(config.name_or_path), torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(copy.deepcopy(config))
+            model = auto_class.from_config(copy.deepcopy(config))
         head = model.get_output_embeddings()
         text = config.get_text_config(decoder=True)
 
@@ -115,7 +119,7 @@ def need_of(sizes: ModelSizes, settings: Settings, machine: Machine) -> Need:
     tokens = settings.batch_size * settings.seq_len
     layer_input = tokens * sizes.hidden * weight_bytes
     layer = layer_input + tokens * sizes.token_values * value_bytes // sizes.layers
-    if machine.device.type != "cuda":
+    if not machine.has_kernels:
         layer = int(WITHOUT_KERNELS * layer)
     if settings.lora:  # peft adds the adapters into a copy of the experts
         layer += sizes.expert_weights * value_bytes // sizes.layers

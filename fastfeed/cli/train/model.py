@@ -22,15 +22,17 @@ from fastfeed.notices import notice
 Batch = dict[str, Any]
 
 
-def load_model(settings: Settings, device: torch.device) -> PreTrainedModel:
+def load_model(settings: Settings, device: torch.device, resumed: SavedModel | None = None) -> PreTrainedModel:
     """Returns the model that --model names, with any saved adapters merged in, and with no new ones yet."""
     name = settings.model
     saved = SavedModel(name)
-    model = saved.load(settings.weights_dtype(precision_for(device)), device, settings.four_bit)
+    model = saved.load_base(settings.weights_dtype(precision_for(device)), device, settings.four_bit, resumed)
     if getattr(model, "is_quantized", False) and not settings.lora:
         raise weights.needs_adapters(name)
     if saved.has_adapters:
-        model = model.merge_and_unload().requires_grad_()
+        model = weights.merged(saved.with_adapters(model)).requires_grad_()
+    if resumed and settings.lora:
+        resumed.check_base()
     if probe.sees_the_future(model, device):
         raise ValueError(f"{name} looks at later tokens, so it cannot learn to predict them; pass a causal --model")
     with contextlib.suppress(TypeError):

@@ -10,6 +10,7 @@ from fastfeed.cli.train.memory import GB, Machine, ModelSizes, Need, need_of
 USABLE = 0.9  # of the free memory; the rest is for the allocator's gaps
 ADVISED_RANK = 16
 SHORTEST_ADVISED_ROW = 128
+LARGEST_BATCH = 4096  # rows, in a plan that is chosen or advised
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Planner:
         if "batch_size" in self.stated:
             return [replace(settings, checkpointing=choice) for choice in choices]
         rows = settings.batch_size * settings.accumulate
-        batches = [size for size in range(settings.batch_size, 0, -1) if rows % size == 0]
+        batches = [size for size in range(min(settings.batch_size, LARGEST_BATCH), 0, -1) if rows % size == 0]
         if "accumulate" in self.stated:  # a smaller batch then makes a smaller step, so it is the last resort
             return [replace(settings, batch_size=size, checkpointing=choice) for size in batches for choice in choices]
         return [

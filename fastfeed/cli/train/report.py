@@ -11,9 +11,11 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from fastfeed.cli.settings import History
 from fastfeed.cli.terminal import printable
 
+STOPS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+
 
 class Display:
-    """While it is entered, a first Ctrl-C or SIGTERM only sets `interrupted`, so that the step can end and be saved."""
+    """While it is entered, a signal to stop only sets `interrupted`, so that the step can end and be saved."""
 
     def __init__(self, shown: bool) -> None:
         self.interrupted = False
@@ -26,7 +28,9 @@ class Display:
         self._tensorboard: Any = None
 
     def __enter__(self) -> Self:
-        self._handlers = {number: signal.signal(number, self._interrupt) for number in (signal.SIGINT, signal.SIGTERM)}
+        # Under nohup, SIGHUP is ignored, and stays so.
+        caught = [each for each in STOPS if each.name != "SIGHUP" or signal.getsignal(each) != signal.SIG_IGN]
+        self._handlers = {number: signal.signal(number, self._interrupt) for number in caught}
         self._bar.start()
         return self
 

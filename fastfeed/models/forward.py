@@ -7,7 +7,7 @@ import torch
 from fastfeed.models import backbone, fusion
 from fastfeed.models.fusion import Call, record, this_thread, untraced, warn_once
 from fastfeed.models.graphs import cache
-from fastfeed.models.head import loss, targets
+from fastfeed.models.head import loss, router, targets
 from fastfeed.models.layers import swapping
 from fastfeed.models.packing import guard
 from fastfeed.models.traits import Traits
@@ -21,6 +21,8 @@ def forward(model: Any, traits: Traits, kwargs: dict[str, Any]) -> Any:
     if isinstance(count := kwargs.get(targets.COUNT), targets.HiddenCount):
         kwargs[targets.COUNT] = count.items
     if state.key != state.owner and call is not None and call.owner == state.owner:  # a backbone, called by its model
+        if call.has_router_mask:
+            router.remove_mask(kwargs)
         return _run(model, traits, kwargs, call)
 
     skip_logits = kwargs.pop("skip_logits", None)

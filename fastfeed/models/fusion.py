@@ -111,6 +111,7 @@ class Call:
         self.takes_stand_in = takes_stand_in  # whether the layers may get a `DocumentMask` as their attention mask
         self.most_documents: int | None = None  # in a capture, the most documents that a replayed batch can hold
         self.may_read_positions = False  # whether counting the documents may sync, because transformers would too
+        self.has_router_mask = False  # whether the attention mask was made up for a router's loss alone
         self.is_probe = False
         self.skip_logits: bool | None = None  # as the caller passed it
         self.is_from_subclass = False  # whether a user's forward has passed labels to `super().forward`

@@ -75,6 +75,14 @@ def was_edited(tensor: torch.Tensor) -> bool:
     return tensor._version > 0
 
 
+def edits_of(tensor: Any) -> int | None:
+    """Returns how often ops have written to it, or None for a trace, an inference tensor or what is no tensor."""
+    try:
+        return None if torch.compiler.is_compiling() else tensor._version
+    except (AttributeError, RuntimeError):
+        return None
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

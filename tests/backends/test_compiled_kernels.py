@@ -221,7 +221,7 @@ def folded_head(count=8192, vocab=50257, tiles=softmax_matmul.LARGE, gradients=(
 
 def merged_targets(all_ids=None):
     for ids in all_ids or (meta(16, 512), None):
-        targets.merge(meta(16, 512), meta(16, 512), ids, -100, False)
+        targets.merge(meta(16, 512), meta(16, 512), ids, -100)
 
 
 LAYERS = [norms, widest_norms, activations, rotations, adapter_dropouts]

@@ -65,7 +65,8 @@ def use_optimizer(device):
 
 def use_targets(device):
     ids = numbered(3, 8).to(device)
-    assert (targets.of(ids.masked_fill(ids > 3, -1), ids.roll(-1, 1), ids, -1) >= 0).sum() == (ids[:, 1:] <= 3).sum()
+    batch = {"labels": ids.masked_fill(ids > 3, -100), "shift_labels": ids.roll(-1, 1)}
+    assert (targets.following_labels(batch)["shift_labels"] >= 0).sum() == (ids[:, 1:] <= 3).sum()
 
 
 USES = {  # each checks its own result, and launches these kernels

@@ -21,7 +21,7 @@ def test_rows_are_served_with_unshifted_labels_and_next_tokens(device, backend, 
     assert column(batches, "shift_labels") == [[*row[1:], IGNORE] for row in expected]
     assert feed.nbytes == rows.numel() * (2 if top == 65_536 else 4)
     for batch in batches:
-        assert type(batch) is dict and list(batch) == ["input_ids", "labels", "shift_labels"]
+        assert isinstance(batch, dict) and list(batch) == ["input_ids", "labels", "shift_labels"]
         assert all(t.dtype == torch.int64 and t.is_contiguous() and t.device == device for t in batch.values())
 
 

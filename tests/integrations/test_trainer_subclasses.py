@@ -53,7 +53,6 @@ def test_reading_the_logits_of_a_fused_model_names_the_cure(logits, tmp_path, mo
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["compute_loss", "training_step"])
 @pytest.mark.parametrize("in_place", [False, True])
-@pytest.mark.filterwarnings("ignore:`labels` was edited")
 def test_a_subclasss_edit_of_the_labels_takes_effect(method, in_place, tmp_path):
     def editing(self, model, inputs, *args, **kwargs):
         fill = torch.Tensor.masked_fill_ if in_place else torch.Tensor.masked_fill

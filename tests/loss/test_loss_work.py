@@ -144,7 +144,6 @@ def test_a_masked_feed_knows_a_bound(gpu, data):
 
 
 @pytest.mark.model
-@pytest.mark.filterwarnings("ignore:`labels` was edited")
 @pytest.mark.parametrize("case", ["prompts", "labels alone", "masked", "seq2seq", "more targets"])
 @pytest.mark.slow_when_simulated
 def test_a_fused_model_skips_ignored_rows_with_no_sync(gpu, multiplied, case):

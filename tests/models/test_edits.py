@@ -1,4 +1,4 @@
-"""What a fused model learns follows from the values of a batch, however it was copied or edited."""
+"""An edit of `labels` takes effect, and for a fused model also in a copy of the batch."""
 
 import contextlib
 import copy
@@ -13,11 +13,12 @@ from hypothesis import strategies as st
 
 from fastfeed import FastFeed, fuse, hints
 from fastfeed.models.head import targets
+from fastfeed.upstream.torch import pytree
 from tests.support import census
 from tests.support.model_calls import copied
-from tests.support.oracles import IGNORE, error, gap, no_waits, no_warnings, tiny_gpt2, tiny_llama
+from tests.support.oracles import IGNORE, error, no_waits, no_warnings, tiny_gpt2, tiny_llama
 
-pytestmark = [pytest.mark.model, pytest.mark.filterwarnings("ignore:`labels` was edited", "ignore::FutureWarning")]
+pytestmark = [pytest.mark.model, pytest.mark.filterwarnings("ignore::FutureWarning")]
 
 LENGTH = 16
 DOCUMENTS = [[3 + (5 * n + 7 * at) % 90 for at in range(2 + n * 5 % 11)] for n in range(40)]
@@ -40,15 +41,25 @@ class Tracked:
         self.batch = {name: function(value) if torch.is_tensor(value) else value for name, value in self.batch.items()}
 
     def mask(self, number):
-        """Through either key, and in each way to write a tensor. The first target stays, so some always does."""
+        """In each way to write a tensor, and in the feed's own batch through either key. The first target stays."""
         row, start = number % len(self.rows), 2 + number % 13
-        name, shift = ("shift_labels", 1) if number % 5 == 0 else ("labels", 0)
+        name, shift = ("shift_labels", 1) if number % 5 == 0 and self.is_own(number) else ("labels", 0)
         cells = row, slice(start - shift, start + 4 - shift)
         if number % 3 == 0 or self.batch[name].is_inference():
             self.batch[name] = self.batch[name].clone()
         (self.batch[name].data if number % 7 == 0 else self.batch[name])[cells] = IGNORE
         for cell in self.rows[row][start : start + 4]:
             cell[2] = False
+
+    def is_own(self, number):
+        """Whether the batch sees this write to `shift_labels`. It is read as a whole first, as by a model."""
+        values = dict(self.batch)
+        return (
+            type(self.batch) is not dict
+            and number % 7
+            and not torch.is_inference_mode_enabled()
+            and not values["labels"].is_inference()
+        )
 
     def clone(self, _):
         self.each(torch.clone)
@@ -140,47 +151,46 @@ def test_on_a_gpu_it_does_so_with_no_sync(gpu, **case):
 IDS = torch.tensor([[1, 2, 3, 4], [5, 6, 7, 8]])
 NEXT = IDS + 1
 X = IGNORE
+MASKED = [[1, X, 3, 4], [5, 6, 7, 8]]
 TABLE = {
     "unedited": (IDS, NEXT, NEXT),
-    "labels masked": ([[1, X, 3, 4], [5, 6, 7, 8]], NEXT, [[X, 3, 4, X], [6, 7, 8, X]]),
-    "shift_labels masked": (IDS, [[2, X, 4, 5], [6, 7, 8, 9]], [[2, X, 4, 5], [6, 7, 8, 9]]),
-    "both masked": ([[1, X, 3, 4], [5, 6, 7, 8]], [[2, 3, X, 5], [6, 7, 8, 9]], [[X, 3, X, X], [6, 7, 8, X]]),
-    "a label replaced": ([[1, 0, 3, 4], [5, 6, 7, 8]], NEXT, [[0, 3, 4, X], [6, 7, 8, X]]),
-    "targets of the caller's own": ([[1, X, 3, 4], [5, 6, 7, 8]], NEXT.flip(1), NEXT.flip(1)),
-    "a placeholder that is all ignored": ([[X] * 4] * 2, NEXT, NEXT),
-    "a placeholder of zeros": ([[0] * 4] * 2, NEXT, NEXT),
-    "a placeholder that repeats the targets": ([[2, 2, 2, X]] * 2, [[2, 2, 2, X]] * 2, [[2, 2, 2, X]] * 2),
+    "masked": (MASKED, NEXT, [[X, 3, 4, X], [6, 7, 8, X]]),
+    "all masked": ([[X] * 4] * 2, NEXT, [[X] * 4] * 2),
+    "unmasked": (IDS, [[2, X, 4, 5], [6, 7, 8, 9]], [[2, 3, 4, X], [6, 7, 8, X]]),
+    "replaced": ([[1, 0, 3, 4], [5, 6, 7, 8]], NEXT, [[0, 3, 4, X], [6, 7, 8, X]]),
     "the targets as labels": (NEXT, NEXT, NEXT),
 }
 
 
 @pytest.mark.parametrize("case", TABLE)
-def test_the_targets_of_two_kinds_of_label(device, case):
+def test_labels_have_the_last_word(device, case):
     labels, shift_labels, expected = (torch.as_tensor(each).to(device) for each in TABLE[case])
-    ids = IDS.to(device)
     with no_waits(device):
-        actual = targets.of(labels, shift_labels, ids, IGNORE)
+        actual = targets.following_labels({"labels": labels, "shift_labels": shift_labels})["shift_labels"]
     assert actual.tolist() == expected.tolist()
 
 
-@pytest.mark.parametrize("ids", [None, IDS.flip(0), IDS[:, :2]], ids=["embedded", "with noise", "of another shape"])
-def test_a_mask_takes_effect_whatever_the_ids_are_and_a_replaced_label_does_not(device, ids):
-    for case, is_followed in (("labels masked", True), ("a label replaced", False)):
-        labels, shift_labels, expected = (torch.as_tensor(each).to(device) for each in TABLE[case])
-        actual = targets.of(labels, shift_labels, None if ids is None else ids.to(device), IGNORE)
-        assert actual.tolist() == (expected if is_followed else shift_labels).tolist()
+def test_labels_have_no_word_across_a_jump_in_the_positions(device):
+    """A context-parallel rank holds two stretches of a row, and only `shift_labels` knows what follows the first."""
+    shard = {"labels": [[1, 2, 7, 8]], "shift_labels": [[2, 3, 8, 9]], "position_ids": [[0, 1, 6, 7]]}
+    for edit, expected in (({}, [[2, 3, 8, 9]]), ({"labels": [[1, X, 7, 8]]}, [[X, X, 8, X]])):
+        given = {name: torch.tensor(rows).to(device) for name, rows in (shard | edit).items()}
+        assert targets.following_labels(given)["shift_labels"].tolist() == expected
 
 
-def test_labels_of_another_shape_leave_shift_labels_in_charge():
-    assert targets.of(torch.full((2, 7), X), NEXT, IDS, IGNORE) is NEXT
+def test_of_two_shapes_the_one_that_fits_the_inputs_counts():
+    longer = torch.full((2, 7), X)
+    given = {"labels": longer, "shift_labels": NEXT}
+    assert targets.following_labels(given | {"input_ids": IDS})["shift_labels"] is NEXT
+    assert "shift_labels" not in targets.following_labels(given | {"input_ids": longer})
 
 
 def test_one_edit_in_the_last_tile_of_a_large_batch_is_found(device):
     tokens = torch.randint(0, 99, (9, 701))
     labels, shift_labels = tokens[:, :-1].clone(), tokens[:, 1:]
     labels[-1, -1] = IGNORE
-    actual = targets.of(labels.to(device), shift_labels.to(device), tokens[:, :-1].to(device), IGNORE)
-    assert torch.equal(actual.cpu(), F.pad(labels[:, 1:], (0, 1), value=IGNORE))
+    actual = targets.following_labels({"labels": labels.to(device), "shift_labels": shift_labels.to(device)})
+    assert torch.equal(actual["shift_labels"].cpu(), F.pad(labels[:, 1:], (0, 1), value=IGNORE))
 
 
 def test_a_batch_that_is_drawn_under_inference_mode_loses_its_hint_when_it_is_edited(device):
@@ -192,10 +202,122 @@ def test_a_batch_that_is_drawn_under_inference_mode_loses_its_hint_when_it_is_ed
         assert hints.most_targets(batch["shift_labels"], IGNORE) is None
 
 
-def test_a_copy_gets_no_message_and_the_same_result():
-    model, batch = fuse(tiny_gpt2()), next(iter(FastFeed(torch.arange(90), 2, seq_len=8, device="cpu")))
+def stream_batch(device="cpu", **options):
+    """Each row's last target lies in the next row."""
+    return next(iter(FastFeed(torch.arange(1, 90), 3, seq_len=8, device=device, **options)))
+
+
+def mask_in_place(batch):
     batch["labels"][:, :4] = IGNORE
-    with no_warnings():
-        expected = census.step(model, copied(batch))
-    with pytest.warns(UserWarning, match="`labels` was edited"):
-        assert gap(census.step(model, batch), expected) == 0
+
+
+def cut(batch):
+    batch.update(input_ids=batch["input_ids"][:, :5], labels=batch["labels"][:, :5])
+
+
+def flip_each_entry(batch):
+    for name in batch:
+        batch[name] = batch[name].flip(0)
+
+
+def raise_each_entry(batch):
+    for name in batch:
+        batch[name] += 1
+
+
+CHANGES = {
+    "masked in place": mask_in_place,
+    "masked through numpy": lambda batch: batch["labels"].numpy()[:, :4].fill(IGNORE),
+    "replaced": lambda batch: batch.update(labels=batch["labels"] % 7),
+    "replaced with the ids": lambda batch: batch.update(input_ids=batch["input_ids"] % 7, labels=batch["labels"] % 7),
+    "cut": cut,
+}
+WAYS = {
+    "itself": lambda batch: batch,
+    "dict": dict,
+    "unpacked": lambda batch: {**batch},
+    "cloned": copied,
+    "moved": lambda batch: batch.to("cpu", copy=True),
+    "rebuilt": lambda batch: type(batch)({name: value.to("cpu") for name, value in batch.items()}),
+    "joined": lambda batch: batch | {"use_cache": False},
+    "copy": copy.copy,
+    "deepcopy": copy.deepcopy,
+    "mapped": lambda batch: pytree.tree_map(torch.clone, batch),
+    "by name": lambda batch: {name: batch.get(name) for name in ("input_ids", "shift_labels", "labels")},
+}
+PLAIN = ("dict", "unpacked", "cloned", "by name")
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@torch.no_grad()
+def test_an_edit_gives_the_loss_of_the_labels_alone_whichever_way_the_batch_travels(change):
+    stock, model = models(tiny_llama)
+    for name, way in WAYS.items():
+        before, after = stream_batch(), way(stream_batch())
+        CHANGES[change](before), CHANGES[change](after)
+        expected = stock(before["input_ids"], labels=before["labels"]).loss
+        calls = [(stock, way(before)), (model, way(before)), (model, after), *[(stock, after)] * (name not in PLAIN)]
+        with no_warnings():
+            assert max(error(each(**batch).loss, expected) for each, batch in calls) < 1e-6, name
+
+
+@pytest.mark.parametrize("change", [flip_each_entry, raise_each_entry])
+def test_a_loop_that_edits_every_entry_edits_the_targets_once(change):
+    batch, plain = stream_batch(), dict(stream_batch())
+    change(batch), change(plain)
+    assert torch.equal(batch["labels"], plain["labels"])
+    assert torch.equal(batch["shift_labels"][:, :-1], plain["shift_labels"][:, :-1])
+
+
+def test_an_unedited_batch_keeps_its_last_targets_and_its_hint(device):
+    batch = stream_batch(device)
+    served = batch["shift_labels"]
+    assert dict(type(batch)(batch.items()))["shift_labels"] is served and hints.most_targets(served, IGNORE) == 24
+    batch["labels"] = batch["labels"].clone()
+    assert torch.equal(batch["shift_labels"], batch["input_ids"] + 1)
+
+
+def test_the_count_of_targets_follows_an_edit_with_no_sync(device):
+    batch = stream_batch(device, ignore_index=-1)
+    with no_waits(device):
+        batch = type(batch)(batch.items())
+        batch["labels"][:, :4].fill_(-1)
+        count = (batch["shift_labels"] != -1).sum()
+    assert count == 3 * 4
+
+
+@pytest.mark.parametrize("way", [lambda batch: batch, copied], ids=["itself", "a copy"])
+def test_a_batch_that_is_all_masked_teaches_nothing(way):
+    batch = way(stream_batch())
+    batch["labels"][:] = IGNORE
+    loss, gradient = census.step(models(tiny_llama)[1], batch)
+    assert loss == 0 and not gradient.any()
+
+
+def test_an_edit_of_shift_labels_takes_effect_and_so_do_masks_in_both():
+    stock, model = models(tiny_llama)
+    own, both = stream_batch(), stream_batch()
+    own["shift_labels"] = chosen = own["shift_labels"] % 7
+    both["shift_labels"][:, :2] = both["labels"][:, 6:] = IGNORE
+    left = (both["input_ids"] + 1).index_fill(1, torch.tensor([0, 1, 5, 6, 7]), IGNORE)
+    for batch, expected in ((own, chosen), (both, left)):
+        loss = F.cross_entropy(stock(batch["input_ids"]).logits.mT, expected)
+        assert max(error(each(**copied(batch)).loss, loss) for each in (stock, model)) < 1e-6
+
+
+def test_a_saved_batch_opens_as_plain_tensors_with_its_edit(tmp_path):
+    batch = stream_batch()
+    mask_in_place(batch)
+    torch.save(batch, tmp_path / "batch.pt")
+    assert (torch.load(tmp_path / "batch.pt")["shift_labels"] != IGNORE).sum() == 3 * 4
+    assert (batch.pop("shift_labels") != IGNORE).sum() == 3 * 4 and batch.get("shift_labels") is None
+
+
+def test_a_compiled_step_takes_a_batch_whole_and_follows_its_edit():
+    def step(batch):
+        return (lambda shift_labels, **_: (shift_labels != IGNORE).sum())(**batch)
+
+    compiled, batch = torch.compile(step, fullgraph=True, backend="eager"), stream_batch()
+    assert compiled(batch) == 3 * 8
+    mask_in_place(batch)
+    assert compiled(batch) == 3 * 4

@@ -128,7 +128,7 @@ def test_other_outputs_and_inputs_still_work(build):
     assert type(model(IDS, labels=IDS, return_dict=False)) is tuple
     with pytest.raises(TypeError, match="multiple values"):
         model(IDS, input_ids=IDS)
-    with pytest.raises(ValueError, match="prompt tuning"):
+    with pytest.raises(ValueError, match="cut it as you cut"):
         model(IDS, shift_labels=IDS[:, 1:])
 
 

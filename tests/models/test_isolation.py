@@ -207,22 +207,22 @@ def test_edited_labels_take_effect(run, in_place):
             assert error(model(**first | {"labels": labels}).loss, stock(**first).loss) < 1e-6
     second["labels"] = second["labels"] if in_place else second["labels"].clone()
     second["labels"][:, :4] = IGNORE
-    with pytest.warns(UserWarning, match="remove `shift_labels`"):
-        assert error(model(**second).loss, stock(**without(second, "shift_labels")).loss) < 1e-6
+    assert error(model(**second).loss, stock(**without(second, "shift_labels")).loss) < 1e-6
     second["shift_labels"][:, :6] = IGNORE
-    assert error(model(**second).loss, stock(**second).loss) < 1e-6
+    assert error(model(**second).loss, stock(**second).loss) < 1e-6 and (second["labels"][:, 1:7] == IGNORE).all()
 
 
-@pytest.mark.filterwarnings("ignore:`labels`")
 def test_an_edit_of_both_the_ids_and_the_labels_of_a_feeds_batch_takes_effect(run):
     stock, [batch] = tiny_gpt2(n_layer=1), FastFeed(DOCUMENTS, 8, device="cpu")
     model = run(fuse(copy.deepcopy(stock)))
     for edit in (lambda rows: rows.flip(0), lambda rows: rows.clamp(max=50), lambda rows: rows.roll(1, 1)):
         edited = {name: edit(batch[name]) for name in ("input_ids", "labels")}
-        assert error(model(**batch | edited).loss, stock(**edited).loss) < 1e-6
+        for given in (batch | edited, copied(batch) | edited):
+            assert error(model(**given).loss, stock(**edited).loss) < 1e-6
+    ids = batch["input_ids"].flip(0)
+    assert error(model(**dict(batch, input_ids=ids, labels=ids)).loss, stock(ids, labels=ids).loss) < 1e-6
 
 
-@pytest.mark.filterwarnings("ignore:`labels`")
 def test_edited_labels_are_followed_with_no_sync(gpu):
     stock = tiny_gpt2()
     model, batch = fuse(copy.deepcopy(stock)).to(gpu), next(iter(FastFeed(torch.arange(90), 2, seq_len=8, device=gpu)))
@@ -269,7 +269,6 @@ def test_activated_lora_is_refused():
         fuse(peft.get_peft_model(tiny_llama(), config))(**packed())
 
 
-@pytest.mark.filterwarnings("ignore:`labels` was edited")
 def test_labels_made_from_the_ids_cross_documents_only_without_shift_labels_and_with_a_warning(run):
     stock, batch = tiny_gpt2(n_layer=1), packed()
     model = run(fuse(copy.deepcopy(stock)))

@@ -14,6 +14,7 @@ FLOORS = [
         "constants",
         "hints",
         "kernels",
+        "labels",
         "launcher",
         "migrations",
         "notices",

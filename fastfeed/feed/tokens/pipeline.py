@@ -21,6 +21,7 @@ from fastfeed.feed.residency import Placement
 from fastfeed.feed.schedule import Tail
 from fastfeed.feed.state import fingerprint_mixture, fingerprint_tokens
 from fastfeed.feed.tokens import corpus
+from fastfeed.feed.tokens.batch import batch_class
 from fastfeed.feed.tokens.gather import GATHER, PACKED, PAIR, UNPACKED
 from fastfeed.feed.tokens.hint import BlockHint
 from fastfeed.feed.tokens.samples import Boundaries, inputs_per_row, pieces_of, row_length, stacked
@@ -92,10 +93,7 @@ class TokenPipeline(Pipeline):
         ]
         if not labels:
             return zip(input_ids, shift_labels, strict=True)
-        batches: list[dict[str, Any]] = [
-            {"input_ids": ids, "labels": same_ids, "shift_labels": next_ids}
-            for ids, same_ids, next_ids in zip(input_ids, labels, shift_labels, strict=True)
-        ]
+        batches = list(map(batch_class(self._format.ignore_index).served, input_ids, labels, shift_labels))
         if positions:
             for batch, position_ids in zip(batches, positions, strict=True):
                 batch.update(position_ids=position_ids, use_cache=False)

@@ -12,7 +12,6 @@ from fastfeed.backends import toolchain
 from fastfeed.constants import IGNORE_INDEX
 from fastfeed.models import inside_peft, is_fused
 from fastfeed.models.attention import varlen
-from fastfeed.models.head import targets
 from fastfeed.models.packing import probe, verdict
 from fastfeed.notices import notice
 from fastfeed.upstream.transformers import implementation_of
@@ -47,17 +46,6 @@ def with_targets_within_rows(batch: Batch) -> Batch:
 
 def without_targets(batch: Batch) -> Batch:
     return {name: value for name, value in batch.items() if name != "shift_labels"}
-
-
-def following_labels(batch: Batch, warn: Callable[[str], None]) -> Batch:
-    """Carries a subclass's edit of `labels` over to `shift_labels`, as a fused model does by itself."""
-    labels = batch.get("labels")
-    shift_labels = batch.get("shift_labels")
-    if labels is None or shift_labels is None:
-        return batch
-    if targets.is_known_to_be_edited(labels, shift_labels):
-        warn(targets.EDITED)
-    return batch | {"shift_labels": targets.of(labels, shift_labels, batch.get("input_ids"), IGNORE_INDEX)}
 
 
 # Columns

@@ -14,6 +14,7 @@ from fastfeed.integrations.accelerate import Loader
 from fastfeed.integrations.trainer import batches, checkpoints, collators, custom_collators, settings
 from fastfeed.integrations.trainer.evaluation import MeanOverTargets
 from fastfeed.models import inside_peft, is_fused
+from fastfeed.models.head import router
 from fastfeed.models.head import targets as counts
 from fastfeed.models.packing import guard, probe
 from fastfeed.notices import collected, notice
@@ -61,7 +62,7 @@ class Trainer(transformers.Trainer):
             set_train_batch_size(self, self.train_dataset.batch_size)  # auto_find_batch_size starts from this
             self._saved_record = checkpoints.saved_record(resume_from_checkpoint, self.train_dataset, self.args)
         # Resuming a stream sets `ignore_data_skip` for a while, and the run may fail meanwhile.
-        with self._checking_subclass_calls(), replaced(self.args, "ignore_data_skip", self.args.ignore_data_skip):
+        with self._checking_calls(), replaced(self.args, "ignore_data_skip", self.args.ignore_data_skip):
             return super().train(resume_from_checkpoint, *args, **kwargs)
 
     # Loaders
@@ -175,19 +176,21 @@ class Trainer(transformers.Trainer):
     # The loss
 
     @contextlib.contextmanager
-    def _checking_subclass_calls(self) -> Iterator[None]:
-        """A subclass may edit `labels`, or drop what keeps documents apart. A fused model checks for both by itself."""
+    def _checking_calls(self) -> Iterator[None]:
+        """Does what a fused model does by itself: follows `labels`, checks packed rows, and masks a router's loss."""
 
         @torch.compiler.disable
         def before_forward(model: Any, args: tuple[Any, ...], kwargs: batches.Batch) -> Any:
             inner = inside_peft(model)
             if isinstance(inner, transformers.PreTrainedModel) and len(args) <= 1:
                 guard.check_unmodified(inner, args, kwargs)
-            return args, batches.following_labels(kwargs, self._warn)
+            return args, counts.following_labels(kwargs)
 
         with contextlib.ExitStack() as hooks:
             if self._feed_in_use is not None and self._overrides(*BATCH_READERS) and not is_fused(self._bare_model):
                 hooks.enter_context(self.model.register_forward_pre_hook(before_forward, with_kwargs=True))
+            if self._feed_in_use is not None:
+                hooks.enter_context(router.without_padding(self.model))
             yield
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
@@ -204,8 +207,9 @@ class Trainer(transformers.Trainer):
         smoother = self.label_smoother
         if self._feed_in_use is None or smoother is None or self.compute_loss_func or "shift_labels" not in inputs:
             return super().compute_loss(model, inputs, *args, **kwargs)
-        inputs = dict(batches.following_labels(inputs, self._warn))
-        targets = inputs.pop("shift_labels")
+        inputs = dict(counts.following_labels(inputs))
+        if (targets := inputs.pop("shift_labels", None)) is None:
+            return super().compute_loss(model, inputs, *args, **kwargs)
 
         def smooth(outputs: Any, labels: torch.Tensor, shift_labels: bool = False, **options: Any) -> torch.Tensor:
             return smoother(outputs, targets, **options)  # shifting `labels` would lose the target in the next row
@@ -275,7 +279,7 @@ class Trainer(transformers.Trainer):
     # Evaluation
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-        with replaced(self, "_evaluating", dataloader), self._checking_subclass_calls():
+        with replaced(self, "_evaluating", dataloader), self._checking_calls():
             if not isinstance(dataloader, Loader):
                 return super().evaluation_loop(dataloader, *args, **kwargs)
             if self.args.world_size > 1 and self.gather_function == self.accelerator.gather:

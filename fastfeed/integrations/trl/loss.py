@@ -9,11 +9,10 @@ from fastfeed.integrations.trainer.batches import Batch, with_targets_within_row
 from fastfeed.models import is_fused
 from fastfeed.models.head import layer
 from fastfeed.models.head.formula import Scores, collecting
+from fastfeed.models.head.router import ROUTER_LOSS
 from fastfeed.models.traits import Traits, words_in
 from fastfeed.upstream.transformers import forward_slot
 from fastfeed.upstream.trl import below_head, record_batch
-
-ROUTER_LOSS = "load_balancing_loss_func"  # the function in a model's forward that gives the router loss which TRL adds
 
 
 class ScoredBatch(NamedTuple):

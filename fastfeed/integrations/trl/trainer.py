@@ -17,6 +17,7 @@ from fastfeed.integrations.trainer import batches
 from fastfeed.integrations.trainer.trainer import Trainer, eval_sets, replaced
 from fastfeed.integrations.trl import loss, settings
 from fastfeed.models import fuse, is_fused
+from fastfeed.models.head import targets
 
 
 class Placeholder(datasets.Dataset):
@@ -112,10 +113,9 @@ class SFTTrainer(Trainer, trl.SFTTrainer):
     ) -> Any:
         if cause := loss.obstacle(self, self._bare_model):
             self._warn(f"SFTTrainer takes TRL's own loss, which synchronizes with the GPU, since {cause}")
-            inputs = batches.following_labels(self._with_mask(inputs), self._warn)
+            inputs = targets.following_labels(self._with_mask(inputs))
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
-        batch = self._with_mask(inputs) if self.aux_loss_enabled else dict(inputs)  # padding has no router loss
-        scored = loss.score(self, model, batch, with_logits=return_outputs)
+        scored = loss.score(self, model, dict(inputs), with_logits=return_outputs)
         if not (self._mean and self._mean.is_repeating):
             has_own_rows = not self._mean or self._mean.has_own_rows
             self._pending.add(self, scored, self._tokens_in(inputs), has_own_rows)

@@ -73,8 +73,7 @@ class Trace:
             elif self.unknown_use is None:
                 raise ValueError(
                     f"`shift_labels` is {list(self.targets.shape)}, but the model has outputs for "
-                    f"{list(formula.whole.shape[:-1])}; cut it as you cut `input_ids`, or leave it out, "
-                    "as prompt tuning needs"
+                    f"{list(formula.whole.shape[:-1])}; cut it as you cut `input_ids`, or leave it out"
                 )
         if is_first:
             self.formula = formula

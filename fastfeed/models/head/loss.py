@@ -7,15 +7,24 @@ from typing import Any
 import torch
 from transformers.utils import ModelOutput
 
-from fastfeed.constants import IGNORE_INDEX
 from fastfeed.models.fusion import Call, record, this_thread, warn_once
-from fastfeed.models.head import layer, targets
+from fastfeed.models.head import layer, router, targets
 from fastfeed.models.head.logits import Logits, Trace
 from fastfeed.models.stand_in import real
 from fastfeed.models.traits import Traits
 
 
 def run(model: Any, traits: Traits, kwargs: dict[str, Any], call: Call) -> Any:
+    mask = router.mask_for(kwargs) if traits.is_causal(model) and router.has_loss(model, kwargs) else None
+    if mask is None:
+        return _run(model, traits, kwargs, call)
+    call.has_router_mask = True
+    output = _run(model, traits, kwargs | {"attention_mask": router.never_empty(mask)}, call)
+    call.has_router_mask = False
+    return router.zeroed_if_empty(output, mask)
+
+
+def _run(model: Any, traits: Traits, kwargs: dict[str, Any], call: Call) -> Any:
     is_traced = torch.compiler.is_compiling()
     labels = kwargs.get("labels")
     shift_labels = kwargs.get("shift_labels")
@@ -25,10 +34,10 @@ def run(model: Any, traits: Traits, kwargs: dict[str, Any], call: Call) -> Any:
         skip_logits = labels is not None and (torch.is_grad_enabled() or (model.training and not call.is_from_subclass))
 
     served = [each for each in (labels, shift_labels) if each is not None]  # their hints bound the targets' number
+    if traits.is_causal(model):
+        kwargs = targets.following_labels(kwargs)
+        shift_labels = kwargs.get("shift_labels")
     if shift_labels is not None:
-        if labels is not None and traits.is_causal(model):
-            ignore_index = kwargs.get("ignore_index", IGNORE_INDEX)
-            shift_labels = targets.of(labels, shift_labels, kwargs.get("input_ids"), ignore_index)
         shift_labels = kwargs["shift_labels"] = shift_labels.contiguous()  # transformers takes a view of them
     items = kwargs.get(targets.COUNT)
     if items is not None:

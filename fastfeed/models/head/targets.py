@@ -1,95 +1,70 @@
 """The targets of a call, and their count, `num_items_in_batch`.
 
-Given both `labels` and `shift_labels`, transformers reads only the second. A feed's two agree wherever they overlap, so
-a difference is someone's edit. It is found from the values, on the device.
+A feed's batch keeps its `labels` and `shift_labels` in step, but a plain copy of it cannot. So they are compared again
+here, by their values and on the device.
 """
 
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from fastfeed import hints
 from fastfeed.backends import Backend
 from fastfeed.backends.fast_paths import Function, Kernel
+from fastfeed.constants import IGNORE_INDEX
+from fastfeed.labels import reconciled
+from fastfeed.models.fusion import input_name
 from fastfeed.models.ops import running
 from fastfeed.notices import notice
 
 COUNT = "num_items_in_batch"
-EDITED = (
-    "`labels` was edited or replaced and `shift_labels` was not. The targets now follow `labels`, less the one that "
-    "lies in the next row. But the edit cannot unmask a target, or mask the whole batch. To give `labels` the last "
-    "word, remove `shift_labels` from the batch, and count num_items_in_batch without it"
-)
 
 
-def of(labels: torch.Tensor, shift_labels: torch.Tensor, ids: torch.Tensor | None, ignore_index: int) -> torch.Tensor:
-    """Returns what a causal model learns: `shift_labels`, with any edit of `labels` applied to them."""
-    if labels.shape != shift_labels.shape or labels.ndim != 2 or labels.numel() == 0:
-        return shift_labels
-    ids = ids if ids is not None and ids.shape == labels.shape else None
-    return (_traced if torch.compiler.is_compiling() else _merged)(labels, shift_labels, ids, ignore_index)
+def following_labels(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Returns the arguments of a causal model, with any edit of `labels` carried over to `shift_labels`."""
+    labels = kwargs.get("labels")
+    shift_labels = kwargs.get("shift_labels")
+    if labels is None or shift_labels is None or labels.ndim != 2 or labels.numel() == 0:
+        return kwargs
+    if labels.shape != shift_labels.shape:
+        name = input_name(kwargs)
+        if name is None or labels.shape != kwargs[name].shape[:2]:
+            return kwargs
+        return {key: value for key, value in kwargs.items() if key != "shift_labels"}  # it was not cut or lengthened
+    positions = kwargs.get("position_ids")
+    positions = positions if positions is not None and positions.shape == labels.shape else None
+    options = kwargs.get("ignore_index", IGNORE_INDEX), labels is kwargs.get("input_ids")
+    merged = _traced if torch.compiler.is_compiling() else _merged
+    return {**kwargs, "shift_labels": merged(labels, shift_labels, positions, *options)}
 
 
 def _merged(
-    labels: torch.Tensor, shift_labels: torch.Tensor, ids: torch.Tensor | None, ignore_index: int
+    labels: torch.Tensor, shift_labels: torch.Tensor, positions: torch.Tensor | None, ignore_index: int, are_ids: bool
 ) -> torch.Tensor:
+    """`labels=input_ids` beside targets that no feed has served only asks for a loss, as in the unmodified model."""
+    if are_ids and not hints.served(shift_labels):
+        return shift_labels.clone(memory_format=torch.contiguous_format)
     device = shift_labels.device
-    is_stale = is_known_to_be_edited(labels, shift_labels)
-    operands = labels.to(device, shift_labels.dtype), shift_labels, None if ids is None else ids.to(device)
+    operands = labels.to(device, shift_labels.dtype), shift_labels, None if positions is None else positions.to(device)
     if type(labels) is type(shift_labels) is torch.Tensor and running.is_eager() and running.suits(device):
-        return MERGE.run(Backend.AUTO, device, *operands, ignore_index, is_stale)
-    return _with_torch(*operands, ignore_index, is_stale).contiguous()
+        return MERGE.run(Backend.AUTO, device, *operands, ignore_index)
+    return reconciled(*operands, ignore_index)
 
 
 _traced = torch.library.custom_op("fastfeed::targets", _merged, mutates_args=())
 _traced.register_fake(lambda labels, shift_labels, *_: shift_labels.new_empty(shift_labels.shape))
 
 
-def _with_torch(
-    labels: torch.Tensor, shift_labels: torch.Tensor, ids: torch.Tensor | None, ignore_index: int, is_stale: bool
-) -> torch.Tensor:
-    """The kernel's reference. Two labels *conflict* if they differ, and `shift_labels` is not the next id either.
-
-    Then the caller has targets of its own, or has changed the ids and left `shift_labels` stale. The values cannot tell
-    which. `is_stale` is the one result that a hint decides, since stale targets would teach nonsense.
-    """
-    targets = shift_labels[:, :-1]
-    is_counted = targets != ignore_index
-    edited = torch.where(is_counted, labels[:, 1:], targets)
-    differs = edited != targets
-
-    conflicts = (differs & (edited != ignore_index)).any()
-    if ids is not None:
-        conflicts = conflicts & (is_counted & (targets != ids[:, 1:])).any()
-    is_placeholder = (labels == shift_labels).all() | (labels == labels[:1, :1]).all()
-    holds_edit = differs.any() & (~conflicts | is_stale) & ~is_placeholder
-    edited = torch.where(conflicts, labels[:, 1:], edited)
-    return torch.where(holds_edit, F.pad(edited, (0, 1), value=ignore_index), shift_labels)
-
-
 def _trial(merge: Function, device: torch.device) -> list[torch.Tensor]:
-    """Merges labels that are unedited, masked, replaced and placeholders, over more than one tile."""
+    """Merges labels that are unedited, masked and a placeholder, over more than one tile."""
     tokens = (torch.arange(3 * 801).view(3, 801) % 97).to(device)
-    ids = tokens[:, :-1]
-    shift_labels = tokens[:, 1:].masked_fill(ids == 5, -1)
-    edits = ids, ids.masked_fill(ids < 9, -1), ids + 1, shift_labels, torch.full_like(ids, -1)
-    calls = (ids, False), (None, False), (None, True)
-    return [merge(labels, shift_labels, given, -1, is_stale) for labels in edits for given, is_stale in calls]
+    ids = tokens[:, :-1]  # they restart, so they can stand for positions too
+    shift_labels = tokens[:, 1:]
+    edits = ids, ids.masked_fill(ids == 9, -1), shift_labels
+    return [merge(labels, shift_labels, positions, -1) for labels in edits for positions in (None, ids)]
 
 
-MERGE = Kernel("targets", "fastfeed.kernels.targets:merge", _with_torch, _trial)
-
-
-def is_known_to_be_edited(labels: torch.Tensor, shift_labels: torch.Tensor) -> bool:
-    """True if a hint shows that `shift_labels` is as a feed served it, and `labels` is not."""
-    served = hints.served(shift_labels)
-    if not served or served.is_edited or "labels" not in served.hint.keys or labels.shape != shift_labels.shape:
-        return False
-    given = hints.served(labels)
-    if given and given.hint is served.hint and given.key == "labels" and given.rows == served.rows:
-        return given.is_edited
-    return not (labels.is_cpu and shift_labels.is_cpu and torch.equal(labels[:, 1:], shift_labels[:, :-1]))
+MERGE = Kernel("targets", "fastfeed.kernels.targets:merge", reconciled, _trial)
 
 
 def divisor(items: Any) -> Any:

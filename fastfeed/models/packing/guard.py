@@ -13,7 +13,6 @@ from fastfeed.backends.devices import is_capturing
 from fastfeed.models import fusion
 from fastfeed.models.attention import documents, varlen
 from fastfeed.models.fusion import Call, has_any, this_thread, untraced, warn_once
-from fastfeed.models.head import targets
 from fastfeed.models.packing import verdict
 from fastfeed.models.traits import Traits, context_of, has_position_table
 
@@ -126,7 +125,7 @@ def _guard(model: Any, kwargs: dict[str, Any], name: str, error: str | None, bou
         if _check(*arguments):
             kwargs["position_ids"] = kwargs["position_ids"] % context
     else:  # pragma: no cover, since Dynamo traces these lines and Python never runs them
-        checks_labels = kwargs.get("labels") is not None and (boundary or "shift_labels" in kwargs)
+        checks_labels = kwargs.get("labels") is not None and boundary and kwargs.get("shift_labels") is None
         if error or context or checks_labels:
             kwargs[name] = inputs + _traced_check(inputs.device, *arguments)
 
@@ -153,8 +152,6 @@ def _check(
             raise ValueError(error)
         if boundary and positions is not None and _shows_documents(positions, boundary, padding):
             raise ValueError(error)
-    if labels is not None and shift_labels is not None and targets.is_known_to_be_edited(labels, shift_labels):
-        warn_once(fusion.model_of(key), "edited labels", targets.EDITED)
     if labels is not None and shift_labels is None and positions is not None and boundary:
         _check_packed_labels(key, labels, positions)
     if context is None:

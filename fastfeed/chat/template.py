@@ -79,7 +79,8 @@ class Template:
         text, start = self.render_with_answer(question, reasoning)
         trained = text[:start]
         for candidate in _in_each_thinking_mode(source):
-            if self.renderer.render(question, candidate, add_generation_prompt=True).rstrip() == trained.rstrip():
+            prompt = self.renderer.render(question, candidate, add_generation_prompt=True)
+            if prompt.startswith(trained) and text.startswith(prompt) and not prompt[start:].strip():
                 return candidate
         own = self.renderer.render(question, add_generation_prompt=True)
         shared = len(os.path.commonprefix([own, trained]))  # noqa: RUF071 (these are not paths)

@@ -192,11 +192,14 @@ def chat(
 def export(
     run: Annotated[Path, Argument(help="A run's folder.")],
     out: Annotated[Path, Argument(help="The folder to write.")],
+    dtype: Annotated[
+        str | None, Option(metavar="float32|bfloat16|float16", help="The weights' type.  [default: their own]")
+    ] = None,
 ) -> None:
-    """Write a run as a plain model, for transformers, Ollama or llama.cpp."""
+    """Write a run as a plain model, check it against the run, and say how to serve it."""
     from fastfeed.cli.export.command import export as write_model
 
-    write_model(run, out)
+    write_model(run, out, dtype)
 
 
 @app.command("doctor")

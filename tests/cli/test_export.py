@@ -3,15 +3,26 @@
 import errno
 import json
 import shutil
+import sys
+import weakref
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, GenerationConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    GenerationConfig,
+    LlamaForCausalLM,
+)
 
-from fastfeed.cli.export import merging, serving
+from fastfeed.cli import terminal
+from fastfeed.cli.export import files, merging
 from tests.support import exports, runs
 from tests.support.exports import END, END_OF_TEXT, IDS, llama, save_base, tree
 from tests.support.oracles import tiny_gpt2
@@ -28,7 +39,7 @@ PROMPT = torch.tensor([[257, 72, 105, 258, 10, 257, 89]])
 
 @pytest.fixture
 def export(command):
-    return lambda out="out", run="run": command("export", run, out)
+    return lambda out="out", run="run", *options: command("export", run, out, *options)
 
 
 def load(name, dtype=torch.float32):
@@ -114,18 +125,6 @@ def test_a_generation_config_that_transformers_would_not_save_is_kept(train, exp
     assert export()[0] == 0 and GenerationConfig.from_pretrained("out").temperature == 0.9
 
 
-def test_ollama_finds_the_rope_and_the_sentencepiece_model(train, export):
-    rope = {"rope_type": "linear", "factor": 2.0, "rope_theta": 12345.0}
-    save_base(llama(rope_parameters=rope))
-    Path("base/tokenizer.model").write_bytes(b"pieces")
-    train()
-    assert export()[0] == 0
-    config = json.loads(Path("out/config.json").read_text())
-    assert (config["rope_theta"], config["rope_scaling"]["factor"]) == (12345, 2)
-    assert Path("out/tokenizer.model").read_bytes() == b"pieces"
-    assert torch.equal(logits(load("out")), logits(load("run")))
-
-
 def test_a_young_adapter_is_not_rounded_away(train, export):
     save_base(llama().bfloat16())
     train("--lora", 2, "--lr", 3e-5)
@@ -134,12 +133,24 @@ def test_a_young_adapter_is_not_rounded_away(train, export):
     assert_is_adapted(load("base"), atol=2e-5)
 
 
-def test_a_large_model_stays_in_16_bits_and_warns_of_the_rounding(train, export, monkeypatch):
+def test_a_large_model_stays_in_16_bits(train, export, monkeypatch):
     monkeypatch.setattr(merging, "MOST_IN_FP32", 1000)
     save_base(llama().bfloat16())
     train("--lora", 2, "--lr", 3e-5)
-    status, _, err = export()
-    assert status == 0 and "rounding to bfloat16 changes" in err and load("out", "auto").dtype == torch.bfloat16
+    assert export()[::2] == (0, "") and load("out", "auto").dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("stored", "chosen"), [("float32", "bfloat16"), ("bfloat16", "float16"), ("bfloat16", "float32")]
+)
+def test_dtype_chooses_the_type_to_which_the_exact_sum_is_rounded(train, export, stored, chosen):
+    save_base(llama().to(getattr(torch, stored)))
+    train("--lora", 2)
+    assert export("out", "run", "--dtype", chosen)[::2] == (0, "")
+    exact = PeftModel.from_pretrained(load("base"), "run").merge_and_unload().to(getattr(torch, chosen))
+    torch.testing.assert_close(load_file("out/model.safetensors"), exact.state_dict(), atol=0, rtol=0)
+    assert load("out", "auto").dtype == exact.dtype
+    assert "pass one of float32" in refusal(export("out", "run", "--dtype", "int8"))
 
 
 def test_a_grown_adapter_is_rounded_once_to_the_dtype_of_its_base(train, export):
@@ -151,12 +162,16 @@ def test_a_grown_adapter_is_rounded_once_to_the_dtype_of_its_base(train, export)
 
 
 @pytest.mark.slow
-def test_a_4bit_run_is_merged_into_the_unquantized_base(train, export):
+@pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16], ids=str)
+def test_a_4bit_run_is_merged_into_the_base_that_it_trained_on(train, export, precision):
     pytest.importorskip("bitsandbytes")
-    train("--lora", 2, "--4bit")
-    status, out, _ = export()
-    assert status == 0 and "replies can differ a little" in out
-    assert_is_adapted(load("base"))
+    save_base(llama(initializer_range=0.2))
+    record = train("--lora", 2, "--4bit") / "run.json"
+    record.write_text(record.read_text().replace("torch.float32", str(precision)))  # as a GPU leaves it
+    assert export("out", "run", "--dtype", "float32")[::2] == (0, "")
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    seen = AutoModelForCausalLM.from_pretrained("base", dtype=precision, quantization_config=nf4, device_map="cpu")
+    assert_is_adapted(seen.dequantize().float(), atol=1e-3)
 
 
 @pytest.mark.slow
@@ -172,12 +187,16 @@ def test_a_base_that_is_stored_in_4_bits_is_dequantized(train, export):
     torch.testing.assert_close(logits(load("out")), expected, atol=1e-3, rtol=0)
 
 
+@pytest.mark.parametrize("has_data", [True, False], ids=["with its data", "without"])
 @pytest.mark.parametrize("name", ["c21d359/run", "67afed9/run", "67afed9/run_with_lora", "b392015/run_with_lora"])
-def test_released_runs_are_exported(export, tmp_path, monkeypatch, name):
+def test_released_runs_are_exported(export, tmp_path, monkeypatch, name, has_data):
     release, run = name.split("/")
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/released" / release, tmp_path / "copy"))
     before = tree(run)
-    assert export(run=run)[::2] == (0, "") and tree(run) == before
+    if not has_data:
+        Path(settings_of(Path(run))["data"][0]).unlink()
+    status, out, err = export(run=run)
+    assert (status, err) == (0, "") and tree(run) == before and ("held-out tokens" in out) == has_data
     if "lora" in run:
         assert_is_adapted(load("chat_model"), run)
         assert END in GenerationConfig.from_pretrained("out").eos_token_id
@@ -190,7 +209,9 @@ def test_an_empty_folder_and_an_earlier_export_are_replaced(train, export):
     train()
     train(data="text.txt", out="other")
     Path("out").mkdir(0o700)
-    assert export()[0] == export(run="other")[0] == export("new/deep/out", "other")[0] == 0
+    assert export()[0] == 0
+    Path("out/model.gguf").write_text("converted from the earlier export")
+    assert export(run="other")[0] == export("new/deep/out", "other")[0] == 0
     assert sorted(tree("out").values()) == sorted(tree("new/deep/out").values())
     assert Path("out").stat().st_mode & 0o777 == 0o700 and not list(Path().glob(".partial*"))
 
@@ -238,7 +259,7 @@ def test_a_failure_leaves_everything_as_it_was(train, export, monkeypatch, fault
         raise fault
 
     if moment == "writing":
-        monkeypatch.setattr(serving, "add_keys_for_ollama", fail)
+        monkeypatch.setattr(files, "_edit_config", fail)
     else:
         is_staged = {".partial-earlier", ".partial-new"}.__contains__
         monkeypatch.setattr(Path, "rename", lambda path, to: fail() if is_staged(path.name) else rename(path, to))
@@ -292,3 +313,27 @@ def test_a_base_that_has_moved_is_found_by_the_cure(train, export, command):
     assert command("train", "--resume", "--out", "run", "--model", "moved")[0] == 0
     assert export()[0] == 0
     assert_is_adapted(load("moved"))
+
+
+def test_on_windows_a_folder_is_replaced_and_commands_have_its_quotes(train, export, monkeypatch):
+    train()
+    Path("my & model").mkdir()
+    monkeypatch.delattr(Path, "is_mount")
+    monkeypatch.setattr(terminal, "sys", SimpleNamespace(**vars(sys) | {"platform": "win32"}))
+    status, out, _ = export("my & model")
+    assert status == 0 and 'ollama create NAME -f "my & model/Modelfile"' in out
+
+
+@pytest.mark.parametrize("options", [(), ("--lora", 2)], ids=["whole", "adapters"])
+def test_only_one_model_is_in_memory_at_a_time(train, export, monkeypatch, options):
+    train(*options)
+    loaded, real = [], LlamaForCausalLM.from_pretrained
+
+    def watched(*arguments, **options):
+        assert not any(each() for each in loaded)
+        model, report = real(*arguments, **options)
+        loaded.append(weakref.ref(model.model.embed_tokens))
+        return model, report
+
+    monkeypatch.setattr(LlamaForCausalLM, "from_pretrained", watched)
+    assert export()[::2] == (0, "") and len(loaded) == 3

@@ -1,6 +1,7 @@
 """Outside fastfeed, an exported model gets the prompts on which it was trained."""
 
 import ast
+import json
 import re
 from pathlib import Path
 
@@ -9,11 +10,11 @@ import pytest
 from tokenizers import processors
 from transformers import AutoTokenizer, GenerationConfig
 
-from fastfeed.cli.export import modelfile, serving
+from fastfeed.cli.export import modelfile, prompting
 from fastfeed.cli.settings import Settings
 from tests.support import exports, runs
 from tests.support.chat_samples import TEMPLATES, chat_tokenizer, turns
-from tests.support.exports import llama
+from tests.support.exports import END
 
 pytestmark = pytest.mark.model
 
@@ -68,7 +69,7 @@ def with_system(text, messages):
 def as_trained(source, system):
     tokenizer = chat_tokenizer()
     tokenizer.chat_template = source
-    serving.prompt_as_trained(tokenizer, Settings(1, 32, system=system))
+    prompting.prompt_as_trained(tokenizer, Settings(1, 32, system=system))
     return tokenizer
 
 
@@ -76,7 +77,7 @@ def test_the_runs_system_prompt_is_the_default_in_transformers_and_ollama(train,
     train("--system", SYSTEM, "--seq-len", 128)
     assert command("export", "run", "out")[::2] == (0, "")
     exported, text = AutoTokenizer.from_pretrained("out"), Path("out/Modelfile").read_text("utf-8")
-    assert text.startswith("FROM .\n") and f'\nSYSTEM """{SYSTEM}"""\n' in text
+    assert text.startswith("FROM ./model.gguf\n") and f'\nSYSTEM """{SYSTEM}"""\n' in text
     template = re.search(r'^TEMPLATE """(.*?)"""$', text, re.DOTALL | re.MULTILINE)[1]
     for messages in CONVERSATIONS:
         usual, other = with_system(SYSTEM, messages), with_system("Other.", messages)
@@ -103,8 +104,7 @@ def test_ollamas_template_writes_what_the_models_own_does(source):
 
 def test_a_template_that_numbers_its_turns_is_not_put_wrongly_in_ollamas_syntax():
     tokenizer = as_trained("{% for m in messages %}{{ loop.index }}:{{ m.content }}<|end|>{% endfor %}", None)
-    with pytest.warns(UserWarning, match="add a TEMPLATE"):
-        assert modelfile.chat_template(tokenizer, adds_bos=False) is None
+    assert modelfile.chat_template(tokenizer, adds_bos=False) is None
 
 
 @pytest.mark.parametrize("system", ['a """\nFROM other', "joined 👩\u200d💻", "no\xa0break"])
@@ -116,19 +116,67 @@ def test_a_system_prompt_that_a_modelfile_cannot_quote_comes_from_the_template(s
     assert by_ollama(template, turns("a")) == prompt(chat_tokenizer(), turns("a", system=system))
 
 
-def test_a_template_that_takes_only_lists_of_parts_is_left_working():
-    source = "{% for m in messages %}<|turn|>{% for part in m.content %}{{ part.text }}{% endfor %}<|end|>{% endfor %}"
-    with pytest.warns(UserWarning, match="send it with each conversation"):
-        assert as_trained(source, SYSTEM).chat_template == source
+@pytest.mark.parametrize("has_system_turn", [True, False])
+def test_a_template_that_takes_only_lists_of_parts_gets_the_system_prompt_too(has_system_turn):
+    shown = "messages" if has_system_turn else "messages if m.role != 'system'"
+    source = "{% for m in SHOWN %}<|turn|>{% for part in m.content %}{{ part.text }}{% endfor %}<|end|>{% endfor %}"
+    asked = [{"role": "user", "content": [{"type": "text", "text": "a"}]}]
+    between = "<|end|><|turn|>" if has_system_turn else "\n\n"
+    assert prompt(as_trained(source.replace("SHOWN", shown), "S"), asked) == f"<|turn|>S{between}a<|end|>"
+
+
+@pytest.mark.parametrize("system", ["", "End with <|end|>."], ids=["empty", "with a control token"])
+def test_the_default_prompt_has_the_tokens_that_were_trained(train, command, system):
+    tokenizer = chat_tokenizer()
+    tokenizer.chat_template = "{{ '<|turn|>own<|end|>' if messages[0].role != 'system' }}" + TEMPLATES["tags"]
+    tokenizer.save_pretrained("base")
+    train("--system", system, "--seq-len", 64)
+    status, out, _ = command("export", "run", "out")
+    ids = AutoTokenizer.from_pretrained("out").apply_chat_template(turns("a"), add_generation_prompt=True)["input_ids"]
+    assert status == 0 and ids.count(END) == 2
+    assert tokenizer.decode(ids) == prompt(tokenizer, with_system(system, turns("a")))
+    if system:  # GGUF has no way to keep it text
+        assert "gguf" not in out and not Path("out/Modelfile").exists()
+    else:
+        assert "own" not in Path("out/Modelfile").read_text()
+
+
+def test_a_template_with_no_generation_prompt_gets_the_trained_one(train, command):
+    chat_tokenizer("trims").save_pretrained("base")
+    train()
+    assert command("export", "run", "out")[::2] == (0, "")
+    assert prompt(AutoTokenizer.from_pretrained("out"), turns("a")) == "<|turn|>user\na<|end|><|turn|>assistant\n"
+
+
+@pytest.mark.parametrize("is_in_template", [True, False])
+def test_servers_add_a_bos_only_if_the_trained_prompts_had_one(train, command, is_in_template):
+    tokenizer = chat_tokenizer()
+    tokenizer.bos_token = "<|endoftext|>"
+    tokenizer.chat_template = "{{ bos_token }}" * is_in_template + TEMPLATES["tags"]
+    adding = processors.TemplateProcessing("<|endoftext|> $A", special_tokens=[("<|endoftext|>", 256)])
+    tokenizer.backend_tokenizer.post_processor = adding
+    tokenizer.save_pretrained("base")
+    train()
+    assert command("export", "run", "out")[::2] == (0, "")
+    assert json.loads(Path("out/tokenizer_config.json").read_text())["add_bos_token"] == is_in_template
+    assert (AutoTokenizer.from_pretrained("out").encode("a")[0] == 256) == is_in_template
+
+
+def test_ollama_is_not_offered_where_it_would_show_thoughts_that_training_hid(train, command):
+    chat_tokenizer("forgets earlier thoughts").save_pretrained("base")
+    Path("chats.json").write_text(json.dumps([{"messages": turns(f"Q{n}", "<think>a</think>b")} for n in range(40)]))
+    train("--seq-len", 64)
+    status, out, _ = command("export", "run", "out")
+    assert status == 0 and "llama-cli" in out and "ollama" not in out and not Path("out/Modelfile").exists()
 
 
 def test_a_prompt_starts_with_one_bos():
     tokenizer = as_trained("{{ bos_token }}" + TEMPLATES["tags"], None)
     tokenizer.bos_token = "<|endoftext|>"
-    assert not serving.should_add_bos(tokenizer, is_chat=True)
+    assert not prompting.should_add_bos(tokenizer, is_chat=True)
     adding = processors.TemplateProcessing("<|endoftext|> $A", special_tokens=[("<|endoftext|>", 256)])
     tokenizer.backend_tokenizer.post_processor = adding
-    assert serving.should_add_bos(tokenizer, is_chat=True)
+    assert prompting.should_add_bos(tokenizer, is_chat=True)
     template = modelfile.chat_template(tokenizer, adds_bos=True)
     assert f"<|endoftext|>{by_ollama(template, turns('a'))}" == prompt(tokenizer, turns("a"))
 
@@ -136,5 +184,5 @@ def test_a_prompt_starts_with_one_bos():
 def test_a_template_that_prints_the_end_of_text_still_does():
     tokenizer = as_trained("{{ eos_token }}" + TEMPLATES["tags"], None)
     before = prompt(tokenizer, turns("a"))
-    serving.name_end_of_turn(llama().config, tokenizer, [258])
+    prompting.name_end_of_turn(tokenizer, [258])
     assert tokenizer.eos_token == "<|end|>" and prompt(tokenizer, turns("a")) == before

@@ -1,60 +1,93 @@
-"""Turns a run into one plain model on the CPU, with any adapters added into the weights of their base."""
+"""Turns a run into one plain model of its base's class, on the CPU, with any adapters added into the weights."""
 
+import gc
 import math
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+import transformers
+from transformers import AutoConfig, PreTrainedModel
 
+from fastfeed import pretrained
 from fastfeed.backends.devices import CPU
 from fastfeed.cli.run import formats
 from fastfeed.cli.run.opening import SavedModel
 from fastfeed.cli.terminal import say
-from fastfeed.notices import notice
 
 HARMLESS_ROUNDING = 0.05  # of the norm of what the adapters add
 MOST_IN_FP32 = 2 * 10**9  # weights, which then take 8 GB
+IN_16_BITS = {str(dtype): dtype for dtype in (torch.bfloat16, torch.float16)}
 
 
-def plain_model(run: SavedModel) -> PreTrainedModel:
-    """Each sum is taken in fp32 and rounded once, a layer at a time, so the base is in memory only once."""
-    if not run.has_adapters:
-        return run.load("auto", CPU)
-    adapted = run.with_adapters(_dequantized_base(run, "auto"))
-    if not (run.path / formats.BASE).exists():
+def plain_model(run: SavedModel, base_name: str, dtype: torch.dtype | None) -> PreTrainedModel:
+    """Without a `dtype`, the weights keep their own, unless that would round the adapters away."""
+    if run.has_adapters and not (run.path / formats.BASE).exists():
         say(f"the run has no checksum of {run.base}, so that is taken to be unchanged")
-    error = _rounding_error(adapted)
-    if error > HARMLESS_ROUNDING and adapted.dtype != torch.float32:
-        damage = f"rounding to {name_of(adapted.dtype)} changes what the adapters add by {error:.0%}"
-        if adapted.num_parameters() > MOST_IN_FP32:
-            notice(f"{damage}, so replies can differ; train for longer or with a higher --lr, to outgrow the rounding")
-        else:
-            say(f"{damage}, so the model is saved in float32")
-            del adapted
-            adapted = run.with_adapters(_dequantized_base(run, torch.float32))
-    if run.settings and run.settings.four_bit:
-        say("the adapters were trained over 4 bits and are merged into the full base, so replies can differ a little")
-    return adapted.merge_and_unload()
+    model = _merged(run, dtype) if run.has_adapters else run.load("auto", CPU)
+    dtype = dtype or model.dtype
+    model = _with_other_modalities(model, base_name)
+    return model if model.dtype == dtype else model.to(dtype)
+
+
+def loading_options(run: SavedModel, dtype: torch.dtype | None) -> tuple[torch.dtype | str, torch.device, bool]:
+    """Returns the arguments of `SavedModel.load` that give the weights which were trained, for an export in `dtype`."""
+    four_bit = bool(run.settings and run.settings.four_bit)
+    if run.settings and four_bit and run.settings.first_precision in IN_16_BITS:
+        return IN_16_BITS[run.settings.first_precision], CPU, True  # the base was rounded before it was quantized
+    stored = (run.config().dtype or torch.float32) if four_bit else "auto"
+    return torch.float32 if dtype == torch.float32 else stored, CPU, four_bit
 
 
 def name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _dequantized_base(run: SavedModel, dtype: torch.dtype | str) -> PreTrainedModel:
-    model = run.load_base(dtype, CPU)
+def _merged(run: SavedModel, dtype: torch.dtype | None) -> PreTrainedModel:
+    """Each sum is taken in fp32 and then rounded, a layer at a time, so the base is in memory only once.
+
+    Adapters that were trained over 4 bits have learnt to make up for that rounding, so the base gets it again.
+    """
+    base = _dequantized(run.load_base(*loading_options(run, dtype)), run.base)
+    if dtype and torch.finfo(dtype).eps < torch.finfo(base.dtype).eps:
+        base.to(dtype)
+    adapted = run.with_adapters(base)
+    may_widen = dtype is None and base.dtype != torch.float32 and base.num_parameters() <= MOST_IN_FP32
+    if not may_widen or (error := _rounding_error(adapted)) <= HARMLESS_ROUNDING:
+        return adapted.merge_and_unload()
+    damage = f"rounding to {name_of(base.dtype)} changes what the adapters add by {error:.0%}"
+    say(f"{damage}, so the model is saved in float32")
+    del base, adapted
+    gc.collect()
+    return _merged(run, torch.float32)
+
+
+def _dequantized(model: PreTrainedModel, name: str) -> PreTrainedModel:
     if not getattr(model, "is_quantized", False):
         return model
     try:
         model = model.dequantize()
     except NotImplementedError as error:
         raise ValueError(
-            f"adapters cannot be merged into the quantized weights of {run.base}; train on its 16-bit form, with --4bit"
+            f"adapters cannot be merged into the quantized weights of {name}; train on its 16-bit form, with --4bit"
         ) from error
     # transformers 5.17 cannot save a model that it has dequantized, so the weights go into a new one.
     plain = type(model).from_pretrained(None, config=model.config, state_dict=model.state_dict(), dtype=model.dtype)
     plain.generation_config = model.generation_config
     return plain
+
+
+def _with_other_modalities(model: PreTrainedModel, base_name: str) -> PreTrainedModel:
+    """Puts a model back into its multimodal base, if only the language model of that was loaded for training."""
+    config = pretrained.load(AutoConfig, base_name)
+    if type(config) is type(model.config):
+        return model
+    whole_class = getattr(transformers, config.architectures[0])
+    # The base's files are mapped, so its own language model is never read.
+    whole = _dequantized(pretrained.model(whole_class, base_name, dtype="auto", device_map={"": CPU}), base_name)
+    whole.get_decoder().load_state_dict(model.get_decoder().state_dict(), assign=True)
+    whole.get_output_embeddings().load_state_dict(model.get_output_embeddings().state_dict(), assign=True)
+    whole.generation_config = model.generation_config
+    return whole
 
 
 @torch.no_grad()

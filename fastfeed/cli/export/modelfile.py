@@ -1,4 +1,4 @@
-"""Writes Ollama's Modelfile.
+"""Writes Ollama's Modelfile, for the export's GGUF. Ollama's own converter refuses or changes many models.
 
 Ollama needs its template in Go's syntax. So the Jinja one is rendered with a marker for each message, and the text
 between the markers is written out as a Go template.
@@ -6,15 +6,17 @@ between the markers is written out as a Go template.
 
 import itertools
 import re
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from transformers import GenerationConfig
 
+from fastfeed.chat.probing import NEEDLE, QUESTION, reasoned_answer
 from fastfeed.cli import stops
 from fastfeed.cli.chat import TEMPERATURE, TOP_P
-from fastfeed.cli.export.serving import render
+from fastfeed.cli.export.destination import GGUF
+from fastfeed.cli.export.prompting import has_control_tokens, render, should_add_bos
 from fastfeed.cli.settings import Settings
-from fastfeed.notices import notice
 
 NAME = "Modelfile"
 COMPLETION = "{{ .Prompt }}"  # the template of a model that continues plain text
@@ -39,13 +41,25 @@ class Framing(NamedTuple):
         return [*pieces[:-1], self.generation_prompt]
 
 
-def text(
-    template: str | None, settings: Settings, generation: GenerationConfig, tokenizer: Any, context: int | None
-) -> str:
+def write(
+    folder: Path, settings: Settings, generation: GenerationConfig, tokenizer: Any, is_chat: bool, context: int | None
+) -> None:
+    """Writes no file if Ollama would not prompt the model as it was trained."""
+    if is_chat and (has_control_tokens(tokenizer, settings) or (settings.reasoning and _forgets_thoughts(tokenizer))):
+        return
+    if template := chat_template(tokenizer, should_add_bos(tokenizer, is_chat)) if is_chat else COMPLETION:
+        content = text(template, settings, generation, tokenizer, context)
+        (folder / NAME).write_text(content, encoding="utf-8", newline="\n")
+
+
+def _forgets_thoughts(tokenizer: Any) -> bool:
+    """Whether the template drops the reasoning of earlier answers, which Ollama would send back as it is."""
+    return NEEDLE not in render(tokenizer, [QUESTION, reasoned_answer("content", NEEDLE, "b"), QUESTION])
+
+
+def text(template: str, settings: Settings, generation: GenerationConfig, tokenizer: Any, context: int | None) -> str:
     """Returns the whole Modelfile, with which Ollama samples as `fastfeed chat` does."""
-    lines = ["FROM ."]
-    if template:
-        lines.append(f'TEMPLATE """{template}"""')
+    lines = [f"FROM ./{GGUF}", f'TEMPLATE """{template}"""']
     if settings.system and _can_quote(settings.system):  # the template has it too, as its default
         lines.append(f'SYSTEM """{settings.system}"""')
     ends = [tokenizer.decode([stop]) for stop in stops.listed(generation) if 0 <= stop < len(tokenizer)]
@@ -71,7 +85,6 @@ def chat_template(tokenizer: Any, adds_bos: bool) -> str | None:
     bos = tokenizer.bos_token if adds_bos else ""
     usual = _framing(tokenizer, bos, with_system=False)
     if usual is None:
-        notice("the chat template cannot be put in Ollama's syntax; add a TEMPLATE to the Modelfile, or use llama.cpp")
         return None
     prompted = _framing(tokenizer, bos, with_system=True)
     if prompted is None or SYSTEM not in prompted.only:  # it goes before the first message, as in training

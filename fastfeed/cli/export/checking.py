@@ -1,0 +1,217 @@
+"""Opens an export as a stranger would, and holds its files, architecture, prompt, stops and loss against the run's."""
+
+import contextlib
+import filecmp
+import gc
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+import transformers
+from torch.overrides import TorchFunctionMode
+from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
+
+from fastfeed import FastFeed, chats, pretrained
+from fastfeed.backends.devices import CPU
+from fastfeed.chat.conversation import Account, Conversation
+from fastfeed.chat.probing import turn
+from fastfeed.chat.template import Template
+from fastfeed.cli import data, stops
+from fastfeed.cli.export import files, merging
+from fastfeed.cli.run.opening import SavedModel
+from fastfeed.cli.settings import Settings, hub_dataset
+from fastfeed.cli.train import held_out
+from fastfeed.constants import IGNORE_INDEX
+from fastfeed.models.traits import context_in
+from fastfeed.notices import tentatively
+
+TOKENS = 512  # rows are added until they hold this many, and none holds more. A 7B model takes minutes for them
+# By how much rounding may change the mean loss over many tokens, in nats.
+ROUNDING = {torch.float32: 1e-4, torch.bfloat16: 1e-2, torch.float16: 1e-2}
+SCATTER = 30  # the change in a single loss may be this many times as large. In bf16, SmolLM2 has 3 to 4 times
+# This stands in for data that is gone, and tries the tokenizer on digits, spaces and punctuation.
+QUESTIONS = (
+    ("What's 12 x 345?", "12 x 345 = 4,140, since 10 x 345 is 3,450 and 2 x 345 is 690."),
+    ("Are we still on for tonight?", "Yes! I'll leave work at six, so let's meet outside the café at half past."),
+    ("Write a function that adds.", "Here it is:\n\ndef add(a, b):\n    return a + b  # any two numbers"),
+    ("Why is the sky blue?", "Air scatters short waves more than long ones, so blue light reaches us from all sides."),
+)
+SAMPLE = "\n".join(" ".join(pair) for pair in QUESTIONS)
+NO_CURE = "the run is unharmed, so use it with `fastfeed chat`, and please report this"
+
+
+class Row(NamedTuple):
+    ids: torch.Tensor  # [T]
+    targets: torch.Tensor  # [T]: the token that follows each, or IGNORE_INDEX
+
+
+def check(folder: Path, run: SavedModel, base: files.Base, settings: Settings, is_chat: bool) -> str:
+    """Raises unless the export in `folder` is the run's model. Returns a line that gives both losses."""
+    _check_files(folder, base)
+    config = _open(AutoConfig, folder)
+    _check_architecture(config, run, base)
+    trained, exported = pretrained.tokenizer(run.name), _open(transformers.AutoTokenizer, folder)
+    if exported.encode(SAMPLE, add_special_tokens=not is_chat) != trained.encode(
+        SAMPLE, add_special_tokens=not is_chat
+    ):
+        _fail("its tokenizer splits text otherwise than the run's")
+    template = Template(trained) if is_chat else None
+    if template:
+        _check_prompt(exported, template, settings)
+    _check_stops(_open(GenerationConfig, folder), run, template, config)
+    rows, origin = _rows(settings, trained, config, is_chat)
+    return _check_loss(folder, run, config, rows, origin)
+
+
+def _fail(reason: str, cure: str = NO_CURE) -> NoReturn:
+    raise ValueError(f"nothing was exported, since the result failed its check: {reason}; {cure}")
+
+
+def _open(loader: Any, folder: Path, **options: Any) -> Any:
+    try:
+        return pretrained.load(loader, str(folder), **options)
+    except OSError as error:
+        _fail(f"{loader.__name__} cannot open it ({error.__cause__})")
+
+
+def _check_files(folder: Path, base: files.Base) -> None:
+    for path in base.files:
+        if not (folder / path.name).is_file():
+            _fail(f"it lacks the base's {path.name}")
+        if not files.matches(path.name, files.EDITED) and not filecmp.cmp(path, folder / path.name, shallow=False):
+            _fail(f"its {path.name} is not the base's")
+
+
+def _check_architecture(config: PreTrainedConfig, run: SavedModel, base: files.Base) -> None:
+    if config.model_type != base.config.model_type:
+        _fail(f"it is a {config.model_type} model, and its base is a {base.config.model_type} model")
+    exported = files.architecture(config)
+    for name, value in files.architecture(run.config()).items():
+        if _without_older_key(exported.get(name)) != _without_older_key(value):
+            _fail(f"its {name} is {exported.get(name)}, and the run's is {value}")
+
+
+def _without_older_key(value: Any) -> Any:
+    """`type` is the older name of `rope_type`, and an export may have both."""
+    return {key: each for key, each in value.items() if key != "type"} if isinstance(value, dict) else value
+
+
+def _check_prompt(exported: Any, template: Template, settings: Settings) -> None:
+    """A stranger sends no system prompt, and sets no variable of the template."""
+    stranger = template.renderer._replace(tokenizer=exported, merges_system=False)
+    system = [] if settings.system is None else [turn("system", settings.system)]
+    messages = [turn(role, text) for pair in QUESTIONS for role, text in zip(("user", "assistant"), pair, strict=True)]
+    for asked in (messages[:1], messages[:3]):
+        served = stranger.render(Conversation(asked, "a question"), add_generation_prompt=True)
+        conversation = Conversation([*system, *asked], "a question")
+        if settings.reasoning is None:
+            trained = template.renderer.render(template.adapt(conversation, Account()), add_generation_prompt=True)
+        else:
+            text, start = template.render_with_answer(conversation, settings.reasoning)
+            trained = text[: max(start, len(served))]  # a prompt may go on with what every answer begins with
+        if exported.encode(served, add_special_tokens=False) != template.tokens.encode([trained])[0].ids.tolist():
+            _fail(f"its prompt {served!r} has other tokens than the trained {trained!r}")
+
+
+def _check_stops(exported: GenerationConfig, run: SavedModel, template: Template | None, config: Any) -> None:
+    trained = template.stop_ids if template else []
+    with contextlib.suppress(OSError):  # adapters that added no stop have no generation config
+        trained += stops.listed(pretrained.load(GenerationConfig, run.name))
+    if missing := set(trained) - set(stops.listed(exported)):
+        _fail(f"it does not stop at token {min(missing)}")
+    if (exported.pad_token_id or 0) >= config.get_text_config(decoder=True).vocab_size:
+        _fail(f"it pads with token {exported.pad_token_id}, which has no embedding")
+
+
+def _rows(settings: Settings, tokenizer: Any, config: PreTrainedConfig, is_chat: bool) -> tuple[list[Row], str]:
+    """Returns the first held-out rows, or stand-ins if the data cannot be read any more, and which of the two."""
+    vocab = config.get_text_config(decoder=True).vocab_size
+    options = {"shuffle": False, "pack": False, "device": CPU, "vocab_size": vocab}
+    with tentatively(silent=True):  # the run has said all that there is to say about its data
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            tokens = _held_out_tokens(settings, tokenizer, context_in(config))
+            if rows := _first_rows(data.feed_of(tokens, replace(settings, batch_size=1), **options)):
+                return rows, "held-out tokens"
+        sample: Any = [SAMPLE]
+        if is_chat:
+            records = [{"question": question, "answer": answer} for question, answer in QUESTIONS]
+            sample = chats(records, tokenizer, system=settings.system)
+        seq_len = min(context_in(config) or TOKENS, TOKENS)
+        feed = FastFeed(sample, 1, tokenizer=tokenizer, seq_len=seq_len, overflow="split", **options)
+        return _first_rows(feed), "tokens of sample text, since the run's data cannot be read any more"
+
+
+def _held_out_tokens(settings: Settings, tokenizer: Any, context: int | None) -> Any:
+    for name in settings.validation or settings.data:
+        if not (Path(name).is_file() or Path(name).is_dir() or hub_dataset(name)):  # a pipe would be waited for
+            raise FileNotFoundError(name)
+    read = data.read(settings, tokenizer, context, held_out=bool(settings.validation))
+    read, settings = data.fit_to_rows(read, settings, CPU, context)
+    if settings.validation:
+        return read.tokens
+    return held_out.split(read, replace(settings, most_held_out=settings.most_held_out or TOKENS)).held_out
+
+
+def _first_rows(feed: FastFeed) -> list[Row]:
+    rows: list[Row] = []
+    for batch in feed:
+        ids, targets = batch["input_ids"][0, :-1], batch["labels"][0, 1:]
+        if len(learnt := (targets != IGNORE_INDEX).nonzero()):
+            end = int(learnt[-1]) + 1
+            rows.append(Row(ids[:end][-TOKENS:].clone(), targets[:end][-TOKENS:].clone()))
+        if sum(len(row.ids) for row in rows) >= TOKENS:
+            break
+    return rows
+
+
+def _check_loss(folder: Path, run: SavedModel, config: PreTrainedConfig, rows: list[Row], origin: str) -> str:
+    """The run is opened as it was trained: with its adapters unmerged, and over 4 bits if they were."""
+    expected, run_dtype = _losses(lambda: run.load(*merging.loading_options(run, config.dtype)), rows)
+    actual, dtype = _losses(lambda: _open_model(folder, config), rows)
+    rounding = max(ROUNDING[run_dtype], ROUNDING[dtype])
+    changes = actual - expected
+    is_unbiased = changes.mean().abs() <= rounding * (1 + SCATTER / math.sqrt(len(changes)))
+    losses = f"{actual.mean():.4f} for the run's {expected.mean():.4f}, on {len(changes):,} {origin}"
+    if not (is_unbiased and changes.abs().mean() <= rounding * SCATTER):
+        reason = f"its loss is {losses}, and a token's differs by {changes.abs().mean():.2g} on average"
+        _fail(reason, NO_CURE if dtype == torch.float32 else "pass --dtype float32")
+    return f"checked: its loss is {losses}"
+
+
+def _open_model(folder: Path, config: PreTrainedConfig) -> Any:
+    model_class = getattr(transformers, config.architectures[0])
+    model, report = _open(model_class, folder, dtype="auto", output_loading_info=True, use_kernels=False)
+    if missing := report["missing_keys"]:
+        _fail(f"its weights lack {min(missing)}")
+    return model
+
+
+@torch.no_grad()
+def _losses(load: Callable[[], Any], rows: list[Row]) -> tuple[torch.Tensor, torch.dtype]:
+    """Returns the loss of each target, and the model's dtype. No other model is in memory beside the loaded one."""
+    gc.collect()
+    model = load().eval()
+    losses = []
+    for ids, targets in rows:
+        with _MatmulsInFloat32():
+            logits = model(input_ids=ids[None], use_cache=False).logits[0]
+        is_learnt = targets != IGNORE_INDEX
+        losses.append(
+            torch.nn.functional.cross_entropy(logits[is_learnt].float(), targets[is_learnt], reduction="none")
+        )
+    dtype = model.dtype
+    del model
+    gc.collect()  # Windows cannot rename a folder while its files are mapped
+    return torch.cat(losses), dtype
+
+
+class _MatmulsInFloat32(TorchFunctionMode):
+    """Rounds only the result of a linear layer, as a GPU does. Most CPUs multiply 16-bit numbers many times slower."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in (torch.nn.functional.linear, torch.addmm) or kwargs:
+            return func(*args, **kwargs or {})
+        return func(*(None if tensor is None else tensor.float() for tensor in args)).to(args[0].dtype)

@@ -172,14 +172,23 @@ def checking(device: torch.device) -> Iterator[None]:
 
 @contextlib.contextmanager
 def differentiating(device: torch.device) -> Iterator[None]:
-    """Lets the block take gradients whatever modes the caller is in, and restores the random state afterwards."""
+    """Lets the block take gradients whatever modes the caller is in, and restores a GPU's random state afterwards."""
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autocast(device.type, enabled=False),
         torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach(), lambda tensor: tensor),
-        torch.random.fork_rng([device] if device.type == "cuda" else []),
+        keeping_random_state(device),
     ):
+        yield
+
+
+@contextlib.contextmanager
+def keeping_random_state(device: torch.device) -> Iterator[None]:
+    """Restores a GPU's generator after the block. Rewinding the CPU's would repeat what a loader's thread has drawn."""
+    with contextlib.ExitStack() as undo:
+        if device.type == "cuda":
+            undo.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state(device), device)
         yield
 
 

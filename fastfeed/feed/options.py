@@ -29,6 +29,11 @@ class Options:
     pad_candidates: tuple[int | None, ...]  # `pad_id`, `eos_id`, and then the tokenizer's
 
     @property
+    def joins_documents(self) -> bool:
+        """Whether packing lays documents end to end, since a pair has no `position_ids` to keep them apart."""
+        return self.pack and self.output == "pair"
+
+    @property
     def pad_id(self) -> int:
         """The id that pads `input_ids`. It is the first candidate that the model can look up."""
         limit = self.vocab_size or WIDE_IDS
@@ -61,8 +66,6 @@ def for_reading(
 def for_serving(
     reading: ReadOptions, device: torch.device, output: str, vocab_size: int | None, residency: str, backend: str
 ) -> Options:
-    if reading.pack and output == "pair":
-        raise ValueError("pack=True needs output='dict': a pair has no position_ids to keep documents apart")
     return Options(
         device=device,
         backend=backends.feed_backend(backend, device),

@@ -11,6 +11,9 @@ from fastfeed.source.slices import Mapped, Selected, Sliceable, extents, not_equ
 from fastfeed.source.tokens import Tokens
 
 LOOKED_AT = 1 << 20  # tokens that are searched for padding that was not declared
+MUCH = 0.1  # with no id to look for, runs at the rows' ends are reported from this share of the tokens on
+MUCH_OF_A_STREAM = 1 / 3  # the same for runs anywhere in a stream, where text has some too
+LONG_RUN = 8  # an id is suspected of padding a stream if it makes several runs of this length
 
 
 def attended(tokens: Tokens, mask: Sliceable) -> Tokens:
@@ -43,7 +46,10 @@ def strip(tokens: Tokens, options: ReadOptions, reading: Reading) -> Tokens:
         return tokens
     reading.used_options.add("pad_id")
     if tokens.width and options.pad_id is not None:
-        return _strip(tokens, options.pad_id, options.pad_id == options.eos_id)
+        found = _strip(tokens, options.pad_id, options.pad_id == options.eos_id)
+        if len(found.ids) == len(tokens.ids):  # another id may pad them
+            warn_of_padding(tokens, options, least_share=MUCH)
+        return found
 
     is_stated = options.pad_id is not None
     end = options.eos_id if is_stated else options.end_of_text
@@ -54,8 +60,8 @@ def strip(tokens: Tokens, options: ReadOptions, reading: Reading) -> Tokens:
             if len(found.ids) < len(tokens.ids):
                 reading.traits.add("padding")
                 return found
-    if any(id_ is not None for id_ in options.pad_candidates) and not (width and is_stated):
-        warn_of_padding(tokens, options)
+    is_expected = any(id_ is not None for id_ in options.pad_candidates) and not (width and is_stated)
+    warn_of_padding(tokens, options, least_share=0 if is_expected else MUCH)
     return tokens
 
 
@@ -94,8 +100,8 @@ def _strip(tokens: Tokens, pad_id: int, pad_ends_text: bool, is_stated: bool = T
     return tokens.select(starts, stops)
 
 
-def warn_of_padding(tokens: Tokens, options: ReadOptions, cure: str | None = None) -> None:
-    """Look at the first rows for runs of one id that have not been stripped."""
+def warn_of_padding(tokens: Tokens, options: ReadOptions, cure: str | None = None, least_share: float = 0) -> None:
+    """Look at the first rows for runs of one id that have not been stripped, and hold `least_share` of the tokens."""
     ids = tokens.ids[:LOOKED_AT]
     edges = tokens.boundaries()
     edges = edges[: edges.searchsorted(len(ids), "right")]
@@ -114,21 +120,35 @@ def warn_of_padding(tokens: Tokens, options: ReadOptions, cure: str | None = Non
         return
     pad_id = values[counts.argmax()]
     padded = len(np.unique(np.concatenate(rows)[found == pad_id]))
-    if cure is None:
-        cure = f"pass pad_id={pad_id}" if tokens.common_length() else "strip it, or give an `attention_mask` column"
+    starts, stops, others = extents(not_equal(ids[: edges[-1]], pad_id), edges)
+    share = (np.diff(edges) - (stops - starts))[others > 0].sum() / edges[-1]  # a row of one id shows no padding
+    if share < least_share:
+        return
+    if cure is None and tokens.common_length():
+        cure = f"pass pad_id={pad_id}, with eos_id={pad_id} if it also ends each text, and pack=True to fill the rows"
     notice(
         f"{padded:,} of the first {len(edges) - 1:,} rows begin or end with a run of the id {pad_id}, which is "
-        f"served as text. If it is padding, {cure}"
+        f"served as text ({share:.0%} of their tokens). If it is padding, "
+        f"{cure or 'strip it or give an `attention_mask` column, and pass pack=True to fill the rows'}"
     )
 
 
 def warn_of_padded_stream(tokens: Tokens, options: ReadOptions) -> None:
     """Warn of padded rows that were flattened, since nothing is stripped from a stream."""
-    if options.pad_id is None or options.pad_id == options.eos_id:
-        return
-    is_pad = tokens.ids[:LOOKED_AT] == options.pad_id
-    if (repeats := int((is_pad[1:] & is_pad[:-1]).sum())) > len(is_pad) / 100:
+    ids = tokens.ids[:LOOKED_AT]
+    if options.pad_id is not None and options.pad_id != options.eos_id:
+        pad_id = options.pad_id
+        least_share = 1 / 100
+    else:
+        starts = np.flatnonzero(ids[1:] != ids[:-1]) + 1
+        values, runs = np.unique(ids[starts[:-1][np.diff(starts) >= LONG_RUN]], return_counts=True)
+        if runs.max(initial=0) < 2:
+            return
+        pad_id = values[runs.argmax()]
+        least_share = MUCH_OF_A_STREAM
+    is_pad = ids == pad_id
+    if (repeats := int((is_pad[1:] & is_pad[:-1]).sum())) > least_share * len(ids):
         notice(
-            f"pad_id={options.pad_id} repeats {repeats:,} times in the first {len(is_pad):,} tokens of a stream, where "
-            "it is served as text. If it is padding, pass the rows, as with .view(-1, length)"
+            f"the id {pad_id} repeats {repeats:,} times in the first {len(ids):,} tokens of a stream, where it is "
+            f"served as text. If it is padding, pass the rows, as with .view(-1, length), pad_id={pad_id} and pack=True"
         )

@@ -184,7 +184,6 @@ def test_a_warning_is_given_once_whatever_its_count_and_place(tokenizer):
         (lambda: stream([{"x": 1.0}]), "not language-model data"),
         (lambda: stream(vocab_size=300), "(?s)outside the vocabulary.*window that begins at item [1-9]"),
         (lambda: stream(window=0), "window=0"),
-        (lambda: stream(pack=True, output="pair"), "needs output='dict'"),
         (lambda: stream(collate_fn=print), "no `collate_fn`"),
         (lambda: stream()[0], "no rows to index"),
         (lambda: FastFeed(iter(DOCUMENTS), 2), "StreamFeed"),

@@ -311,6 +311,7 @@ def test_a_saved_batch_opens_as_plain_tensors_with_its_edit(tmp_path):
     torch.save(batch, tmp_path / "batch.pt")
     assert (torch.load(tmp_path / "batch.pt")["shift_labels"] != IGNORE).sum() == 3 * 4
     assert (batch.pop("shift_labels") != IGNORE).sum() == 3 * 4 and batch.get("shift_labels") is None
+    assert list(batch) == ["input_ids", "labels"]
 
 
 def test_a_compiled_step_takes_a_batch_whole_and_follows_its_edit():

@@ -293,6 +293,17 @@ def test_rows_that_reach_llama_4s_attention_scaling_are_refused(tmp_path):
         fuse(model)(**packed())
 
 
+def test_rows_that_pass_phi_3s_original_context_are_refused_and_the_cure_works():
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 16}
+    factors = {"short_factor": [1.0] * 2, "long_factor": [9.0] * 2, "factor": 4.0}
+    stock = tiny_llama(head_dim=4, max_position_embeddings=64, rope_parameters=rope | factors)
+    model = fuse(copy.deepcopy(stock))
+    assert error(stock(**packed(seq_len=64)).loss, one_by_one(stock)) > 1e-5
+    with pytest.raises(ValueError, match=r"rotary embeddings.*seq_len=16"):
+        model(**packed(seq_len=64))
+    assert error(model(**packed(seq_len=16)).loss, one_by_one(stock)) < 1e-5
+
+
 def test_a_caller_that_runs_the_backbone_is_told_once_and_still_cannot_mix_documents():
     arguments = without(copied(packed()), "labels", "shift_labels")
     model, stray = fuse(tiny_llama()), copy.deepcopy(fuse(tiny_llama()).model)

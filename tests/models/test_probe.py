@@ -1,11 +1,13 @@
 """The short batches that show whether a model keeps packed documents apart."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from fastfeed import FastFeed, fuse
+from fastfeed.backends.fast_paths import differentiating
 from fastfeed.models.packing import probe
 from tests.support import toys
 from tests.support.census import DOCUMENTS, one_by_one, packed
@@ -38,6 +40,21 @@ def test_the_probe_leaves_modes_random_numbers_and_autocasts_gradients_alone():
             each(**packed()).loss.backward()
     assert error(gradients(model), gradients(stock)) < 0.05
     assert [module.training for module in model.modules()] == [module.training for module in stock.modules()]
+
+
+def test_no_check_makes_another_thread_draw_its_random_numbers_again():
+    drawn, cpu = [], torch.device("cpu")
+
+    def draw(*_):
+        with ThreadPoolExecutor(1) as loader:
+            drawn.append(loader.submit(torch.rand, ()).result().item())
+
+    model = fuse(tiny_gpt2())
+    model.transformer.h[0].register_forward_pre_hook(draw)
+    with differentiating(cpu):
+        draw()
+    model(**packed())
+    assert len(set(drawn)) == len(drawn) > 2
 
 
 def test_the_probe_gives_all_its_rows_to_one_attention_kernel(monkeypatch):

@@ -117,7 +117,6 @@ ROWS = padded([[5, 6, 7, 8], [9, 1, 2]], 5, 0)
         ({"input_ids": [[1, 2], None]}, {}, "row 1 of column 'input_ids'"),
         ({"input_ids": []}, {}, "empty"),
         (ROWS * 0, {"pad_id": 0}, "no token"),
-        (ROWS, {"pack": True, "output": "pair"}, "position_ids"),
         (torch.arange(9), {"pack": True, "seq_len": 2}, "eos_id"),
     ],
 )

@@ -235,7 +235,9 @@ class WindowBuilder:
             lengths = np.diff(tokens.boundaries())
             if lengths.any() and not lengths[lengths <= options.seq_len].any():
                 raise NothingToLearn(f"overflow='drop' leaves no token to learn in seq_len={options.seq_len}; raise it")
-        return load_tokens(tokens, replace(options, device=CPU, backend=Backend.NUMBA, residency="device"), seed)
+        return load_tokens(
+            tokens, replace(options, device=CPU, backend=Backend.NUMBA, residency="device"), seed, keeps_tail=True
+        )
 
 
 def _for_streams(message: str) -> str:

@@ -151,7 +151,7 @@ def _was_written(tensor: Any, edits: int | None) -> bool:
     return edits_of(tensor) not in (edits, None)
 
 
-def _may_hide_an_edit(labels: torch.Tensor, shifted: torch.Tensor) -> bool:
+def _may_hide_an_edit(labels: Any, shifted: torch.Tensor) -> bool:
     """Writes are not counted in a trace, in an inference tensor, or through numpy. On a CPU, the values show them."""
     if edits_of(labels) is None:
         return True

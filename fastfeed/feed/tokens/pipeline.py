@@ -25,10 +25,13 @@ from fastfeed.feed.tokens.batch import batch_class
 from fastfeed.feed.tokens.gather import GATHER, PACKED, PAIR, UNPACKED
 from fastfeed.feed.tokens.hint import BlockHint
 from fastfeed.feed.tokens.samples import Boundaries, inputs_per_row, pieces_of, row_length, stacked
+from fastfeed.notices import notice
 from fastfeed.source.boundaries import apply_overflow
 from fastfeed.source.mix import Mixture, Name, common_row_length, naming, stack_tokens
 from fastfeed.source.slices import offsets_of
 from fastfeed.source.tokens import Tokens
+
+MOST_PADDING = 0.5  # pairs with a larger share of padding get a note
 
 
 @dataclass(frozen=True)
@@ -53,12 +56,12 @@ class TokenPipeline(Pipeline):
         self.fingerprint = stored.fingerprint
         self._options = options
         self._bases = offsets_of([source.size for source in stored.sources])
+        outputs = PAIR if options.output == "pair" else PACKED if options.pack else UNPACKED
         parts = [source.cut(seed) for source in stored.sources]
-        self._samples = stacked(parts, self._bases, options.pack) if mixing else parts[0]
+        self._samples = stacked(parts, self._bases, outputs is PACKED) if mixing else parts[0]
         self._placed_samples = self._samples.moved(lambda table: table.to(placement.device))
         self.count = self._samples.count
         self.order = Order(placement, mixing and replace(mixing, sizes=tuple(part.count for part in parts), seed=seed))
-        outputs = PAIR if options.output == "pair" else PACKED if options.pack else UNPACKED
         self._format = BatchFormat(outputs, options.pad_id, options.ignore_index)
         self.row_bytes = 8 * self._format.size * self._samples.seq_len
         placement.check(GATHER)
@@ -100,7 +103,7 @@ class TokenPipeline(Pipeline):
         return batches
 
     def reseeded(self, seed: int) -> Self:
-        if self._options.pack:
+        if self._format.outputs is PACKED:
             return type(self)(self.stored, self.order.mixing, self.placement, self._options, seed)
         return super().reseeded(seed)
 
@@ -116,8 +119,17 @@ class TokenPipeline(Pipeline):
         return other
 
     def _numbers(self, source: int, sample: int, in_source: int) -> list[int]:
-        starts = pieces_of(self._samples, np.array([sample])).starts
-        return self.stored.sources[source].numbers_at(starts - self._bases[source]).tolist()
+        boundaries = self.stored.sources[source]
+        starts = pieces_of(self._samples, np.array([sample])).starts - self._bases[source]
+        return boundaries.numbers_at(np.append(starts, boundaries.starts_in_row(starts[0]))).tolist()
+
+    def warn_of_padding(self) -> None:
+        padding = 1 - inputs_per_row(self._samples).mean() / self._samples.seq_len
+        if padding > MOST_PADDING and self.count > 1:
+            notice(
+                f"{padding:.0%} of the rows' tokens are padding; pass pack=True for full rows, "
+                "in which documents lie end to end and see each other"
+            )
 
     def summary(self, dropped: np.ndarray, filler: int) -> list[str]:
         seq_len = self._samples.seq_len
@@ -135,11 +147,12 @@ class TokenPipeline(Pipeline):
         return [rows, f"fill {served / cells:.1%}", *counts]
 
 
-def load_tokens(data: Tokens | Mixture[Tokens], options: Options, seed: int) -> TokenPipeline:
+def load_tokens(data: Tokens | Mixture[Tokens], options: Options, seed: int, keeps_tail: bool = False) -> TokenPipeline:
+    """`keeps_tail` is for a stream's window, since joined documents would lose some tokens in each one."""
     is_mixed = isinstance(data, Mixture)
     given: dict[Name, Tokens] = data.sources if isinstance(data, Mixture) else {0: data}
     has_documents = not all(source.is_stream for source in given.values())
-    if options.pack and not has_documents:
+    if options.pack and not (has_documents or options.joins_documents):
         raise ValueError("pack=True needs documents, and this is one stream; pass the eos_id that ends each one")
     stated = options.seq_len or (common_row_length(given) if is_mixed else None)
     sources: dict[Name, Tokens] = {}
@@ -149,14 +162,20 @@ def load_tokens(data: Tokens | Mixture[Tokens], options: Options, seed: int) -> 
             seq_len = row_length(source, stated)
             rule = None if source.is_stream and has_documents else options.overflow
             sources[name] = apply_overflow(source, seq_len, rule)
-            boundaries.append(Boundaries.of(sources[name], seq_len, options.pack))
+            own = Boundaries.of(sources[name], seq_len, options.pack)
+            boundaries.append(own.joined(keeps_tail) if options.joins_documents else own)
     overflowed = sum(len(source.ids) for source in given.values()) - sum(each.size for each in boundaries)
     tokens, placement = _place(sources, is_mixed, options)
 
+    if options.joins_documents:  # a state must match the one stream that they make
+        sources = {name: replace(source, width=None, offsets=None) for name, source in sources.items()}
     prints = {name: fingerprint_tokens(source, seq_len, options.pack) for name, source in sources.items()}
     stored = StoredTokens(tokens, boundaries, overflowed, fingerprint_mixture(prints) if is_mixed else prints[0])
     mixing = Mixing(tuple(sources), (), data.weights, seed) if isinstance(data, Mixture) else None
-    return TokenPipeline(stored, mixing, placement, options, seed)
+    pipeline = TokenPipeline(stored, mixing, placement, options, seed)
+    if options.output == "pair" and not options.pack:
+        pipeline.warn_of_padding()
+    return pipeline
 
 
 def _place(sources: dict[Name, Tokens], is_mixed: bool, options: Options) -> tuple[Corpus | Tokens, Placement]:

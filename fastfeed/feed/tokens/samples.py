@@ -1,6 +1,6 @@
 """Cut the flat corpus into samples: rows, stretches of a stream, documents or packs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -54,6 +54,19 @@ class Boundaries:
         offsets = None if evenly_spaced else source.boundaries()
         numbers = source.numbering.numbers if source.numbering else None
         return Boundaries(size, seq_len, pack, source.is_stream, offsets, numbers, source.stretches)
+
+    def joined(self, keeps_tail: bool) -> "Boundaries":
+        """Lay the documents end to end, to be cut into full rows. With `keeps_tail`, the rest is a padded row."""
+        if (keeps_tail or self.size <= self.seq_len) and not self.stretches:
+            return replace(self, pack=False, is_stream=False, offsets=np.array([0, self.size]), numbers=None)
+        return replace(self, pack=False, is_stream=True)
+
+    def starts_in_row(self, start: int) -> np.ndarray:
+        """Return where the later documents begin in the row from `start`, if documents were joined."""
+        if not self.is_stream or self.offsets is None:
+            return np.empty(0, np.int64)
+        first, stop = self.offsets[:-1].searchsorted([start + 1, start + self.seq_len])
+        return np.unique(self.offsets[first:stop])
 
     @property
     def leftover(self) -> int:

@@ -274,7 +274,8 @@ def _trial(attention: Function, device: torch.device) -> list[torch.Tensor]:
                 results += [out, *torch.autograd.grad(out, operands, upstream)]
 
             # The output is linear in the values. So the two sums agree only if backward drops what forward dropped.
-            out = attention(operands, positions, 0.5, None, registered)
+            dropout = 0.0 if device == CPU else 0.5  # the reference must not draw from the CPU's generator
+            out = attention(operands, positions, dropout, None, registered)
             (gradient,) = torch.autograd.grad(out, operands[2], out.detach())
             results.append((gradient.float() * operands[2]).sum() / out.float().square().sum())
     return [result.detach().bfloat16() for result in results]  # flash attention rounds its probabilities to 16 bits

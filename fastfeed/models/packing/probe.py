@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from fastfeed.backends.fast_paths import checking
+from fastfeed.backends.fast_paths import checking, keeping_random_state
 from fastfeed.models.attention import varlen
 from fastfeed.models.fusion import inside_peft
 from fastfeed.upstream.transformers import implementation_of
@@ -31,7 +31,7 @@ Run = Callable[..., torch.Tensor]  # takes the arguments of a model, and returns
 
 
 def fault(model: torch.nn.Module, run: Run, device: torch.device) -> str | None:
-    """Returns what goes wrong with packed rows, or None. The model's modes and the random state stay as they were.
+    """Returns what goes wrong with packed rows, or None. The model's modes stay as they were.
 
     Each call has two rows, since transformers treats a single one differently, and all have one shape, so that they
     round alike.
@@ -150,7 +150,7 @@ def _rounding(dtype: torch.dtype, device: torch.device) -> float:
 
 @contextlib.contextmanager
 def _undisturbed(model: torch.nn.Module, device: torch.device) -> Iterator[None]:
-    """Runs the block in eval mode with no gradients, and then restores the modes and the random state.
+    """Runs the block in eval mode with no gradients, and then restores the modes and a GPU's random state.
 
     Autocast must not cache its casts here: the training step would get them, and they have no gradient.
     """
@@ -160,7 +160,7 @@ def _undisturbed(model: torch.nn.Module, device: torch.device) -> Iterator[None]
     for module in training:
         module.training = False  # not by `eval()`, in which some adapters merge their weights
     try:
-        with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+        with torch.no_grad(), keeping_random_state(device):
             yield
     finally:
         torch.set_autocast_cache_enabled(caches)

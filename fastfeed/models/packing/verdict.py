@@ -63,10 +63,21 @@ def is_masked_by_positions(model: Any, kwargs: dict[str, Any], takes_use_cache: 
 
 
 def too_long(config: Any, length: int) -> str | None:
-    """Returns the error for packed rows that reach Llama 4's attention scaling, which no probe is long enough for."""
+    """Returns the error for packed rows so long that documents affect each other, which no probe is long enough for.
+
+    Llama 4 scales its attention by a token's place in the row. Phi-3 changes the rotary embeddings of the whole batch
+    once any position, even the padding's, passes its original context.
+    """
+    config = config.get_text_config(decoder=True) if getattr(config, "sub_configs", None) else config
     if getattr(config, "attn_temperature_tuning", False) and length >= config.floor_scale:
         return (
             f"this model scales attention by a token's place in the row; pack rows under seq_len={config.floor_scale}"
+        )
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope" and length > (context := rope["original_max_position_embeddings"]):
+        return (
+            f"this model changes the rotary embeddings of every packed document once a position passes {context}; "
+            f"pass seq_len={context}, or pack=False"
         )
     return None
 

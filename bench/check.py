@@ -1,4 +1,4 @@
-"""Everything that only a card can answer, in three parts of under 8 minutes each: `python -m bench.check FOLDER`.
+"""Everything that only a card can answer, in parts of under 8 minutes each: `python -m bench.check FOLDER`.
 
 It needs no network, no install and no pretrained weights. A part leaves a short report, PART.md, and all the rest in
 PART.zip, and rewrites both as it goes. Each of its stages is a process, so a crash or a hang costs that stage alone.
@@ -53,6 +53,7 @@ def parts(rehearse: bool) -> dict[str, list[Stage]]:
             _benchmarks("compiled", 200, "card_step", "test_compiled"),
             _benchmarks("others", 90, "card_step", "other_cases"),
         ],
+        "scripts": [_benchmarks("bert", 100, "scripts", "bert"), _benchmarks("trl", 360, "scripts", "trl")],
         "pieces": [
             _benchmarks("optimizer", 55, "optimizer"),
             _benchmarks("loss-paths", 35, "loss_paths"),
@@ -154,7 +155,7 @@ def check(out: Path, part: str, plan: list[Stage], limit: float, rehearse: bool,
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--part", choices=list(parts(False)), action="append", help="by default, all three in turn")
+    parser.add_argument("--part", choices=list(parts(False)), action="append", help="by default, all in turn")
     parser.add_argument(
         "--wheels", type=Path, help="a folder with the wheels of peers and dependencies that are not installed"
     )

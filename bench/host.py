@@ -26,9 +26,10 @@ from fastfeed.backends.devices import CPU
 from fastfeed.kernels import softmax_matmul
 from fastfeed.loss import folded, matmul, targets
 from fastfeed.models.attention import varlen
-from fastfeed.models.graphs import check, obstacles
+from fastfeed.models.graphs import capture, check, obstacles, program
 from fastfeed.models.packing import verdict
 from fastfeed.optim import stepping
+from fastfeed.upstream import torch as private
 from tests.gpusim import driver
 from tests.gpusim.ledger import Ledger
 
@@ -135,7 +136,8 @@ def _replay_nothing() -> None:
     torch.cuda.set_rng_state = lambda state, device: torch.set_rng_state(state)
     obstacles.suits = lambda device: True
     check.agree = lambda *_: True
-    check.refusing_host_randomness = contextlib.nullcontext  # here, dropout draws on the host
+    program.may_draw = lambda name: False  # here, dropout draws on the host
+    private.borrowed = capture.borrowed = lambda tensor, owner=None: tensor.detach().clone()  # there is no pool
 
 
 def _step(case: Case, device: str) -> Callable[[], float]:

@@ -58,6 +58,8 @@ HEADS = {GPT2: (768, 50_257), QWEN3: (1024, 151_936), LLAMA_8B: (4096, 128_256)}
 GRAPHED_HOST_SHARES = {GPT2: 0.4, SMOLLM2: 0.15}
 GPT2_STEP = "whole step of GPT-2 small"
 LLAMA_STEP = "whole step of a Llama, SmolLM2-135M"
+BERT_SCRIPT = "BERT under Trainer"
+TRL_SCRIPT = "TRL by one import"
 MEMORY = "peak_bytes"
 TENTH = "fastfeed, a tenth of the documents"
 SIZES = ("", ", ten times the size")
@@ -191,5 +193,7 @@ TARGETS = [
         for model in HEADS
     ),
     Target("Llama 1B with LoRA, against peft", card_group(LLAMA_1B, LORA, LORA_ROWS), "stock, eager", 2, "cuda"),
+    Target(f"{BERT_SCRIPT}, against stock", BERT_SCRIPT, "stock", 2, "cuda"),
+    Target(f"{TRL_SCRIPT}, against stock", TRL_SCRIPT, "stock", 2.5, "cuda"),
     Target("The host's time for a batch", "feed, host time", None, 5e-6, "cuda"),
 ]

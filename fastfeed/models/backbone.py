@@ -21,7 +21,7 @@ from fastfeed.models.stand_in import view
 from fastfeed.models.traits import Traits
 from fastfeed.upstream.transformers import implementation_of
 
-INPUTS = {"input_ids", "inputs_embeds"}
+INPUTS = {"input_ids", "inputs_embeds", fusion.AUDIO}
 PACKED_PLANES = 4  # a packed batch has this many tensors, which share one storage
 NO_SKIP = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 
@@ -37,7 +37,7 @@ class MaskPlan(NamedTuple):
 
 
 def find(model: PreTrainedModel) -> list[Any]:
-    """Returns the innermost models in `model` that take tokens: one in most, and two in an encoder-decoder."""
+    """Returns the innermost models in `model` that take tokens or audio. An encoder-decoder has two."""
     models = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
     innermost = [each for each in models if sum(isinstance(part, PreTrainedModel) for part in each.modules()) == 1]
     return [each for each in innermost if INPUTS.intersection(Traits.of(each.__class__).keywords)]
@@ -183,7 +183,10 @@ def _additive(arguments: dict[str, Any], plan: MaskPlan) -> torch.Tensor | None:
         return None
     visible = _dense(arguments, plan)
     dtype = arguments.get("dtype", torch.float32)
-    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
+    added = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
+    if plan.call.is_real is not None and "allow_is_bidirectional_skip" not in arguments:
+        added.masked_fill_(~plan.call.is_real[:, None, None], -torch.inf)  # left padding sees all that is only masked
+    return added
 
 
 def _is_chunked(arguments: dict[str, Any]) -> bool:

@@ -16,6 +16,7 @@ from fastfeed.notices import notice
 Result = TypeVar("Result")
 
 TARGETS = ("labels", "shift_labels")
+AUDIO = "input_features"  # what a speech encoder takes in place of tokens
 CACHES = ("cache", "past_key_values", "cache_params")  # the arguments that bring the state of earlier tokens
 
 _models: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
@@ -110,6 +111,7 @@ class Call:
         self.boundary = boundary  # how the positions mark the start of a document. None if they mark none
         self.takes_stand_in = takes_stand_in  # whether the layers may get a `DocumentMask` as their attention mask
         self.most_documents: int | None = None  # in a capture, the most documents that a replayed batch can hold
+        self.is_real: torch.Tensor | None = None  # in a capture of eager attention, bool [B, T]: False for filler
         self.may_read_positions = False  # whether counting the documents may sync, because transformers would too
         self.has_router_mask = False  # whether the attention mask was made up for a router's loss alone
         self.is_probe = False
@@ -159,3 +161,8 @@ def input_name(kwargs: dict[str, Any]) -> str | None:
     """Returns "input_ids" or "inputs_embeds", whichever holds the call's rows of tokens. None if neither does."""
     name = "input_ids" if kwargs.get("input_ids") is not None else "inputs_embeds"
     return name if getattr(kwargs.get(name), "ndim", None) == (2 if name == "input_ids" else 3) else None
+
+
+def main_input(kwargs: dict[str, Any]) -> str | None:
+    """Returns the name of the call's tokens, or else that of its audio. None if it has neither."""
+    return input_name(kwargs) or (AUDIO if getattr(kwargs.get(AUDIO), "ndim", None) == 3 else None)

@@ -1,6 +1,7 @@
 """The private names of torch that fastfeed uses. tests/upstream/test_torch.py fails when one moves."""
 
 import contextlib
+import operator
 import sys
 from datetime import timedelta
 from typing import Any
@@ -17,7 +18,6 @@ pytree = _pytree  # flattens nested containers, and builds them again
 CHILDREN = "_modules"
 PARAMETERS = "_parameters"
 BUFFERS = "_buffers"
-CAST_NODE = "ToCopyBackward0"  # autograd's name for the node of a cast
 MOVE = "_apply"  # the method of a module that `to`, `cpu`, `half` and the like all call
 
 
@@ -99,7 +99,50 @@ def active_modes() -> list[Any]:
 
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     """Copies each source to its target. It takes few launches if each list has one dtype and each pair one layout."""
-    torch._foreach_copy_(targets, sources)
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+def add_all(targets: list[Any], sources: list[Any]) -> None:
+    torch._foreach_add_(targets, sources)
+
+
+def is_plain_backward() -> bool:
+    """Returns whether the running backward adds to every leaf's `.grad`, unlike `grad` and `backward(inputs=...)`."""
+    return torch.autograd._is_checkpoint_valid()
+
+
+def has_gradient_hooks(weights: Any) -> bool:
+    kinds = "_backward_hooks", "_post_accumulate_grad_hooks"
+    return any(any(map(operator.attrgetter(kind), weights)) for kind in kinds)
+
+
+def has_pre_hook(node: Any) -> bool:
+    """An autograd node shows its hooks only to the handle of a new one."""
+    with node.register_prehook(print) as handle:
+        return len(handle.hooks_dict_ref()) > 1
+
+
+def borrowed(tensor: torch.Tensor, owner: Any = None) -> torch.Tensor:
+    """Returns an alias of the tensor that does not keep its memory allocated. Its storage keeps `owner` alive."""
+    storage = torch._C._construct_storage_from_data_pointer(tensor.data_ptr(), tensor.device, _span(tensor))
+    vars(storage)["_fastfeed_owner"] = owner
+    return tensor.new_empty(0).set_(storage, 0, tensor.shape, tensor.stride())
+
+
+def _span(tensor: torch.Tensor) -> int:
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.itemsize if tensor.numel() else 0
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Returns 0 for a tensor that has no storage."""
+    return torch._C._storage_id(tensor)  # type: ignore[attr-defined]
+
+
+def uses_of(storages: list[int]) -> list[int]:
+    """Returns the number of references to each storage, by its id. The caller must keep them alive."""
+    return list(map(torch._C._storage_Use_Count, storages))
 
 
 def abandon_capture(device: torch.device, pool: Any) -> None:

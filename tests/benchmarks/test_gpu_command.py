@@ -126,7 +126,7 @@ def test_a_line_that_is_still_being_written_is_left_out(tmp_path):
 
 
 def test_each_parts_stages_fit_its_limit():
-    assert list(check.parts(False)) == ["tests", "step", "pieces"]
+    assert list(check.parts(False)) == ["tests", "step", "scripts", "pieces"]
     assert all(sum(stage.share for stage in plan) <= check.LIMIT < 8 * 60 for plan in check.parts(False).values())
 
 

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
 from tests.gpusim import generators
-from tests.gpusim.pools import Address, Pool
+from tests.gpusim.pools import Address, Pool, over
 from tests.gpusim.tensors import UNKNOWN, on_meta, tensors_in, written_by
 
 MADE_ON = "stream"  # in an autograd node's metadata
@@ -202,6 +202,12 @@ def stand_ins(card):
             raise RuntimeError("endAllocatePool: not currently recording to mempool_id")
         card.pools[handle].is_recording = False
 
+    def borrow(address, device, size):
+        found = (pool.borrow(address, size) for pool in card.pools.values())
+        storage = next(each for each in found if each is not None)
+        card.tensors.place(over(storage, torch.uint8, 0, (size,), (1,)), device.index)
+        return storage
+
     def run_backward(outputs, *args, **kwargs):
         if capture := card.current_capture():
             capture.check_backward(outputs)
@@ -214,6 +220,7 @@ def stand_ins(card):
         (torch.cuda, "graph", graph),
         (torch.cuda, "graph_pool_handle", card.graph_pool_handle),
         (torch.cuda, "empty_cache", empty_cache),
+        (torch._C, "_construct_storage_from_data_pointer", borrow),
         (torch._C, "_cuda_endAllocateToPool", end_allocate_to_pool),
         (torch._C, "_cuda_releasePool", lambda device, handle: card.pools[handle].graphs.remove(card.pools[handle])),
         (torch.autograd, "_engine_run_backward", run_backward),

@@ -44,8 +44,20 @@ class Pool:
         self.live += size
         self._reserve(max(self.live, self.reserved))
         self.card.poison(block)
-        self.capture.note_poison(block)
+        if self.capture.steps:  # what is allocated before a graph's first op can be filled before its replay
+            self.capture.note_poison(block)
         return over(storage, like.dtype, like.storage_offset(), like.shape, like.stride())
+
+    def borrow(self, address, size):
+        """A storage on the pool's memory that does not keep it allocated, or None if the address is not the pool's."""
+        for block in list(self.blocks.values()):
+            if 0 <= (start := address - block.data_ptr()) <= len(block) - size:
+                part = over(block.untyped_storage()[start : start + size], torch.uint8, 0, (size,), (1,))
+                storage = part.untyped_storage()[:]
+                self.blocks[storage._cdata] = part
+                weakref.finalize(storage, self.blocks.pop, storage._cdata).atexit = False
+                return storage
+        return None
 
     def take_workspace(self):
         """cuBLAS takes one at the first product on a stream. In a capture, it comes from the pool."""
@@ -66,6 +78,8 @@ class Pool:
 
     def empty_cache(self):
         if not self.graphs:
+            for block in self.free:  # a borrowed storage may still point at it
+                self.card.poison(block)
             self.free.clear()
             self.live -= WORKSPACE * self.has_workspace
             self.has_workspace = False

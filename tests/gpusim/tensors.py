@@ -126,7 +126,7 @@ class Tensors(TorchDispatchMode):
         found = [each for each, low, high in spans if bisect_left(addresses, low) < bisect_left(addresses, high)]
         return [over(storage, torch.uint8, 0, (storage.nbytes(),), (1,)) for storage in found]
 
-    def _place(self, tensor, place):
+    def place(self, tensor, place):
         storage = tensor.untyped_storage()
         pool = self.card.pool_of(storage)
         if storage._cdata not in self._places:
@@ -183,7 +183,7 @@ class Tensors(TorchDispatchMode):
         known = {tensor.untyped_storage()._cdata for tensor in inputs}
         fresh = [tensor for tensor in tensors_in(result) if tensor.untyped_storage()._cdata not in known]
         for tensor in fresh if place != CPU else ():
-            self._place(tensor, place)
+            self.place(tensor, place)
         writes = written_by(func, args, kwargs) + fresh
         if writes and "empty" not in name and not capture:
             self.card.ran(func, args, kwargs, place, inputs, writes)
@@ -223,7 +223,7 @@ class Tensors(TorchDispatchMode):
             raise RuntimeError(f"Expected all tensors to be on the same device, but {func} found {places}")
         for tensor in inputs:
             if self.place_of(tensor) == UNKNOWN:
-                self._place(tensor, cards[0])
+                self.place(tensor, cards[0])
         return cards[0]
 
     def _copy(self, to, source, non_blocking=False):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import transformers
 
 from fastfeed import FastFeed, fuse
 from tests.support.oracles import IGNORE, gap, tiny_gpt2, tiny_llama, weights
@@ -20,6 +21,16 @@ def llama(**config):
 
 def gpt2(**config):
     return tiny_gpt2(n_layer=1, **config)
+
+
+def whisper():
+    torch.manual_seed(0)
+    halves = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
+    sizes = {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in halves.items()}
+    ids = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 0)
+    audio = {"num_mel_bins": 8, "max_source_positions": 10, "begin_suppress_tokens": None}
+    config = transformers.WhisperConfig(vocab_size=101, d_model=16, init_std=0.2, **sizes, **ids, **audio)
+    return transformers.WhisperForConditionalGeneration(config)
 
 
 def chats(count, shortest=3, longest=12):
@@ -36,6 +47,17 @@ def packed(device, count=5):
 def rows(device, width=8, seed=0):
     ids = torch.randint(1, 100, (2, width), generator=torch.Generator().manual_seed(seed)).to(device)
     return {"input_ids": ids, "labels": ids}
+
+
+def padded(count, length, side, device="cpu"):
+    """Each row but the first has two more tokens of padding. With no `side`, there is no mask."""
+    ids = torch.randint(3, 100, (count, length), generator=torch.Generator().manual_seed(length))
+    if side is None:
+        return {"input_ids": ids.to(device), "labels": ids.to(device)}
+    mask = torch.arange(length) < length - 2 * torch.arange(count)[:, None]
+    mask = mask.flip(1) if side == "left" else mask
+    batch = {"input_ids": ids * mask, "attention_mask": mask.long(), "labels": ids.masked_fill(~mask, IGNORE)}
+    return {name: value.to(device) for name, value in batch.items()}
 
 
 def train(model, batches, dtype=None, before=lambda step: None):

@@ -1,5 +1,6 @@
 """Each test fails when torch moves a name that fastfeed/upstream/torch.py uses."""
 
+import weakref
 from datetime import timedelta
 
 import pytest
@@ -109,17 +110,50 @@ def test_global_hooks_and_those_on_saved_tensors_are_found():
     assert names.global_hooks() == [] and not names.has_saved_tensors_hooks()
 
 
-def test_a_move_and_a_cast_have_these_names():
+def test_a_move_has_this_name():
     moves = []
     kind = type("Watched", (torch.nn.Module,), {names.MOVE: lambda self, move: moves.append(move)})
     torch.nn.Sequential(kind()).half().to("cpu")
-    assert len(moves) == 2 and torch.ones(1, requires_grad=True).half().grad_fn.name() == names.CAST_NODE
+    assert len(moves) == 2
 
 
 def test_many_tensors_are_copied_and_cast_at_once():
     targets = [torch.zeros(2), torch.zeros(1)]
     names.copy_all(targets, [torch.ones(2).half(), torch.ones(1).half()])
-    assert torch.cat(targets).tolist() == [1, 1, 1]
+    names.add_all(targets, targets)
+    assert torch.cat(targets).tolist() == [2, 2, 2]
+
+
+def test_a_backward_that_skips_some_leaves_is_noticed():
+    seen, leaf = [], torch.ones(1, requires_grad=True)
+    (loss := 2 * leaf).grad_fn.register_hook(lambda *_: seen.append(names.is_plain_backward()))
+    loss.backward(retain_graph=True)
+    loss.backward(retain_graph=True, inputs=[leaf])
+    torch.autograd.grad(loss, leaf)
+    assert seen == [True, False, False]
+
+
+@pytest.mark.parametrize("kind", ["register_hook", "register_post_accumulate_grad_hook"])
+def test_each_kind_of_hook_on_a_gradient_is_found(kind):
+    leaf = torch.ones(1, requires_grad=True)
+    node = torch.autograd.graph.get_gradient_edge(leaf).node
+    with getattr(leaf, kind)(print), node.register_prehook(print):
+        assert names.has_gradient_hooks([leaf]) and names.has_pre_hook(node)
+    assert not names.has_gradient_hooks([leaf]) and not names.has_pre_hook(node)
+
+
+def test_a_borrowed_tensor_shares_memory_counts_its_views_and_keeps_its_owner():
+    memory, owner = torch.arange(12.0).view(3, 4), set()
+    alias, is_alive = names.borrowed(memory[1:].T, owner), weakref.ref(owner)
+    storages = [names.storage_id(alias)]
+    [before] = names.uses_of(storages)
+    view = alias.detach()
+    assert names.uses_of(storages) == [before + 1] and storages != [names.storage_id(memory)]
+    del alias, owner
+    memory += 1
+    assert torch.equal(view, memory[1:].T) and is_alive() is not None
+    del view
+    assert is_alive() is None
 
 
 @pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build")

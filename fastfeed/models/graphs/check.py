@@ -1,12 +1,12 @@
-"""Holds a new graph's first replay against an eager run. The graph is trusted only if the two agree.
+"""Holds a program's first replay against an eager run, and finds out whether filler changes its results.
 
-Both runs take made-up gradients on aliases of the weights, and leave the random state as it was. So whatever goes
+These runs take made-up gradients on aliases of the weights, and leave the random state as it was. So whatever goes
 wrong here, the user's step is untouched.
 """
 
 import collections
 import contextlib
-import functools
+import dataclasses
 import threading
 import time
 import warnings
@@ -14,31 +14,39 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from fastfeed.backends.fast_paths import SYNC_WARNING, checking
 from fastfeed.models import fusion
-from fastfeed.models.graphs.capture import Gradients, Graph, Program, drawing_from, leaves
-from fastfeed.models.graphs.obstacles import DRAWS_ON_THE_HOST, NotReplayable
+from fastfeed.models.graphs import sizes
+from fastfeed.models.graphs.capture import OTHER_RESULTS, Graph, drawing_from
+from fastfeed.models.graphs.gradients import Gradients
+from fastfeed.models.graphs.obstacles import NotReplayable
+from fastfeed.models.graphs.program import RETURNS_MORE, Program, leaves, twin, values_of
+from fastfeed.models.traits import context_of
 
 # The kernels are the same, but some add with atomics, in any order. A wrong dropout mask is off by a tenth or more.
 TOLERANCE_IN_16_BITS = 3e-2
 TOLERANCE = 3e-3  # this allows for TF32
 # A gradient that is 0 in theory, as the keys' bias has, is all rounding. So each norm gains this share of their mean.
 NOISE_FLOOR = 0.1
-PIECE = 1 << 22  # values that are compared at once, so that an embedding takes no memory of its own size
+# Of a tensor with more values than LARGE, only one in SAMPLED is compared, so that the check needs no memory.
+LARGE = 1 << 12
+SAMPLED = 61  # a prime, which walks through all the columns
 UPSTREAM_SCALE = 1e-2  # so that fp16 neither overflows nor underflows
 # The GPU bounds the step if it finishes a backward later than the host does, by this share of the host's time.
 BUSY_SHARE = 0.5
 LEAST_LAG = 0.02  # seconds. Another process on the GPU can cause a shorter lag
 
+SHORTEST_TRIAL = 16  # tokens in a row of the filler's trial, if the context allows
+LEAST_LEAK = 1e-6  # two runs of one shape round alike
+RESHAPED = 4  # times the tolerance is for two runs of different shapes, whose kernels add in another order
+
 
 class EagerRun(NamedTuple):
-    hidden: torch.Tensor
-    upstream: torch.Tensor  # the made-up gradient of `hidden`
-    gradients: Gradients
+    upstream: torch.Tensor  # the made-up gradient of the last hidden state
+    hidden: Gradients  # a sample of that state
+    gradients: Gradients  # samples of the operands' gradients
     activation_bytes: int
-    is_random: bool
     keeps_gpu_busy: bool
 
 
@@ -49,70 +57,126 @@ def undisturbed(device: torch.device) -> Iterator[None]:
         yield
 
 
-def run_eagerly(program: Program, kwargs: dict[str, Any]) -> EagerRun:
-    """Runs forward and backward, which also loads the kernels. Drops from `program` the weights with no gradient."""
+def run_eagerly(program: Program, kwargs: dict[str, Any], size: sizes.Size) -> EagerRun:
+    """Runs forward and backward, which also loads the kernels. Tells `program` what it has found out about it."""
     device = program.device
-    operands = leaves(program.operands(kwargs))
+    operands = leaves(program.inputs(kwargs, size) + program.weights)
     buffers = [buffer.clone() for buffer in program.model.buffers()]
     state = torch.cuda.get_rng_state(device)
     allocated = torch.cuda.memory_allocated(device)
-    with drawing_from(state, device), refusing_syncs():
-        with refusing_host_randomness():
-            hidden = program(operands, buffers)
-        activations = torch.cuda.memory_allocated(device) - allocated
-        is_random = not torch.equal(state, torch.cuda.get_rng_state(device))
-        if not hidden.requires_grad:
-            raise NotReplayable("nothing in the backbone is trained")
-        upstream = torch.randn_like(hidden) * UPSTREAM_SCALE
-        began = time.perf_counter()
-        hidden.backward(upstream)
-        launched = time.perf_counter()
-    torch.cuda.synchronize(device)
-    is_busy = time.perf_counter() - launched > max(BUSY_SHARE * (launched - began), LEAST_LAG)
+    with drawing_from(state, device):
+        with refusing_syncs():
+            output = program(operands, buffers)
+            program.note_form(output)
+            activations = torch.cuda.memory_allocated(device) - allocated
+            program.is_random = not torch.equal(state, torch.cuda.get_rng_state(device))
+            if not output[0].requires_grad:
+                raise NotReplayable("nothing in the backbone is trained")
+            upstream = torch.randn_like(output[0]) * UPSTREAM_SCALE
+            began = time.perf_counter()
+            output[0].backward(upstream)
+            launched = time.perf_counter()
+        torch.cuda.synchronize(device)
+        is_busy = time.perf_counter() - launched > max(BUSY_SHARE * (launched - began), LEAST_LAG)
+        _check_pooler(program, output)
     if not agree(buffers, list(program.model.buffers()), 0):
         raise NotReplayable("a layer changes its buffers, as batch normalization does")
 
     inputs = len(program.names)
-    gradients = [each.grad for each in operands]
+    gradients = _samples([each.grad for each in operands])
+    for each in operands:  # the twin may last until a garbage collection
+        each.grad = None
     used = [at for at, gradient in enumerate(gradients) if at < inputs or gradient is not None]
     program.weights = [program.weights[at - inputs] for at in used[inputs:]]
-    return EagerRun(hidden.detach(), upstream, [gradients[at] for at in used], activations, is_random, is_busy)
+    return EagerRun(upstream, _samples([output[0]]), [gradients[at] for at in used], activations, is_busy)
+
+
+def _check_pooler(program: Program, output: Any) -> None:
+    """Raises unless any pooled output is just the pooler's of the last hidden state. ALBERT's, for one, is not."""
+    with torch.no_grad(), program.calling():
+        rebuilt = values_of(program.rebuild(output[0]))
+        if not agree(rebuilt[1:], values_of(output)[1:], _tolerance(program)):
+            raise NotReplayable(RETURNS_MORE)
 
 
 def compare_first_replay(graph: Graph, kwargs: dict[str, Any], eager: EagerRun) -> None:
     """Raises `NotReplayable` unless a replay gives the eager run's output and gradients."""
     program = graph.program
-    is_in_16_bits = program.autocasts or any(weight.itemsize == 2 for weight in program.model.parameters())
-    tolerance = TOLERANCE_IN_16_BITS if is_in_16_bits else TOLERANCE
+    tolerance = _tolerance(program)
     with drawing_from(torch.cuda.get_rng_state(program.device), program.device), torch.no_grad():
-        hidden, random_state = graph.forward(program.operands(kwargs))
-        gradients = graph.backward(eager.upstream, random_state)
-        if not (agree([hidden], [eager.hidden], tolerance) and agree(gradients, eager.gradients, tolerance)):
-            raise NotReplayable("the first replay gave other results than an eager run")
+        hidden, random_state = graph.forward(program.inputs(kwargs, graph.size))
+        gradients = _samples(graph.backward(eager.upstream, random_state) + graph.loan.tensors)
+        if not (agree(_samples([hidden]), eager.hidden, tolerance) and agree(gradients, eager.gradients, tolerance)):
+            raise NotReplayable(OTHER_RESULTS)
+
+
+def ignores_filler(program: Program, kwargs: dict[str, Any], size: sizes.Size) -> bool:
+    """Runs the start of the call's first row, among far more filler than a replay has, so that any effect is large.
+
+    The filler's values must change nothing at all, which rules out an unmasked convolution or a router that ranks
+    tokens. Its amount must change only the rounding.
+    """
+    shortest = min(SHORTEST_TRIAL, (context_of(program.model) or SHORTEST_TRIAL * 2) - sizes.SPARE_POSITIONS)
+    large = sizes.Size(2, max(size.length, shortest), max(size.source, shortest))
+    small = sizes.Size(1, min(size.length, large.length // 3 | 1), min(size.source, large.source // 3 | 1))
+    real = {}
+    for name, axes in zip(program.names, program.axes, strict=True):
+        part = kwargs[name].detach()[sizes.corner(axes, small)]
+        real[name] = torch.ones_like(part) if name.endswith("mask") and len(axes) == 2 else part
+    if sizes.IS_REAL in real:  # left padding, which eager attention lets see the whole row
+        real["attention_mask"][:, 0].zero_()
+
+    def run(tried: Program, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        buffers = [buffer.clone() for buffer in tried.model.buffers()]
+        with drawing_from(torch.cuda.get_rng_state(tried.device), tried.device):
+            return [tried(inputs + tried.weights, buffers)[0][sizes.corner(tried.output_axes, small)]]
+
+    usual = program.inputs(real, large)
+    others = map(_with_other_filler, program.names, usual, real.values())
+    unreported = {id(program.model._fusion): dataclasses.replace(program.model._fusion, outcomes={})}
+    training = program.changed(model=twin(program.model, unreported), documents=None)
+    evaluating = training.changed(model=twin(training.model, {}).eval())  # dropout's masks depend on the shape
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):  # a checkpoint warns under `no_grad`
+        if not agree(run(training, list(others)), run(training, usual), LEAST_LEAK):
+            return False
+        alone = run(evaluating, program.inputs(real, small))
+        return agree(run(evaluating, usual), alone, RESHAPED * _tolerance(program))
+
+
+def _with_other_filler(name: str, padded: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
+    if name not in ("input_ids", "inputs_embeds", "encoder_hidden_states", fusion.AUDIO):
+        return padded
+    numbers = torch.arange(padded.numel(), device=padded.device).view(padded.shape)
+    other = (numbers.sin() if padded.is_floating_point() else 1 + numbers % 2).to(padded.dtype)
+    other[tuple(map(slice, real.shape))] = real
+    return other
+
+
+def _tolerance(program: Program) -> float:
+    is_in_16_bits = program.autocasts or any(weight.itemsize == 2 for weight in program.model.parameters())
+    return TOLERANCE_IN_16_BITS if is_in_16_bits else TOLERANCE
+
+
+def _samples(tensors: Sequence[torch.Tensor | None]) -> Gradients:
+    def sample(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.detach().flatten()[:: SAMPLED if tensor.numel() > LARGE else 1].clone()
+
+    return [None if each is None else sample(each) for each in tensors]
 
 
 def agree(actual: Sequence[torch.Tensor | None], expected: Sequence[torch.Tensor | None], tolerance: float) -> bool:
-    """Compares pairs of tensors by their norms, with one sync. Small ones of one shape share their launches."""
+    """Compares pairs of tensors by their norms, with one sync. Those of one shape share their launches."""
     alike = collections.defaultdict(list)
     for ours, theirs in zip(actual, expected, strict=True):
-        if ours is not None and theirs is not None:
-            alike[theirs.shape].append((ours, theirs))
+        if ours is not None and theirs is not None and ours.shape == theirs.shape:
+            alike[theirs.shape].append((ours.flatten(), theirs.flatten()))
         elif ours is not theirs:
             return False
-    norms = []
-    for shape, pairs in alike.items():
-        count = max(PIECE // max(shape.numel(), 1), 1)
-        for start in range(0, len(pairs), count):
-            pieces = (_as_rows(side).split(PIECE, 1) for side in zip(*pairs[start : start + count], strict=True))
-            norms.append(torch.stack([_errors_and_sizes(*each) for each in zip(*pieces, strict=True)]).norm(dim=0))
+    norms = [_errors_and_sizes(*map(torch.stack, zip(*pairs, strict=True))) for pairs in alike.values()]
     if not norms:
         return True
     errors, sizes = torch.cat(norms, 1)
     return bool((errors <= tolerance * (sizes + NOISE_FLOOR * sizes.mean()).nan_to_num()).all())
-
-
-def _as_rows(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    return (torch.stack(list(tensors)) if len(tensors) > 1 else tensors[0]).reshape(len(tensors), tensors[0].numel())
 
 
 def _errors_and_sizes(ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
@@ -121,28 +185,6 @@ def _errors_and_sizes(ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
     theirs = theirs.float()
     is_same = (ours == theirs) | (ours.isnan() & theirs.isnan())  # both runs may overflow alike
     return torch.stack([(ours - theirs).masked_fill_(is_same, 0).norm(dim=1), theirs.nan_to_num(0, 0, 0).norm(dim=1)])
-
-
-class refusing_host_randomness(TorchFunctionMode):
-    """Raises if the block draws random numbers on the CPU, which a replay would not draw again.
-
-    It watches this thread's calls and not the generator, which a loader's thread may be drawing from.
-    """
-
-    def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        state = torch.get_rng_state() if _may_draw(getattr(function, "__name__", "")) else None
-        result = function(*args, **kwargs or {})
-        if state is not None and isinstance(result, torch.Tensor) and result.is_cpu:
-            torch.set_rng_state(state)
-            raise NotReplayable(DRAWS_ON_THE_HOST)
-        return result
-
-
-@functools.cache
-def _may_draw(name: str) -> bool:
-    op = getattr(torch.ops.aten, name, None)
-    overloads = op.overloads() if op is not None and hasattr(op, "overloads") else ()
-    return any(torch.Tag.nondeterministic_seeded in getattr(op, overload).tags for overload in overloads)
 
 
 @contextlib.contextmanager

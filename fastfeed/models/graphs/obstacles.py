@@ -7,24 +7,21 @@ from and the model as it was then. A *key* describes the first, and a `Snapshot`
 import functools
 import inspect
 import sys
-import weakref
 from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from fastfeed.backends import is_switched_to_torch
 from fastfeed.models import fusion
 from fastfeed.models.fusion import Call
+from fastfeed.models.graphs.sizes import Axes
+from fastfeed.models.graphs.snapshot import Snapshot, owns_storage
 from fastfeed.models.ops.running import is_eager
 from fastfeed.models.traits import words_in
-from fastfeed.upstream.torch import active_modes, global_hooks, has_saved_tensors_hooks, hooks_of, is_in_backward
-from fastfeed.upstream.transformers import implementation_of
+from fastfeed.upstream.torch import active_modes, has_saved_tensors_hooks, hooks_of, is_in_backward
 
 VALUES = (bool, int, float, str, torch.dtype, torch.device, type(None))
-SET_BY_SAVING = ("architectures", "dtype", "transformers_version")  # settings of a config that no forward reads
 KNOWN_PACKAGES = {"transformers", "kernels", "peft", "bitsandbytes", "torch", "fastfeed", *sys.stdlib_module_names}
 KNOWN_HOOKS = {"transformers", "fastfeed"}
 TORCHS_ALLOCATORS = ("native", "cudaMallocAsync")  # any other allocator reports no memory
@@ -55,17 +52,17 @@ def in_call(device: torch.device) -> str | None:
     return None
 
 
-def key_of(kwargs: dict[str, Any], call: Call, device: torch.device) -> Hashable:
-    """Returns all that a graph freezes of a call. Two calls with one key can share a graph."""
+def key_of(kwargs: dict[str, Any], axes: Axes, call: Call, device: torch.device) -> Hashable:
+    """Returns all that a program freezes of a call. That leaves out the sizes along `axes`."""
     if fusion.has_any(kwargs, fusion.CACHES):
         raise NotReplayable("the call brings a key-value cache, as under prefix tuning")
-    given = tuple((name, _of_argument(name, value, device)) for name, value in kwargs.items())
+    given = tuple((name, _of_argument(name, value, axes.get(name, ()), device)) for name, value in kwargs.items())
     return given, device, call.boundary, call.takes_stand_in, _switches(device)
 
 
-def _of_argument(name: str, value: Any, device: torch.device) -> Hashable:
+def _of_argument(name: str, value: Any, axes: tuple[int, ...], device: torch.device) -> Hashable:
     if type(value) is torch.Tensor and value.device == device:
-        return value.shape, value.dtype, value.requires_grad
+        return axes, value.shape[len(axes) :], value.dtype, value.requires_grad
     if isinstance(value, VALUES):
         return value
     raise NotReplayable(f"`{name}` is neither a plain value nor a plain tensor on {device}")
@@ -89,117 +86,6 @@ def _switches(device: torch.device) -> Hashable:
     )
 
 
-class Snapshot:
-    """Records a module's settings, hooks, code and tensors' addresses. A replay reads the tensors' values afresh.
-
-    It is compared with the module in each step. So it is kept as a *pattern*: nested dicts and lists that `==` finds
-    equal to the module's `__dict__` until that changes.
-    """
-
-    def __init__(self, model: Any) -> None:
-        self.tensors: list[torch.Tensor] = []
-        self._seen: set[int] = set()
-        self._pattern = self._pattern_of(model)
-        places = [place for kind in {type(module) for module in model.modules()} for place in _code_of(kind)]
-        self._owners, self._names = zip(*dict.fromkeys(places), strict=True)
-        self.code = self._code(model)
-
-    def matches(self, model: Any) -> bool:
-        try:
-            return self._pattern == model and self.code == self._code(model)
-        except (AttributeError, RuntimeError, ValueError):  # something is gone, or an array has replaced a number
-            return False
-
-    def _code(self, model: Any) -> list[Any]:
-        attention = ALL_ATTENTION_FUNCTIONS.get(implementation_of(model.config))
-        return [*map(getattr, self._owners, self._names), attention, *global_hooks()]
-
-    def _pattern_of(self, value: Any) -> Any:
-        if isinstance(value, VALUES):
-            return value
-        if isinstance(value, dict):
-            return {key: self._pattern_of(item) for key, item in value.items()}
-        if type(value) in (list, tuple):
-            return type(value)(map(self._pattern_of, value))
-        if isinstance(value, set):
-            return set(value)
-        if isinstance(value, torch.Tensor):
-            self.tensors.append(value)
-            return _SameTensor(value) if _owns_storage(value) else _Same(value)
-        if not isinstance(value, torch.nn.Module | PreTrainedConfig) or id(value) in self._seen:
-            return _Same(value)
-        self._seen.add(id(value))
-        if isinstance(value, PreTrainedConfig):
-            return _SameConfig(type(value), self._pattern_of(_settings(value)))
-        return _SameState(type(value), self._pattern_of(vars(value)))
-
-
-def _owns_storage(tensor: torch.Tensor) -> bool:
-    """True if the tensor owns its storage, as a 4-bit Parameter does. A DTensor only wraps another tensor."""
-    return (type(tensor) is torch.Tensor or issubclass(type(tensor), torch.nn.Parameter)) and not tensor.is_sparse
-
-
-def _code_of(kind: type) -> list[tuple[Any, str]]:
-    """Returns (owner, name) for each forward of a class, and for each method and function that such a forward calls."""
-    places: list[tuple[Any, str]] = [(kind, "forward"), (kind, "__call__")]
-    for base in kind.__mro__:
-        if "forward" in vars(base):
-            owners = base, sys.modules.get(base.__module__)
-            named = [(owner, word) for owner in owners for word in words_in(base) | {"forward"}]
-            places += [(owner, word) for owner, word in named if _is_code(getattr(owner, word, None))]
-    return places
-
-
-def _is_code(value: Any) -> bool:
-    return inspect.isfunction(value) or isinstance(value, torch.nn.Module)  # some functions are kept as modules
-
-
-class _Same:
-    """Equals only the object that it was made from. It holds that weakly, so as to keep no model alive."""
-
-    def __init__(self, value: Any) -> None:
-        try:
-            self.value: Any = weakref.ref(value)
-        except TypeError:
-            self.value = lambda: value
-
-    def __eq__(self, other: object) -> bool:
-        return other is self.value()
-
-
-class _SameState:
-    """Equals any object of this class whose attributes match the pattern."""
-
-    def __init__(self, kind: type, pattern: dict[str, Any]) -> None:
-        self.kind = kind
-        self.pattern = pattern
-
-    def __eq__(self, other: object) -> bool:
-        return type(other) is self.kind and self.pattern == other.__dict__
-
-
-class _SameConfig(_SameState):
-    def __eq__(self, other: object) -> bool:
-        return type(other) is self.kind and self.pattern == _settings(other)
-
-
-def _settings(config: object) -> dict[str, Any]:
-    return {name: value for name, value in vars(config).items() if name not in SET_BY_SAVING}
-
-
-class _SameTensor:
-    """Equals only the same tensor, with its memory laid out as it was."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor = tensor
-        self.facts = tensor.data_ptr(), tensor.requires_grad, tensor.shape, tensor.stride()
-
-    def __eq__(self, other: object) -> bool:
-        tensor = self.tensor
-        facts = tensor.data_ptr(), tensor.requires_grad, tensor.shape, tensor.stride()
-        return other is tensor and facts == self.facts
-
-
 def in_model(backbone: Any, snapshot: Snapshot, device: torch.device) -> str | None:
     """Returns what in the model rules out any graph, if anything."""
     owner = fusion.model_of(backbone._fusion.owner) or backbone
@@ -213,12 +99,12 @@ def in_model(backbone: Any, snapshot: Snapshot, device: torch.device) -> str | N
         is_patched = name and ("forward" in vars(module) or _has_unknown(vars(module).values(), KNOWN_PACKAGES))
         if is_patched or type(module).__module__.partition(".")[0] not in KNOWN_PACKAGES:
             return f"`{name or type(module).__name__}` is patched, compiled or your own, and a replay runs no Python"
-        if "random" in words_in(module.__class__):  # Python's module or numpy's. `check` notices torch's own draws
+        if "random" in words_in(module.__class__):  # Python's module or numpy's. `HostDraws` notices torch's
             return DRAWS_ON_THE_HOST
     if _has_unknown(snapshot.code, KNOWN_PACKAGES):
         return "a function that the layers call has been patched, and a replay would skip its Python"
     for tensor in snapshot.tensors:
-        is_plain = _owns_storage(tensor) and (type(tensor) is torch.nn.Parameter or not tensor.requires_grad)
+        is_plain = owns_storage(tensor) and (type(tensor) is torch.nn.Parameter or not tensor.requires_grad)
         if not is_plain or tensor.device != device:
             return f"the model's tensors are not all plain ones on {device}, as under a device map or DataParallel"
     return None

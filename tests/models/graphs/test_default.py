@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 
 from fastfeed import FastFeed, fuse
-from fastfeed.models.graphs import cache, check
+from fastfeed.models.graphs import cache, check, pool
 from tests.support.graph_runs import held, llama, packed, replays, rows, same_as_eager, train
 from tests.support.oracles import no_warnings
 
@@ -23,7 +23,8 @@ pytestmark = [pytest.mark.model, pytest.mark.slow_when_simulated]
 
 def captures(model):
     """Returns how many were tried, for a model that needed one snapshot."""
-    return model.model._fusion.graphs.tally.attempts - 1
+    tally = model.model._fusion.graphs.tally
+    return tally.attempts - 1 + tally.sizes
 
 
 def test_it_replays_on_a_gpu_and_is_silent_on_a_cpu(device):
@@ -64,12 +65,12 @@ def test_a_short_last_batch_a_validation_and_a_save_force_no_new_capture(gpu, tm
         return results
 
     run = same_as_eager(llama(), gpu, loop, graphs=None)
-    assert (run.replays, captures(run.model)) == (6, 1)
+    assert (run.replays, captures(run.model)) == (8, 1)
 
 
 @pytest.mark.parametrize(("graphs", "fits_the_check"), [(None, False), (None, True), (True, False)])
 def test_with_no_room_for_an_eager_step_beside_them_only_asking_captures(gpu, monkeypatch, graphs, fits_the_check):
-    monkeypatch.setattr(cache, "free_bytes", lambda device: 1 << 40 if fits_the_check else 1000)
+    monkeypatch.setattr(pool, "free_bytes", lambda device: 1 << 40 if fits_the_check else 1000)
     monkeypatch.setattr(cache, "POOL_GROWTH", 1 << 40)
     run = same_as_eager(llama(), gpu, lambda model: train(model, packed(gpu)), graphs=graphs)
     assert (run.replays, run.said) == (3 if graphs else 0, [])
@@ -81,17 +82,17 @@ def test_a_call_that_would_not_fit_beside_them_releases_them(gpu, monkeypatch, c
     model = fuse(llama().to(gpu))
     train(model, [rows(gpu)] * 3)
     assert held(model) == 1
-    monkeypatch.setattr(cache, "free_bytes", lambda device: 1000)
+    monkeypatch.setattr(pool, "free_bytes", lambda device: 1000)
     with torch.set_grad_enabled(call == "training"):
         model(**rows(gpu, 16))
     assert held(model) == 0
 
 
-def test_shapes_that_come_and_go_get_only_so_many_captures(gpu, monkeypatch):
-    monkeypatch.setattr(cache, "FREE_ATTEMPTS", 3)
-    widths = [width for width in range(3, 7) for _ in range(3)]
+def test_ever_larger_shapes_get_only_so_many_captures(gpu, monkeypatch):
+    monkeypatch.setattr(cache, "FREE_SIZES", 1)
+    widths = [5, 5, 5, 8, 6, 9, 10]
     run = same_as_eager(llama(), gpu, lambda model: train(model, [rows(gpu, each) for each in widths]), 1e-3, None)
-    assert captures(run.model) == run.replays == 2
+    assert (captures(run.model), run.replays) == (2, 3) and "keep changing" in repr(run.model)
 
 
 @pytest.mark.parametrize("graphs", [None, True])
@@ -105,7 +106,7 @@ def test_a_gpu_that_is_busy_without_them_gets_them_only_by_asking(gpu, monkeypat
 
 def test_a_feeds_stream_is_never_the_captures(gpu):
     """torch hands out the same few streams in turn."""
-    capturing = cache.Pool(gpu).stream
+    capturing = pool.Pool(gpu).stream
     feeds = [FastFeed(torch.ones(4, 8, dtype=torch.int64), 2, device=gpu) for _ in range(40)]
     streams = {feed._prefetch._stream.stream_id for feed in feeds}
     assert len(streams) < len(feeds) and capturing.stream_id not in streams
@@ -176,8 +177,8 @@ def test_a_limit_on_the_processs_share_of_the_gpu_counts(monkeypatch):
 
     with Card(memory=1 << 30), monkeypatch.context() as patch:
         patch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda device: 0.25)
-        patch.setattr(cache, "_pools", weakref.WeakSet())  # or an earlier test's graphs would count
-        assert cache.Pool(torch.device("cuda", 0)).room() == cache.USABLE * (1 << 28)
+        patch.setattr(pool, "_pools", weakref.WeakSet())  # or an earlier test's graphs would count
+        assert pool.Pool(torch.device("cuda", 0)).room() == pool.USABLE * (1 << 28)
 
 
 def test_an_allocator_that_reports_no_memory_keeps_the_step_eager(gpu, monkeypatch):

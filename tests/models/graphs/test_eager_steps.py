@@ -10,7 +10,7 @@ from peft import LoKrConfig, inject_adapter_in_model
 from transformers.models.llama import modeling_llama
 
 from fastfeed import fuse
-from fastfeed.models.graphs import cache, obstacles
+from fastfeed.models.graphs import cache, obstacles, pool
 from tests.support import toys
 from tests.support.graph_runs import DROPOUT, gpt2, held, llama, packed, replays, rows, same_as_eager, train
 from tests.support.oracles import gradients
@@ -246,26 +246,9 @@ def test_weights_that_are_stepped_or_moved_between_forward_and_backward_are_noti
 
 
 @slow
-def test_shapes_that_never_repeat_are_not_captured(gpu):
-    run = same_as_eager(gpt2(), gpu, lambda model: train(model, [rows(gpu, width) for width in range(3, 9)]))
-    assert run.replays == 0 and len(run.said) == 1 and "more than 4 shapes" in run.said[0]
-
-
-@slow
-def test_a_few_shapes_share_a_pool_and_a_shape_that_has_gone_gives_up_its_place(gpu, monkeypatch):
-    monkeypatch.setattr(cache, "MOST_GRAPHS", 2)
-    monkeypatch.setattr(cache, "RECENT_CALLS", 9)
-    widths = [4, 8] * 4 + [4, 8, 6] * 3 + [6] * 9
-
-    run = same_as_eager(gpt2(), gpu, lambda model: train(model, [rows(gpu, width) for width in widths]), 1e-3)
-    assert (run.replays, held(run.model)) == (4 + 6 + 3, 1)
-    assert len(run.said) == 1 and "shapes" in run.said[0]
-
-
-@slow
 @pytest.mark.parametrize("has_room", [True, False])
 def test_a_loop_with_an_eager_call_in_every_step_keeps_its_graphs_if_both_fit(gpu, monkeypatch, has_room):
-    monkeypatch.setattr(cache, "free_bytes", lambda device: 1 << 40 if has_room else -1)
+    monkeypatch.setattr(pool, "free_bytes", lambda device: 1 << 40 if has_room else -1)
     monkeypatch.setattr(cache, "FREE_ATTEMPTS", 3)  # a snapshot and two captures
 
     def loop(model):

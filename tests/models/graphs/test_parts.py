@@ -11,8 +11,8 @@ from fastfeed import fuse
 from fastfeed.models import backbone
 from fastfeed.models.fusion import Call
 from fastfeed.models.graphs import check, obstacles
-from fastfeed.models.graphs.capture import narrow_gradients, twin
-from fastfeed.models.graphs.obstacles import Snapshot
+from fastfeed.models.graphs.program import twin
+from fastfeed.models.graphs.snapshot import Snapshot
 from tests.support.graph_runs import llama
 
 pytestmark = pytest.mark.model
@@ -42,12 +42,6 @@ def test_a_partial_counts_as_the_function_in_it(function, is_known):
     model = fuse(llama()).model
     model.norm.limit = functools.partial(function, min=0)
     assert (obstacles.in_model(model, Snapshot(model), torch.device("cpu")) is None) == is_known
-
-
-def test_a_weight_that_is_cast_twice_gets_the_sum_of_both_gradients():
-    weight = torch.ones(3, requires_grad=True)
-    [gradient] = narrow_gradients(2 * weight.half() + 3 * weight.half(), torch.ones(3).half(), [weight])
-    assert gradient.tolist() == [5, 5, 5]
 
 
 def test_other_warnings_of_the_eager_run_reach_the_user(gpu):

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from fastfeed.backends.devices import is_capturing
-from fastfeed.models.graphs import cache, capture, check, obstacles
+from fastfeed.models.graphs import cache, capture, check, pool, snapshot
+from fastfeed.models.graphs.gradients import Loan
 from tests.support.graph_runs import DROPOUT, gpt2, held, llama, packed, rows, same_as_eager, train
 from tests.support.oracles import gradients
 
@@ -93,7 +94,7 @@ def checkpointed(model):
 
 
 def real_weights(operands):
-    return [each if isinstance(each, torch.nn.Parameter) else each.clone() for each in operands]
+    return list(operands)
 
 
 @pytest.mark.kernels
@@ -120,15 +121,18 @@ def two_forwards(model):
 
 
 def replaced_weight(model):
+    old = model.model.norm.weight.data  # or the simulator would stop at the use of freed memory
+
     def replace(step):
         if step == 3:
-            model.model.norm.weight.data = model.model.norm.weight.data * 2
+            model.model.norm.weight.data = old * 2
 
     return train(model, packed(model.device), before=replace)
 
 
 def always_replaying(ctx, upstream):
-    return None, *capture.copied(ctx.graph.backward(upstream, ctx.random_state), ctx.saved_tensors)
+    of_inputs = ctx.graph.backward(upstream, ctx.random_state)
+    return None, None, *of_inputs, *map(torch.clone, ctx.graph.loan.tensors)
 
 
 def twice_backward(model):
@@ -144,14 +148,9 @@ def twice_backward(model):
 @pytest.mark.parametrize(
     ("owner", "name", "planted", "loop"),
     [
-        (
-            capture,
-            "copied",
-            lambda gradients, _: [each if each is None else each.detach() for each in gradients],
-            accumulating,
-        ),
-        (cache.Pool, "is_busy", False, two_forwards),
-        (obstacles.Snapshot, "matches", lambda *_: True, replaced_weight),
+        (Loan, "take_back", lambda loan: True, accumulating),
+        (pool.Pool, "is_busy", False, two_forwards),
+        (snapshot.Snapshot, "matches", lambda *_: True, replaced_weight),
         (capture.Replay, "backward", staticmethod(always_replaying), twice_backward),
     ],
     ids=["gradients in the graph's memory", "a second forward", "replaced weights", "a second backward"],
@@ -178,7 +177,7 @@ def test_too_low_a_bound_on_the_documents_would_show(simulated, monkeypatch):
         batches = FastFeed([[1 + at] * 128 for at in range(12)], 1, seq_len=384, pack=True, device=simulated)
         return train(model, batches, torch.bfloat16)
 
-    monkeypatch.setattr(cache, "_rounded_up", lambda documents: documents - 1)
+    monkeypatch.setattr(cache, "_room_for", lambda batch, size: batch.documents(size.rows) - 1)
     with pytest.raises(AssertionError):
         same_as_eager(llama(hidden_size=32), simulated, loop, 1e-2)
 
@@ -205,9 +204,7 @@ def test_agreement_allows_for_rounding_overflow_and_a_gradient_that_is_all_noise
     assert not agree([large, large * 0], [large, large * 0.01]) and not agree([overflow.flip(0)], [overflow])
 
 
-@pytest.mark.parametrize("piece", [3, 8, 99])
-def test_one_wrong_gradient_among_many_of_its_shape_is_found(monkeypatch, piece):
-    monkeypatch.setattr(check, "PIECE", piece)
+def test_one_wrong_gradient_among_many_of_its_shape_is_found():
     right = [*torch.ones(9, 4), torch.ones(()), torch.ones(0)]
     assert check.agree(right, right, 0)
     assert not any(check.agree([*right[:at], right[at] * 1.02, *right[at + 1 :]], right, 1e-2) for at in range(10))

@@ -79,12 +79,15 @@ def test_trl_by_one_import(timed, name, tmp_path, monkeypatch):
     rng = np.random.default_rng(0)
     answers = rng.lognormal(3.6, 0.9, 16 * (WARM_UP + STEPS)).clip(1, sized(600, 8)).astype(int)
     rows = [
-        {"prompt": text(rng.integers(1, 98, rng.integers(30, 60))), "completion": text(rng.integers(1, 98, length))}
+        {
+            "prompt": text(rng.integers(1, 98, rng.integers(*sized((30, 60), (2, 4))))),
+            "completion": text(rng.integers(1, 98, length)),
+        }
         for length in answers
     ]
     monkeypatch.setenv("CI", "1")  # or TRL would report the run to the hub
     args = trl.SFTConfig(str(tmp_path), per_device_train_batch_size=16, bf16=ON_GPU, **QUIET)
     options = {"processing_class": tokenizer(), "peft_config": peft.LoraConfig(r=16, target_modules="all-linear")}
     kind = SFTTrainer if name == OURS else trl.SFTTrainer
-    model = training.model(models.QWEN3).bfloat16()
+    model = training.model(models.QWEN3).to(machine.PRECISION)
     timed(TRL_SCRIPT, kind(model, args, train_dataset=dataset(rows), **options))

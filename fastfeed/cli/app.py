@@ -14,6 +14,7 @@ import torch
 import typer
 from typer import Argument, Option
 
+from fastfeed.cli import config as config_file
 from fastfeed.cli.terminal import discard_if_closed, one_line, outlived
 from fastfeed.constants import OVERFLOWS
 
@@ -40,6 +41,8 @@ Overflow = Annotated[
     ),
 ]
 Device = Annotated[str | None, Option(help="Such as cuda:1 or cpu.  [default: the best present]")]
+SeqLen = Annotated[int | None, Option(min=2, help="Tokens a row.  [default: as `fastfeed train` would]")]
+AsJson = Annotated[bool, Option("--json", help="For a program to read.")]
 
 
 def _given(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -66,6 +69,7 @@ def _commands(context: typer.Context) -> None:
 
 @app.command()
 def train(
+    context: typer.Context,
     data: Annotated[
         list[Path] | None, Argument(help="Files, folders or a hub dataset's name. Without any, Python's manual.")
     ] = None,
@@ -90,6 +94,13 @@ def train(
     lr: Annotated[
         float | None, Option(min=0, callback=_finite, help="Peak learning rate.  [default: 1e-4; with --lora, 5e-4]")
     ] = None,
+    warmup: Annotated[
+        float | None,
+        Option(min=0, callback=_finite, help="Steps of warm-up or, below 1, their share of the run.  [default: 0.05]"),
+    ] = None,
+    weight_decay: Annotated[
+        float | None, Option(min=0, callback=_finite, help="AdamW's, for matrices only.  [default: 0.01]")
+    ] = None,
     eval_every: Annotated[int | None, Option(min=1, help="Steps between validations and checkpoints.")] = None,
     patience: Annotated[int | None, Option(min=0, help="Stop after this many with no gain.  [default: 3]")] = None,
     seed: Annotated[int | None, Option(help="For the order and dropout.  [default: 0]")] = None,
@@ -110,6 +121,16 @@ def train(
     lora: Annotated[
         int | None, Option(min=1, metavar="RANK", help="Train adapters of this rank, and not the model.")
     ] = None,
+    lora_targets: Annotated[
+        list[str] | None,
+        Option(metavar="NAMES", help="The layers to adapt, as in q_proj,v_proj.  [default: all linear layers]"),
+    ] = None,
+    lora_alpha: Annotated[
+        float | None, Option(callback=_finite, help="Adapters are scaled by this over the rank.  [default: 2 x rank]")
+    ] = None,
+    lora_dropout: Annotated[
+        float | None, Option(callback=_finite, help="Dropout on the adapters' input.  [default: 0]")
+    ] = None,
     four_bit: Annotated[bool | None, Option("--4bit", help="With --lora, hold the frozen model in 4 bits.")] = None,
     tensorboard: Annotated[
         bool | None, Option("--tensorboard/--no-tensorboard", help="Write the losses, learning rate and speed.")
@@ -118,12 +139,41 @@ def train(
     out: Annotated[Path, Option(help="The run's folder; from_pretrained opens it.")] = Path("runs/fastfeed"),
     resume: Annotated[bool, Option("--resume", help="Go on with the run in --out, and its settings.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in --out.")] = False,
+    config: Annotated[
+        Path | None,
+        Option(metavar="FILE", is_eager=True, callback=config_file.read, help="Any of these, in TOML; flags win."),
+    ] = None,
 ) -> None:
     """Fine-tune a language model."""
-    options = _given(locals())
+    options = _given(locals() | dict.fromkeys(config_file.overruled(context)))
     from fastfeed.cli.train.command import run
 
     raise typer.Exit(run(options))
+
+
+@app.command("eval")
+def evaluate(
+    data: Annotated[list[Path], Argument(help="Anything that `fastfeed train` takes.")],
+    model: Annotated[str | None, Option(help="A name, a folder or a run.  [default: distilbert/distilgpt2]")] = None,
+    batch_size: Annotated[int | None, Option(min=1, help="Rows a batch.  [default: 16 on CUDA, else 4]")] = None,
+    seq_len: SeqLen = None,
+    four_bit: Annotated[bool | None, Option("--4bit", help="Hold the model in 4 bits, as a --4bit run is.")] = None,
+    pad_id: PadId = None,
+    token_dtype: TokenDtype = None,
+    column: TextColumn = None,
+    me: Me = None,
+    system: System = None,
+    fields: Fields = None,
+    overflow: Overflow = None,
+    plain: Plain = None,
+    device: Device = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print a model's loss, perplexity and bits per byte."""
+    options = _given(locals())
+    from fastfeed.cli.evaluate import evaluate as measure
+
+    measure(options)
 
 
 @app.command()
@@ -156,7 +206,7 @@ def show(
     system: System = None,
     fields: Fields = None,
     overflow: Overflow = None,
-    seq_len: Annotated[int | None, Option(min=2, help="Tokens a row.  [default: as `fastfeed train` would]")] = None,
+    seq_len: SeqLen = None,
     rows: Annotated[int, Option(min=0, help="How many to print.")] = 3,
     pack: Annotated[bool, Option("--pack/--no-pack", help="Several documents a row.")] = True,
     plain: Plain = None,
@@ -203,7 +253,7 @@ def export(
 
 
 @app.command("doctor")
-def diagnose(as_json: Annotated[bool, Option("--json", help="For a program to read.")] = False) -> None:
+def diagnose(as_json: AsJson = False) -> None:
     """Say which device and backend will be used, why, and how to do better."""
     from fastfeed.cli.doctor import run
 

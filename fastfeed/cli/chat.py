@@ -131,10 +131,10 @@ def chat(name: str, device_name: str | None, system: str | None, max_tokens: int
     """Answers each line of the standard input."""
     device = choose_device(device_name)
     pretrained.hush()
-    tokenizer = pretrained.tokenizer(name)
+    saved = SavedModel(name)
+    tokenizer = saved.tokenizer()
     if not tokenizer.chat_template:
         notice(f"{name} has no chat template, so it was not trained on conversations, and may not answer like one")
-    saved = SavedModel(name)
     settings = saved.settings or Settings()
     dtype = precision_for(device)
     if dtype == torch.float16 and not saved.has_adapters:  # a whole model may overflow it; a base was trained in it

@@ -20,6 +20,10 @@ HUB_DATASET = re.compile(r"(?P<dataset>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(?::(?P<co
 FIXED = {
     "seed": "--seed",
     "lora": "--lora",
+    "lora_targets": "--lora-targets",
+    "lora_alpha": "--lora-alpha",
+    "lora_dropout": "--lora-dropout",
+    "first_adapters": "--model",
     "four_bit": "--4bit",
     "system": "--system",
     "fields": "--field",
@@ -73,6 +77,12 @@ class Settings:
     overflow: str | None = None
     reasoning: bool | None = None  # whether the answers reason first; None without chats, or if unknown
     bf16_weights: bool = False  # whether the trained weights are in bf16, with their low bits in the optimizer
+    lora_targets: list[str] = field(default_factory=list)  # how the adapted layers' names end; empty for all
+    lora_alpha: Annotated[float, Field(gt=0)] | None = None  # None for twice the rank
+    lora_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    first_adapters: str | None = None  # the folder of the adapters that the run trains on; `model` is their base
+    weight_decay: Annotated[float, Field(ge=0)] = 0.01
+    warmup: Annotated[float, Field(ge=0)] = 0.05  # steps or, below 1, their share of the run
 
     @property
     def columns_by_role(self) -> dict[str, str]:
@@ -127,11 +137,19 @@ def from_options(options: dict[str, Any], saved: Settings | None = None) -> Sett
             raise ValueError(f"--{name.replace('_', '-')} {value} is too large; pass a number below 2^63")
     if "fields" in chosen:
         chosen["fields"] = sorted(set(chosen["fields"]))
+    if "lora_targets" in chosen:
+        chosen["lora_targets"] = target_names(chosen["lora_targets"])
+    if not chosen.get("lora_alpha", 1) > 0:
+        raise ValueError(f"--lora-alpha {chosen['lora_alpha']:g} would switch the adapters off; pass more than 0")
+    if not 0 <= chosen.get("lora_dropout", 0) < 1:
+        raise ValueError(f"--lora-dropout {chosen['lora_dropout']:g} is no share; pass from 0 to below 1, such as 0.05")
     if "epochs" in chosen:
         chosen.setdefault("steps", None)
     if saved is None:
         if "lora" in chosen:
             chosen.setdefault("lr", LORA_LEARNING_RATE)
+        elif dials := [FIXED[name] for name in chosen if name.startswith("lora_")]:
+            raise ValueError(f"{dials[0]} is for adapters; add --lora 16, or leave it out")
         return Settings(**chosen)
     for name, flag in FIXED.items():
         value = getattr(saved, name)
@@ -140,6 +158,12 @@ def from_options(options: dict[str, Any], saved: Settings | None = None) -> Sett
             began = f"without {flag}" if is_off else f"with {flag} {reprlib.repr(value)}"
             raise ValueError(f"the run began {began}, and its checkpoint depends on that; leave {flag} out")
     return dataclasses.replace(saved, **chosen)
+
+
+def target_names(given: list[str]) -> list[str]:
+    """Splits the values of --lora-targets at commas and spaces. "all-linear" is peft's word for the default."""
+    names = set(" ".join(given).replace(",", " ").split())
+    return [] if names == {"all-linear"} else sorted(names)
 
 
 def hub_dataset(name: str) -> re.Match[str] | None:

@@ -1,8 +1,6 @@
 """Loads and saves a model's weights: whole, with the linear layers in 4 bits, or as LoRA adapters alone."""
 
 import collections
-import warnings
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +15,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 GENERATION_CONFIG = "generation_config.json"
 BITSANDBYTES = "bitsandbytes"
+HAS_ADAPTERS_EMBEDDINGS = "has_adapters_embeddings"  # marks a base whose embeddings came with its adapters
 
 
 def _quantization(config: PreTrainedConfig) -> dict[str, Any]:
@@ -81,26 +80,6 @@ def load(
     return model if options else model.to(device), sorted(report["missing_keys"])
 
 
-def add_adapters(model: PreTrainedModel, rank: int, seed: int, token_ids: Sequence[int] = ()) -> Any:
-    """Adds fp32 adapters to every linear layer but the head. In the head, only the rows of `token_ids` are trained."""
-    import peft
-
-    torch.manual_seed(seed % 2**64)
-    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
-    if token_ids:
-        head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
-        holder = embedding if head.weight is embedding.weight else head  # given a tied embedding, peft changes both
-        name = next(name for name, module in model.named_modules() if module is holder)
-        config.trainable_token_indices = {name: list(token_ids)}
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right for GPT-2, and says so
-        adapted = peft.get_peft_model(model, config)
-    for parameter in adapted.parameters():
-        if parameter.requires_grad:
-            parameter.data = parameter.data.float()
-    return adapted
-
-
 def merged(adapted: Any) -> PreTrainedModel:
     """Adds adapters into their base. A tied layer that has one is untied first, or its twin would change with it."""
     from peft.tuners.trainable_tokens import TrainableTokensLayer
@@ -121,11 +100,12 @@ class Adapters:
 
     def __init__(self, model: Any) -> None:
         self.model = model
+        self.with_embeddings = getattr(model, HAS_ADAPTERS_EMBEDDINGS, False)
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         import peft
 
-        return peft.get_peft_model_state_dict(self.model, save_embedding_layers=False)
+        return peft.get_peft_model_state_dict(self.model, save_embedding_layers=self.with_embeddings)
 
     def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
         import peft
@@ -137,7 +117,7 @@ class Adapters:
 
 def save(model: PreTrainedModel | Adapters, folder: Path, shard_size: int | str) -> None:
     if isinstance(model, Adapters):
-        model.model.save_pretrained(folder, save_embedding_layers=False)
+        model.model.save_pretrained(folder, save_embedding_layers=model.with_embeddings)
         (folder / "README.md").unlink(missing_ok=True)  # an empty model card, which might replace the user's own
         return
     # `save_pretrained` refuses some generation configs that load well, such as a temperature with no sampling.

@@ -5,7 +5,7 @@ from typing import Any
 
 from fastfeed.migrations.states import CORRECTIONS
 
-RUN_SETTINGS = 7
+RUN_SETTINGS = 8
 RUN_CHECKPOINT = 4
 
 # The traits that were misread under each of the `rules` that runs recorded: c21d359's, and 67afed9's.
@@ -26,6 +26,14 @@ ADDED_SETTINGS: dict[int, dict[str, Any]] = {
     5: {"system": None, "fields": [], "overflow": None, "reasoning": None},
     6: {"bf16_weights": False},
     7: {"held_out_count": None},
+    8: {
+        "lora_targets": [],
+        "lora_alpha": None,
+        "lora_dropout": 0.0,
+        "first_adapters": None,
+        "weight_decay": 0.01,
+        "warmup": 0.05,
+    },
 }
 CPU_HELD_OUT_TOKENS = 1 << 11  # the `most_held_out` of every run that began on a CPU
 LARGE_BATCH = 2 * 16 * 512  # tokens: before version 4, chats in larger batches were checkpointed unasked
@@ -34,10 +42,10 @@ LARGE_BATCH = 2 * 16 * 512  # tokens: before version 4, chats in larger batches 
 def run_settings(version: int, saved: Mapping[str, Any]) -> tuple[dict[str, Any], frozenset[str]]:
     """Upgrade the settings in run.json. Also returns the traits of data that the run's release misread."""
     settings = dict(saved)
-    if version == RUN_SETTINGS:
-        return settings, frozenset()
     for later in range(version + 1, RUN_SETTINGS + 1):
         settings = ADDED_SETTINGS[later] | settings
+    if version >= 7:
+        return settings, frozenset()
     misread = MISREAD_UNDER.get(settings.pop("rules"), frozenset())
     settings.pop("fp16_base", None)
     settings["splits_fitting_chats"] = not misread

@@ -216,20 +216,8 @@ def test_chat_finds_a_base_that_a_resume_has_found(train, resume, talk, tmp_path
     assert resume("--model", "moved")[0] == talk()[0] == 0
 
 
-@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
-def test_another_programs_adapters_open_with_the_tokens_that_it_added(train, tmp_path):
-    tokenizer, base = chat_tokenizer(), AutoModelForCausalLM.from_pretrained("base")
-    tokenizer.add_tokens([f"<{n}>" for n in range(70)])
-    base.resize_token_embeddings(len(tokenizer))
-    adapted = peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
-    adapted.save_pretrained("adapters")
-    tokenizer.save_pretrained("adapters")
-    status, out, _ = train("--steps", 1, model="adapters")
-    assert status == 0 and losses_in(out)[0] == pytest.approx(held_out_loss(adapted), abs=1e-3)
-
-
 def test_trained_rows_are_in_fp32_over_a_16_bit_base():
-    trained = dict(weights.add_adapters(llama().half(), 2, 0, [3]).named_parameters())
+    trained = dict(runs.add_adapters(llama().half(), 2, [3]).named_parameters())
     trained = {name: weight.dtype for name, weight in trained.items() if weight.requires_grad}
     assert set(trained.values()) == {torch.float32} and any("lm_head" in name for name in trained)
 

@@ -14,7 +14,6 @@ import transformers
 from fastfeed import FastFeed, chats
 from fastfeed.chat.conversation import Conversation
 from fastfeed.cli import chat as replies
-from fastfeed.cli import weights
 from fastfeed.cli.settings import Settings
 from fastfeed.cli.train import command as training
 from fastfeed.cli.train import held_out
@@ -123,7 +122,7 @@ def test_on_a_gpu_the_frozen_base_is_in_16_bits_and_the_adapters_in_fp32(folder,
     from tests.gpusim.cuda import Card
 
     with Card(capability):
-        model = weights.add_adapters(load_model(Settings(model="llama", lora=2), torch.device("cuda", 1)), 2, 0)
+        model = runs.add_adapters(load_model(Settings(model="llama", lora=2), torch.device("cuda", 1)), 2)
     assert {(p.requires_grad, p.dtype) for p in model.parameters()} == {(True, torch.float32), (False, dtype)}
 
 

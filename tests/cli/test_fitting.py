@@ -11,7 +11,6 @@ import torch
 from transformers import MistralConfig, PreTrainedModel
 
 from bench import models
-from fastfeed.cli import weights
 from fastfeed.cli.train import command as training
 from fastfeed.cli.train import loop, memory
 from tests.support import runs, toys
@@ -250,7 +249,7 @@ def test_data_gets_only_the_room_that_a_step_leaves(train, gpu, monkeypatch, wid
 @pytest.mark.slow
 def test_the_plan_counts_the_adapters_of_experts_and_says_that_they_stay_unquantized(on_config):
     model = toys.toy("Qwen3MoeForCausalLM", vocab_size=257)
-    trained = weights.add_adapters(copy.deepcopy(model), 4, 0).get_nb_trainable_parameters()[0]
+    trained = runs.add_adapters(copy.deepcopy(model), 4).get_nb_trainable_parameters()[0]
     assert 4 * memory.ModelSizes(model.config).adapter_weights == trained
     status, _, err = on_config(model.config, "--lora", 4, "--4bit", "--seq-len", 16, "--dry-run")
     assert status == 0 and "--4bit leaves the experts unquantized" in err

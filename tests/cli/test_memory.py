@@ -11,7 +11,7 @@ from fastfeed import AdamW, FastFeed, fuse
 from fastfeed.cli.settings import Settings
 from fastfeed.cli.train.memory import Machine, ModelSizes, need_of
 from fastfeed.cli.train.model import batch_loss, enable_checkpointing, load_model
-from fastfeed.cli.weights import add_adapters
+from tests.support.runs import add_adapters
 
 pytestmark = [pytest.mark.model, pytest.mark.slow]
 
@@ -24,7 +24,7 @@ def counted_peak(config, settings):
 
     with torch.device("meta"):
         base = AutoModelForCausalLM.from_config(config, dtype=settings.weights_dtype(torch.bfloat16))
-        model = add_adapters(base, settings.lora, 0) if settings.lora else base
+        model = add_adapters(base, settings.lora) if settings.lora else base
     ids = torch.randint(0, config.vocab_size, (settings.batch_size * settings.accumulate * (settings.seq_len + 1),))
     with Ledger() as ledger:
         model.to_empty(device="cuda").train()
@@ -69,7 +69,7 @@ def test_the_weights_gradients_and_optimizer_take_what_is_predicted(tmp_path, op
     AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     settings, cpu = Settings(1, 8, model=str(tmp_path), **options), torch.device("cpu")
     model = load_model(settings, cpu)
-    model = add_adapters(model, settings.lora, 0) if settings.lora else model
+    model = add_adapters(model, settings.lora) if settings.lora else model
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer, ids = AdamW(trained), torch.arange(8)[None]
     model.train()(input_ids=ids, labels=ids).loss.backward()

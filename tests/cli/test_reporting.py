@@ -38,7 +38,7 @@ def test_tensorboard_gets_the_curves_of_a_resumed_run_and_none_of_an_overwritten
     written, history = curves(folder), checkpoint(folder)["history"]
     for name in ("training", "validation"):
         assert written[f"loss/{name}"] == pytest.approx(dict(history[name]))
-    assert written["learning_rate"] == pytest.approx({n: loop.learning_rate(n - 1, 6, 0.01) for n in (2, 4, 6)})
+    assert written["learning_rate"] == pytest.approx({n: loop.learning_rate(n - 1, 6, 0.01, 0.05) for n in (2, 4, 6)})
     assert list(written["tokens_per_second"]) == [2, 4, 6] and min(written["tokens_per_second"].values()) > 0
 
     train("--steps", 1, "--tensorboard", "--overwrite")

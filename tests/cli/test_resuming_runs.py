@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from fastfeed.cli.train import job
+from fastfeed.migrations.runs import RUN_SETTINGS
 from tests.support import runs
 from tests.support.oracles import tiny_gpt2
 from tests.support.runs import checkpoint, files, interrupt_at, refusal
@@ -148,8 +149,10 @@ def test_a_damaged_run_json_is_one_line(run, resume, trains_on):
     settings = json.loads(whole)["settings"]
     edits = [{name: wrong} for name in settings for wrong in ({}, [1])]
     edits += [{"lr": "0.1"}, {"steps": True}, {"accumulate": 0}, {"steps": 10**400}, {"model": None}, {"new": 1}]
-    contents = [{"version": 7, "settings": settings | edit} for edit in edits]
-    contents += [{"version": 7, "settings": {k: v for k, v in settings.items() if k != name}} for name in settings]
+    contents = [{"version": RUN_SETTINGS, "settings": settings | edit} for edit in edits]
+    contents += [
+        {"version": RUN_SETTINGS, "settings": {k: v for k, v in settings.items() if k != name}} for name in settings
+    ]
     contents += [None, [], {"version": 1}, {"version": "1"}, {"version": 1, "settings": []}]
     for text in ("", whole[:40], "\0" * 99, "[" * 200_000, *map(json.dumps, contents)):
         (run / "run.json").write_text(text)
@@ -157,5 +160,5 @@ def test_a_damaged_run_json_is_one_line(run, resume, trains_on):
         assert "run.json is damaged" in message and len(message) < 600
     assert trains_on(run, message)
     (run / "run.json").write_text(whole)
-    edit_json(run / "run.json", lambda content: content.update(version=8))
+    edit_json(run / "run.json", lambda content: content.update(version=RUN_SETTINGS + 1))
     assert "upgrade fastfeed" in refusal(resume(run))

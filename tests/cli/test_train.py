@@ -135,7 +135,7 @@ def test_early_stopping_keeps_the_best_model(train, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("steps", [1, 2, 1000])
 def test_the_schedule_spans_the_run(steps):
-    rates = [loop.learning_rate(step, steps, 1.0) for step in range(steps)]
+    rates = [loop.learning_rate(step, steps, 1.0, 0.05) for step in range(steps)]
     assert max(rates) == 1 and min(rates) > 0.01 and rates[steps // 2] > 0.5
     assert steps < 10 or (rates[0] < 0.05 and rates[-1] == pytest.approx(0.1, abs=1e-3))
 

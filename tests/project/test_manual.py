@@ -32,6 +32,7 @@ OUTPUTS = {
     "--dry-run": r"\d+ steps",
     "--resume": r"resuming after step \d+",
     "fastfeed train": r"validation loss \d\S* -> \d",
+    "fastfeed eval": r'"bits_per_byte": \d',
     "fastfeed show": r"[1-9][\d,]* tokens",
     "fastfeed chat": r"\S",
     "fastfeed prepare": r"wrote [1-9][\d,]* tokens",
@@ -194,7 +195,7 @@ def test_the_reference_names_every_public_name_and_each_argument_of_a_feed():
     assert [name for name in names if name not in PAGES["api.md"]] == []
 
 
-@pytest.mark.parametrize("name", ["train", "show", "chat", "export", "prepare", "doctor"])
+@pytest.mark.parametrize("name", ["train", "eval", "show", "chat", "export", "prepare", "doctor"])
 def test_the_reference_names_every_option_of_a_command(name, command):
     status, usage, _ = command(name, "--help")
     options = set(re.findall(r"--[\w-]+", usage))

@@ -7,7 +7,8 @@ import signal
 import pytest
 import torch
 
-from fastfeed.cli import chat
+from fastfeed.cli import chat, lora
+from fastfeed.cli.settings import Settings
 from fastfeed.cli.train import loop, report
 from fastfeed.migrations.runs import ADDED_SETTINGS
 from tests.support.releases import FIRST
@@ -87,8 +88,10 @@ def settings_of(folder):
 def as_version(folder, version):
     """Rewrites run.json without the settings that came later."""
     later = [name for number, added in ADDED_SETTINGS.items() if number > version for name in added]
-    settings = settings_of(folder) | {"rules": 2 if version < 5 else 3}
-    kept = {name: value for name, value in settings.items() if name not in (*later, "splits_fitting_chats")}
+    kept = {name: value for name, value in settings_of(folder).items() if name not in later}
+    if version < 7:
+        del kept["splits_fitting_chats"]
+        kept["rules"] = 2 if version < 5 else 3
     (folder / "run.json").write_text(json.dumps({"version": version, "settings": kept}))
 
 
@@ -145,3 +148,8 @@ RUINS = {
     "huge": lambda model: model.transformer.ln_f.weight.mul_(-1e4),
     "nan where no validation looks": lambda model: model.transformer.wpe.weight[-1].fill_(float("nan")),
 }
+
+
+def add_adapters(model, rank, token_ids=()):
+    """Adapts a model as `--lora RANK` does."""
+    return lora.add(model, lora.config_for(model, Settings(lora=rank)), 0, token_ids)

@@ -10,6 +10,7 @@ from transformers import AutoConfig, PreTrainedModel
 
 from fastfeed import pretrained
 from fastfeed.backends.devices import CPU
+from fastfeed.cli import weights
 from fastfeed.cli.run import formats
 from fastfeed.cli.run.opening import SavedModel
 from fastfeed.cli.terminal import say
@@ -53,7 +54,7 @@ def _merged(run: SavedModel, dtype: torch.dtype | None) -> PreTrainedModel:
     adapted = run.with_adapters(base)
     may_widen = dtype is None and base.dtype != torch.float32 and base.num_parameters() <= MOST_IN_FP32
     if not may_widen or (error := _rounding_error(adapted)) <= HARMLESS_ROUNDING:
-        return adapted.merge_and_unload()
+        return weights.merged(adapted)
     damage = f"rounding to {name_of(base.dtype)} changes what the adapters add by {error:.0%}"
     say(f"{damage}, so the model is saved in float32")
     del base, adapted

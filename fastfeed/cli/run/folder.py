@@ -93,7 +93,7 @@ class RunFolder:
     @property
     def is_in_place(self) -> bool:
         """Whether the folder holds the model that the run began with. That model then counts as the first save."""
-        return self.is_at(self.settings.model)
+        return self.is_at(self.settings.first_adapters or self.settings.model)
 
     def begin(
         self, settings: Settings, tokenizer: Any, generation: GenerationConfig | None, data_checksum: int
@@ -102,7 +102,7 @@ class RunFolder:
         self.settings = settings
         self.data_checksum = data_checksum
         self._tokenizer = tokenizer
-        self._generation = generation  # None unless the run has added stop tokens
+        self._generation = generation  # None unless this run, or its first adapters, may have added stop tokens
         self._base_checksum = None
         if settings.lora:
             self._base_checksum = self._ranks.on_rank_zero(lambda: formats.base_checksum(settings.model))

@@ -1,4 +1,4 @@
-"""The one way to open a saved model, for `--model`, `--resume`, `chat` and `export`. It only reads."""
+"""The one way to open a saved model, for `--model`, `--resume`, `eval`, `chat` and `export`. It only reads."""
 
 import contextlib
 import warnings
@@ -51,14 +51,22 @@ class SavedModel:
         """The name of the whole model: the one under the adapters, or else this one."""
         if not self.has_adapters:
             return self.name
-        import peft
-
-        with self.reading():
-            named = pretrained.load(peft.PeftConfig, self.name).base_model_name_or_path
+        named = self.adapter_config().base_model_name_or_path
         # If the base has moved, a resume records its new place in run.json, and peft's users do so in peft's config.
         if self.settings is None or (Path(named).is_dir() and not Path(self.settings.model).is_dir()):
             return named
         return self.settings.model
+
+    def adapter_config(self) -> Any:
+        import peft
+
+        with self.reading():
+            return pretrained.load(peft.PeftConfig, self.name)
+
+    def tokenizer(self) -> Any:
+        """Returns the model's own tokenizer, or the base's for adapters that were saved without one."""
+        has_own = not self.has_adapters or self.is_run or any(self.path.glob("tokenizer*"))
+        return pretrained.tokenizer(self.name if has_own else self.base)
 
     def config(self) -> PreTrainedConfig:
         with self._reading_base():
@@ -78,7 +86,7 @@ class SavedModel:
     def load_base(
         self, dtype: torch.dtype | str, device: torch.device, four_bit: bool = False, like: "SavedModel | None" = None
     ) -> PreTrainedModel:
-        """`like` is a run that is resumed from this model, and whose weights' names the model must have."""
+        """`like` holds weights that were trained from this model, and whose names it must have."""
         config = self.config()
         kind = weights.auto_class(config, bool(config.sub_configs) and (like or self).is_text_only())
         with self._reading_base():
@@ -103,7 +111,8 @@ class SavedModel:
         if checksum is not None and checksum != formats.base_checksum(self.base):
             raise self._other_base()
 
-    def with_adapters(self, base: PreTrainedModel) -> Any:
+    def with_adapters(self, base: PreTrainedModel, to_train: Any = None) -> Any:
+        """`to_train` is their `adapter_config`, with any changes, if they are to be trained."""
         import peft
 
         saved = self.adapter_weights()
@@ -113,14 +122,20 @@ class SavedModel:
             if (self.path / weights.GENERATION_CONFIG).exists():  # peft reads only the base's, which may lack the stops
                 base.generation_config = pretrained.load(GenerationConfig, self.name)
         self.check_base()
-        if not self.is_run:  # adapters from another program may have been trained with added tokens
-            tokens = len(pretrained.tokenizer(self.name))
-            if tokens > len(base.get_input_embeddings().weight):
-                base.resize_token_embeddings(tokens)
+        # Another program may have added tokens. It then saves the embeddings with the adapters.
+        embedding = base.get_input_embeddings()
+        place = next(name for name, module in base.named_modules() if module is embedding)
+        for key, tensor in saved.items():
+            if f".{place}." in key and key.endswith(".weight"):
+                setattr(base, weights.HAS_ADAPTERS_EMBEDDINGS, True)
+                if len(tensor) != len(base.get_input_embeddings().weight):
+                    base.resize_token_embeddings(len(tensor), mean_resizing=False)
         try:
             with warnings.catch_warnings(action="ignore"):
                 warnings.filterwarnings("error", "(?s).*missing adapter keys")  # peft would leave them untrained
-                adapted = peft.PeftModel.from_pretrained(base, self.name, torch_device=str(base.device))
+                adapted = peft.PeftModel.from_pretrained(
+                    base, self.name, is_trainable=bool(to_train), config=to_train, torch_device=str(base.device)
+                )
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, ValueError, Warning) as error:

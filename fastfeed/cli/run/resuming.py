@@ -62,7 +62,7 @@ def restore(folder: RunFolder, parts: dict[str, Any], validate: Callable[[], flo
     if is_corrected:
         states.tell_of_correction(folder.misread)
         _supersede_validations(history, losses)
-    else:
+    elif not folder.settings.first_adapters:  # those may be gone, so the base's checksum alone vouches for the model
         _check_recorded_losses(folder, checkpoint, losses, precision)
     if not math.isfinite(losses.last):
         raise ValueError(f"the model in {folder.path / CHECKPOINT} gives a loss of {losses.last}; {folder.recovery}")

@@ -11,16 +11,16 @@ from transformers import PreTrainedModel
 from fastfeed import FastFeed
 from fastfeed.backends import is_switched_to_torch
 from fastfeed.backends.devices import CPU, precision_for
-from fastfeed.cli import chat, data, stops, weights
+from fastfeed.cli import chat, data, lora, stops, weights
 from fastfeed.cli.distributed import joined, own_device
 from fastfeed.cli.run import resuming
-from fastfeed.cli.run.folder import PLOT, RunFolder, has_model
-from fastfeed.cli.run.opening import SavedModel, resume_command
+from fastfeed.cli.run.folder import PLOT, RunFolder
+from fastfeed.cli.run.opening import resume_command
 from fastfeed.cli.settings import Settings
 from fastfeed.cli.terminal import quoted
 from fastfeed.cli.train import loop, report
 from fastfeed.cli.train.job import Job, prepare
-from fastfeed.cli.train.model import enable_checkpointing, keeps_documents_apart, load_model
+from fastfeed.cli.train.model import enable_checkpointing, keeps_documents_apart, load_model, with_trained_adapters
 from fastfeed.cli.train.plan import flags_of
 from fastfeed.models import inside_peft, is_fused
 from fastfeed.models.fusion import graphs_in
@@ -40,7 +40,9 @@ def run(options: dict[str, Any]) -> int:
     is_dry = options["dry_run"]
     with (
         joined(device) as ranks,
-        RunFolder(options["out"], options["resume"], options["overwrite"], ranks, is_dry) as folder,
+        RunFolder(
+            options["out"], options.get("resume", False), options.get("overwrite", False), ranks, is_dry
+        ) as folder,
     ):
         job = prepare(options, device, folder, ranks)
         display = report.Display(shown=ranks.rank == 0)
@@ -58,7 +60,7 @@ def run(options: dict[str, Any]) -> int:
             return 0
         if job.planner.machine.device.type != device.type:
             notice(f"--memory gives this run a GPU's default batch and plan; leave it out to plan for {device}")
-        if options["resume"] and not folder.has_checkpoint:
+        if options.get("resume") and not folder.has_checkpoint:
             display.say(f"{folder.path} holds no checkpoint yet, so the run starts from the beginning")
         model, outcome = _train_within_memory(job, plan, display)
         return _conclude(job, model, outcome, display)
@@ -103,15 +105,10 @@ def _train_within_memory(job: Job, plan: Settings, display: report.Display) -> t
 
 def _train(job: Job, settings: Settings, display: report.Display) -> tuple[PreTrainedModel, loop.Outcome]:
     folder, tokenizer, tokens = job.folder, job.tokenizer, job.training_data.tokens
-    is_resumed = folder.has_checkpoint and has_model(folder.path)
-    resumed = SavedModel(str(folder.path), base=settings.model if settings.lora else None) if is_resumed else None
     try:
-        model = load_model(settings, job.device, resumed)
-        if rank := settings.lora:
-            if not folder.has_checkpoint:
-                settings = replace(settings, trained_tokens=stops.untrained(model, tokenizer, tokens))
-            token_ids = tokenizer.convert_tokens_to_ids(settings.trained_tokens)
-            model = weights.add_adapters(model, rank, settings.seed, token_ids)
+        model = load_model(settings, job.device, job.trained_before)
+        if settings.lora:
+            model, settings = _with_adapters(job, settings, model)
     except torch.OutOfMemoryError as error:
         advice = job.planner.advice(settings, in_loading=True)
         raise ValueError(f"the weights of {settings.model} do not fit {job.device}; {advice}") from error
@@ -123,13 +120,31 @@ def _train(job: Job, settings: Settings, display: report.Display) -> tuple[PreTr
         stops.add(model.generation_config, stop_ids, tokenizer)
     hashed = (tokens, job.held_out) if settings.validation else (tokens,)
     checksum = job.ranks.on_rank_zero(lambda: resuming.data_checksum(*hashed))
-    folder.begin(settings, tokenizer, model.generation_config if stop_ids else None, checksum)
+    folder.begin(
+        settings, tokenizer, model.generation_config if stop_ids or settings.first_adapters else None, checksum
+    )
     with display:
         display.say(f"{_headline(settings, model, job.device)}\n{feed}")
         if settings.trained_tokens:
             display.say(f"the model never learnt {', '.join(settings.trained_tokens)}, so those rows are trained too")
         display.say(f"validating on {len(job.held_out.ids):,} held-out tokens")
         return model, loop.train(model, feed, held_out, folder, display, job.ranks)
+
+
+def _with_adapters(job: Job, settings: Settings, base: PreTrainedModel) -> tuple[PreTrainedModel, Settings]:
+    """Adapters that were saved keep their own layers. The settings gain the tokens whose rows are trained too."""
+    if saved := job.trained_before:
+        saved.check_base()
+        config = saved.adapter_config()
+        config.base_model_name_or_path, config.lora_dropout = settings.model, settings.lora_dropout
+    else:
+        config = lora.config_for(base, settings)
+    if not job.folder.has_checkpoint and lora.can_train_rows(base, config):
+        settings = replace(settings, trained_tokens=stops.untrained(base, job.tokenizer, job.training_data.tokens))
+    token_ids = job.tokenizer.convert_tokens_to_ids(settings.trained_tokens)
+    if saved and settings.first_adapters:
+        return with_trained_adapters(base, saved, config, token_ids), settings
+    return lora.add(base, config, settings.seed, token_ids), settings
 
 
 def _feeds(job: Job, settings: Settings, model: PreTrainedModel) -> tuple[FastFeed, FastFeed]:
@@ -155,6 +170,8 @@ def _headline(settings: Settings, model: PreTrainedModel, device: torch.device) 
     facts = [f"training {settings.model} on {device}{gpu} in {str(precision_for(device)).removeprefix('torch.')}"]
     if settings.lora:
         facts.append(f"with LoRA of rank {settings.lora} ({model.get_nb_trainable_parameters()[0]:,} weights)")
+    if settings.first_adapters:
+        facts.append(f"going on from {settings.first_adapters}")
     if settings.four_bit:
         facts.append("over a base in 4 bits")
     if not is_fused(inside_peft(model)):
@@ -196,7 +213,7 @@ def _conclude(job: Job, model: PreTrainedModel, outcome: loop.Outcome, display: 
     if folder.is_in_place and best_step is None and math.isclose(before, after, rel_tol=1e-5):
         saved = "no step did better, so the first model"
     display.say(f"validation loss {before:.4f} -> {after:.4f}; {saved} and {PLOT} are in {folder.path}")
-    display.say(f"perplexity {_perplexity(before):,.1f} -> {_perplexity(after):,.1f}")
+    display.say(f"perplexity {report.perplexity(before):,.1f} -> {report.perplexity(after):,.1f}")
     if best_step != history.step:
         best = weights.Adapters(model) if job.settings.lora else model
         best.load_state_dict(resuming.best_weights(folder))  # in place, since a second model may not fit
@@ -212,15 +229,11 @@ def _conclude(job: Job, model: PreTrainedModel, outcome: loop.Outcome, display: 
 
 def _changed_flags(folder: RunFolder) -> str:
     """Names the options by which a resumed run was told to train otherwise than before."""
-    names = ("steps", "epochs", "lr", "batch_size", "accumulate")
+    names = ("steps", "epochs", "lr", "warmup", "weight_decay", "batch_size", "accumulate")
     changed = [
         name for name in names if getattr(folder.settings, name) not in (None, getattr(folder.saved_settings, name))
     ]
     return ", ".join(f"--{name.replace('_', '-')}" for name in changed)
-
-
-def _perplexity(loss: float) -> float:
-    return math.exp(loss) if loss < 700 else math.inf
 
 
 def _sample(job: Job, model: PreTrainedModel) -> str:

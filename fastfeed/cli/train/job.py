@@ -11,9 +11,9 @@ from fastfeed import pretrained
 from fastfeed.backends.devices import precision_for
 from fastfeed.cli import data, weights
 from fastfeed.cli.distributed import Ranks
-from fastfeed.cli.run.folder import RunFolder
+from fastfeed.cli.run.folder import RunFolder, has_model
 from fastfeed.cli.run.opening import SavedModel
-from fastfeed.cli.settings import Settings, from_options, hub_dataset, require
+from fastfeed.cli.settings import Settings, from_options, hub_dataset, require, target_names
 from fastfeed.cli.train import held_out
 from fastfeed.cli.train.memory import ModelSizes, machine_for
 from fastfeed.cli.train.plan import Planner
@@ -31,6 +31,7 @@ class Job:
     settings: Settings  # not yet fitted to the memory
     planner: Planner
     tokenizer: Any
+    trained_before: SavedModel | None  # the best model of a resumed run, or else the adapters that a run trains on
     training_data: data.Data  # before any of it is held out
     validation_data: data.Data  # `training_data` itself, unless --validation names other data
     trained: Tokens
@@ -43,6 +44,10 @@ class Job:
 def prepare(options: dict[str, Any], device: torch.device, folder: RunFolder, ranks: Ranks) -> Job:
     machine = machine_for(device, options.get("memory"), ranks)
     saved = folder.saved_settings
+    pretrained.hush()
+    reads_weights = not options["dry_run"]
+    if "model" in options and (saved is None or saved.first_adapters):
+        options = _going_on_from(SavedModel(options["model"], reads_weights=reads_weights), options, saved)
     settings = from_options(_with_absolute_paths(options), saved)
     if saved is None:
         settings = replace(settings, began=ranks.on_rank_zero(datetime.date.today).isoformat())
@@ -50,20 +55,26 @@ def prepare(options: dict[str, Any], device: torch.device, folder: RunFolder, ra
         folder.misread = frozenset()
 
     # The model's config and tokenizer.
-    model = SavedModel(settings.model, reads_weights=not options["dry_run"])
+    model = SavedModel(settings.model, reads_weights=reads_weights)
+    before = str(folder.path) if folder.has_checkpoint and has_model(folder.path) else settings.first_adapters
+    trained_before = SavedModel(before, settings.model if settings.lora else None, reads_weights) if before else None
     if settings.lora and model.has_adapters:
-        raise ValueError(
-            f"{model.name} holds adapters, which cannot be the base of others; leave out --lora, or --model"
+        cure = (
+            "leave --model out, or name their base" if saved else "leave --lora out, to merge them and train it whole"
         )
+        raise ValueError(f"{model.name} holds adapters, which cannot be the base of others; {cure}")
+    if trained_before and settings.first_adapters:
+        model = trained_before
     if (settings.lora or model.has_adapters) and folder.is_at(model.base):
         raise ValueError(f"adapters need the model in {model.base} to stay as it is; pass another --out")
     if settings.tensorboard:
         require("tensorboard", "tensorboard", "--tensorboard")
-    pretrained.hush()
-    tokenizer = pretrained.tokenizer(settings.model)
+    tokenizer = model.tokenizer()
     config = model.config()
     weights.check_trainable(settings, config)
-    sizes, context = ModelSizes(config), context_in(config)
+    sizes, context = ModelSizes(config, settings), context_in(config)
+    if settings.first_adapters and settings.lora:
+        sizes.adapter_weights = sum(each.numel() for each in model.adapter_weights().values()) // settings.lora
     if settings.four_bit and sizes.expert_weights:
         share = sizes.expert_weights / sizes.parameters
         notice(f"--4bit leaves the experts unquantized, and they are {share:.0%} of this model")
@@ -72,11 +83,7 @@ def prepare(options: dict[str, Any], device: torch.device, folder: RunFolder, ra
         settings = replace(settings, checkpointing=False)
 
     # The training data, and the defaults that depend on it.
-    training, settings = data.fit_to_rows(data.read(settings, tokenizer, context), settings, machine.device, context)
-    if context and settings.seq_len > context:
-        cure = f"pass --seq-len {context} or less"
-        raise ValueError(f"rows of {settings.seq_len} tokens are longer than the model's context; {cure}")
-    settings = _with_defaults(settings, training, machine.device)
+    training, settings = fitted(data.read(settings, tokenizer, context), settings, machine.device, context)
     if training.prompting and saved is None:
         settings = replace(settings, system=training.prompting.system, reasoning=training.prompting.reasoning)
 
@@ -102,7 +109,25 @@ def prepare(options: dict[str, Any], device: torch.device, folder: RunFolder, ra
         settings = replace(settings, bf16_weights=False)
 
     planner = Planner(sizes, machine, asdict(saved) if saved else options, is_resumed=saved is not None)
-    return Job(settings, planner, tokenizer, training, validation, trained, held, device, folder, ranks)
+    return Job(settings, planner, tokenizer, trained_before, training, validation, trained, held, device, folder, ranks)
+
+
+def _going_on_from(first: SavedModel, options: dict[str, Any], saved: Settings | None) -> dict[str, Any]:
+    """If --model holds LoRA adapters, returns the options that train them on, over their own base."""
+    if not first.has_adapters or (config := first.adapter_config()).peft_type != "LORA":
+        return options
+    if saved:
+        return options | {"model": saved.model, "first_adapters": first.name}
+    run = first.settings or Settings()
+    given = options | {"lora_targets": target_names(options.get("lora_targets", run.lora_targets))}
+    own = {"lora": config.r, "lora_alpha": config.lora_alpha, "lora_targets": run.lora_targets}
+    for name, value in own.items():
+        if given.get(name, value) != value:
+            flag = f"--{name.replace('_', '-')}"
+            cure = f"leave {flag} out, or merge them with `fastfeed export` and train new ones on that"
+            raise ValueError(f"the adapters in {first.name} go on as they are, and {flag} would change them; {cure}")
+    inherited = {"lora_dropout": config.lora_dropout, "four_bit": run.four_bit}
+    return inherited | options | own | {"model": first.base, "first_adapters": first.name}
 
 
 def _with_absolute_paths(options: dict[str, Any]) -> dict[str, Any]:
@@ -110,17 +135,25 @@ def _with_absolute_paths(options: dict[str, Any]) -> dict[str, Any]:
     options = dict(options)
     for key in options.keys() & {"data", "validation"}:
         options[key] = [name if hub_dataset(name) else str(Path(name).absolute()) for name in options[key]]
-    if "model" in options and Path(options["model"]).is_dir():
-        options["model"] = str(Path(options["model"]).absolute())
+    for key in options.keys() & {"model", "first_adapters"}:
+        if Path(options[key]).is_dir():
+            options[key] = str(Path(options[key]).absolute())
     return options
 
 
-def _with_defaults(settings: Settings, training: data.Data, device: torch.device) -> Settings:
+def fitted(
+    found: data.Data, settings: Settings, device: torch.device, context: int | None
+) -> tuple[data.Data, Settings]:
+    """Fits the data to rows, and fills in the settings whose defaults depend on the data and the device."""
+    found, settings = data.fit_to_rows(found, settings, device, context)
+    if context and settings.seq_len > context:
+        cure = f"pass --seq-len {context} or less"
+        raise ValueError(f"rows of {settings.seq_len} tokens are longer than the model's context; {cure}")
     rows, seq_len = data.default_batch_shape(device)
-    if training.chats:  # longer rows make a smaller batch, so that a step takes about the usual memory
+    if found.chats:  # longer rows make a smaller batch, so that a step takes about the usual memory
         rows = min(max(rows * seq_len // settings.seq_len, 1), rows)
     most_held_out = HELD_OUT_TOKENS_ON_CUDA if device.type == "cuda" else HELD_OUT_TOKENS_ELSEWHERE
-    return replace(
+    return found, replace(
         settings, batch_size=settings.batch_size or rows, most_held_out=settings.most_held_out or most_held_out
     )
 

@@ -22,7 +22,6 @@ from fastfeed.feed.permutation import hash_key
 from fastfeed.notices import notice
 from fastfeed.optim.adamw import SKIPPED
 
-WARM_UP = 0.05  # of the run
 FINAL_RATE = 0.1  # of the peak learning rate
 LOG_EVERY = 10  # steps; reading the loss is the only synchronization with the GPU
 MAX_GRAD_NORM = 1.0
@@ -77,6 +76,7 @@ def train(
             raise ValueError(f"{settings.model} gives no finite loss even before training; pass another --model")
         if folder.is_in_place:
             folder.best_loss = history.validation[0][1]
+    optimizer.param_groups[0]["weight_decay"] = settings.weight_decay  # a checkpoint brings its own
     first_step = history.step
     steps = planned_steps(settings, feed, first_step)
     eval_every = settings.eval_every or min(max(steps // 10, 10), 1000)
@@ -97,7 +97,7 @@ def train(
         if history.is_out_of_patience(settings.patience) or ranks.any(display.interrupted):
             break
         torch.manual_seed(hash_key("dropout", settings.seed, history.step, ranks.rank))  # a resumed run draws the same
-        rate = learning_rate(history.step, steps, settings.lr)
+        rate = learning_rate(history.step, steps, settings.lr, settings.warmup)
         for group in optimizer.param_groups:
             group["lr"] = rate
 
@@ -148,9 +148,9 @@ def train(
     return Outcome(history, first_step, steps, divergence)
 
 
-def learning_rate(step: int, steps: int, peak: float) -> float:
-    """Warms up linearly, and then follows a cosine that never reaches zero."""
-    warm_up = math.ceil(WARM_UP * steps)
+def learning_rate(step: int, steps: int, peak: float, warmup: float) -> float:
+    """Warms up linearly, and then follows a cosine that never reaches zero. A `warmup` below 1 is a share."""
+    warm_up = math.ceil(warmup * steps if warmup < 1 else warmup)
     if step < warm_up:
         return peak * (step + 1) / warm_up
     cosine = (1 + math.cos(math.pi * (step - warm_up) / (steps - warm_up))) / 2

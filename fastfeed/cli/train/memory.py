@@ -2,7 +2,8 @@
 
 import copy
 import sys
-import warnings
+from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from fastfeed import pretrained
 from fastfeed.backends import is_switched_to_torch, toolchain
 from fastfeed.backends.devices import free_bytes, precision_for
-from fastfeed.cli import weights
+from fastfeed.cli import lora, weights
 from fastfeed.cli.distributed import Ranks
 from fastfeed.cli.settings import Settings
 from fastfeed.loss.plan import GPU_SHARE
@@ -51,7 +52,7 @@ def machine_for(device: torch.device, gigabytes: float | None, ranks: Ranks) -> 
 class ModelSizes:
     """The sizes that decide a model's memory. The model is built on the meta device, where weights have only shapes."""
 
-    def __init__(self, config: PreTrainedConfig) -> None:
+    def __init__(self, config: PreTrainedConfig, settings: Settings | None = None) -> None:
         auto_class = weights.auto_class(config)
         with pretrained.loading(config.name_or_path), torch.device("meta"):
             model = auto_class.from_config(copy.deepcopy(config))
@@ -62,22 +63,28 @@ class ModelSizes:
             layers = (each for each in part.modules() if isinstance(each, torch.nn.Linear | Conv1D))
             return [each.weight for each in layers if each is not head]
 
-        experts = [each for name, each in model.named_parameters() if each.ndim == 3 and "experts" in name]
+        experts = lora.experts(model).values()
+        self._model, self._settings = model, settings or Settings()
         self.vocab: int = text.vocab_size
         self.hidden: int = model.get_input_embeddings().weight.shape[1]
         self.layers = _largest(text, "num_hidden_layers")
         self.can_checkpoint: bool = model.supports_gradient_checkpointing
         self.stored_bits = weights.stored_bits(config)
         self.parameters = sum(each.numel() for each in model.parameters())
+        reached = {*lora.language_model(model).parameters(), *(head.parameters() if head else ())}
+        self.text_weights = sum(each.numel() for each in reached)  # a vision tower gets no gradients
         self.linear_weights = sum(each.numel() for each in linears_in(model))  # these are what can be quantized
-        self.expert_weights = sum(each.numel() for each in experts)  # stacks of matrices, which are no linear layers
+        self.expert_weights = sum(each.numel() for each in experts)
         # The inputs and outputs of all the matmuls that one token passes.
         self.token_values = sum(sum(each.shape) for each in linears_in(model.get_decoder()))
         self.token_values += _largest(text, "num_experts_per_tok") * sum(sum(each.shape[1:]) for each in experts)
-        self.adapter_weights = sum(sum(each.shape) for each in linears_in(model))  # at a rank of 1
-        if experts:  # peft has rules of its own for them
-            with torch.device("meta"), torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"):
-                self.adapter_weights = weights.add_adapters(model, 1, 0).get_nb_trainable_parameters()[0]
+
+    @cached_property
+    def adapter_weights(self) -> int:
+        """The weights of the adapters at a rank of 1."""
+        config = lora.config_for(self._model, replace(self._settings, lora=1))
+        with torch.device("meta"), torch.random.fork_rng([]):
+            return lora.add(self._model, config).get_nb_trainable_parameters()[0]
 
 
 def _largest(config: PreTrainedConfig, name: str) -> int:
@@ -107,7 +114,7 @@ class Need(NamedTuple):
 def need_of(sizes: ModelSizes, settings: Settings, machine: Machine) -> Need:
     weight_bytes = settings.weights_dtype(machine.precision).itemsize
     value_bytes = machine.precision.itemsize
-    trained = settings.lora * sizes.adapter_weights if settings.lora else sizes.parameters
+    trained = settings.lora * sizes.adapter_weights if settings.lora else sizes.text_weights
 
     held = weight_bytes * sizes.parameters + (FP32 * trained if settings.lora else 0)
     if bits := 4 if settings.four_bit else sizes.stored_bits:

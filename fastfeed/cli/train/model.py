@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from fastfeed import cross_entropy, fuse, unfuse
 from fastfeed.backends.devices import precision_for
-from fastfeed.cli import weights
+from fastfeed.cli import lora, weights
 from fastfeed.cli.distributed import Ranks
 from fastfeed.cli.run.opening import SavedModel
 from fastfeed.cli.settings import Settings
@@ -22,25 +22,42 @@ from fastfeed.notices import notice
 Batch = dict[str, Any]
 
 
-def load_model(settings: Settings, device: torch.device, resumed: SavedModel | None = None) -> PreTrainedModel:
-    """Returns the model that --model names, with any saved adapters merged in, and with no new ones yet."""
-    name = settings.model
-    saved = SavedModel(name)
-    model = saved.load_base(settings.weights_dtype(precision_for(device)), device, settings.four_bit, resumed)
+def load_model(settings: Settings, device: torch.device, like: SavedModel | None = None) -> PreTrainedModel:
+    """Returns the model that is trained, or the base of the adapters that are. `like` is as for `load_base`."""
+    saved = SavedModel(settings.model)
+    model = saved.load_base(settings.weights_dtype(precision_for(device)), device, settings.four_bit, like)
     if getattr(model, "is_quantized", False) and not settings.lora:
-        raise weights.needs_adapters(name)
-    if saved.has_adapters:
+        raise weights.needs_adapters(settings.model)
+    if saved.has_adapters:  # of another kind than LoRA
         model = weights.merged(saved.with_adapters(model)).requires_grad_()
-    if resumed and settings.lora:
-        resumed.check_base()
-    if probe.sees_the_future(model, device):
+    fuse_if_exact(model, settings.model, device, settings.graphs)
+    return model
+
+
+def fuse_if_exact(model: Any, name: str, device: torch.device, graphs: bool | None) -> None:
+    """Fuses a causal model, unless its loss would then not be the feed's. Refuses any other model."""
+    inner: Any = inside_peft(model)
+    if probe.sees_the_future(inner, device):
         raise ValueError(f"{name} looks at later tokens, so it cannot learn to predict them; pass a causal --model")
     with contextlib.suppress(TypeError):
-        fuse(model, graphs=settings.graphs)
-    if is_fused(model) and not _loss_follows_the_feed(model):
+        fuse(model, graphs=graphs)
+    if is_fused(inner) and not _loss_follows_the_feed(model):
         unfuse(model)
-    if settings.graphs and not is_fused(model):
+    if graphs and not is_fused(inner):
         notice(f"--graphs has no effect, since {name} cannot be fused")
+
+
+def with_trained_adapters(base: PreTrainedModel, first: SavedModel, config: Any, token_ids: list[int]) -> Any:
+    """Opens adapters to train them on. They gain the output rows of any of `token_ids` that they lack."""
+    model = lora.in_fp32(first.with_adapters(base, config))
+    rows = lora.trained_rows(config)
+    if new := [each for each in token_ids if each not in rows]:
+        before = weights.Adapters(model).state_dict()
+        model = lora.add(model.unload(), config, token_ids=rows + new)
+        state = weights.Adapters(model).state_dict()
+        for name in state.keys() & before.keys():
+            state[name][: len(before[name])] = before[name]
+        weights.Adapters(model).load_state_dict(state)
     return model
 
 

@@ -1,5 +1,6 @@
 """Reports a run's progress: in a progress bar or in lines, to TensorBoard, and as a plot. It also catches Ctrl-C."""
 
+import math
 import signal
 import time
 from pathlib import Path
@@ -95,6 +96,10 @@ class Display:
     def _record(self, step: int, values: dict[str, float]) -> None:
         for name, value in values.items() if self._tensorboard else ():
             self._tensorboard.add_scalar(name, value, step)
+
+
+def perplexity(loss: float) -> float:
+    return math.exp(loss) if loss < 700 else math.inf
 
 
 def plot(history: History, path: Path) -> None:

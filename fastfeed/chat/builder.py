@@ -10,14 +10,14 @@ from fastfeed.chat import layouts, records, roles
 from fastfeed.chat.conversation import Account, ChatStats, Conversation, Reason
 from fastfeed.chat.exports import files as export_files
 from fastfeed.chat.exports import sessions
-from fastfeed.chat.kinds import is_text_export, kind_of
+from fastfeed.chat.kinds import is_chat, is_text_export, kind_of
 from fastfeed.chat.records import Kind, Listing
 from fastfeed.chat.rows import to_tokens
 from fastfeed.notices import notice
 from fastfeed.source.description import Description, nesting
 from fastfeed.source.files import paths
 from fastfeed.source.options import Reading, ReadOptions
-from fastfeed.source.read import read_plain
+from fastfeed.source.read import is_one_shot, read_plain
 from fastfeed.source.table import Table
 from fastfeed.source.text.passages import NoText
 from fastfeed.source.text.tokenizing import identity
@@ -42,8 +42,8 @@ def chats(
 ) -> Description:
     """Serve conversations in the tokenizer's chat template, with a loss on the answers alone.
 
-    `data` is records, a table, or paths to those or to WhatsApp and Telegram exports. In an export, `me` is the
-    name or Telegram id of the speaker whose answers are learnt, and `gap_hours` of silence end a conversation.
+    `data` is records, a table, a StreamFeed's source, or paths to records or to WhatsApp and Telegram exports. In an
+    export, `me` is the name or Telegram id of whoever's answers are learnt, and `gap_hours` of silence end a chat.
     A conversation that is longer than a row is cut between turns. A tokenizer with no chat template gets a plain one.
 
     `system` is the system prompt of every conversation, in place of its own and of the template's. `fields` says which
@@ -58,24 +58,39 @@ def chats(
     if system is not None and not isinstance(system, str):
         raise TypeError(f"system is a {type(system).__name__}; pass the text of the system prompt")
     fields = {} if fields is None else roles.checked(fields)
-    if given := records.as_paths(data):
-        return Chats(given, tokenizer, me, gap_hours, system, fields)
-    return Chats(list(records.in_memory(data)), tokenizer, me, gap_hours, system, fields, records.is_arrow(data))
+    records.check(data)
+    is_copied = isinstance(data, list) or is_one_shot(data)
+    return Chats(list(data) if is_copied else data, tokenizer, me, gap_hours, system, fields)
 
 
-def read_text(data: Any, options: ReadOptions, reading: Reading) -> Tokens | Table:
-    """Read a source that comes with a tokenizer: as plain text if it can be, and else as chats."""
-    kind = kind_of(data, options)
+class _HoldsChats(Exception):
+    """Ends the reading of plain text at a record that can only be a conversation."""
+
+
+def _stop_at_a_chat(record: Any) -> None:
+    if is_chat(record):
+        raise _HoldsChats
+
+
+def read_text(data: Any, options: ReadOptions, reading: Reading, system: str | None = None) -> Tokens | Table:
+    """Read a source that comes with a tokenizer: as plain text if all of it can be, and else as chats."""
+    kind = Kind.CHATS if "chats" in options.decided else None if options.decided else kind_of(data, options)
     if kind is Kind.CHATS or (kind is Kind.EXPORT and not is_text_export(data, options)):
-        return chats(data, options.tokenizer).read(options, reading)  # for an export, this raises and asks for `me`
+        return chats(data, options.tokenizer, system=system).read(options, reading)  # for an export, this asks for `me`
+    before = reading.on_no_text, reading.unused_fields.copy(), reading.bad_examples
+    reading.on_no_text = _stop_at_a_chat
     try:
         found = read_plain(data, options, reading)
+    except _HoldsChats:
+        reading.on_no_text, reading.unused_fields, reading.bad_examples = before
+        return chats(data, options.tokenizer, system=system).read(options, reading)
     except ValueError as error:
         cause = error.__cause__ or error  # a file's error is raised again with its path
         if not (isinstance(cause, NoText) and cause.record):
             raise
-        advice = roles.advice(roles.guess(cause.record))
-        raise ValueError(f"{error}. For conversations, say which field is which, as in {advice}") from cause
+        raise ValueError(f"{error}. For conversations, {layouts.advice_for(cause.record, {})}") from cause
+    reading.on_no_text = before[0]
+    reading.decided.add("text")
     if kind and options.suggests_chats and (kind is not Kind.PROMPTS or options.tokenizer.chat_template):
         speaker = ", me=NAME" if kind is Kind.EXPORT else ""
         notice(
@@ -89,13 +104,12 @@ def read_text(data: Any, options: ReadOptions, reading: Reading) -> Tokens | Tab
 class Chats(Description):
     """The arguments of `chats`, until a feed reads them."""
 
-    data: list[Any]  # paths, or records with their places
+    data: Any
     tokenizer: Any
     me: str | None
     gap_hours: float
     system: str | None
     fields: dict[str, str]
-    is_arrow: bool = False
 
     def read(self, options: ReadOptions, reading: Reading) -> Tokens:
         if options.tokenizer is not None and identity(options.tokenizer)["hash"] != identity(self.tokenizer)["hash"]:
@@ -104,7 +118,7 @@ class Chats(Description):
         stats = reading.chats = ChatStats()
         account = stats.account
         listings, exported = self._load(options, reading, account)
-        found = layouts.conversations_of(listings, self.fields, account)
+        found = layouts.conversations_of(listings, self.fields, account, "chats" in options.decided)
         only_exports = bool(exported) and not found
         if exported:
             found += sessions.conversations(exported, self.me, self.gap_hours, account)
@@ -114,7 +128,10 @@ class Chats(Description):
             notice("`fields` and --field have no effect, since a chat export has no columns; leave them out")
         if self.system is not None:
             found = [_with_system(conversation, self.system, account) for conversation in found]
+        reading.decided.add("chats")
+        reading.traits |= {"filled nulls"} if options.from_arrow else set()
         tokens = to_tokens(found, only_exports, options, reading, stats)
+        reading.traits |= account.traits
         account.warn()
         return tokens
 
@@ -122,11 +139,11 @@ class Chats(Description):
         self, options: ReadOptions, reading: Reading, account: Account
     ) -> tuple[list[Listing], list[sessions.Chat]]:
         """Return the records, and the chats that come from exports."""
-        if not (self.data and isinstance(self.data[0], Path)):
-            return [Listing(self.data, self.is_arrow)], []
+        if not (given_paths := records.as_paths(self.data)):
+            return [Listing(list(records.in_memory(self.data)), options.from_arrow or records.is_arrow(self.data))], []
         listings = []
         exported: list[sessions.Chat] = []
-        for path in [file for given in self.data for file in _files_of(given, options, reading)]:
+        for path in [file for given in given_paths for file in _files_of(given, options, reading)]:
             try:
                 if export_files.is_export(path):
                     exported += export_files.read(path, account)
@@ -152,7 +169,8 @@ def _with_system(conversation: Conversation, system: str, account: Account) -> C
 
     An empty prompt is a turn too, which keeps a template from adding its own.
     """
-    messages = conversation.messages
+    if not (messages := conversation.messages):
+        return conversation
     own = next((at for at, message in enumerate(messages) if message["role"] != "system"), len(messages))
     if any(message["content"] not in ("", system) for message in messages[:own]):
         account.add(REPLACED, conversation.place)

@@ -15,7 +15,7 @@ import tokenizers
 from fastfeed.source.text.passages import Passage, in_pieces
 from fastfeed.source.text.tokenizing import BATCH_CHARACTERS, LEAD_IN
 
-BREAK = "\ufdd0"  # a Unicode noncharacter
+BREAK = "\ufdef\ufde0\ufde7"  # Unicode noncharacters. A text may hold any one of them, but not this run
 MAX_WHOLE_TEXT = 2 * BATCH_CHARACTERS  # a tokenizer takes about 100 bytes for each character
 
 

@@ -16,6 +16,8 @@ class Conversation(NamedTuple):
     place: str  # where the user can find it, such as "row 3"
     tools: list[Any] | None = None
     first_learnt: int = 0  # answers before this index are only context
+    text: str = ""  # stands in place of the messages, for a record of plain text among conversations
+    is_withheld: bool = False  # whether it has lost answers that were someone else's words
 
     def answers(self) -> list[int]:
         """Returns the indices of the assistant's messages."""
@@ -46,6 +48,7 @@ class Account:
     def __init__(self) -> None:
         self._counts: collections.Counter[Reason] = collections.Counter()
         self._first_places: dict[Reason, str] = {}
+        self.traits: set[str] = set()  # for `Reading.traits`
 
     def add(self, reason: Reason, place: str, count: int = 1) -> None:
         if count:

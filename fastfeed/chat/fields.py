@@ -13,11 +13,10 @@ import numpy as np
 
 from fastfeed.chat.conversation import Account, Reason
 from fastfeed.source.text.json_records import DEEPEST, too_deep
-from fastfeed.source.text.passages import plain_name
+from fastfeed.source.text.passages import Written, as_written, filled, is_list, plain_name
 
 NAMED = 20  # fields that one warning lists
 GIVE_A_ROLE = "every answer is learnt, whatever such a field says. To read one, give it a role with `fields` or --field"
-TRUTHS = {"true": True, "yes": True, "false": False, "no": False}
 
 _short = reprlib.Repr()
 _short.maxlevel, _short.maxstring = 3, 40
@@ -28,31 +27,8 @@ def shown(value: Any) -> str:
     return f"{_short.repr(value):.80}"
 
 
-def is_list(value: Any) -> bool:
-    return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
-
-
 def as_list(value: Any) -> list[Any]:
     return list(value) if is_list(value) else [value]
-
-
-def is_number(value: Any) -> bool:
-    return isinstance(value, int | float | np.number) and not isinstance(value, bool)
-
-
-def is_missing(value: Any) -> bool:
-    """Tell whether a value stands for an absent field: None, NaN, pandas' NA, or something empty."""
-    if isinstance(value, str) or is_list(value):
-        return not len(value)
-    is_nan = isinstance(value, float | np.floating) and value != value
-    return value is None or is_nan or type(value).__name__ == "NAType"
-
-
-def as_bool(value: Any) -> bool | None:
-    """Read a boolean, or the word for one. Anything else, even a number, gives None."""
-    if isinstance(value, str):
-        return TRUTHS.get(value.strip().lower())
-    return bool(value) if isinstance(value, bool | np.bool_) else None
 
 
 def parsed(value: Any, what: str) -> Any:
@@ -60,7 +36,7 @@ def parsed(value: Any, what: str) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        return json.loads(value)
+        return json.loads(value, parse_float=as_written)
     except RecursionError:
         raise too_deep(what) from None
     except ValueError as error:
@@ -85,6 +61,8 @@ def plain_copy(value: Any, what: str, drops_nulls: bool, depth: int = 0) -> Any:
         return {name: plain_copy(each, what, drops_nulls, depth + 1) for name, each in kept}
     if is_list(value):
         return [plain_copy(each, what, drops_nulls, depth + 1) for each in value]
+    if isinstance(value, Written):  # a template prints it in its own way
+        return float(value)
     return value.item() if isinstance(value, np.generic) else value
 
 
@@ -122,6 +100,12 @@ class Origin:
     def count(self, reason: Reason) -> None:
         self.account.add(reason, self.place)
 
+    def text(self, value: Any) -> str:
+        """Return a string or a number as it was written."""
+        if isinstance(value, Written):
+            self.account.traits.add("as written")
+        return str(value)
+
     def value(self, value: Any, what: str) -> Any:
         """Parse and copy a list or an object for the template. Nulls that Arrow may have filled in are dropped."""
         what = f"{self.place}'s {what}"
@@ -132,7 +116,7 @@ class Fields:
     """The non-empty fields of a record, a turn, a part or a call. Each is taken once, by its name in any case."""
 
     def __init__(self, given: Mapping[Any, Any], unit: str, origin: Origin) -> None:
-        self.left = {key: value for key, value in given.items() if not is_missing(value)}
+        self.left = filled(given)
         self._unit = unit
         self._origin = origin
         self._keys: dict[str, list[Any]] = {}  # each name's spellings, the lower-case one first

@@ -8,13 +8,12 @@ from typing import Any
 
 from fastfeed.chat import records, roles, turns
 from fastfeed.chat.exports import files as export_files
-from fastfeed.chat.fields import is_list
 from fastfeed.chat.records import Kind
 from fastfeed.notices import tentatively
 from fastfeed.source.files import detect, paths
 from fastfeed.source.options import Reading, ReadOptions
 from fastfeed.source.text.decoding import TextFile
-from fastfeed.source.text.passages import plain_name, text_columns
+from fastfeed.source.text.passages import filled, is_list, plain_name, text_columns
 
 LOOKED_AT = 8  # files of a folder that are examined for an export
 
@@ -51,7 +50,7 @@ def _kind_of_path(path: Path, options: ReadOptions) -> Kind | None:
     if path.suffix == ".parquet":  # opening it as a shard would decode all of it
         import pyarrow.parquet
 
-        return _kind_of_record(next(pyarrow.parquet.ParquetFile(path).iter_batches(1)).to_pylist()[0])
+        return kind_of(next(pyarrow.parquet.ParquetFile(path).iter_batches(1)), options)
     if path.suffix in paths.TOKENS and path.suffix not in records.TABLES:
         return None
     shard = detect.open_shard(path, options, Reading())
@@ -65,11 +64,18 @@ def _kind_of_path(path: Path, options: ReadOptions) -> Kind | None:
     return Kind.TURNS if (is_one_list and _text_fields(record[0])) or not detect.holds_records(shard) else kind
 
 
+def is_chat(record: Any) -> bool:
+    """Tell whether a record's fields that are not empty can be read only as a conversation."""
+    return _kind_of_record(filled(record) if isinstance(record, Mapping) else record) is Kind.CHATS
+
+
 def _kind_of_record(record: Any, is_table: bool = True) -> Kind | None:
     if is_list(record):
         return Kind.CHATS if turns.holds_turns(record) else None
     if not isinstance(record, Mapping) or "input_ids" in record:
         return None
+    if _text_fields(present := filled(record)) and not _text_fields(record):  # a table of two kinds of record
+        record = present
     values = list(record.values())
     if len(values) == 1 and isinstance(values[0], str) and not values[0].lstrip().startswith("["):
         return None  # a record's only field is its text, whatever its name, unless it is turns as JSON

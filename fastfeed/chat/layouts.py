@@ -5,17 +5,26 @@ from typing import Any
 
 from fastfeed.chat import calls, parts, roles, turns
 from fastfeed.chat.conversation import Account, Conversation, Message, Reason
-from fastfeed.chat.fields import Fields, Origin, Unread, as_bool, as_list, is_list, is_missing, parsed, shown
+from fastfeed.chat.fields import Fields, Origin, Unread, as_list, parsed, shown
 from fastfeed.chat.records import Listing
 from fastfeed.chat.roles import ESSENTIAL, NAMES, RecordFields, is_layout
-from fastfeed.source.text.passages import by_plain_name, plain_name
+from fastfeed.source.text.passages import (
+    LABELS,
+    as_bool,
+    by_plain_name,
+    filled,
+    is_list,
+    is_missing,
+    plain_name,
+    text_columns,
+)
 
 NAMED = 30  # columns that one error lists
-LABELS = ("label", "kto_tag")
 
 SECOND_SYSTEM = Reason("record", "have a `system` field beside a system turn, and only the turn is read", "remove one")
 UNUSED_REASONING = Reason("record", "do not end in an answer that lacks reasoning, so their field for it is not read")
 UNASKED = Reason("record", "have an answer and no question", is_expected=True)
+PLAIN_TEXT = Reason("record", "hold a text and no conversation, and are learnt whole", is_expected=True)
 READ_AS_TURNS = Reason("record", "have a prompt or an answer that spells turns, and is read so", is_expected=True)
 READ_AS_TEXT = Reason(
     "record",
@@ -24,28 +33,49 @@ READ_AS_TEXT = Reason(
 )
 
 
-def conversations_of(listings: list[Listing], fields: Mapping[str, str], account: Account) -> list[Conversation]:
-    _check_columns(listings, fields)
+def conversations_of(
+    listings: list[Listing], fields: Mapping[str, str], account: Account, follows_chats: bool
+) -> list[Conversation]:
+    """`follows_chats` says that earlier windows of a stream held conversations, and had the columns in `fields`."""
+    records = [record for listing in listings for _, record in listing.records]
+    if not follows_chats:
+        _check_columns(records, fields)
+    has_chats = follows_chats or any(not isinstance(each, Mapping) or is_layout(each, fields) for each in records)
     unread = Unread()
-    found = [
-        _conversation(record, fields, Origin(place, account, unread, listing.is_arrow))
-        for listing in listings
-        for place, record in listing.records
-    ]
+    found = []
+    for listing in listings:
+        for place, record in listing.records:
+            origin = Origin(place, account, unread, listing.is_arrow)
+            found.append((has_chats and _plain_text(record, fields, origin)) or _conversation(record, fields, origin))
     unread.enter_in(account)
     return found
 
 
-def _check_columns(listings: list[Listing], fields: Mapping[str, str]) -> None:
+def _check_columns(records: list[Any], fields: Mapping[str, str]) -> None:
     """Raise if no record has a field that `fields` names, since then the name is mistyped."""
-    records = [record for listing in listings for _, record in listing.records] if fields else []
-    columns = dict.fromkeys(key for record in records if isinstance(record, Mapping) for key in record)
+    columns = dict.fromkeys(key for record in records if fields and isinstance(record, Mapping) for key in record)
     known = by_plain_name(columns)
     for role, name in fields.items():
         if records and plain_name(name) not in known:
             raise ValueError(
                 f"the data has no field {name!r} for the {role} (only {list(columns)[:NAMED]}); name one of those"
             )
+
+
+def _plain_text(given: Any, fields: Mapping[str, str], origin: Origin) -> Conversation | None:
+    """Read a record that has a text and no conversation, as where two datasets were interleaved."""
+    present = filled(given) if isinstance(given, Mapping) else {}
+    names = text_columns(present, None)
+    spoken = {*(name for role in ESSENTIAL for name in NAMES[role]), *map(plain_name, fields.values())}
+    if len(names) != 1 or not spoken.isdisjoint(by_plain_name(present)) or turns.is_turn(present):
+        return None
+    if not isinstance(text := present.pop(names[0]), str):
+        return None
+    if present:
+        origin.unread.add("record", present.keys(), origin.place)
+    origin.count(PLAIN_TEXT)
+    origin.account.traits.add("mixed records")
+    return Conversation([], origin.place, text=text if text.strip() else "")
 
 
 def _conversation(given: Any, fields: Mapping[str, str], origin: Origin) -> Conversation:
@@ -107,10 +137,19 @@ def _check_record(given: Mapping[Any, Any], fields: Mapping[str, str], origin: O
             raise ValueError(
                 f"{origin.place} has no field {fields[role]!r} for the {role} (only {list(given)}); mend or remove it"
             )
-    raise ValueError(
-        f"{origin.place} is no conversation (only {list(given)}); say which field is which, as in "
-        f"{roles.advice(roles.guess(given) | dict(fields))}"
-    )
+    raise ValueError(f"{origin.place} is no conversation (only {list(given)}); {advice_for(given, fields)}")
+
+
+def advice_for(given: Mapping[Any, Any], fields: Mapping[str, str]) -> str:
+    """Say how to read a record whose fields have unknown names. A guess is advised only if it reads the record."""
+    fault = "it has no question and answer as text"
+    if is_layout(given, guessed := roles.guess(given) | dict(fields)):
+        try:
+            _conversation(given, roles.checked(guessed), Origin("it", Account(), Unread()))
+            return f"say which field is which, as in {roles.advice(guessed)}"
+        except ValueError as error:
+            fault = str(error).partition(";")[0]
+    return f"{fault}, so rewrite each record as {{'question': TEXT, 'answer': TEXT}}, or with turns as `messages`"
 
 
 def _system_message(system: Any, origin: Origin) -> Message:

@@ -1,7 +1,7 @@
 """Find the characters of a rendered conversation that are learnt, and check them against three rules.
 
 1. Nothing of a user's, system or tool turn is learnt: a span lies between the texts of the turns around it.
-2. Every answer is learnt through to a stop.
+2. Every answer is learnt through to a stop, and never with one that does not stop generation.
 3. A span begins where the template's prefix for an answer ends.
 
 Templates trim, escape, move and drop text, so a message cannot be found by searching for it. Instead the conversation
@@ -233,6 +233,8 @@ def _learnt_spans(
                 stop = extent.stop
             else:
                 raise WrongMask("the chat template ends one of their answers with no stop token")
+        elif text.endswith(delimiters.false_stop, extent.stop, stop):
+            stop -= len(delimiters.false_stop)
         spans.append(Span(extent.turn, start, stop))
     return spans, added_stop
 

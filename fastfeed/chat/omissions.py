@@ -55,6 +55,11 @@ class Omissions:
         if masked.added_stop:
             text = f"get {masked.added_stop} after their last answer, since the chat template puts no stop there"
             self._account.add(Reason("conversation", text, is_expected=True), conversation.place)
+        false_stop = self._template.delimiters.false_stop
+        if false_stop and any(masked.text.startswith(false_stop, span.stop) for span in masked.spans):
+            text = f"end an earlier answer with {false_stop}, which does not stop generation and is not learnt"
+            self._account.add(Reason("conversation", text, is_expected=True), conversation.place)
+            self._account.traits.add("false stops")
         if masked.spans:
             self._check_last_answer(masked)
 

@@ -6,8 +6,8 @@ from typing import Any, Literal, NamedTuple
 
 from fastfeed.chat import calls
 from fastfeed.chat.conversation import Message, Reason
-from fastfeed.chat.fields import Fields, Origin, as_bool, as_list, is_list, is_number, shown
-from fastfeed.source.text.passages import by_plain_name, plain_name
+from fastfeed.chat.fields import Fields, Origin, as_list, shown
+from fastfeed.source.text.passages import as_bool, by_plain_name, is_list, is_number, plain_name
 
 TEXT_TYPES = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
 THINKING_TYPES = ("thinking", "reasoning", "thought", "think", "redacted_thinking")
@@ -32,7 +32,7 @@ def parts_of(content: Any, role: str, origin: Origin) -> list[Part]:
     if content is None:
         return []
     if isinstance(content, str) or is_number(content):  # an answer such as 42
-        return [Part("content", str(content))]
+        return [Part("content", origin.text(content))]
     if role == "tool" and not _are_parts(content):
         return [Part("content", _as_json(content, origin))]
     found = [_part(part, origin) for part in _listed(content, origin)]
@@ -45,7 +45,7 @@ def parts_of(content: Any, role: str, origin: Origin) -> list[Part]:
 def text_of(content: Any, origin: Origin) -> str:
     """Read content that may only be text, such as a system prompt."""
     if content is None or isinstance(content, str) or is_number(content):
-        return "" if content is None else str(content)
+        return "" if content is None else origin.text(content)
     return "".join(_text(part, origin) for part in _listed(content, origin))
 
 
@@ -111,7 +111,7 @@ def _text(given: Any, origin: Origin) -> str:
             "remove those parts or records"
         )
     part.count_the_rest()
-    return "" if text is None else str(text)
+    return "" if text is None else origin.text(text)
 
 
 def _result(part: Fields, origin: Origin) -> Message:

@@ -142,6 +142,9 @@ class Delimiters:
             reply = _result(NEEDLE) if can.results else NEEDLE_QUESTION
             between_calls = self._between_needles(QUESTION, _calls(NEEDLE, NEEDLE))
             self.call_stop = self._find_stop(_calls(NEEDLE), reply, list(self.answer_stop), between_calls)
+        # gpt-oss ends an earlier answer with a token that also ends a thought. It would learn not to stop from that.
+        earlier = self.answer_stop.earlier
+        self.false_stop = earlier if added_tokens.fullmatch(earlier) and earlier not in self.generation_stops() else ""
 
     def prefixes_after(self, role: str) -> Prefixes:
         if role not in self._prefixes:

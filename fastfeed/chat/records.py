@@ -14,7 +14,7 @@ import numpy as np
 from fastfeed.chat import roles, turns
 from fastfeed.source.files import detect
 from fastfeed.source.options import Reading, ReadOptions
-from fastfeed.source.table import Column
+from fastfeed.source.read import note_json, values_of
 from fastfeed.source.text import csv_records, json_records
 from fastfeed.source.text.decoding import TextFile
 from fastfeed.source.text.passages import Record, by_plain_name, plain_name, text_columns
@@ -46,44 +46,44 @@ def as_paths(data: Any) -> list[Path] | None:
     return [Path(item).expanduser() for item in items] if are_paths else None
 
 
-def in_memory(data: Any) -> Iterator[Record]:
+def check(data: Any) -> None:
+    """Refuse what can hold no records. A function returns the records of a stream."""
     if type(data).__name__ in ("DatasetDict", "IterableDatasetDict"):
         raise TypeError(f"data is a DatasetDict; choose one of its splits {list(data)}, as in data['train']")
-    if hasattr(data, "to_batches"):  # pyarrow
-        data = (row for batch in data.to_batches(1024) for row in batch.to_pylist())
-    elif isinstance(data, Mapping) or hasattr(data, "iloc"):
-        data = _rows({name: data[name] for name in data})
-    if not (hasattr(data, "__iter__") or hasattr(data, "__getitem__")):
-        raise TypeError(f"data is a {type(data).__name__}; give records, a table, or paths")
-    return ((f"row {at}", record) for at, record in enumerate(data))
-
-
-def _rows(table: dict[Any, Any]) -> Iterator[dict[Any, Any]]:
-    if any(isinstance(values, str) for values in table.values()):
+    if isinstance(data, Mapping) and any(isinstance(values, str) for values in data.values()):
         raise TypeError("data is one record, and a mapping is taken for columns; put the record in a list")
-    columns = [_values(values) for values in table.values()]
-    return (dict(zip(table, row, strict=True)) for row in zip(*columns, strict=True))
+    if not (hasattr(data, "__iter__") or hasattr(data, "__getitem__") or callable(data) or as_paths(data)):
+        raise TypeError(f"data is a {type(data).__name__}; give records, a table, or paths")
 
 
-def _values(column: Any) -> Any:
-    """Return a column's values. A column of ids or arrays counts as empty, since no conversation reads one."""
-    if not isinstance(column, Column):
-        return column
-    is_scalar = column.offsets is None and not column.shape
-    return column.values[:].tolist() if is_scalar else itertools.repeat([], column.rows)
+def in_memory(data: Any) -> Iterator[Record]:
+    check(data)
+    if hasattr(data, "to_pylist") and hasattr(data, "schema"):
+        from fastfeed.source import arrow
+
+        data = arrow.records_of(data)
+    elif isinstance(data, Mapping) or hasattr(data, "iloc"):
+        names = list(data)
+        rows = zip(*(values_of(data[name]) for name in names), strict=True)
+        data = (dict(zip(names, row, strict=True)) for row in rows)
+    elif not (hasattr(data, "__iter__") or hasattr(data, "__getitem__")):
+        raise TypeError("data is a function, which only a StreamFeed calls; use one, or pass what the function returns")
+    return ((f"row {at}", record) for at, record in enumerate(data))
 
 
 def is_arrow(data: Any) -> bool:
     """Tell whether Arrow stores the records' objects as structs. The `Json` feature of `datasets` does not."""
     if hasattr(data, "iloc"):  # pandas keeps Arrow's lists as arrays
         return any(isinstance(cell, np.ndarray) for name in data for cell in data[name])
-    return hasattr(data, "to_batches") or (hasattr(data, "features") and "Json(" not in repr(data.features))
+    if hasattr(data, "to_batches"):
+        return "arrow.json" not in str(data.schema.types)
+    return hasattr(data, "features") and "Json(" not in repr(data.features)
 
 
 def in_file(path: Path, fields: Mapping[str, str], options: ReadOptions, reading: Reading) -> Listing:
     shard = detect.open_shard(path, options, reading)
     found = [(f"{place} of {path}", record) for place, record in in_shard(shard, fields, reading)]
-    return Listing(found, is_arrow=not isinstance(shard, TextFile))
+    return Listing(found, is_arrow=not (isinstance(shard, TextFile) or note_json(shard, reading)))
 
 
 def in_shard(shard: Any, fields: Mapping[str, str], reading: Reading) -> Iterator[Record]:

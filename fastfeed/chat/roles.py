@@ -1,13 +1,14 @@
 """Tell which field of a record has which role in its conversation, and word the advice where that is unknown."""
 
+import itertools
 import re
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from fastfeed.chat import turns
-from fastfeed.chat.fields import Fields, Origin, as_bool, is_missing
-from fastfeed.source.text.passages import by_plain_name, plain_name
+from fastfeed.chat.fields import Fields, Origin
+from fastfeed.source.text.passages import READ, as_bool, by_plain_name, is_missing, plain_name, text_columns
 
 NAMES = {  # the usual names for each role, unless the user's `fields` gives another
     "question": ("instruction", "question", "prompt"),
@@ -103,8 +104,7 @@ def advice(fields: Mapping[str, Any]) -> str:
 def guess(record: Mapping[Any, Any]) -> dict[str, str]:
     """Guess the roles of unknown fields, for `advice`."""
     for name, value in record.items():
-        is_spelt = isinstance(value, str) and value.startswith(('[{"', "[{'"))
-        if is_spelt or (isinstance(value, list) and value and isinstance(value[0], Mapping)):
+        if turns.holds_turns(value) or (isinstance(value, str) and turns.BEGINS_AS_TURNS.match(value)):
             return {"messages": str(name)}
     ranked = sorted(record, key=lambda name: (bool(UNLIKELY.fullmatch(str(name))), not isinstance(record[name], str)))
     names = list(map(str, ranked))
@@ -151,3 +151,12 @@ def advice_for_pair(given: Mapping[Any, Any], pair: PreferencePair, fields: Mapp
         question = guess(others).get("question", next(iter(others)))
         return f"pass {advice({**fields, 'question': question, 'answer': chosen})}"
     return f"which have no question apart, read them as plain text: pass {{'text': the column}}, or --column {chosen}"
+
+
+def unread(names: Collection[Any], fields: Mapping[str, str]) -> set[Any]:
+    """Return the names of the fields that cannot change how their record is read, as a conversation or as text."""
+    if not (is_layout(names, fields) or text_columns(names, None)):  # an error will look at them all, for its advice
+        return set()
+    known = {*READ, *itertools.chain(*NAMES.values()), *map(plain_name, fields.values())}
+    unknown = (name for name in names if plain_name(name) not in known)
+    return {name for name in unknown if not any(side.fullmatch(plain_name(name)) for side in (CHOSEN, REJECTED))}

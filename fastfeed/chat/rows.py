@@ -2,10 +2,12 @@
 
 import bisect
 import collections
+import heapq
 import itertools
 import math
 import re
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,13 +19,15 @@ from fastfeed.chat.template import Template
 from fastfeed.progress import progress
 from fastfeed.source.options import NothingToLearn, Reading, ReadOptions
 from fastfeed.source.slices import offsets_of
-from fastfeed.source.text.tokenizing import identity, in_batches
+from fastfeed.source.text.passages import END_MARKS, end_mark, passages_of, without_end_mark
+from fastfeed.source.text.tokenizing import identity, in_batches, tokenize
 from fastfeed.source.tokens import Numbering, Tokens
 
 ROW_MULTIPLE = 64  # the commands round the row length up to a multiple of this
 MIN_EXPORT_ROW = 512  # tokens, which is some dozens of short turns
 EXPORT_QUANTILE = 0.995  # this share of an export's exchanges fits a row, so that one essay does not set its length
 BLOCK_MESSAGES = 4096  # about this many messages are rendered at once, since some templates take quadratic time
+MIN_END_MARKS = 3  # a mark that ends this many answers, or both of two, was not typed as a word
 SURROGATE = re.compile("[\ud800-\udfff]")
 
 UNANSWERED = Reason("conversation", "have no answer to learn, and are left out")
@@ -43,16 +47,22 @@ def to_tokens(
     template = Template(options.tokenizer, options.today)
     reading.traits.add("chats")
     reading.used_options |= {"seq_len", "overflow"}
+    _remove_end_marks(given, template, options, reading, stats.account)
     answered = _answered(given, stats)
+    texts = {number: each for number, each in answered.items() if each.text}
+    spoken = {number: each for number, each in answered.items() if not each.text}
     may_cut = options.overflow is None  # otherwise the feed applies `overflow` to long conversations
-    blocks = _encode_all(template, answered, may_cut, stats.account)
+    blocks = _encode_all(template, spoken, may_cut, stats.account) if spoken else {}
     stats.has_reasoning = 2 * sum(each[-1].has_reasoning for each in blocks.values()) > len(blocks)
-    seq_len = options.seq_len or _row_length(list(itertools.chain(*blocks.values())), options, are_exports)
+    plain = list(_encode_texts(texts, options, reading)) if texts else []
+    uncut = [*itertools.chain(*blocks.values()), *(document for _, document in plain)]
+    seq_len = options.seq_len or _row_length(uncut, options, are_exports and not plain)
     first = reading.ids.count
     lengths = []
     numbers = []
-    for number, document in _fit_all(template, blocks, seq_len, may_cut, stats):
-        stats.conversations[number] = answered[number]
+    for number, document in heapq.merge(_fit_all(template, blocks, seq_len, may_cut, stats), plain, key=itemgetter(0)):
+        if number in spoken:
+            stats.conversations[number] = spoken[number]
         reading.ids.extend(document.ids)
         reading.loss_mask.extend(document.loss_mask)
         lengths.append(len(document.ids))
@@ -62,23 +72,52 @@ def to_tokens(
             f"no answer fits a row of {seq_len} tokens together with its question; "
             f"raise seq_len, to {stats.longest_lost:,} for all of them"
         )
+    withheld = tuple(number for number, each in enumerate(given) if each.is_withheld and number not in answered)
     return Tokens(
         reading.ids.since(first),
         offsets=offsets_of(lengths),
         loss_mask=reading.loss_mask.since(first),
         seq_len=seq_len,
         on_disk=True,
+        is_spooled=True,
         tokenizer=identity(options.tokenizer),
         is_settled=True,
-        numbering=Numbering(np.array(numbers), np.array(list(answered))),
+        numbering=Numbering(np.array(numbers), np.array(list(answered)), withheld=withheld),
     )
+
+
+def _remove_end_marks(
+    given: list[Conversation], template: Template, options: ReadOptions, reading: Reading, account: Account
+) -> None:
+    """Removes, in place, a token such as <|endoftext|> with which the data ends its answers. The template adds one."""
+    marks = tuple(filter(None, (*END_MARKS, template.tokenizer.eos_token, *template.delimiters.generation_stops())))
+    answers = [(each.messages[at], each.place) for each in given for at in each.answers()]
+    found = [end_mark(answer["content"], marks) for answer, _ in answers]
+    least = min(MIN_END_MARKS, max(len(answers), 2))
+    reading.decided |= {mark for mark, count in collections.Counter(found).items() if mark and count >= least}
+    for (answer, place), mark in zip(answers, found, strict=True):
+        if mark in options.decided or mark in reading.decided:
+            answer["content"] = without_end_mark(answer["content"], mark)
+            account.add(Reason("answer", f"end in {mark}, which is taken for their end", is_expected=True), place)
+            account.traits.add("end marks")
+
+
+def _encode_texts(
+    texts: dict[int, Conversation], options: ReadOptions, reading: Reading
+) -> Iterator[tuple[int, Document]]:
+    """Tokenizes the plain texts among the conversations, as they would be without those."""
+    tokens = tokenize(
+        passages_of(((each.place, each.text) for each in texts.values()), options, reading), options, reading
+    )
+    for (number, each), (start, stop) in zip(texts.items(), itertools.pairwise(tokens.boundaries()), strict=True):
+        yield number, Document(each, tokens.ids[start:stop], np.ones(stop - start, np.uint8), np.array([]), False)
 
 
 def _answered(given: list[Conversation], stats: ChatStats) -> dict[int, Conversation]:
     """Returns the conversations that have an answer to learn, by their index."""
     answered = {}
     for number, conversation in enumerate(given):
-        if conversation.learnt():
+        if conversation.text or conversation.learnt():
             answered[number] = conversation
         else:
             stats.unanswered += 1
@@ -103,6 +142,8 @@ def _encode_all(
             if masked := _mask(template, block, account, "conversation"):
                 if SURROGATE.search(masked.text):
                     raise ValueError(f"{block.place} holds half of a surrogate pair, such as a cut emoji; remove it")
+                if "\ufdd0" in masked.text:
+                    account.traits.add("as written")
                 omissions.count(masked)
                 yield number, masked
         advance(1)

@@ -8,9 +8,9 @@ from typing import Any
 
 from fastfeed.chat import calls, parts
 from fastfeed.chat.conversation import REASONING, Message, Reason
-from fastfeed.chat.fields import Fields, Origin, as_bool, as_list, is_list, is_number, parsed, plain_copy, shown
+from fastfeed.chat.fields import Fields, Origin, as_list, parsed, plain_copy, shown
 from fastfeed.chat.parts import Part
-from fastfeed.source.text.passages import by_plain_name, plain_name
+from fastfeed.source.text.passages import as_bool, by_plain_name, is_list, is_number, plain_name
 
 CALLERS = ("function_call", "tool_call", "tool_calls")  # speakers whose whole turn is tool calls
 ROLES = {

@@ -1,6 +1,7 @@
 """Reads the data of `train`, `show` and `prepare`, in the same way for all three."""
 
 import datetime
+import functools
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -55,7 +56,9 @@ def read(settings: Settings, tokenizer: Any, context: int | None, held_out: bool
         token_dtype=arguments.token_dtype(settings.token_dtype),
         column=settings.column,
         pack=settings.pack,
-        text_reader=read_text,
+        seq_len=settings.seq_len or None,
+        overflow=settings.overflow,
+        text_reader=functools.partial(read_text, system=settings.system),
         context=min(context or LONGEST_CHAT_ROW, LONGEST_CHAT_ROW),
         today=datetime.date.fromisoformat(settings.began) if settings.began else None,
         suggests_chats=not settings.plain,
@@ -68,7 +71,6 @@ def read(settings: Settings, tokenizer: Any, context: int | None, held_out: bool
         me = None if held_out and kind is not Kind.EXPORT else settings.me
         fields = None if held_out and kind is Kind.EXPORT else settings.columns_by_role
         given = chats(given, tokenizer, me=me, system=settings.system, fields=fields)
-        options = replace(options, seq_len=settings.seq_len or None, overflow=settings.overflow)
     elif settings.me is not None and not held_out:
         raise ValueError(
             "--me is for WhatsApp and Telegram exports, and the data is not read as one; if it is one, its dates "

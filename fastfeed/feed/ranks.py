@@ -9,6 +9,7 @@ import torch.distributed as dist
 from fastfeed import launcher
 from fastfeed.arguments import integer
 from fastfeed.feed import frameworks
+from fastfeed.feed.state import differing
 from fastfeed.notices import notice
 from fastfeed.upstream.torch import timeout_of
 
@@ -78,8 +79,8 @@ def agree(rank: int, world_size: int, facts: dict[str, Any]) -> None:
     if rank == 0:  # it may host the store, so it must not raise before all ranks have read
         store.wait([f"{key}/read" for key in keys], timeout)
     for other, theirs in enumerate(everyone):
-        if differing := [name for name, value in everyone[0].items() if theirs.get(name) != value]:
-            name = differing[0]
+        if names := differing(everyone[0], theirs):
+            name = names[0]
             raise ValueError(
                 f"the ranks disagree on {name}: rank 0 has {everyone[0][name]}, rank {other} has {theirs.get(name)}; "
                 "give every rank the same data, seed and state, and let the feed do the sharding"

@@ -1,17 +1,19 @@
 """Check a saved state, and fingerprint the data that it belongs to. See docs/formats.md."""
 
 import hashlib
+import itertools
 import math
 import operator
 import reprlib
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from fastfeed.feed.mixing import Phase
-from fastfeed.source.slices import Sliceable, probes
-from fastfeed.source.table import Table
+from fastfeed.source.slices import Sliceable, chunks, probes
+from fastfeed.source.table import Column, Table
 from fastfeed.source.tokens import Tokens
 
 
@@ -34,9 +36,22 @@ def check_form(saved: Any, newest: int, kinds: dict[str, type]) -> None:
             raise ValueError(f"the state's {name!r} is {saved.get(name)!r}; pass what state_dict() returned")
 
 
+def differing(one: Mapping[str, Any], other: Mapping[str, Any]) -> list[str]:
+    """Name the facts that differ. A `sample` goes on with checksums where there are any, so its start is compared."""
+
+    def is_same(name: str, own: Any, theirs: Any) -> bool:
+        if isinstance(own, dict) and isinstance(theirs, dict) and name == "data":
+            return not differing(own, theirs)
+        if isinstance(own, str) and isinstance(theirs, str) and name.startswith("sample"):
+            return all(map(operator.eq, own.split("-"), theirs.split("-")))
+        return bool(own == theirs)
+
+    return [name for name in {**one, **other} if not is_same(name, one.get(name), other.get(name))]
+
+
 def check_fits(saved: Mapping[str, Any], here: Mapping[str, Any], advice: str = "") -> None:
     """Refuse a state whose facts are not this feed's."""
-    if names := [name for name in {**saved, **here} if saved.get(name) != here.get(name)]:
+    if names := differing(saved, here):
         changes = ", ".join(f"{name} was {saved.get(name)} and is {here.get(name)}" for name in names)
         error = OtherData(f"the state was saved for other data ({changes}); build the feed as it was then{advice}")
         error.changes = changes
@@ -67,6 +82,27 @@ def digest(*parts: Sliceable | None) -> str:
     return sample.hexdigest()
 
 
+def checksum(*parts: Sliceable | None) -> str:
+    """Return a CRC-32 of all values, in the narrowest type that holds each chunk, so that no dtype changes it."""
+    crc = 0
+    for _, values in itertools.chain.from_iterable(chunks(part) for part in parts if part is not None):
+        if values.dtype.kind in "fc":
+            with np.errstate(over="ignore"):
+                narrow = values.astype("<f4" if values.dtype.kind == "f" else "<c8", copy=False)
+        else:
+            low, high = int(values.min()), int(values.max())
+            size = np.min_scalar_type(high if low >= 0 else min(low, -high - 1)).itemsize
+            narrow = values.astype(f"<u{size}", copy=False)
+        crc = zlib.crc32(np.ascontiguousarray(narrow).data, crc)
+    return f"{crc:08x}"
+
+
+def with_checksum(fingerprint: dict[str, Any], *parts: Sliceable | None) -> dict[str, Any]:
+    """Add a checksum to each source's `sample`. A new key would keep torch.distributed.checkpoint from older states."""
+    crc = checksum(*parts)
+    return {name: f"{fact}-{crc}" if name.startswith("sample") else fact for name, fact in fingerprint.items()}
+
+
 def fingerprint_tokens(source: Tokens, seq_len: int, pack: bool) -> dict[str, Any]:
     """Return what a state must match. Rows count as documents of one length, since both are served alike."""
     size = len(source.ids)
@@ -74,7 +110,8 @@ def fingerprint_tokens(source: Tokens, seq_len: int, pack: bool) -> dict[str, An
     documents = size // source.width if source.width else 0 if offsets is None else len(offsets) - 1
     ragged = offsets is not None and np.diff(offsets).max() * documents != size
     sample = digest(source.ids, offsets if ragged else None, source.loss_mask)
-    return {"tokens": size, "documents": documents, "seq_len": seq_len, "pack": pack, "sample": sample}
+    facts = {"tokens": size, "documents": documents, "seq_len": seq_len, "pack": pack, "sample": sample}
+    return with_checksum(facts, offsets if ragged else None)
 
 
 def fingerprint_mixture(sources: dict[Any, dict[str, Any]]) -> dict[str, Any]:
@@ -85,15 +122,22 @@ def fingerprint_mixture(sources: dict[Any, dict[str, Any]]) -> dict[str, Any]:
 
 def fingerprint_table(table: Table) -> dict[str, Any]:
     """Return what a state must match. That is neither the order of the columns nor how they are stored."""
-    given = [(name, column) for name, column in table.columns.items() if name not in table.derived]
-    columns = sorted(given, key=lambda item: str(item[0]))
     windows = table.windows
-    parts = [part for _, column in columns for part in (column.values, column.offsets)]
     return {
         "rows": table.samples,
-        "columns": {str(name): list(column.shape) for name, column in columns},
+        "columns": {str(name): list(column.shape) for name, column in _given(table)},
         "by_length": table.by_length,
         "masking": table.masking and table.masking.probability,
         "windows": windows and [windows.past, windows.future, windows.stride],
-        "sample": digest(*parts, windows.offsets if windows else None),
+        "sample": digest(*parts_of(table)),
     }
+
+
+def parts_of(table: Table) -> list[Sliceable | None]:
+    parts = [part for _, column in _given(table) for part in (column.values, column.offsets)]
+    return [*parts, table.windows.offsets if table.windows else None]
+
+
+def _given(table: Table) -> list[tuple[Any, Column]]:
+    given = [(name, column) for name, column in table.columns.items() if name not in table.derived]
+    return sorted(given, key=lambda item: str(item[0]))

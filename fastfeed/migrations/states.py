@@ -1,20 +1,22 @@
-"""Upgrade a feed's state and Trainer's record.
+"""Upgrade a feed's state, a stream's, and Trainer's record.
 
 Data is always read in today's way. If a release misread it, its state or run goes on with the correct reading.
 """
 
+import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from fastfeed.notices import notice
 
-FEED_STATE = 4
-TRAINER_RECORD = 3
+FEED_STATE = 5
+STREAM_STATE = 2
+TRAINER_RECORD = 4
 
 Fingerprint = dict[str, Any]
 
 # What has been corrected for data with each trait of `Reading.traits`.
-CORRECTIONS = {
+EARLY_CORRECTIONS = {  # b392015 had these
     "chats": "chats now have checked loss masks",
     "padding": "padding is now stripped from the rows",
     "packed rows": "rows that were packed elsewhere are now split into their documents",
@@ -23,6 +25,19 @@ CORRECTIONS = {
     "bare quotes": "quotation marks in a tab-separated file that does not quote are now text",
     "linked files": "a file that a folder reaches twice, through a link, is now read once",
 }
+LATE_CORRECTIONS = {
+    "JSON columns": "what Arrow stores as JSON is now parsed",
+    "filled nulls": "the nulls that Arrow fills into a stream's tool calls are now dropped",
+    "mixed records": "records of text among records of another kind are now learnt",
+    "bad examples": "records that are labelled false are now left out",
+    "others' words": "what `me` forwarded, quoted or pasted is now left out",
+    "held-out files": "a file named `eval` or `holdout` beside `train` is now left out",
+    "end marks": "an end token with which the data ends its answers is no longer learnt letter by letter",
+    "false stops": "an end of turn that does not stop generation is no longer learnt",
+    "as written": "numbers in JSON, Telegram's links and U+FDD0 are now learnt as they were written",
+    "no-break spaces": "WhatsApp's messages with no-break spaces are now read",
+}
+CORRECTIONS = EARLY_CORRECTIONS | LATE_CORRECTIONS
 MOVE_FEW_TOKENS = {"text in parts", "special tokens"}  # so a large change in size has another cause
 CHATS_CHANGE_BY = {"tokens": 4, "seq_len": 1.25}  # at most these factors. The default seq_len is the longest chat's
 
@@ -31,12 +46,13 @@ def feed_state(saved: Mapping[str, Any], data: Fingerprint, samples: int, traits
     """Upgrade a state for a feed whose data has this fingerprint and these traits, and `samples` in an epoch."""
     state = {name: value for name, value in saved.items() if name != "chat_rules"} | {"version": FEED_STATE}
     before = saved["data"]
-    # Versions 1 and 2 do not say which release wrote them, so the evidence of a correction must be stronger.
-    if saved["version"] >= 3 or not explains(traits, before, data) or _differs(before, data, "pack"):
+    misread = set(traits) & (CORRECTIONS if saved["version"] < 3 else LATE_CORRECTIONS).keys()
+    # A state has no checksum of the files, so the evidence of a correction must be stronger than for a run.
+    if saved["version"] >= 5 or not explains(misread, before, data) or _differs(before, data, "pack"):
         return state
-    if set(traits) <= MOVE_FEW_TOKENS and (_differs(before, data, "documents") or not _differs(before, data, "tokens")):
+    if misread <= MOVE_FEW_TOKENS and (_differs(before, data, "documents") or not _differs(before, data, "tokens")):
         return state
-    tell_of_correction(traits)
+    tell_of_correction(misread)
     return on_corrected_data(state, data, samples)
 
 
@@ -47,7 +63,7 @@ def explains(misread: Collection[str], before: Fingerprint, now: Fingerprint) ->
     if set(misread) <= MOVE_FEW_TOKENS:
         change = abs(_total(before, "tokens") - _total(now, "tokens"))
         return change <= 2 * _total(now, "documents") + _total(now, "tokens") / 100
-    if "chats" in misread:
+    if "chats" in misread and LATE_CORRECTIONS.keys().isdisjoint(misread):
         return all(_is_within(before, now, fact, factor) for fact, factor in CHATS_CHANGE_BY.items())
     return True
 
@@ -90,8 +106,8 @@ def _rough_samples(data: Fingerprint) -> float:
 
 
 def _differs(before: Fingerprint, now: Fingerprint, facts: str | tuple[str, ...]) -> bool:
-    """Whether one of the facts has changed, in any source of a mixture."""
-    return any(before[name] != now[name] for name in now if name.startswith(facts))
+    """Whether one of the facts has changed, in any source of a mixture. Older states have only a `sample`'s start."""
+    return any(str(before[name]) != str(now[name]).partition("-")[0] for name in now if name.startswith(facts))
 
 
 def _total(data: Fingerprint, fact: str) -> int:
@@ -99,11 +115,28 @@ def _total(data: Fingerprint, fact: str) -> int:
     return sum(value for name, value in data.items() if name.startswith(fact))
 
 
+def stream_window(saved: Any) -> Any:
+    """Open the `window` in a stream's state. Version 1 holds it as a dict, with no `past` and no `decided`."""
+    return json.loads(saved) if isinstance(saved, str) else saved
+
+
+def stream_cursor(pickled: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Upgrade a pickled stream's cursor. Under version 1, a pass that had begun was followed by the next epoch."""
+    epoch, window, position, ended, started, requested = pickled
+    return epoch, window, position, ended or (started and isinstance(window, dict)), started, requested
+
+
+def position_in_corrected_window(position: int, before: Fingerprint, now: Fingerprint, rows: int) -> int:
+    return on_corrected_data({"position": position, "data": before}, now, rows)["position"] if rows else 0
+
+
 def trainer_record(saved: Mapping[str, Any], traits: Collection[str]) -> dict[str, Any]:
     """Upgrade the record in a Trainer checkpoint. It holds no fingerprint, so a correction can only be suspected."""
-    if saved["version"] == 1 and "chats" in traits and "mixture" not in saved:  # a mixture's state does hold one
+    misread = set(traits) & {*LATE_CORRECTIONS, *["chats"] * (saved["version"] == 1)}
+    if misread and saved["version"] < 4 and "mixture" not in saved:  # a mixture's state does hold one
+        changes = "; ".join(CORRECTIONS[trait] for trait in sorted(misread))
         notice(
-            f"training began with a release that misread some data: {CORRECTIONS['chats']}. It goes on with those, "
+            f"training began with a release that misread some data: {changes}. It goes on with the correct reading, "
             "from the same step"
         )
     return {name: value for name, value in saved.items() if name != "chat_rules"} | {"version": TRAINER_RECORD}

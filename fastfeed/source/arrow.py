@@ -1,9 +1,11 @@
 """Read Arrow tables and `datasets` objects as columns. Integers are served as int64, as DataLoader serves them."""
 
 import contextlib
+import functools
+import json
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -44,7 +46,9 @@ def _as_selected(dataset: Any, shown: list[str] | None, on_disk: bool, maps: tup
     if len(dataset) and (indices := getattr(dataset, "_indices", None)) is not None:
         whole = dataset.data.table.select([name for name in dataset.column_names if shown is None or name in shown])
         with contextlib.suppress(ValueError):  # what is wrong may lie only in rows that are not selected
-            return from_table(whole, on_disk, maps, indices.column(0).to_numpy().astype(np.int64))
+            picked = from_table(whole, on_disk, maps, indices.column(0).to_numpy().astype(np.int64))
+            if not any(isinstance(column, Values) and column.fault for column in picked.values()):
+                return picked
     return from_table(dataset.with_format("arrow", columns=shown)[:], on_disk, maps)
 
 
@@ -78,9 +82,9 @@ def _column(name: str, array: pa.ChunkedArray, rows: np.ndarray | None) -> Colum
     if not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)):
         return Values(array, rows)
     if missing:
-        raise ValueError(f"column {name!r} has {missing} missing values; fill them, or filter out their rows")
+        return Values(array, rows, f"column {name!r} has {missing} missing values; fill them, or filter out their rows")
     if any(len(lengths) and np.ptp(lengths) for lengths in levels[1:]):
-        raise ValueError(f"column {name!r} is ragged inside a row; only a row's first dimension may vary")
+        return Values(array, rows, f"column {name!r} is ragged inside a row; only a row's first dimension may vary")
     arrays = [chunk.to_numpy(zero_copy_only=False) for chunk in chunks]
     for each in arrays:
         check_int64(each, f"column {name!r}")
@@ -98,19 +102,29 @@ def _column(name: str, array: pa.ChunkedArray, rows: np.ndarray | None) -> Colum
 
 
 class Values(Sequence[Any]):
-    """A column that holds no numbers, converted only as it is read. `rows` picks some of them, in any order."""
+    """A column that holds no numbers, converted only as it is read. `rows` picks some of them, in any order.
 
-    def __init__(self, array: pa.ChunkedArray, rows: np.ndarray | None) -> None:
+    Numbers that cannot be served have a `fault`, which is raised unless only the table's text is read.
+    """
+
+    def __init__(self, array: pa.ChunkedArray, rows: np.ndarray | None, fault: str = "") -> None:
+        self.fault = fault
         self._array = array
         self._rows = rows
+        self.holds_json = _decoder(array.type) is not None
 
     def __len__(self) -> int:
         return len(self._array if self._rows is None else self._rows)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._array[index if self._rows is None else int(self._rows[index])].as_py()
+        value = self._array[index if self._rows is None else int(self._rows[index])].as_py()
+        return _decoded(_decoder(self._array.type), value)
 
     def __iter__(self) -> Iterator[Any]:
+        decode = _decoder(self._array.type)
+        return map(functools.partial(_decoded, decode), self._stored()) if decode else self._stored()
+
+    def _stored(self) -> Iterator[Any]:
         if self._rows is not None:
             arrays = self._array.chunks
             edges = offsets_of([len(array) for array in arrays])
@@ -120,6 +134,28 @@ class Values(Sequence[Any]):
             return
         for start in range(0, len(self), 1024):
             yield from self._array.slice(start, 1024).to_pylist()
+
+
+def _decoder(kind: pa.DataType) -> Callable[[Any], Any] | None:
+    """Return a function that parses the JSON in a value, if the type has any. `datasets` stores mixed types as JSON."""
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        return json.loads
+    if isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType) and (inner := _decoder(kind.value_type)):
+        return lambda values: [_decoded(inner, value) for value in values]
+    if isinstance(kind, pa.StructType) and any((fields := {each.name: _decoder(each.type) for each in kind}).values()):
+        return lambda struct: {name: _decoded(fields[name], value) for name, value in struct.items()}
+    return None
+
+
+def _decoded(decode: Callable[[Any], Any] | None, value: Any) -> Any:
+    return decode(value) if decode and value is not None else value
+
+
+def records_of(table: pa.Table | pa.RecordBatch) -> Iterator[dict[str, Any]]:
+    """Yield a table's rows, with their JSON parsed."""
+    decode = _decoder(pa.struct(table.schema))
+    for start in range(0, len(table), 1024):
+        yield from (_decoded(decode, row) for row in table.slice(start, 1024).to_pylist())
 
 
 class Picked:

@@ -90,6 +90,7 @@ class SharedRead(Generic[Found]):
             result = _Result(found, _relevant(options, own.used_options), own.used_options, own.traits, own.left_out)
             self._results.append(result)
             reading.unused_fields += own.unused_fields
+            reading.bad_examples += own.bad_examples
         reading.used_options |= result.used_options
         reading.traits |= result.traits
         reading.left_out |= result.left_out

@@ -16,6 +16,7 @@ from fastfeed.source.tokens import Tokens, of_integers
 
 LOSS_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
 BOUNDARIES = ("position_ids", "document_ids", "seq_lengths")  # each says where the documents of a packed row start
+READ = {"input_ids", "labels", "label", "attention_mask", *LOSS_MASKS, *BOUNDARIES}  # all columns that have an effect
 SHIFTED_SHARE = 0.95  # of labels that equal the next token: a few may differ, where documents meet
 
 

@@ -4,7 +4,7 @@ import collections
 import datetime
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from fastfeed.source.disk import Spool
 
 ROW_OPTIONS = frozenset({"seq_len", "overflow", "pack"})  # most data is read without them, and cut by the feed
 
-Trait = Literal["chats", "padding", "packed rows", "text in parts", "special tokens", "bare quotes", "linked files"]
+Trait = str  # a key of CORRECTIONS in migrations/states.py
 
 
 class Empty(ValueError):
@@ -31,13 +31,14 @@ class Reading:
     traits: set[Trait] = field(default_factory=set)  # tell migrations/ whether the data was once read otherwise
     unused_fields: collections.Counter[Any] = field(default_factory=collections.Counter)  # how many records have each
     left_out: set[str] = field(default_factory=set)  # inputs beside a table's token ids, such as images
-    used_options: set[str] = field(
-        default_factory=set
-    )  # which of ROW_OPTIONS, "pad_id" and "token_dtype" had an effect
+    used_options: set[str] = field(default_factory=set)  # those of ROW_OPTIONS, "pad_id" and "token_dtype" that counted
+    bad_examples: int = 0  # the records of plain text that are left out for their label
+    decided: set[str] = field(default_factory=set)  # what the data has shown itself to be; see `ReadOptions.decided`
     ids: Spool = field(default_factory=lambda: Spool("<u4"))
     loss_mask: Spool = field(default_factory=lambda: Spool("u1"))
     chats: Any = None  # the ChatStats of data that was read as conversations
     advance: Callable[[int], None] = lambda characters: None  # moves the progress bar
+    on_no_text: Callable[[Any], None] = lambda record: None  # sees each record with no text, which may be a chat
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,10 @@ class ReadOptions:
     context: int | None = None  # from the commands: the longest row that `chats` may choose
     today: datetime.date | None = None  # from the commands: what a chat template prints as the date
     suggests_chats: bool = True  # whether to say so when text looks like conversations
+    from_arrow: bool = False  # from a stream: whether its records were Arrow's structs, which are filled with nulls
+    decided: frozenset[str] = (
+        frozenset()
+    )  # from a stream's earlier windows: "text", "chats", and the answers' end marks
     # Reads a source that comes with a tokenizer. The feeds and commands pass one that recognizes chats.
     text_reader: "Callable[[Any, ReadOptions, Reading], Any] | None" = None
 

@@ -1,6 +1,8 @@
 """Tell what the user's data is, and read it as Tokens or as a Table."""
 
 import contextlib
+import inspect
+import itertools
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,7 +20,7 @@ from fastfeed.source.description import Composite, Description
 from fastfeed.source.files import detect, paths
 from fastfeed.source.options import Reading, ReadOptions
 from fastfeed.source.table import Column, Columns, Table
-from fastfeed.source.text.passages import passages_of, text_columns
+from fastfeed.source.text.passages import READ, is_missing, passages_of, plain_name, text_columns
 from fastfeed.source.text.tokenizing import check_tokenizer, limited, tokenize
 from fastfeed.source.tokens import Tokens, join_shards
 
@@ -42,6 +44,11 @@ def warn_of_unused(options: ReadOptions, reading: Reading) -> None:
             f"the text alone is learnt, so these fields are left out: {fields}{more}. Join what the model should "
             "read into `text` or `prompt`; to classify, tokenize the table first"
         )
+    if reading.bad_examples:
+        notice(
+            f"{reading.bad_examples:,} record(s) are labelled false, which marks a bad example in KTO data, and are "
+            "left out; to learn them too, remove `label` and `kto_tag`"
+        )
     if options.token_dtype is not None and "token_dtype" not in reading.used_options:
         notice(f"token_dtype='{options.token_dtype}' has no effect: it is for a file of ids with no header")
 
@@ -56,12 +63,21 @@ def read_part(data: Any, options: ReadOptions, reading: Reading) -> Tokens | Tab
 
 def read_plain(data: Any, options: ReadOptions, reading: Reading) -> Tokens | Table:
     """Read a source without looking for chats in it."""
+    first = data[0] if isinstance(data, list) and data and options.tokenizer is not None else None
+    if isinstance(first, Mapping) and "input_ids" not in first and text_columns(first, options.column):
+        return _tokenize(((f"row {at}", record) for at, record in enumerate(data)), options, reading)
     return _interpret(load(data, options, reading), options, reading)
 
 
 def is_paths_or_text(data: Any) -> bool:
     first = data[0] if isinstance(data, list | tuple) and data else data
     return isinstance(first, str | os.PathLike)
+
+
+def is_one_shot(data: Any) -> bool:
+    """Tell an iterator from a dataset that is its own iterator and starts again in `__iter__`, as litdata's does."""
+    start = getattr(type(data), "__iter__", None)
+    return isinstance(data, Iterator) and (not inspect.isfunction(start) or start is Iterator.__iter__)
 
 
 def load(data: Any, options: ReadOptions, reading: Reading) -> Tokens | Table | Columns:
@@ -76,7 +92,8 @@ def load(data: Any, options: ReadOptions, reading: Reading) -> Tokens | Table | 
     if _is(data, "datasets.arrow_dataset", "Column"):  # lazy, and slow to index
         data = list(data)
     if not is_paths_or_text(data):
-        return convert(data)
+        _check_columns(found := convert(data), options)
+        return found
     items = data if isinstance(data, list | tuple) else [data]
     if options.tokenizer is None or paths.are_paths(data):
         return _read_files(paths.shards(items, options, reading), options, reading)
@@ -99,6 +116,8 @@ def convert(data: Any) -> Tokens | Table | Columns:
         from fastfeed.source import arrow
 
         return arrow.from_table(data) if _is(data, "pyarrow", "Table") else arrow.from_dataset(data)
+    if isinstance(data, dict) and any(hasattr(column, "fault") for column in data.values()):  # read from Arrow already
+        return data
     if isinstance(data, Mapping) or _is(data, "pandas", "DataFrame"):
         return table.from_mapping(data)
     if isinstance(data, Sequence) and not isinstance(data, str | bytes):
@@ -113,6 +132,15 @@ def convert(data: Any) -> Tokens | Table | Columns:
         f"tokens is a {type(data).__name__}; give a tensor, an array, a list, a table, a path or a finite dataset. "
         "For a streaming dataset, or a function that yields documents, use StreamFeed"
     )
+
+
+def _check_columns(data: Any, options: ReadOptions) -> bool:
+    """Refuse Arrow's numbers that cannot be served, unless only the table's text is read. Tell whether it has any."""
+    columns = data.values() if isinstance(data, dict) else ()
+    faults = [fault for column in columns if (fault := getattr(column, "fault", ""))]
+    if faults and (options.tokenizer is None or "input_ids" in data):
+        raise ValueError(faults[0])
+    return bool(faults)
 
 
 def _is(data: Any, module: str, name: str) -> bool:
@@ -137,12 +165,37 @@ def _interpret(data: Tokens | Table | Columns, options: ReadOptions, reading: Re
 
 def tokenize_table(data: Columns, options: ReadOptions, reading: Reading) -> Tokens:
     texts = {name: values for name, values in data.items() if not isinstance(values, Column)}
-    if not (names := text_columns(texts, options.column) or list(texts)):
+    if not texts:
         raise ValueError(f"the table has no text for the tokenizer (only {list(data)}); leave `tokenizer` out")
-    reading.unused_fields.update({name: len(texts[names[0]]) for name in data if name not in names})
-    rows = zip(*(texts[name] for name in names), strict=True)
-    records = ((f"row {at}", dict(zip(names, row, strict=True))) for at, row in enumerate(rows))
-    return _tokenize(records, options, reading)
+    names = text_columns(texts, options.column) or list(texts)
+    read = {name: values_of(data[name]) for name in data if name in names or plain_name(name) in READ}
+    reading.unused_fields.update({name: len(texts[names[0]]) for name in data if name not in read})
+    note_json(read, reading)
+
+    def records() -> Iterator[tuple[str, Any]]:
+        for at, row in enumerate(zip(*read.values(), strict=True)):
+            record = dict(zip(read, row, strict=True))
+            if is_missing(record[names[0]]):  # only then are the other columns decoded, since they may be large
+                record = {name: values[at] for name, values in texts.items()} | record
+            yield f"row {at}", record
+
+    return _tokenize(records(), options, reading)
+
+
+def values_of(column: Any) -> Any:
+    """Return a column's values. A column of ids or arrays counts as empty, since no text is read from one."""
+    if not isinstance(column, Column):
+        return column
+    is_scalar = column.offsets is None and not column.shape
+    return column.values[:].tolist() if is_scalar else itertools.repeat([], column.rows)
+
+
+def note_json(data: Any, reading: Reading) -> bool:
+    """Tell whether a table has a column that Arrow stores as JSON, and note that as a trait."""
+    has_json = isinstance(data, dict) and any(getattr(column, "holds_json", False) for column in data.values())
+    if has_json:
+        reading.traits.add("JSON columns")
+    return has_json
 
 
 def _tokenize(records: Iterator[tuple[str, Any]], options: ReadOptions, reading: Reading) -> Tokens:
@@ -162,12 +215,16 @@ def _read_files(names: list[Path], options: ReadOptions, reading: Reading) -> To
     is_compressed = any(path.suffix.lower() in paths.COMPRESSED for path in names)
     bar = progress("tokenizing", None if is_compressed else sum(path.stat().st_size for path in names))
     shards = []
+    has_faults = False
     with contextlib.nullcontext(reading.advance) if options.tokenizer is None else bar as reading.advance:
         for path in names:
             with _naming(path):
-                shards.append(convert(detect.load(path, options, reading)))
+                shard = detect.load(path, options, reading)
+                has_faults |= _check_columns(shard, options)
+                note_json(shard, reading)
+                shards.append(convert(shard))
     tables = [shard for shard in shards if isinstance(shard, dict)]
-    if len(tables) == len(shards):
+    if len(tables) == len(shards) and not has_faults:
         return table.join_tables(tables)
     if len(shards) == 1:
         return shards[0]

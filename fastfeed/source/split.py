@@ -140,7 +140,7 @@ def _count(held_out: float, total: int, what: str) -> int:
     return count
 
 
-def _hashes(numbers: np.ndarray, seed: int) -> np.ndarray:
+def hashes_of(numbers: np.ndarray, seed: int) -> np.ndarray:
     """Hash with SplitMix64, which is written out because numpy's generators may change with its version."""
     key = int.from_bytes(hashlib.blake2b(f"split,{seed}".encode(), digest_size=8).digest(), "little")
     x = numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
@@ -151,7 +151,7 @@ def _hashes(numbers: np.ndarray, seed: int) -> np.ndarray:
 
 def _choose(numbering: Numbering, held_out: float, seed: int) -> tuple[np.ndarray, list[Numbering], str]:
     """Hold out the numbers with the lowest hashes. Returns that mask, each side's numbering, and `units`."""
-    numbers, units, _ = numbering
+    numbers, units = numbering.numbers, numbering.units
     keys = numbers
     choices = units
     what = "documents or rows"
@@ -159,9 +159,9 @@ def _choose(numbering: Numbering, held_out: float, seed: int) -> tuple[np.ndarra
         keys = choices = np.arange(len(numbers))
         what = "parts of one document"
     count = _count(held_out, len(choices), what)
-    hashes = _hashes(choices, seed)
+    hashes = hashes_of(choices, seed)
     highest = np.partition(hashes, count - 1)[count - 1]
-    is_held = _hashes(keys, seed) <= highest
+    is_held = hashes_of(keys, seed) <= highest
     if is_held.all() or not is_held.any():
         raise ValueError(
             f"held_out={held_out} leaves one side with nothing that fits a row; raise seq_len, or add data"
@@ -181,7 +181,7 @@ def partition_by_blocks(tokens: Tokens, held_out: float, seed: int) -> Partition
     held_before, others_before = (
         np.array([n * at // blocks for at in range(blocks + 1)]) for n in (count, size - count)
     )
-    shifts = _hashes(np.arange(blocks), seed) % (np.diff(others_before) + 1).astype(np.uint64)
+    shifts = hashes_of(np.arange(blocks), seed) % (np.diff(others_before) + 1).astype(np.uint64)
     starts = held_before[:-1] + others_before[:-1] + shifts.astype(np.int64)
     cuts = np.stack([starts, starts + np.diff(held_before)], axis=1).ravel()
 

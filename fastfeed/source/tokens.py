@@ -24,6 +24,7 @@ class Numbering(NamedTuple):
     numbers: np.ndarray
     units: np.ndarray  # ascending: the numbers that a split chooses among, even those that no row length left room for
     given: int = 0  # how many records there were, blank ones included. The next shard's numbers go on from there
+    withheld: tuple[int, ...] = ()  # the numbers of records that hold only what should not be learnt
 
     @staticmethod
     def plain(count: int) -> "Numbering":
@@ -35,7 +36,9 @@ class Numbering(NamedTuple):
         firsts = offsets_of([shard.given or shard.units[-1] + 1 for shard in shards])
         pairs = list(zip(shards, firsts, strict=False))
         numbers = np.concatenate([shard.numbers + first for shard, first in pairs])
-        return Numbering(numbers, np.concatenate([shard.units + first for shard, first in pairs]), int(firsts[-1]))
+        units = np.concatenate([shard.units + first for shard, first in pairs])
+        withheld = tuple(number + int(first) for shard, first in pairs for number in shard.withheld)
+        return Numbering(numbers, units, int(firsts[-1]), withheld)
 
 
 class Stretches(NamedTuple):
@@ -55,6 +58,7 @@ class Tokens:
     loss_mask: Sliceable | None = None  # beside `ids`: nonzero where a token is a target
     seq_len: int | None = None  # the row length that suits these documents, if that is not the longest one's
     on_disk: bool = False  # whether `ids` reads a file or a memory map
+    is_spooled: bool = False  # whether that file is only the temporary one that tokenizing wrote
     maps: tuple[Stamp, ...] = ()  # the files that it reads through memory maps
     tokenizer: dict[str, str] | None = None  # the name and hash of the tokenizer that made the ids, if known
     is_settled: bool = False  # whether its padding and its documents have been looked for already
@@ -144,6 +148,7 @@ def join_shards(shards: Sequence[Tokens]) -> Tokens:
         joined([shard.ids for shard in shards]),
         loss_mask=loss_mask,
         on_disk=any(shard.on_disk for shard in shards),
+        is_spooled=all(shard.is_spooled or not shard.on_disk for shard in shards),
         maps=tuple(stamp for shard in shards for stamp in shard.maps),
         tokenizer=next(iter(makers.values()), None),
     )

@@ -129,12 +129,35 @@ def test_each_message_is_used_or_counted_once(read, seed):
         *TALK,
         mine(["a", {"type": "link", "text": "b"}]),
         mine("c", photo="1.jpg"),
-        mine("d", forwarded_from="C"),
+        message("A", "d", forwarded_from="C"),
     ]
     silent = [SERVICE, {"type": "unsupported"}, mine("", media_type="sticker"), mine("", poll={}), mine(" "), mine([])]
+    silent.append(mine("e", forwarded_from="C"))
     kinds = ["personal_chat", *draw.choices(["personal_chat", "saved_messages", "public_channel", "bot_chat"], k=4)]
     drawn = [(kind, [*TALK, *draw.choices(spoken + silent, k=18)]) for kind in kinds]
     result = read({"chats": {"list": [chat(*messages, kind=kind) for kind, messages in drawn]}})
     used = sum(turn["content"].count("\n") + 1 for conversation in result.conversations for turn in conversation)
     assert used == sum(each in spoken for kind, messages in drawn if kind.endswith("_chat") for each in messages)
     assert used + result.left_out() == 5 * 20
+
+
+@pytest.mark.parametrize(
+    ("sent", "learnt"),
+    [
+        (message("B", "theirs", forwarded_from="C"), "R"),
+        (message("B", "theirs", forwarded_from=None), "R"),
+        (message("B", "theirs", via_bot="@wiki"), "R"),
+        (message("B", [{"type": "blockquote", "text": "theirs"}, "\nmine"]), "R\nmine"),
+        (message("B", "mine\n[25.12.2024 09:00] C: theirs\nand more"), "R\nmine"),
+    ],
+)
+def test_someone_elses_words_are_left_out_of_my_answers_and_stay_in_a_prompt(read, sent, learnt):
+    result = read(chat(*TALK, sent)).quietly()
+    assert result.conversations == [turns("Q", learnt)] and "1 message(s) of `me` forward" in result.report()
+    assert "theirs" in read(chat(*TALK, sent, message("A", "S")), me="A").conversations[0][1]["content"]
+
+
+def test_what_i_forward_from_myself_is_mine_and_a_link_keeps_its_address(read):
+    link = {"type": "text_link", "text": "here", "href": "https://example.org/a"}
+    export = chat(*TALK, message("B", ["see ", link, "."], forwarded_from="B"))
+    assert read(export).conversations == [turns("Q", "R\nsee here (https://example.org/a).")]

@@ -300,3 +300,24 @@ def test_each_line_is_used_or_counted_once(read, seed):
     assert result.said() == expected
     used = sum(turn["content"].count("\n") + 1 for conversation in result.conversations for turn in conversation)
     assert used + result.left_out() == text.count("\n")
+
+
+@pytest.mark.parametrize("space", ["\xa0", "\u202f"])
+@pytest.mark.parametrize("form", FORMS)
+def test_a_line_with_no_break_spaces_is_read(read, form, space):
+    lines = export([*talk(2), ("A", "so?"), ("B", "yes"), ("A", "\u200eThis message was deleted")], form).splitlines(
+        True
+    )
+    text = "".join(line.replace(" ", space) if at in (2, 4) else line for at, line in enumerate(lines))
+    assert read(text).quietly().said() == [*talk(2), ("A", "so?"), ("B", "yes")]
+
+
+@pytest.mark.parametrize(
+    "theirs",
+    ["[24/12, 18:05] C: a\nb", "[18:05, 24/12/2023] C: a", "24/12/23, 18:05 - C: a", "12/24/23, 6:05 PM - C: a", "> a"],
+)
+def test_what_i_paste_quote_or_forward_is_not_learnt(read, theirs):
+    mine = "at 18:05 - sharp: 2 > 1\n27/12/24, 10:00 - Dentist"
+    result = read(export([("A", "Q"), ("B", f"{mine}\n{theirs}"), ("B", "[Forwarded] a"), ("A", "[Forwarded] b")]))
+    assert [turn["content"] for turn in result.conversations[0]] == ["Q", mine, "[Forwarded] b"]
+    assert "2 message(s) of `me` forward" in result.report()

@@ -51,7 +51,13 @@ def faults(tokenizer, stops, messages, tools, ids, mask):
         yield "the context is learnt, or lost"
     if re.findall(r"ANS\d|ARG\d", learnt) != re.findall(r"ANS\d|ARG\d", str(messages)):
         yield "an answer is not learnt"
-    if any(ids[stop - 1] not in stops for _, stop in stretches(mask)):
+    # gpt-oss ends an earlier answer with a token that does not stop generation. Learning ends just before it.
+    ends = [
+        stop
+        for _, stop in stretches(mask)
+        if "<|channel|>" not in text or tokenizer.decode(ids[stop : stop + 1]) != "<|end|>"
+    ]
+    if any(ids[stop - 1] not in stops for stop in ends):
         yield "an answer ends in no stop"
     is_one_turn = len(messages[-1].get("tool_calls", ())) < 2 or "<|call|>" not in text  # gpt-oss has no parallel calls
     if messages[-1]["role"] == "assistant" and messages[-2]["role"] != "assistant" and is_one_turn:
@@ -86,10 +92,8 @@ def check_only_and_all_answers_are_learnt(name, tokenizer, template):
     documents, said = read(tokenizer, list(records.values()))
     assert len(documents) == len(records), said
     assert any("learns no stop" in line for line in said) == name.startswith("gptoss")  # before a last question
-    # gpt-oss ends an earlier answer with the token that also ends a thought, and so cannot stop generation.
-    stops = template.stop_ids + tokenizer.convert_tokens_to_ids(["<|end|>"] * name.startswith("gptoss"))
     found = {
-        kind: list(faults(tokenizer, stops, **each, ids=ids, mask=mask))
+        kind: list(faults(tokenizer, template.stop_ids, **each, ids=ids, mask=mask))
         for (kind, each), (ids, mask) in zip(records.items(), documents, strict=True)
     }
     assert {kind: each for kind, each in found.items() if each} == {}

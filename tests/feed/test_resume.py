@@ -2,10 +2,11 @@ import itertools
 import json
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastfeed import FastFeed
+from fastfeed import FastFeed, mix
 from tests.support.oracles import numbered, numbers, shuffled
 
 ROWS = numbered(11)
@@ -91,7 +92,7 @@ def test_a_version_1_state_still_opens():
         (FastFeed(ROWS + 1, 3), {}, "sample was"),
         (FastFeed(ROWS.flatten(), 3, seq_len=4), {}, "documents was 11"),
         (FastFeed(ROWS, 3, shuffle=False), {}, "shuffle was True"),
-        (FastFeed(ROWS, 3), {"version": 5}, "upgrade"),
+        (FastFeed(ROWS, 3), {"version": 99}, "upgrade"),
         (FastFeed(ROWS, 3), {"position": 12}, "position"),
         (FastFeed(ROWS, 3), {"epoch": None}, "epoch"),
     ],
@@ -101,3 +102,39 @@ def test_a_state_for_other_data_is_refused(other, change, message):
     with pytest.raises(ValueError, match=message):
         other.load_state_dict(FastFeed(ROWS, 3).state_dict() | change)
     assert other.state_dict() == before
+
+
+def one_changed(values):
+    """A copy that differs in one value, which lies between the evenly spaced runs of the sample."""
+    changed = values.clone()
+    changed.view(-1)[100] += 1
+    return changed
+
+
+IDS = torch.arange(16_000).view(-1, 8) % 5000
+KINDS = {
+    "ids": lambda ids: ids.flatten(),
+    "a mask": lambda ids: {"input_ids": IDS, "loss_mask": ids % 2},
+    "a column": lambda ids: (ids / 2, IDS[:, 0]),
+    "a mixture": lambda ids: mix([IDS[:9], ids], [1, 1]),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_state_is_refused_after_any_one_value_has_changed(device, kind):
+    state = FastFeed(KINDS[kind](IDS), 4, device="cpu").state_dict()
+    FastFeed(KINDS[kind](IDS.short()), 4, device=device).load_state_dict(state)
+    with pytest.raises(ValueError, match="saved for other data"):
+        FastFeed(KINDS[kind](one_changed(IDS)), 4, device=device).load_state_dict(state)
+
+
+def test_a_state_moves_between_residencies_and_covers_all_of_a_text_on_the_host(tmp_path, tokenizer):
+    IDS.short().numpy().tofile(tmp_path / "ids.bin")
+    records = [{"prompt": "ab " * 3000, "completion": "c"}]
+    for data, options in ((tmp_path / "ids.bin", {}), (records, {"tokenizer": tokenizer})):
+        one, other = (FastFeed(data, 1, device="cpu", residency=place, **options) for place in ("device", "host"))
+        one.load_state_dict(other.state_dict())
+        other.load_state_dict(one.state_dict())
+    records[0]["prompt"] = "ab " * 33 + "ax " + "ab " * 2966
+    with pytest.raises(ValueError, match="saved for other data"):
+        FastFeed(records, 1, device="cpu", residency="host", tokenizer=tokenizer).load_state_dict(other.state_dict())

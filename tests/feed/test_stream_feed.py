@@ -8,13 +8,15 @@ import pickle
 import threading
 import tracemalloc
 import warnings
+import weakref
 
 import numpy as np
 import pytest
 import torch
 
-from fastfeed import FastFeed, StreamFeed, fuse, hints, watch
-from fastfeed.feed.stream import worker
+from fastfeed import FastFeed, StreamFeed, chats, fuse, hints, watch
+from fastfeed.feed.stream import windows, worker
+from tests.support.chat_samples import chat_tokenizer
 from tests.support.oracles import IGNORE, column, no_waits, no_warnings, numbered, numbers, plain, shuffled, tiny_llama
 from tests.support.processes import python
 from tests.support.streams import DOCUMENTS, pairs, stream, targets, workers
@@ -32,6 +34,12 @@ ITEMS = {
     "prompts": [{"prompt": text, "completion": "yes"} for text in TEXTS],
     "chats": [{"messages": turns} for turns in TURNS],
     "turns": TURNS,
+    "chats and text": [
+        each for turns, text in zip(TURNS, TEXTS[::-1], strict=False) for each in ({"text": text}, turns)
+    ],
+    "chats and prompts": [{"messages": TURNS[0]}, *({"prompt": text, "completion": "yes"} for text in TEXTS)],
+    "numbers": [{"prompt": text, "completion": n or "none"} for n, text in enumerate(TEXTS)],
+    "end marks": [{"question": text * 3, "answer": "yes</s>"} for text in TEXTS],
 }
 
 
@@ -56,6 +64,74 @@ def test_items_of_every_kind_give_the_targets_of_a_list(kind, tokenizer):
         served = targets(stream(ITEMS[kind], window=30, seq_len=160, pack=True, tokenizer=ours))
     assert served == targets(FastFeed(ITEMS[kind], 3, device="cpu", seq_len=160, pack=True, tokenizer=theirs))
     assert getattr(ours, "chat_template", None) == getattr(theirs, "chat_template", None)
+
+
+@pytest.mark.parametrize("in_arrow", [False, True])
+def test_chats_of_a_stream_teach_what_chats_of_a_list_teach(in_arrow):
+    def answer(**arguments):
+        return [{"role": "assistant", "content": "", "tool_calls": [{"name": "f", "arguments": arguments}]}]
+
+    records = [{"problem": f"q{n}", "solution": answer(**{"xy"[n % 2]: n})} for n in range(12)]
+    source = pytest.importorskip("datasets").Dataset.from_list(records).to_iterable_dataset() if in_arrow else records
+    arguments = {"system": "Be brief.", "fields": {"question": "problem", "answer": "solution"}}
+    tokenizer = chat_tokenizer("tools")
+    expected = targets(FastFeed(chats(records, tokenizer, **arguments), 3, device="cpu"))
+    feed = stream(chats(source, tokenizer, **arguments), seq_len=128, window=9)
+    assert targets(feed) == targets(pickle.loads(pickle.dumps(feed))) == expected
+
+
+def test_interleaved_chats_and_text_are_both_learnt():
+    datasets = pytest.importorskip("datasets")
+    kinds = ITEMS["chats"], ITEMS["records"]
+    mixed = datasets.interleave_datasets(
+        [datasets.Dataset.from_list(each).to_iterable_dataset() for each in kinds],
+        stopping_strategy="all_exhausted_without_replacement",
+    )
+    options = {"tokenizer": chat_tokenizer(), "seq_len": 64}
+    with no_warnings():
+        assert targets(stream(mixed, **options)) == targets(b for each in kinds for b in stream(each, **options))
+
+
+@pytest.mark.parametrize("read", [{"text": "ten words"}, {"messages": TURNS[0]}, {"input_ids": [1, 2, 3]}])
+def test_a_field_that_nothing_reads_is_dropped_at_once_and_cuts_no_window(read):
+    alive = weakref.WeakSet()
+    most = []
+
+    class Page(str):
+        __hash__ = object.__hash__
+
+    def records():
+        for _ in range(40):
+            alive.add(page := Page("x" * 1000))
+            most.append(len(alive))
+            yield read | {"html": page, "jpg": b"1" * 1000, "deep": nested(2000)}
+
+    options = {"tokenizer": chat_tokenizer(), "seq_len": 64, "pack": True, "window": 1000}
+    with pytest.warns(UserWarning, match="'html'"):
+        assert plain(stream(records, **options)) == plain(stream([read] * 40, **options))
+    assert max(most) <= 3
+
+
+def nested(depth):
+    value = ["a"]
+    for _ in range(depth):
+        value = [value]
+    return value
+
+
+@pytest.mark.parametrize("first", [0, 3])
+def test_an_item_that_is_nested_too_deeply_is_named(first):
+    items = [*ITEMS["chats"][:first], {"messages": nested(2000)}]
+    with pytest.raises(ValueError, match=f"item {first} of the source is nested too deeply"):
+        list(stream(items, tokenizer=chat_tokenizer()))
+
+
+@pytest.mark.parametrize("limit", ["MOST_EMPTY_WINDOWS", "MOST_EMPTY_ITEMS"])
+@pytest.mark.parametrize("blank", [{"text": ""}, []])
+def test_endless_blanks_are_refused(monkeypatch, tokenizer, limit, blank):
+    monkeypatch.setattr(windows, limit, 20)
+    with pytest.raises(ValueError, match=r"items 0 to .* are all blank"):
+        next(iter(stream(lambda: itertools.repeat(blank), window=5, tokenizer=tokenizer)))
 
 
 def test_the_loops_own_calls_of_the_tokenizer_do_not_reach_the_workers(tokenizer):

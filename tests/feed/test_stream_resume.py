@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import random
 
 import numpy as np
 import pytest
@@ -94,7 +95,7 @@ def test_other_tokens_from_the_same_text_are_noticed(tokenizer):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda state: state | {"version": 2}, "upgrade fastfeed"),
+        (lambda state: state | {"version": 3}, "upgrade fastfeed"),
         (lambda state: state | {"position": -1}, "'position' is -1"),
         (lambda state: state | {"position": 999}, "position=999 is too large"),
         (lambda state: state | {"window": None}, "'window' is None"),
@@ -194,15 +195,157 @@ def test_a_streaming_dataset_resumes_without_reading_what_was_served(dataset, in
         list(resumed(state, dataset.map(lambda row: {"input_ids": row["input_ids"][:9]})))
 
 
-def test_each_epoch_reorders_a_datasets_shards_unless_shuffling_is_off(dataset):
-    feed = stream(dataset)
-    feed.set_epoch(1)
-    dataset.set_epoch(1)
-    listed = stream([row["input_ids"] for row in dataset])
-    listed.set_epoch(1)
-    assert plain(feed) == plain(listed)
+def documents_of(batches):
+    """The first id of each row, which tells a document, since none is longer than a row."""
+    return [row[0] for row in column(batches)]
+
+
+def numbered_dataset():
+    datasets = pytest.importorskip("datasets")
+    return datasets.Dataset.from_dict({"input_ids": [[n] * (3 + n % 4) for n in range(1, 97)]}).to_iterable_dataset(8)
+
+
+@pytest.mark.parametrize("is_shuffled", [False, True])
+@pytest.mark.parametrize("way", ["filter", "skip", "wrapper"])
+def test_rows_that_are_held_out_by_their_position_are_never_trained_on(way, is_shuffled):
+    whole = numbered_dataset().shuffle(seed=1, buffer_size=10) if is_shuffled else numbered_dataset()
+
+    class Wrapper:
+        set_epoch = whole.set_epoch
+
+        def __iter__(self):
+            return itertools.islice(whole, 20, None)
+
+    trained = {"filter": whole.filter(lambda _, at: at % 7, with_indices=True), "skip": whole.skip(20)}
+    expected = sorted(row["input_ids"][0] for row in trained.get(way, Wrapper()))
+    feed = stream(trained.get(way, Wrapper()))
+    assert [sorted(documents_of(feed)) for _ in range(3)] == [expected] * 3
+
+
+def test_the_epoch_that_a_datasets_owner_sets_takes_effect_and_is_resumed():
+    dataset = numbered_dataset()
     feed = stream(dataset, shuffle=False)
-    assert plain(feed) == plain(feed)
+    dataset.set_epoch(3)
+    expected = [row["input_ids"][0] for row in dataset]
+    assert documents_of(feed) == expected != sorted(expected)
+    assert documents_of(resumed(state_after(feed, 9), numbered_dataset(), shuffle=False)) == expected[27:]
+
+
+def test_a_function_with_a_parameter_is_given_the_epoch():
+    def source(epoch):
+        return random.Random(epoch).sample(DOCUMENTS[:20], 20)
+
+    feed = stream(source, shuffle=False)
+    assert [plain(feed) for _ in range(3)] == [plain(stream(source(epoch), shuffle=False)) for epoch in range(3)]
+    assert_resumes_anywhere(source, every=3)
+
+
+class Reshuffling:
+    """Has another order in each pass, and does not say which."""
+
+    def __init__(self, counts_at_the_end=False):
+        self._passes, self._counts_at_the_end = 0, counts_at_the_end
+
+    def __iter__(self):
+        self._passes += not self._counts_at_the_end
+        yield from random.Random(self._passes).sample(DOCUMENTS[:20], 20)
+        self._passes += self._counts_at_the_end
+
+
+class LikeMosaic(torch.utils.data.IterableDataset):
+    next_epoch = 0
+
+    def __iter__(self):
+        self.next_epoch += 1
+        return ({"input_ids": np.array(ids)} for ids in random.Random(self.next_epoch).sample(DOCUMENTS[:20], 20))
+
+    def state_dict(self, num_samples, from_beginning):
+        raise AssertionError("the feed cannot know these")
+
+    load_state_dict = state_dict
+
+
+class LikeLitdata(LikeMosaic):
+    current_epoch = 1
+
+    def set_epoch(self, current_epoch):
+        self.current_epoch = current_epoch
+
+    def __iter__(self):
+        self._left = random.Random(self.current_epoch).sample(DOCUMENTS[:20], 20)
+        return self
+
+    def __next__(self):
+        if not self._left:
+            self.current_epoch += 1
+            raise StopIteration
+        return torch.tensor(self._left.pop())
+
+
+RESHUFFLING = {
+    "when it begins": Reshuffling,
+    "when it ends": lambda: Reshuffling(counts_at_the_end=True),
+    "like Mosaic's": LikeMosaic,
+    "like litdata's": LikeLitdata,
+    "behind a function": lambda: lambda dataset=LikeLitdata(): (ids.tolist() for ids in dataset),  # noqa: B008
+    "made anew": lambda: lambda: LikeMosaic(),
+}
+
+
+@pytest.mark.parametrize("kind", RESHUFFLING)
+def test_a_source_that_reshuffles_itself_is_served_and_resumes_in_any_epoch(kind):
+    feed = stream(RESHUFFLING[kind]())
+    epochs = [[(batch, feed.state_dict()) for batch in feed] for _ in range(4)]
+    assert [targets(batch for batch, _ in epoch) for epoch in epochs] == [pairs(DOCUMENTS[:20])] * 4
+    batches, states = zip(*itertools.chain(*epochs), strict=True)
+    for step in range(0, len(batches) - 8, 4):
+        again = resumed(json.loads(json.dumps(states[step])), RESHUFFLING[kind]())
+        assert plain(itertools.islice(again.repeat(), 8)) == plain(batches[step + 1 : step + 9])
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("make", [lambda: DOCUMENTS[:20], numbered_dataset, LikeMosaic, LikeLitdata])
+def test_a_loop_that_is_left_goes_on_in_the_next_and_serves_no_row_twice(make, shuffle):
+    whole, feed = stream(make(), shuffle=shuffle), stream(make(), shuffle=shuffle)
+    expected = plain([*whole, *whole])
+    served = []
+    while len(served) < len(expected):
+        served += plain(itertools.islice(feed, 5))
+    assert served[: len(expected)] == expected
+
+
+def test_a_live_source_goes_on_after_a_loop_is_left_and_evaluation_starts_again():
+    numbers = itertools.count(1)
+    feed = stream(lambda: ([n, n] for n in numbers))
+    served = [n for _ in range(3) for n in documents_of(itertools.islice(feed, 2))]
+    assert len(set(served)) == 18
+    feed = stream().for_evaluation()
+    assert plain(itertools.islice(feed, 2)) == plain(itertools.islice(feed, 2))
+
+
+def test_a_retry_after_the_last_row_adds_no_epoch():
+    failures = [ConnectionError("lost while closing")]
+
+    def source():
+        yield from ([n] * 4 for n in range(1, 9))
+        if failures:
+            raise failures.pop()
+
+    feed, served = stream(source, 2, window=16), []
+    with pytest.raises(ConnectionError):
+        served.extend(feed)
+    assert sorted(documents_of([*served, *feed])) == sorted(documents_of(feed)) == list(range(1, 9))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed")
+def test_a_stream_resumes_through_torchs_distributed_checkpoint(tmp_path):
+    import torch.distributed.checkpoint as checkpoint
+
+    feed, again = stream(), stream()
+    state_after(feed, 9)
+    checkpoint.save({"feed": feed}, checkpoint_id=tmp_path)
+    checkpoint.load({"feed": again}, checkpoint_id=tmp_path)
+    assert plain(again) == plain(stream())[9:]
 
 
 def test_two_passes_over_one_dataset_do_not_disturb_each_other(dataset):
@@ -218,15 +361,6 @@ def test_a_dataset_is_refused_by_fastfeed_and_where_it_is_already_split(dataset)
         FastFeed(dataset, 2)
     with pytest.raises(ValueError, match="leave out split_dataset_by_node"):
         list(stream(split_dataset_by_node(dataset, 0, 2), rank=0, world_size=2))
-
-
-def test_a_sources_own_set_epoch_is_called():
-    class Epochs(list):
-        def set_epoch(self, epoch):
-            self[:] = [[epoch, 1]]
-
-    feed = stream(lambda: Epochs())
-    assert [column(feed)[0][0] for _ in range(3)] == [0, 1, 2]
 
 
 def test_a_stored_state_of_version_1_goes_on_with_the_same_rows():
@@ -253,16 +387,6 @@ def test_a_stored_state_of_version_1_goes_on_with_the_same_rows():
         "position": 10,
     }
     assert next(iter(resumed(state, pack=True)))["input_ids"][:, 0].tolist() == [293, 173, 149]
-
-
-def test_rows_that_take_holds_out_are_not_trained_on_in_a_later_epoch():
-    datasets = pytest.importorskip("datasets")
-    rows = datasets.Dataset.from_dict({"input_ids": [[n] * 4 for n in range(1, 201)]})
-    shuffled = rows.to_iterable_dataset(4).shuffle(seed=1, buffer_size=10)
-    held_out = {row["input_ids"][0] for row in shuffled.take(20)}
-    feed = StreamFeed(shuffled.skip(20), 8, seq_len=4, device="cpu")
-    for _ in range(3):
-        assert {row[0] for row in column(feed)} == set(range(1, 201)) - held_out
 
 
 @pytest.mark.parametrize(

@@ -137,8 +137,10 @@ def test_lightning_serves_each_epoch_and_resumes_with_the_batch_that_it_had_draw
         cpu_trainer(package, max_epochs=3, callbacks=list(callbacks), **options).fit(module, ckpt_path=checkpoint)
         return module.seen
 
-    feed = rows()
-    expected = [n for _ in range(3) for n in numbers(itertools.islice(feed, options.get("limit_train_batches")))]
+    feed, expected = rows(), []
+    for epoch in range(3):
+        feed.set_epoch(epoch)
+        expected += numbers(itertools.islice(feed, options.get("limit_train_batches")))
     assert fit(callbacks=[Save()]) == expected
     assert {path.name: fit(path) for path in saved} == {path.name: expected[seen:] for path, seen in saved.items()}
     assert not workers()

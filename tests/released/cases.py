@@ -115,7 +115,9 @@ def encoded_texts(folder):
     for name, content in files.items():
         (folder / f"{name}.txt").write_bytes(content)
         feed = FastFeed(folder / f"{name}.txt", 1, seq_len=100, shuffle=False, tokenizer=byte_tokenizer(), device="cpu")
-        ends[name] = {"data": feed.state_dict()["data"], "last row": feed.batch_at(len(feed) - 1)["input_ids"].tolist()}
+        data = feed.state_dict()["data"]
+        data["sample"] = data["sample"].partition("-")[0]  # the part that every release has
+        ends[name] = {"data": data, "last row": feed.batch_at(len(feed) - 1)["input_ids"].tolist()}
     return ends
 
 

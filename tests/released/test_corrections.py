@@ -10,16 +10,17 @@ import torch
 from fastfeed import FastFeed, chats
 from fastfeed.cli.train import job
 from fastfeed.migrations import runs, states
-from tests.released import cases, misread
+from tests.released import cases, misread, misread_later
 from tests.support.chat_samples import chat_tokenizer
-from tests.support.oracles import no_warnings, plain
+from tests.support.oracles import column, no_warnings, plain
 from tests.support.releases import FIRST, SECOND, THIRD, pinned
 from tests.support.runs import checkpoint, settings_of
 
 pytestmark = [
     pytest.mark.model,
     pytest.mark.filterwarnings(
-        "ignore:.*(chat template|are split at seq_len|not read as training data|fields are left out|looks like)"
+        "ignore:.*(chat template|are split at seq_len|not read as training data|fields are left out|looks like)",
+        "ignore:.*(labelled false|leave out the columns)",
     ),
 ]
 
@@ -61,6 +62,36 @@ def test_a_state_of_other_misread_data_keeps_its_seed_and_epoch(tmp_path, name, 
     with no_warnings():
         for release in (SECOND, THIRD):
             feed.load_state_dict(pinned(release, "revised_states.json")[name])
+
+
+@pytest.mark.parametrize("trait", misread_later.DATA)
+def test_a_state_of_data_that_the_last_release_misread_goes_on_and_a_newer_one_is_refused(tmp_path, trait):
+    feed, state = misread_later.feed(trait, tmp_path), pinned(THIRD, "misread_states.json")[trait]
+    load_with_one_notice(feed, state, states.CORRECTIONS[trait])
+    assert feed.state_dict()["seed"] == 7 and 0 < feed.state_dict()["position"] <= 4
+    with pytest.raises(ValueError, match="saved for other data"):
+        feed.load_state_dict(state | {"version": 5})
+
+
+@pytest.mark.parametrize("name", list(misread_later.SOURCES)[:-1])
+def test_a_released_stream_ends_a_later_epoch_in_the_order_that_it_began_in(name):
+    saved = pinned(THIRD, "misread_states.json")[f"stream of {name}"]
+    feed, again = misread_later.stream(name), misread_later.stream(name)
+    feed.load_state_dict(saved["state"])
+    first = next(iter(feed))
+    again.load_state_dict(feed.state_dict())
+    assert [row[:2] for row in column([first, *again])] == saved["rows"]
+
+
+def test_a_released_stream_of_misread_records_goes_on_in_its_window_with_the_correct_reading():
+    saved = pinned(THIRD, "misread_states.json")["stream of bad examples"]
+    feed = misread_later.stream("bad examples")
+    feed.load_state_dict(saved["state"])
+    with pytest.warns(UserWarning, match=CORRECTED):
+        numbers = [int(chat_tokenizer().decode(row[1:3])) for row in column(feed)]
+    first, last = saved["state"]["window"]["start"]["items"], 40
+    assert first <= min(numbers) < last and len(set(numbers)) == len(numbers)
+    assert all(n % 3 for n in numbers) and {n for n in range(last, 60) if n % 3} <= set(numbers)
 
 
 def test_a_correction_that_cannot_be_told_from_an_edit_is_refused_with_the_way_to_go_on(tmp_path):

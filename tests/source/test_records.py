@@ -138,11 +138,12 @@ def test_every_file_in_a_folder_is_read_or_named_and_none_twice(decoded, tmp_pat
     assert decoded([tmp_path / name for name in skipped]) == skipped
 
 
-def test_a_file_that_may_be_held_out_is_named(decoded, tmp_path):
-    for name in ("train.txt", "eval.txt"):
+@pytest.mark.parametrize("held_out", ["eval.txt", "holdout.txt", "held_out.txt"])
+def test_a_held_out_file_beside_the_training_file_is_left_out_and_named(decoded, tmp_path, held_out):
+    for name in ("train.txt", held_out):
         (tmp_path / name).write_text(name)
-    with pytest.warns(UserWarning, match=r"eval\.txt is read as training data"):
-        assert decoded(tmp_path) == ["eval.txt", "train.txt"]
+    with pytest.warns(UserWarning, match=f"not read as training data.*{held_out}"):
+        assert decoded(tmp_path) == ["train.txt"]
 
 
 @pytest.mark.parametrize("texts", [["."], ["", "a"], ["/"], ["..", "?"], ["~"]])

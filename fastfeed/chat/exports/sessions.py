@@ -1,6 +1,7 @@
 """Turn an export's messages into conversations: find out who `me` is, split at each long silence, and join turns."""
 
 import collections
+import re
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,6 +13,17 @@ from fastfeed.chat.conversation import Account, Conversation, Message, Reason
 DIRECTION_MARKS = "\u200e\u200f\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069"
 WITHOUT_MARKS = str.maketrans("", "", DIRECTION_MARKS)
 MAX_LISTED = 20  # speakers that an error names
+# A dated line that names a speaker begins messages that were copied from a chat: "[25/12, 18:05] A: " or "... - A: ".
+PASTED_CHAT = re.compile(
+    rf"^[{DIRECTION_MARKS}]*(?=.{{0,24}}\d[./-] ?\d)(?:\[[^\]\n]{{0,24}}\d[:.]\d\d[^\]\n]{{0,24}}\]"
+    r"|\d[^\n]{4,24}\d[:.]\d\d[^\n]{0,12}\s-)\s[^:\n]{1,40}:\s(?s:.*)",
+    re.MULTILINE,
+)
+QUOTED_LINE = re.compile(r"^> .*\n?", re.MULTILINE)
+
+NOT_MINE = Reason(
+    "message", "of `me` forward, quote or paste someone else's words, and those words are left out", is_expected=True
+)
 
 
 class ExportedMessage(NamedTuple):
@@ -19,6 +31,7 @@ class ExportedMessage(NamedTuple):
     speaker: str
     text: str  # is empty if the message was only a picture or the like
     speaker_id: str | None = None  # only Telegram has one, such as "user123"
+    own_text: str | None = None  # what is left of `text` without what the app marks as forwarded or quoted
 
 
 class Chat(NamedTuple):
@@ -47,15 +60,30 @@ def conversations(chats: list[Chat], me: str | None, gap_hours: float, account: 
     mine = _find_me(list(dict.fromkeys(people.values())), me, account)
     for place, messages in chats:
         sessions = [
-            [(people[each.speaker, each.speaker_id], each.text) for each in session if each.text.strip()]
+            [(people[each.speaker, each.speaker_id], each) for each in session if each.text.strip()]
             for session in _split_at_silences(messages, gap_hours)
         ]
         present = dict.fromkeys(person for session in sessions for person, _ in session)
         others = [person for person in present if person not in mine]
         labels = _labels(others) if len(others) > 1 else {}
         for number, session in enumerate(sessions, 1):
+            where = f"conversation {number} of {place}"
+            said = [(person, _own_words(each) if person in mine else each.text) for person, each in session]
+            changed = [at for at, (_, each) in enumerate(session) if said[at][1] != each.text]
+            if changed:
+                account.add(NOT_MINE, where, len(changed))
+                account.traits.add("others' words")
             if session:
-                yield Conversation(_turns(session, mine, labels), f"conversation {number} of {place}")
+                had_answer = bool(changed) and any(person not in mine for person, _ in session[: changed[-1]])
+                yield Conversation(
+                    _turns([each for each in said if each[1]], mine, labels), where, is_withheld=had_answer
+                )
+
+
+def _own_words(message: ExportedMessage) -> str:
+    """Where pasted messages end cannot be told, so all from the first of them on is left out."""
+    own = QUOTED_LINE.sub("", PASTED_CHAT.sub("", message.text if message.own_text is None else message.own_text))
+    return own if own == message.text else own.strip()
 
 
 def _split_at_silences(messages: list[ExportedMessage], gap_hours: float) -> Iterator[list[ExportedMessage]]:

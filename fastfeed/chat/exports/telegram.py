@@ -30,7 +30,6 @@ UNKNOWN_TYPE = Reason(
     "are of a type that is not known, and are left out",
     "export the chat again with a newer Telegram Desktop",
 )
-FORWARDED = Reason("message", "are forwarded, and count as the words of whoever forwarded them", is_expected=True)
 MONOLOGUES = {"saved_messages": SAVED, "private_channel": CHANNEL, "public_channel": CHANNEL}
 
 
@@ -112,7 +111,7 @@ def _messages(entries: list[Any], chat_type: str, place: str, account: Account) 
             if entry.get("type") != "message":
                 reason: Reason | None = SERVICE if entry.get("type") == "service" else UNKNOWN_TYPE
             elif not (reason := MONOLOGUES.get(chat_type)):
-                messages.append(_message(entry))
+                messages.append(_message(entry, account))
                 reason = _reason_to_count(entry, messages[-1].text)
         except MALFORMED as error:
             raise ValueError(f"{_place(entry, number, place)} is malformed ({_describe(error)}); {CURE}") from None
@@ -121,22 +120,27 @@ def _messages(entries: list[Any], chat_type: str, place: str, account: Account) 
     return messages
 
 
-def _message(entry: dict[str, Any]) -> ExportedMessage:
+def _message(entry: dict[str, Any], account: Account) -> ExportedMessage:
     if "date_unixtime" in entry:
         seconds = float(entry["date_unixtime"])
     else:
         seconds = datetime.datetime.fromisoformat(entry["date"]).replace(tzinfo=datetime.UTC).timestamp()
     text = entry.get("text") or entry.get("text_entities") or ""
-    if not isinstance(text, str):
-        text = "".join(part if isinstance(part, str) else part["text"] for part in text)
+    parts = [{"text": part} if isinstance(part, str) else part for part in ([text] if isinstance(text, str) else text)]
+    for part in parts:
+        if part.get("href", part["text"]) != part["text"]:  # a link whose words hide its address
+            part["text"] += f" ({part['href']})"
+            account.traits.add("as written")
     speaker_id = str(entry["from_id"]) if entry.get("from_id") else None
     speaker = entry.get("from") or speaker_id or "Deleted Account"
-    return ExportedMessage(seconds, str(speaker), text, speaker_id)
+    is_own = entry.get("forwarded_from", speaker) == speaker and "via_bot" not in entry
+    own = "".join(part["text"] for part in parts if is_own and part.get("type") != "blockquote")
+    return ExportedMessage(seconds, str(speaker), "".join(part["text"] for part in parts), speaker_id, own)
 
 
 def _reason_to_count(entry: dict[str, Any], text: str) -> Reason | None:
     if text.strip():
-        return FORWARDED if "forwarded_from" in entry else None
+        return None
     if entry.get("media_type") == "sticker":
         return STICKER
     return POLL if "poll" in entry else NO_TEXT

@@ -53,7 +53,9 @@ LEADING_LOG_LEVEL = re.compile(rf"(\S+(?: - |[ .]))?\[?{LOG_LEVEL.pattern}")
 IN_ANGLE_BRACKETS = re.compile(r"<[^<>\n]{4,60}>")
 MIN_REPEATS = 3  # words in angle brackets that occur this often may be a placeholder
 
-NAME = re.compile(r"(.+?):(?: |$)")
+FORWARDED = re.compile(r"\u200e?\[Forwarded\]\s")
+
+NAME = re.compile(r"(.+?):(?:[ \xa0\u202f]|$)")
 REST_OF_NAME = re.compile(r"([^<:\u200e]{1,40}): (?!https://maps\.)")
 # Each pair matches a quotation that a name leaves open, and what closes it. An apostrophe inside a word does not.
 QUOTATIONS = (
@@ -110,7 +112,11 @@ def read(lines: Iterable[str], place: str, account: Account) -> list[ExportedMes
                 count(UNDER_NOTICE if line.strip() else BLANK, number, 1)
         else:
             text = _typed_text(entry, entry.speaker, entry.speaker == group or entry is entries[0], count)
-            messages.append(ExportedMessage(entry.time, entry.speaker, text))
+            messages.append(
+                ExportedMessage(entry.time, entry.speaker, text, None, "" if FORWARDED.match(text) else None)
+            )
+            if entry.lines[0][entry.start - 1] not in " :":
+                account.traits.add("no-break spaces")
     _count_doubts([entry for entry in entries if entry.speaker is not None], messages, count)
     return messages
 

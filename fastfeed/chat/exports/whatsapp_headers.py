@@ -152,7 +152,9 @@ def _format_of(bracket: str | None, date: str, has_comma: bool, has_seconds: boo
     """Returns a pattern such as "[N/N/YYYY, H:M:S", or None if the date is impossible in every order."""
     if not _possible_days(date):
         return None
-    pattern = re.sub(r"\d+", lambda number: "YYYY" if len(number[0]) > 2 else "N", date.translate(WITHOUT_MARKS))
+    pattern = re.sub(
+        r"\d+", lambda number: "YYYY" if len(number[0]) > 2 else "N", " ".join(date.translate(WITHOUT_MARKS).split())
+    )
     return f"{bracket or ''}{pattern}{',' * has_comma} H:M{':S' * has_seconds}{' period' * has_period}"
 
 

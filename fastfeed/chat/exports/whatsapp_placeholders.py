@@ -144,7 +144,7 @@ def strip_android(text: str) -> Stripped | None:
     """Returns None if the text holds no placeholder."""
     bare = text.lstrip(LEADING_MARKS).rstrip(" ")
     first, _, caption = bare.partition("\n")
-    first = first.rstrip(" ")
+    first = _plainly_spaced(first).rstrip(" ")
     if first.endswith(">") and ANDROID_MEDIA.fullmatch(first):
         return Stripped(caption, MEDIA)
     if first.endswith(")") and (file := ANDROID_FILE.fullmatch(first) or ANDROID_OWN_FILE.fullmatch(first)):
@@ -168,7 +168,7 @@ def strip_ios(text: str, speaker: str, has_media: bool, is_from_group: bool) -> 
 
     before, _, marked = text.rpartition(IOS_MARK)
     placeholder, newline, after = marked.partition("\n")
-    is_known = bool(IOS_MEDIA.search(placeholder.rstrip(" ")))
+    is_known = bool(IOS_MEDIA.search(_plainly_spaced(placeholder).rstrip(" ")))
     if is_known or has_media:
         caption = "" if _is_file_name(before.strip(), placeholder) else before.rstrip(f" \n{IOS_MARK}")
         if not caption:
@@ -177,8 +177,13 @@ def strip_ios(text: str, speaker: str, has_media: bool, is_from_group: bool) -> 
     return Stripped("", NOTICE if is_from_group else MARKED) if is_marked else None
 
 
+def _plainly_spaced(text: str) -> str:
+    """An editor or a mail program may have turned spaces into no-break ones."""
+    return text.replace("\xa0", " ").replace("\u202f", " ")
+
+
 def _whole_message_reason(text: str) -> Reason | None:
-    found = WHOLE_MESSAGE.fullmatch(text)
+    found = WHOLE_MESSAGE.fullmatch(_plainly_spaced(text))
     return WHOLE_MESSAGE_REASONS[str(found.lastgroup)] if found else None
 
 

@@ -33,7 +33,7 @@ def export(folder: Path, out: Path, dtype_name: str | None = None) -> None:
     with run.reading():
         base = files.base_of(run, tokenizer)
         model = merging.plain_model(run, base.name, DTYPES.get(dtype_name or ""))
-    is_chat = prompting.is_chat_model(settings, tokenizer, model.generation_config, is_recorded=not misread)
+    is_chat = prompting.is_chat_model(settings, tokenizer, model.generation_config, is_recorded="chats" not in misread)
     if tokenizer.chat_template and not is_chat:
         say("the run is taken to be on plain text, so its stops are unchanged, and Ollama gets no chat template")
     summary = f"{model.num_parameters():,} weights in {merging.name_of(model.dtype)}"

@@ -9,7 +9,7 @@ import numpy as np
 from fastfeed.cli.data import Data
 from fastfeed.cli.settings import Settings
 from fastfeed.notices import notice
-from fastfeed.source.split import partition_by_blocks, partition_tokens
+from fastfeed.source.split import hashes_of, partition_by_blocks, partition_tokens
 from fastfeed.source.tokens import Numbering, Tokens
 
 HELD_OUT_SHARE = 0.05
@@ -28,11 +28,14 @@ def split(data: Data, settings: Settings, trained_documents: int | None = None) 
 
     `trained_documents` is how many documents a resumed run has trained on, for one that recorded no `held_out_count`.
     """
-    assert settings.most_held_out is not None
     tokens = data.tokens
+    if trained_documents and tokens.numbering and tokens.numbering.withheld:
+        count = _count_as_before(tokens.numbering, settings.held_out_count, trained_documents)
+        settings = replace(settings, held_out_count=count)
     if data.chats and tokens.numbering and settings.splits_fitting_chats:
         numbers = tokens.numbering.numbers
         tokens = replace(tokens, numbering=Numbering(numbers, np.unique(numbers)))
+    assert settings.most_held_out is not None
     size = len(tokens.ids)
     row = settings.seq_len + 1
     units = len(tokens.numbering.units) if tokens.numbering else len(tokens.boundaries()) - 1
@@ -65,6 +68,13 @@ def _by_units(tokens: Tokens, count: int) -> Split:
 
 def _documents(tokens: Tokens) -> int:
     return len(tokens.boundaries()) - 1
+
+
+def _count_as_before(numbering: Numbering, count: int | None, trained_documents: int) -> int:
+    """Counts the units that remain of those which a run held out while it still learnt the withheld records."""
+    before = np.sort(hashes_of(np.append(numbering.numbers, numbering.withheld), SEED))
+    held = np.unique(before)[:count] if count else before[: max(len(before) - trained_documents, 0)]
+    return max(int(np.isin(hashes_of(numbering.units, SEED), held).sum()), 1)
 
 
 def _count_that_leaves(documents: int, tokens: Tokens, count: int, units: int) -> int:

@@ -15,6 +15,7 @@ from fastfeed.feed.columns.hint import targets_per_row
 from fastfeed.feed.options import Options
 from fastfeed.feed.order import Lengths
 from fastfeed.feed.residency import Placement, allocate
+from fastfeed.feed.state import parts_of, with_checksum
 from fastfeed.source.collated.batches import CollatedFormat
 from fastfeed.source.disk import Stamp
 from fastfeed.source.slices import chunks
@@ -104,6 +105,7 @@ class StoredTable:
 def store(
     table: Table, fingerprint: dict[str, Any], numbers: list[np.ndarray | None], options: Options
 ) -> tuple[StoredTable, Placement]:
+    given = parts_of(table)
     table = roles.servable(table, options.ignore_index)
     columns = table.columns
     encodings = {
@@ -121,7 +123,7 @@ def store(
     stored = StoredTable(
         outputs,
         table.samples,
-        fingerprint,
+        fingerprint if placement.staged and on_disk else with_checksum(fingerprint, *given),
         numbers,
         table.positional,
         table.by_length,

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import re
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import replace
@@ -18,34 +17,39 @@ from fastfeed.feed.interface import BaseFeed, Contents, NextPass
 from fastfeed.feed.permutation import SHUFFLE
 from fastfeed.feed.prefetch import Uploader
 from fastfeed.feed.schedule import Tail
+from fastfeed.feed.stream.cuts import Changed, Cutter
 from fastfeed.feed.stream.source import Source
 from fastfeed.feed.stream.state import Cursor, from_dict, place_at, to_dict
 from fastfeed.feed.stream.steps import Dealer, Placed, Step, marking_the_last
-from fastfeed.feed.stream.windows import Cutter, Window, WindowBuilder
+from fastfeed.feed.stream.windows import Window, WindowBuilder
 from fastfeed.feed.stream.worker import Worker
 from fastfeed.feed.tokens.gather import GATHER
-from fastfeed.migrations import pickles
+from fastfeed.migrations import pickles, states
 from fastfeed.notices import notice
+from fastfeed.source.description import Description
 from fastfeed.source.options import ReadOptions
 from fastfeed.upstream import lightning
 
 WINDOW = 1 << 20  # tokens: they last for seconds of training, and take about a second to tokenize
 BYTES_PER_TOKEN = 8  # the device holds at most two windows of 4-byte ids
 DETAILS = re.compile(r"\([^()]*\d[^()]*\)|\d[\d,.]*")  # places and counts, which differ from window to window
+SELF_SHARDED = (
+    "For a source that shards itself, as Mosaic's and litdata's do, pass rank=0 and world_size=1 on each rank"
+)
 
 
 class StreamFeed(BaseFeed):
     """A FastFeed for language-model data that is never loaded whole.
 
-    `source` is a `datasets.IterableDataset`, or a function that returns a fresh iterable, which may be endless. Its
-    items are what a list given to FastFeed may hold. A thread tokenizes and packs about `window` tokens while the
-    window before them trains, and rows are shuffled within their window.
+    `source` is a streaming dataset, a function that returns a fresh iterable, or `chats` of either. It may be endless.
+    Its items are what a list given to FastFeed may hold, and are read in its own order. A thread tokenizes and packs
+    about `window` tokens while the window before them trains, and rows are shuffled within their window.
 
     An epoch serves each target once, and only its last batch can be short. Every rank reads the whole source and
     takes its share of each step. The other arguments are FastFeed's, and docs/streams.md is the guide.
     """
 
-    __slots__ = ("_noticed", "_read_options", "_source", "_tokenizer", "_uploader", "_window")
+    __slots__ = ("_chats", "_noticed", "_read_options", "_source", "_tokenizer", "_uploader", "_window")
 
     _cursor: Cursor
 
@@ -85,15 +89,16 @@ class StreamFeed(BaseFeed):
         )
         self._options = options.for_serving(read_options, self.device, output, vocab_size, residency, backend)
         self._cursor = Cursor()
-        self._set_up(source, integer("window", window, 1), read_options)
+        self._set_up(*_without_chats(source), integer("window", window, 1), read_options)
 
-    def _set_up(self, source: Any, window: int, read_options: ReadOptions) -> None:
+    def _set_up(self, source: Any, chats: dict[str, Any] | None, window: int, read_options: ReadOptions) -> None:
         self._source = Source(source)
         self._window = window
         self._noticed: set[str] = set()
-        self._tokenizer = read_options.tokenizer
+        self._tokenizer = chats["tokenizer"] if chats else read_options.tokenizer
         # The worker has a copy, or a call with truncation in the user's loop would truncate its texts too.
-        self._read_options = replace(read_options, tokenizer=copy.deepcopy(self._tokenizer))
+        tokenizer, self._chats = copy.deepcopy((read_options.tokenizer, chats))
+        self._read_options = replace(read_options, tokenizer=tokenizer)
         staged = residency.stays_on_host(lambda: BYTES_PER_TOKEN * window, False, self._options)
         placement = residency.place(self._options, staged)
         placement.check(SHUFFLE)
@@ -101,7 +106,7 @@ class StreamFeed(BaseFeed):
         self._uploader = Uploader(placement, self.device)
 
     def __iter__(self) -> Iterator[Any]:
-        """Yield one epoch, or what is left of a restored one. Nothing is read or changed until a batch is drawn."""
+        """Yield one epoch, or the rest of one that was left or restored. Nothing changes until a batch is drawn."""
         with contextlib.closing(self.steps()) as steps:
             for step, _ in steps:
                 yield step.batch
@@ -137,6 +142,7 @@ class StreamFeed(BaseFeed):
         state = self.state_dict()
         return super().__getstate__() | {
             "source": (self._source.given, self._window),
+            "chats": self._chats,
             "reading": (read.pad_id, read.eos_id, read.tokenizer, read.token_dtype),
             "cursor": (
                 cursor.epoch,
@@ -157,8 +163,8 @@ class StreamFeed(BaseFeed):
         read_options = options.for_reading(
             own.seq_len, pad_id, eos_id, own.pack, tokenizer, token_dtype, own.overflow, own.ignore_index
         )
-        self._set_up(source, window, read_options)
-        epoch, identity, position, *flags = record["cursor"]
+        self._set_up(source, record.get("chats"), window, read_options)
+        epoch, identity, position, *flags = states.stream_cursor(record["cursor"])
         self._cursor = Cursor(epoch, place_at(identity, position), *flags)
 
     # What fastfeed's integrations ask of a feed. These are not public API.
@@ -178,7 +184,9 @@ class StreamFeed(BaseFeed):
                     reached = step.place
                     yield step, is_last
         except (Exception, KeyboardInterrupt):
-            cursor.started = False  # the next pass tries again from here
+            # The next pass tries again from here, and stays in this epoch even if only its end is left.
+            cursor.started = cursor.was_left = False
+            cursor.requested |= reached is not None
             raise
         cursor.place = reached or cursor.place
         cursor.ended = True
@@ -198,6 +206,8 @@ class StreamFeed(BaseFeed):
 
     def _next_cursor(self, is_drawn_ahead: bool) -> Cursor:
         cursor = self._cursor
+        if self._is_for_evaluation and cursor.started:
+            return Cursor(cursor.epoch + 1)
         epoch = frameworks.lightning_epoch()
         # When it resumes, Lightning draws ahead before it has counted the epoch that the checkpoint ended.
         is_restored = is_drawn_ahead and cursor.place is not None and not cursor.started
@@ -212,8 +222,10 @@ class StreamFeed(BaseFeed):
         rank, world_size = self._ranks.resolve()
         dealer = Dealer(self.batch_size, rank, world_size, self._tail(Tail.FILLED, world_size))
         is_empty = True
-        with contextlib.closing(self._windows(cursor, dealer)) as windows:
-            for step in dealer.steps(windows, place.position if place else 0):
+        # A source that is live or unseeded cannot go on where a loop left it, and a new epoch gives other items anyway.
+        forgiven = [Changed] * cursor.was_left
+        with contextlib.suppress(*forgiven), contextlib.closing(self._windows(cursor, dealer)) as windows:
+            for step in dealer.steps(windows):
                 is_empty = False
                 yield step
         if is_empty and place is None:
@@ -229,10 +241,11 @@ class StreamFeed(BaseFeed):
     def _windows(self, cursor: Cursor, dealer: Dealer) -> Generator[Placed]:
         epoch = 0 if self._is_for_evaluation else cursor.epoch
         worker = Worker()
-        opener = functools.partial(self._source.open, epoch, self._shuffle, dealer.world_size)
-        cutter = Cutter(opener, self._window, self._read_options, worker)
-        builder = WindowBuilder(self._read_options, self._options, self._seed, epoch, self._shuffle)
-        built = builder.windows(cutter, cursor.place.window if cursor.place else None)
+        fields = self._chats["fields"] if self._chats else {}
+        read = self._read_options
+        cutter = Cutter(self._source, epoch, self._shuffle, dealer.world_size, self._window, read, fields, worker)
+        builder = WindowBuilder(read, self._chats, self._options, self._seed, epoch, self._shuffle)
+        built = builder.windows(cutter, cursor.place)
         with contextlib.closing(worker.one_ahead(built)) as windows:
             for at, window in enumerate(windows):
                 if at == 0:
@@ -240,10 +253,10 @@ class StreamFeed(BaseFeed):
                 self._tell(window.notices)
                 self._share_template()
                 if window.pipeline:
-                    yield Placed(window.identity, window.order, self._uploader.upload(window.pipeline))
+                    yield Placed(window.identity, window.order, self._uploader.upload(window.pipeline), window.position)
 
     def _check_start(self, first: Window, cursor: Cursor, dealer: Dealer) -> None:
-        position = cursor.place.position if cursor.place else 0
+        position = first.position
         integer("the state's position", position, 0, first.pipeline.count if first.pipeline else 0)
         if dealer.world_size > 1:
             facts = {
@@ -252,11 +265,15 @@ class StreamFeed(BaseFeed):
                 "the epoch, window and position": [cursor.epoch, first.identity.start.number, position],
                 "data": [first.identity.checksum, first.identity.tokens],
             }
-            ranks.agree(dealer.rank, dealer.world_size, facts)
+            try:
+                ranks.agree(dealer.rank, dealer.world_size, facts)
+            except ValueError as error:
+                raise ValueError(f"{error}. {SELF_SHARDED}") from None
 
     def _share_template(self) -> None:
         """Copy a default chat template from the worker's tokenizer to the user's, which is the one that gets saved."""
-        template = getattr(self._read_options.tokenizer, "chat_template", None)
+        own = self._chats["tokenizer"] if self._chats else self._read_options.tokenizer
+        template = getattr(own, "chat_template", None)
         if template and not self._tokenizer.chat_template:
             self._tokenizer.chat_template = template
 
@@ -266,3 +283,13 @@ class StreamFeed(BaseFeed):
             if (subject := DETAILS.sub("", message)) not in self._noticed:
                 self._noticed.add(subject)
                 notice(message)
+
+
+def _without_chats(source: Any) -> tuple[Any, dict[str, Any] | None]:
+    """If the source was given to `chats`, return it and the other arguments."""
+    if isinstance(source, Description):
+        from fastfeed.chat.builder import Chats
+
+        if isinstance(source, Chats):
+            return source.data, {name: value for name, value in vars(source).items() if name != "data"}
+    return source, None

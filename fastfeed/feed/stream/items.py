@@ -1,5 +1,6 @@
 """Classify, copy, measure and checksum a source's items, before they are read as tokens."""
 
+import functools
 import json
 import os
 import zlib
@@ -11,10 +12,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from fastfeed.source import language
 from fastfeed.source.arrays import Array, to_numpy
 from fastfeed.source.files.paths import are_paths
 from fastfeed.source.slices import offsets_of
 from fastfeed.source.table import Column
+from fastfeed.source.text.passages import is_missing
 from fastfeed.source.tokens import Tokens
 
 CHARACTERS_PER_TOKEN = 4  # roughly, in English. Windows are cut by this estimate, so saved states depend on it
@@ -44,6 +47,26 @@ def kind_of(item: Any, has_tokenizer: bool) -> Kind:
     if not has_tokenizer:
         raise ValueError(f"the source's first item is {item!r:.60}, which names no file; for text, pass tokenizer=")
     return Kind.TEXT
+
+
+def trimmer(kind: Kind, fields: Mapping[str, str]) -> Callable[[Any], Any]:
+    """Return a function that drops what nothing reads of a dict, such as an image. The name stays, for the warning."""
+
+    @functools.lru_cache(64)
+    def unread(names: tuple[Any, ...]) -> set[Any]:
+        if kind is Kind.ROW:
+            return set(names) - language.READ
+        from fastfeed.chat import roles
+
+        return roles.unread(names, fields)
+
+    def trimmed(item: Any) -> Any:
+        if not (isinstance(item, Mapping) and (names := unread(tuple(item)))):
+            return item
+        large = (name for name in names if not (is_missing(item[name]) or isinstance(item[name], int | float)))
+        return {**item, **dict.fromkeys(large, "...")}
+
+    return trimmed
 
 
 def own_copy(item: Any) -> Any:

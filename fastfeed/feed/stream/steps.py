@@ -26,6 +26,7 @@ class Placed(NamedTuple):
     identity: Identity
     order: Epoch
     prefetch: Inline
+    position: int  # the rows that were served before a state was saved
 
 
 class Step(NamedTuple):
@@ -56,12 +57,13 @@ class Dealer:
     world_size: int
     tail: Tail  # in a stream, PADDED adds filler rows instead of repeats
 
-    def steps(self, windows: Iterable[Placed], position: int) -> Generator[Step]:
-        """Yield this rank's steps, from `position` in the first window on."""
+    def steps(self, windows: Iterable[Placed]) -> Generator[Step]:
+        """Yield this rank's steps."""
         stride = self.batch_size * self.world_size
         waiting: list[Rows] = []  # rows that are still too few for a step
         for window in windows:
             count = window.prefetch.pipeline.count
+            position = window.position
             if waiting:
                 position = min(stride - _count(waiting), count)
                 waiting.append(Rows(window, 0, position))
@@ -76,7 +78,6 @@ class Dealer:
                 yield Step(batch, Place(window.identity, position), stride)
             if position < count:
                 waiting.append(Rows(window, position, count))
-            position = 0
         if waiting and self.tail is not Tail.DROPPED:
             yield self._step_of(waiting)
 

@@ -19,16 +19,18 @@ from fastfeed.feed.order import Order, Selection
 from fastfeed.feed.pipeline import Filled, Pipeline
 from fastfeed.feed.residency import Placement
 from fastfeed.feed.schedule import Tail
-from fastfeed.feed.state import fingerprint_mixture, fingerprint_tokens
+from fastfeed.feed.state import fingerprint_mixture, fingerprint_tokens, with_checksum
 from fastfeed.feed.tokens import corpus
 from fastfeed.feed.tokens.batch import batch_class
 from fastfeed.feed.tokens.gather import GATHER, PACKED, PAIR, UNPACKED
 from fastfeed.feed.tokens.hint import BlockHint
 from fastfeed.feed.tokens.samples import Boundaries, inputs_per_row, pieces_of, row_length, stacked
 from fastfeed.notices import notice
+from fastfeed.source.arrays import Raveled
 from fastfeed.source.boundaries import apply_overflow
+from fastfeed.source.files.prepared import _Bits
 from fastfeed.source.mix import Mixture, Name, common_row_length, naming, stack_tokens
-from fastfeed.source.slices import offsets_of
+from fastfeed.source.slices import Mapped, not_equal, offsets_of
 from fastfeed.source.tokens import Tokens
 
 MOST_PADDING = 0.5  # pairs with a larger share of padding get a note
@@ -170,12 +172,28 @@ def load_tokens(data: Tokens | Mixture[Tokens], options: Options, seed: int, kee
     if options.joins_documents:  # a state must match the one stream that they make
         sources = {name: replace(source, width=None, offsets=None) for name, source in sources.items()}
     prints = {name: fingerprint_tokens(source, seq_len, options.pack) for name, source in sources.items()}
-    stored = StoredTokens(tokens, boundaries, overflowed, fingerprint_mixture(prints) if is_mixed else prints[0])
+    fingerprint = _with_checksum(fingerprint_mixture(prints) if is_mixed else prints[0], tokens)
+    stored = StoredTokens(tokens, boundaries, overflowed, fingerprint)
     mixing = Mixing(tuple(sources), (), data.weights, seed) if isinstance(data, Mixture) else None
     pipeline = TokenPipeline(stored, mixing, placement, options, seed)
     if options.output == "pair" and not options.pack:
         pipeline.warn_of_padding()
     return pipeline
+
+
+def _with_checksum(fingerprint: dict[str, Any], tokens: Corpus | Tokens) -> dict[str, Any]:
+    """Cover every id and mask bit, unless that would read a file that is otherwise read only as it is served."""
+    if isinstance(tokens, Corpus):
+        bits = tokens.loss_mask_on_host
+        loss_mask = None if bits is None else _Bits(bits.numpy(), len(tokens.tokens))
+        return with_checksum(fingerprint, Mapped(_unsigned, Raveled(tokens.tokens)), loss_mask)
+    if not tokens.is_spooled:
+        return fingerprint
+    return with_checksum(fingerprint, tokens.ids, None if tokens.loss_mask is None else not_equal(tokens.loss_mask, 0))
+
+
+def _unsigned(ids: np.ndarray) -> np.ndarray:
+    return ids.view(f"u{ids.itemsize}")
 
 
 def _place(sources: dict[Name, Tokens], is_mixed: bool, options: Options) -> tuple[Corpus | Tokens, Placement]:

@@ -18,7 +18,7 @@ from fastfeed.source.disk import Stamp
 from fastfeed.source.files import prepared
 from fastfeed.source.files.binary import Stored
 from fastfeed.source.options import Empty
-from fastfeed.source.table import Column, Columns, join_tables, torch_dtype
+from fastfeed.source.table import Column, Columns, torch_dtype
 from fastfeed.source.tokens import Tokens, of_integers
 
 SAFETENSORS_KINDS = {"U": "u", "I": "i", "F": "f"}
@@ -130,18 +130,22 @@ def parquet(path: Path) -> Columns:
     return from_table(table)
 
 
-def arrow(path: Path) -> Columns:
+def arrow(*paths: Path) -> Columns:
+    """Read an Arrow file, or the shards of one table."""
     import pyarrow
 
     from fastfeed.source.arrow import from_table
 
+    shards = []
     with _parsing("Arrow"):
-        mapped = pyarrow.memory_map(str(path))
-        is_file = mapped.read_at(6, 0) == b"ARROW1"
-        mapped.seek(0)
-        table = (pyarrow.ipc.open_file if is_file else pyarrow.ipc.open_stream)(mapped).read_all()
+        for path in paths:
+            mapped = pyarrow.memory_map(str(path))
+            is_file = mapped.read_at(6, 0) == b"ARROW1"
+            mapped.seek(0)
+            shards.append((pyarrow.ipc.open_file if is_file else pyarrow.ipc.open_stream)(mapped).read_all())
+        table = pyarrow.concat_tables(shards)
         table.validate(full=True)
-    return from_table(table, on_disk=True, maps=(Stamp(path),))
+    return from_table(table, on_disk=True, maps=tuple(map(Stamp, paths)))
 
 
 def saved_dataset(folder: Path) -> Columns:
@@ -151,6 +155,6 @@ def saved_dataset(folder: Path) -> Columns:
         shards = [folder / Path(shard["filename"]).name for shard in state["_data_files"]]
     if not shards:
         raise Empty("the dataset is empty; there is nothing to serve")
-    table = join_tables([arrow(shard) for shard in shards])
+    table = arrow(*shards)
     shown = None if state.get("_output_all_columns") else state.get("_format_columns")
     return {name: column for name, column in table.items() if not shown or name in shown}

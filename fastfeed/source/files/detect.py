@@ -108,7 +108,8 @@ def _read_text(file: TextFile, options: ReadOptions, reading: Reading) -> Any:
     if file.suffix in csv_records.DELIMITERS:
         records = csv_records.text_records(file, options.column, reading)
     else:
-        records = json_records.records(file, functools.partial(_has_text, column=options.column))
+        is_record = functools.partial(_has_text, column=options.column)
+        records = json_records.records(file, is_record, has_text=options.tokenizer is not None)
         first = list(itertools.islice(records, 1))
         records = itertools.chain(first, records)
         if first and _is_row_of_ids(first[0][1], options.column):

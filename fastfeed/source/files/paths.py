@@ -19,8 +19,7 @@ TEXT = (".txt", ".md", ".csv", ".tsv", *JSON)
 COMPRESSED = (".gz", ".zst", ".zstd", ".bz2", ".xz")
 
 NOT_A_SHARD = re.compile(r"^[._]|^(readme|licen[sc]e)\b|\.(index|loss|metadata|pkl|py|lock|log)$", re.IGNORECASE)
-HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|dev|test)(?![a-z])", re.IGNORECASE)
-MAYBE_HELD_OUT = re.compile(r"(?<![a-z])(eval|evaluation|held_?out|holdout)(?![a-z])", re.IGNORECASE)
+HELD_OUT = re.compile(r"(?<![a-z])(?:val|valid|validation|dev|test|(eval|evaluation|held_?out|holdout))(?![a-z])", re.I)
 # These are never data, so no warning names them.
 LITTER = re.compile(rf"\.DS_Store|\.git\w*|__pycache__|dataset_dict\.json|{re.escape(PARTIAL)}.*")
 LOOKED_AT = 64  # strings that are examined to tell paths from text
@@ -65,6 +64,8 @@ def shards(paths: Sequence[str | os.PathLike[str]], options: ReadOptions, readin
                 raise
             raise FileNotFoundError(f"{error}. If it is text, pass it as a column: {{'text': [...]}}") from None
         found += _once_each(expanded, skipped, reading)
+    if any(named[1] for path in skipped if (named := HELD_OUT.search(path.name))):
+        reading.traits.add("held-out files")
     if skipped:
         more = f" and {len(skipped) - NAMED:,} more" if len(skipped) > NAMED else ""
         notice(
@@ -141,11 +142,7 @@ def _training_data(entries: list[Path]) -> list[Path]:
     others = [entry for entry in kept if "train" not in entry.name.lower()]
     if len(others) == len(kept):
         return kept
-    held_out = {entry for entry in others if HELD_OUT.search(entry.name)}
-    for entry in others:
-        if entry not in held_out and MAYBE_HELD_OUT.search(entry.name):
-            notice(f"{entry} is read as training data; if it is held out, pass the training files alone")
-    return [entry for entry in kept if entry not in held_out]
+    return [entry for entry in kept if entry not in others or not HELD_OUT.search(entry.name)]
 
 
 def _natural_order(path: Path) -> list[int | str]:

@@ -9,7 +9,7 @@ from typing import Any, TextIO
 
 from fastfeed.notices import notice
 from fastfeed.source.text.decoding import TextFile
-from fastfeed.source.text.passages import Record
+from fastfeed.source.text.passages import Record, as_written
 
 DEEPEST = 100  # levels of nesting that are sure to be read
 AT_ONCE = 1 << 16  # the fewest characters that are read on for a value of several lines
@@ -17,10 +17,10 @@ NAMED = 20  # keys that one message lists
 NOT_A_GAP = re.compile(r"[^\ufeff\x1a \t\r\n]")  # joined files have a BOM in the middle, and DOS's have an end mark
 
 
-def records(file: TextFile, is_record: Callable[[Any], bool]) -> Iterator[Record]:
+def records(file: TextFile, is_record: Callable[[Any], bool], has_text: bool = True) -> Iterator[Record]:
     """Yield the file's records. `is_record` tells whether an object or a list is one record, and holds no others."""
     with file.open() as text:
-        found = values(text)
+        found = values(text, as_written if has_text else float)
         first = list(itertools.islice(found, 2))
         # A file's only value may be a whole table. Among several, each is a record or a list of them.
         if len(first) == 1:
@@ -38,7 +38,7 @@ def records(file: TextFile, is_record: Callable[[Any], bool]) -> Iterator[Record
                 yield f"line {line}", value
 
 
-def values(file: TextIO) -> Iterator[tuple[int, Any]]:
+def values(file: TextIO, parse_float: Callable[[str], float] = float) -> Iterator[tuple[int, Any]]:
     """Yield each top-level value, with the line on which it begins.
 
     An unfinished value is parsed again with four times the text, so the cost stays linear.
@@ -51,7 +51,7 @@ def values(file: TextIO) -> Iterator[tuple[int, Any]]:
             repeated.setdefault(collections.Counter(key for key, _ in pairs).most_common(1)[0][0], line)
         return built
 
-    decode = json.JSONDecoder(object_pairs_hook=as_object).raw_decode
+    decode = json.JSONDecoder(object_pairs_hook=as_object, parse_float=parse_float).raw_decode
     line = 1
     while text := file.readline():
         end = 0

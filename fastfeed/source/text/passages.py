@@ -1,8 +1,11 @@
 """Find the text in records, and cut long text where that changes no token."""
 
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from fastfeed.source.options import Reading, ReadOptions
 from fastfeed.source.text.decoding import TextFile
@@ -14,6 +17,14 @@ TEXT_COLUMNS: list[tuple[str, ...]] = [  # the first that a record has is read
     *(("prompt", answer) for answer in ("completion", "response", "answer")),
     *((name,) for name in ("content", "message", "body", "sentence", "document")),
 ]
+LABELS = ("label", "kto_tag")  # in KTO data, false marks a bad example
+READ = {*itertools.chain(*TEXT_COLUMNS), *LABELS}  # all the fields that plain text may be read from
+TRUTHS = {"true": True, "yes": True, "false": False, "no": False}
+# The tokens that end a text or a turn in the common vocabularies. Data that was made for one model often has its own.
+END_MARKS = (
+    *("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
+    *("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>", "<|return|>"),
+)
 PIECE = 1 << 16  # characters of one document that are tokenized at once
 LONGEST_WORD = 16 * PIECE  # characters after which text with no space is cut anyway
 # Tokenizers begin a new word at a lone space, or after a lone line end.
@@ -35,6 +46,65 @@ class Passage(NamedTuple):
     ends: bool = True  # whether it is the last part of its document
     prompt: int | None = None  # how many characters, from the first, are read but not learnt
     record: int = 0  # the number of its record, counting blank ones too
+
+
+BAD_EXAMPLE = Passage("")  # stands for a record that is left out for its label
+
+
+class Written(float):
+    """A number in JSON that prints as it was written, such as 1.10."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
+
+
+def as_written(text: str) -> float:
+    return number if repr(number := float(text)) == text else Written(text)
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float | np.number) and not isinstance(value, bool)
+
+
+def as_bool(value: Any) -> bool | None:
+    """Read a boolean, or the word for one. Anything else, even a number, gives None."""
+    if isinstance(value, str):
+        return TRUTHS.get(value.strip().lower())
+    return bool(value) if isinstance(value, bool | np.bool_) else None
+
+
+def is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
+
+
+def is_missing(value: Any) -> bool:
+    """Tell whether a value stands for an absent field: None, NaN, pandas' NA, or something empty."""
+    if isinstance(value, str) or is_list(value):
+        return not len(value)
+    is_nan = isinstance(value, float | np.floating) and value != value
+    return value is None or is_nan or type(value).__name__ == "NAType"
+
+
+def filled(record: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Return the fields that hold something. In a table, each record also has the fields of all the others."""
+    return {name: value for name, value in record.items() if not is_missing(value)}
+
+
+def end_mark(text: str, marks: tuple[str, ...]) -> str:
+    """Return the mark that ends the text, or "". HTML's <s>, which is a strike, closes with no mark."""
+    if not (text := text.rstrip()).endswith(marks):
+        return ""
+    mark = next(mark for mark in marks if text.endswith(mark))
+    return "" if mark == "</s>" and "<s>" in text else mark
+
+
+def without_end_mark(text: str, mark: str) -> str:
+    while text.rstrip().endswith(mark):
+        text = text.rstrip().removesuffix(mark)
+    return text.rstrip(" ")
 
 
 def plain_name(name: Any) -> str:
@@ -59,32 +129,70 @@ def text_columns(names: Iterable[Any], column: str | None) -> list[Any]:
 def passages_of(records: Iterable[Record], options: ReadOptions, reading: Reading) -> Iterator[Passage | None]:
     """Yield each record's document, or None for a blank record. Count the fields that are not read."""
     column = options.column
+    own_marks = getattr(options.tokenizer, "added_tokens_encoder", ())
+    spelt_marks = tuple(mark for mark in END_MARKS if mark not in own_marks)  # these would be learnt letter by letter
     lone = None  # if the first record has only one field, that is the text, whatever its name
     for place, record in records:
         texts = [record]
         if isinstance(record, Mapping):
             if lone is None:
                 lone = list(record) if list(map(type, record.values())) == [str] and not column else []
-            names = text_columns(record, column) or [name for name in lone if name in record]
+            names = _text_names(record, column, reading) or [name for name in lone if name in record]
             if not names:
                 raise NoText(
                     f"{place} has no {column or 'text'!r}, nor 'prompt' and 'completion' (only {list(record)}); "
-                    "rename the fields to those, or name the text's field with --column in `fastfeed prepare`",
+                    "rename the fields to those, or name the text's field with --column in the commands",
                     record,
                 )
+            if len(record) > len(names) and _count_the_rest(record, names, reading):
+                reading.traits.add("bad examples")
+                yield BAD_EXAMPLE
+                continue
             texts = [record[name] for name in names]
-            for name, value in record.items():
-                if name not in names and value is not None and value != "":
-                    reading.unused_fields[name] += 1
+            if len(texts) == 2 and is_number(texts[1]) and not is_missing(texts[1]):  # an answer such as 42
+                texts[1] = str(texts[1])
+        elif not isinstance(record, str):
+            reading.on_no_text(record)
         if odd := [text for text in texts if not isinstance(text, str)]:
             raise ValueError(f"{place} holds {odd[0]!r:.40} where text should be; give every record a string")
         *prompts, answer = texts
+        if mark := end_mark(answer, spelt_marks):
+            answer = without_end_mark(answer, mark)
+            reading.traits.add("end marks")
         if not any(text.strip() for text in texts):
             yield None
         elif not prompts:
             yield Passage(answer)
         else:
             yield Passage(prompts[0] + answer, prompt=len(prompts[0]))
+
+
+def _text_names(record: Mapping[Any, Any], column: str | None, reading: Reading) -> list[Any]:
+    """Find a record's text. In a table that joins two kinds of record, the usual field may be empty."""
+    names = text_columns(record, column)
+    if names and isinstance(first := record[names[0]], str) and first and isinstance(record[names[-1]], str):
+        return names
+    others = text_columns(filled(record), column)
+    if not others or not isinstance(record[others[0]], str):
+        reading.on_no_text(record)
+    elif others != names and len(names) == 1:
+        reading.traits.add("mixed records")
+        return others
+    return others if others and record[names[0]] is None else names
+
+
+def _count_the_rest(record: Mapping[Any, Any], names: list[Any], reading: Reading) -> bool:
+    """Count the fields beside the text, and tell whether one marks a bad example. A text's `label` is its class."""
+    is_bad = False
+    for name, value in record.items():
+        if name in names or is_missing(value):
+            continue
+        label = as_bool(value) if plain_name(name) in LABELS else None
+        if label is not None and (plain_name(name) != "label" or "prompt" in by_plain_name(record)):
+            is_bad = is_bad or not label
+        else:
+            reading.unused_fields[name] += 1
+    return is_bad
 
 
 def passages_in_file(file: TextFile) -> Iterator[Passage]:

@@ -15,7 +15,7 @@ import numpy as np
 
 from fastfeed.notices import notice
 from fastfeed.source.options import Empty, NothingToLearn, Reading, ReadOptions
-from fastfeed.source.text.passages import Passage, in_pieces
+from fastfeed.source.text.passages import BAD_EXAMPLE, Passage, in_pieces
 from fastfeed.source.tokens import CONTEXT, Numbering, Tokens
 
 Item = TypeVar("Item")
@@ -62,6 +62,7 @@ def tokenize(passages: Iterable[Passage | None], options: ReadOptions, reading: 
     offsets = array("q", [0])
     numbers = array("q")  # the number of the record that each document comes from
     has_text = bytearray()  # one flag for each record
+    bad: list[int] = []  # the numbers of the bad examples
     has_prompts = False
     ids: list[int] = []  # these are not in the temporary file yet
     loss_mask = bytearray()
@@ -72,7 +73,7 @@ def tokenize(passages: Iterable[Passage | None], options: ReadOptions, reading: 
         ids.clear()
         loss_mask.clear()
 
-    encoded = _encode(_numbered(passages, has_text), options, reading)
+    encoded = _encode(_numbered(passages, has_text, bad), options, reading)
     for passage, own_ids, prompt_tokens in frame(encoded, options, reading):
         ids += own_ids
         loss_mask += bytes(prompt_tokens) + b"\1" * (len(own_ids) - prompt_tokens)
@@ -85,25 +86,34 @@ def tokenize(passages: Iterable[Passage | None], options: ReadOptions, reading: 
     flush()
     if len(offsets) == 1:
         raise NothingToLearn("no text is left to serve; raise seq_len, or leave out overflow='drop'")
-    numbering = Numbering(np.array(numbers), np.flatnonzero(has_text), len(has_text))
+    numbering = Numbering(np.array(numbers), np.flatnonzero(has_text), len(has_text), tuple(bad))
+    reading.bad_examples += len(bad)
     documents = Tokens(
         reading.ids.since(first),
         offsets=np.array(offsets),
         loss_mask=reading.loss_mask.since(first) if has_prompts else None,
         on_disk=True,
+        is_spooled=True,
         tokenizer=identity(tokenizer),
         numbering=None if np.array_equal(numbers, np.arange(len(has_text))) else numbering,
     )
     return limited(documents, tokenizer.model_max_length)
 
 
-def _numbered(passages: Iterable[Passage | None], has_text: bytearray) -> Iterator[Passage]:
-    """Give each passage the number of its record, and append each record's flag to `has_text`."""
+def _numbered(passages: Iterable[Passage | None], has_text: bytearray, bad: list[int]) -> Iterator[Passage]:
+    """Give each passage the number of its record. Append each record's flag to `has_text`, and bad ones to `bad`."""
     for passage in passages:
+        if passage is BAD_EXAMPLE:
+            bad.append(len(has_text))
+            passage = None
         if passage is not None:
             yield Passage(passage.text, passage.ends, passage.prompt, record=len(has_text))
         if passage is None or passage.ends:
             has_text.append(passage is not None)
+    if bad and not any(has_text):
+        raise NothingToLearn(
+            "every record is labelled false, which marks a bad example; to learn them, remove the label"
+        )
 
 
 def limited(tokens: Tokens, context: int = CONTEXT) -> Tokens:

@@ -16,6 +16,8 @@ from fastfeed.source.slices import Sliceable, chunks, probes
 from fastfeed.source.table import Column, Table
 from fastfeed.source.tokens import Tokens
 
+SMALL_FILE = 1 << 24  # values: a file that stays on disk is read in full for its checksum only up to this size
+
 
 class OtherData(ValueError):
     """A state does not fit the feed."""

@@ -95,7 +95,7 @@ def test_skip_leaves_out_just_those_steps_and_is_in_the_state(drawn, skips, drop
         for steps in skips:
             second.skip(steps)
         third.load_state_dict(second.state_dict())
-        assert third.state_dict()["version"] == 4
+        assert third.state_dict()["version"] == 5
         assert numbers(itertools.islice(epochs(second) if sets_epochs else endless(second), 6)) == expected
         assert numbers(itertools.islice(endless(third), 6)) == expected
 

@@ -187,7 +187,7 @@ def test_a_packed_mixture_takes_the_seed_of_its_state():
         ({"weights": [[3, [1, 1]]]}, "'weights' is"),
         ({"weights": [[0, [1]]]}, "'weights' is"),
         ({"weights": [[0, [0, 0]]]}, "'weights' is"),
-        ({"version": 5}, "upgrade"),
+        ({"version": 99}, "upgrade"),
     ],
 )
 def test_a_damaged_state_is_refused(edit, message):

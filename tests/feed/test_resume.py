@@ -128,7 +128,8 @@ def test_a_state_is_refused_after_any_one_value_has_changed(device, kind):
         FastFeed(KINDS[kind](one_changed(IDS)), 4, device=device).load_state_dict(state)
 
 
-def test_a_state_moves_between_residencies_and_covers_all_of_a_text_on_the_host(tmp_path, tokenizer):
+def test_a_state_moves_between_residencies_and_covers_all_of_a_text_on_the_host(tmp_path, tokenizer, monkeypatch):
+    monkeypatch.setattr("fastfeed.feed.tokens.pipeline.SMALL_FILE", 0)
     IDS.short().numpy().tofile(tmp_path / "ids.bin")
     records = [{"prompt": "ab " * 3000, "completion": "c"}]
     for data, options in ((tmp_path / "ids.bin", {}), (records, {"tokenizer": tokenizer})):

@@ -227,7 +227,7 @@ def test_a_checkpoint_that_records_no_order_goes_on_in_the_feeds_own(tmp_path):
 
 @pytest.mark.slow
 def test_a_record_of_a_later_version_is_refused(tmp_path):
-    (tmp_path / "trainer_state.json").write_text('{"stateful_callbacks": {"fastfeed": {"version": 4}}}')
+    (tmp_path / "trainer_state.json").write_text('{"stateful_callbacks": {"fastfeed": {"version": 99}}}')
     trainer = Trainer(gpt2(), transformers.TrainingArguments(tmp_path), train_dataset=FastFeed([[1, 2]], 1))
     with pytest.raises(ValueError, match="upgrade fastfeed"):
         trainer.train(str(tmp_path))

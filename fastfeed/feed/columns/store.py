@@ -15,7 +15,7 @@ from fastfeed.feed.columns.hint import targets_per_row
 from fastfeed.feed.options import Options
 from fastfeed.feed.order import Lengths
 from fastfeed.feed.residency import Placement, allocate
-from fastfeed.feed.state import parts_of, with_checksum
+from fastfeed.feed.state import SMALL_FILE, parts_of, with_checksum
 from fastfeed.source.collated.batches import CollatedFormat
 from fastfeed.source.disk import Stamp
 from fastfeed.source.slices import chunks
@@ -120,10 +120,11 @@ def store(
     main = table.main_ragged if table.main_ragged in ragged else next(iter(ragged), None)
     is_counted = options.device.type != "cpu" and not (table.masking or table.windows)  # a CPU's loss counts by itself
     stamps = [stamp for column in columns.values() for stamp in column.maps]
+    is_unread = placement.staged and on_disk and sum(len(column.values) for column in columns.values()) > SMALL_FILE
     stored = StoredTable(
         outputs,
         table.samples,
-        fingerprint if placement.staged and on_disk else with_checksum(fingerprint, *given),
+        fingerprint if is_unread else with_checksum(fingerprint, *given),
         numbers,
         table.positional,
         table.by_length,

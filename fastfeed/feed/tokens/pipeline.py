@@ -19,7 +19,7 @@ from fastfeed.feed.order import Order, Selection
 from fastfeed.feed.pipeline import Filled, Pipeline
 from fastfeed.feed.residency import Placement
 from fastfeed.feed.schedule import Tail
-from fastfeed.feed.state import fingerprint_mixture, fingerprint_tokens, with_checksum
+from fastfeed.feed.state import SMALL_FILE, fingerprint_mixture, fingerprint_tokens, with_checksum
 from fastfeed.feed.tokens import corpus
 from fastfeed.feed.tokens.batch import batch_class
 from fastfeed.feed.tokens.gather import GATHER, PACKED, PAIR, UNPACKED
@@ -182,12 +182,12 @@ def load_tokens(data: Tokens | Mixture[Tokens], options: Options, seed: int, kee
 
 
 def _with_checksum(fingerprint: dict[str, Any], tokens: Corpus | Tokens) -> dict[str, Any]:
-    """Cover every id and mask bit, unless that would read a file that is otherwise read only as it is served."""
+    """Cover every id and mask bit, unless that would read a large file that is otherwise read only as it is served."""
     if isinstance(tokens, Corpus):
         bits = tokens.loss_mask_on_host
         loss_mask = None if bits is None else _Bits(bits.numpy(), len(tokens.tokens))
         return with_checksum(fingerprint, Mapped(_unsigned, Raveled(tokens.tokens)), loss_mask)
-    if not tokens.is_spooled:
+    if len(tokens.ids) > SMALL_FILE and not tokens.is_spooled:
         return fingerprint
     return with_checksum(fingerprint, tokens.ids, None if tokens.loss_mask is None else not_equal(tokens.loss_mask, 0))
 

@@ -41,25 +41,16 @@ class Tracked:
         self.batch = {name: function(value) if torch.is_tensor(value) else value for name, value in self.batch.items()}
 
     def mask(self, number):
-        """In each way to write a tensor, and in the feed's own batch through either key. The first target stays."""
+        """In the feed's own batch through either key, and in a copy also through `.data`. The first target stays."""
         row, start = number % len(self.rows), 2 + number % 13
-        name, shift = ("shift_labels", 1) if number % 5 == 0 and self.is_own(number) else ("labels", 0)
+        is_own = type(self.batch) is not dict
+        name, shift = ("shift_labels", 1) if number % 5 == 0 and is_own else ("labels", 0)
         cells = row, slice(start - shift, start + 4 - shift)
         if number % 3 == 0 or self.batch[name].is_inference():
             self.batch[name] = self.batch[name].clone()
-        (self.batch[name].data if number % 7 == 0 else self.batch[name])[cells] = IGNORE
+        (self.batch[name].data if number % 7 == 0 and not is_own else self.batch[name])[cells] = IGNORE
         for cell in self.rows[row][start : start + 4]:
             cell[2] = False
-
-    def is_own(self, number):
-        """Whether the batch sees this write to `shift_labels`. It is read as a whole first, as by a model."""
-        values = dict(self.batch)
-        return (
-            type(self.batch) is not dict
-            and number % 7
-            and not torch.is_inference_mode_enabled()
-            and not values["labels"].is_inference()
-        )
 
     def clone(self, _):
         self.each(torch.clone)
@@ -73,9 +64,8 @@ class Tracked:
         self.rows = self.rows[chosen]
 
     def concatenate(self, other):
-        for name, value in other.batch.items():
-            if torch.is_tensor(value):
-                self.batch[name] = torch.cat([self.batch[name], value])
+        ours = {name: value for name, value in self.batch.items() if torch.is_tensor(value)}
+        self.batch = self.batch | {name: torch.cat([value, other.batch[name]]) for name, value in ours.items()}
         self.rows += other.rows
 
     def keep_tensors(self, _):
@@ -263,7 +253,9 @@ def test_an_edit_gives_the_loss_of_the_labels_alone_whichever_way_the_batch_trav
 
 @pytest.mark.parametrize("change", [flip_each_entry, raise_each_entry])
 def test_a_loop_that_edits_every_entry_edits_the_targets_once(change):
-    batch, plain = stream_batch(), dict(stream_batch())
+    rows = [[1, 2, 3], [4, 5, 6, 7, 8]] if change is flip_each_entry else [[1, 2, 3], [4, 5, 6]]
+    feed = FastFeed(rows, 2, device="cpu")
+    batch, plain = feed.batch_at(0), dict(feed.batch_at(0))
     change(batch), change(plain)
     assert torch.equal(batch["labels"], plain["labels"])
     assert torch.equal(batch["shift_labels"][:, :-1], plain["shift_labels"][:, :-1])
@@ -299,8 +291,11 @@ def test_an_edit_of_shift_labels_takes_effect_and_so_do_masks_in_both():
     own, both = stream_batch(), stream_batch()
     own["shift_labels"] = chosen = own["shift_labels"] % 7
     both["shift_labels"][:, :2] = both["labels"][:, 6:] = IGNORE
+    replaced = stream_batch()
+    for name, columns in (("labels", [6, 7]), ("shift_labels", [0, 1])):
+        replaced[name] = replaced[name].index_fill(1, torch.tensor(columns), IGNORE)
     left = (both["input_ids"] + 1).index_fill(1, torch.tensor([0, 1, 5, 6, 7]), IGNORE)
-    for batch, expected in ((own, chosen), (both, left)):
+    for batch, expected in ((own, chosen), (both, left), (replaced, left)):
         loss = F.cross_entropy(stock(batch["input_ids"]).logits.mT, expected)
         assert max(error(each(**copied(batch)).loss, loss) for each in (stock, model)) < 1e-6
 

@@ -21,7 +21,7 @@ from fastfeed.upstream.torch import edits_of, pytree
 
 
 class Batch(dict[str, Any]):
-    """An edit of `shift_labels` reaches `labels` too. If both were edited, `labels` decides."""
+    """An edit of `shift_labels` reaches `labels` too. If both were edited, both masks hold, and `labels`' tokens."""
 
     __slots__ = ("_is_lent", "_labels", "_labels_edits", "_shifted", "_shifted_edits")
 
@@ -112,20 +112,19 @@ class Batch(dict[str, Any]):
         shifted = super().get("shift_labels")
         if not (_are_rows(labels) and _are_rows(shifted)):
             return False
-        is_shifted_written = shifted is self._shifted and _was_written(shifted, self._shifted_edits)
-        if labels is self._labels and not _was_written(labels, self._labels_edits):
-            is_shifted_edited = is_shifted_written or shifted is not self._shifted
-            if is_shifted_edited or not (self._is_lent and _may_hide_an_edit(labels, shifted)):
-                return False
+        is_shifted_edited = shifted is not self._shifted or _was_written(shifted, self._shifted_edits)
+        is_edited = labels is not self._labels or _was_written(labels, self._labels_edits)
+        if not is_edited and (is_shifted_edited or not (self._is_lent and _may_hide_an_edit(labels, shifted))):
+            return False
 
         if labels.shape != shifted.shape:
             shifted = F.pad(labels[:, 1:], (0, 1), value=self.ignore_index)
-        elif is_shifted_written:  # so that a target which either of them masks is not learnt
-            is_masked = F.pad(shifted[:, :-1] == self.ignore_index, (1, 0))
-            self["labels"] = labels = labels.masked_fill(is_masked.to(labels.device), self.ignore_index)
+        elif is_shifted_edited:
+            self["labels"] = labels = _with_masks_of(shifted.to(labels.device), labels, self.ignore_index)
         positions = super().get("position_ids")
         positions = positions.to(labels.device) if _are_rows(positions) and positions.shape == labels.shape else None
-        shifted = reconciled(labels, shifted.to(labels.device), positions, self.ignore_index)
+        with torch.inference_mode(False):  # an inference tensor would not count later writes
+            shifted = reconciled(labels, shifted.to(labels.device), positions, self.ignore_index)
         self["shift_labels"] = self._shifted = shifted
         self._shifted_edits = edits_of(shifted)
         return True
@@ -145,6 +144,14 @@ class Batch(dict[str, Any]):
 
 def _are_rows(value: Any) -> TypeGuard[torch.Tensor]:
     return isinstance(value, torch.Tensor) and value.ndim == 2
+
+
+def _with_masks_of(shifted: torch.Tensor, labels: torch.Tensor, ignore_index: int) -> torch.Tensor:
+    """Mask in `labels` what `shifted` masks, unless the two hold different tokens."""
+    unshifted = torch.cat([labels[:, :1], shifted[:, :-1]], 1)
+    is_masked = unshifted == ignore_index
+    is_alike = (is_masked | (labels == unshifted) | (labels == ignore_index)).all()
+    return labels.masked_fill(is_masked & is_alike, ignore_index)
 
 
 def _was_written(tensor: Any, edits: int | None) -> bool:

@@ -17,7 +17,7 @@ class Conversation(NamedTuple):
     tools: list[Any] | None = None
     first_learnt: int = 0  # answers before this index are only context
     text: str = ""  # stands in place of the messages, for a record of plain text among conversations
-    is_withheld: bool = False  # whether it has lost answers that were someone else's words
+    is_withheld: bool = False  # whether it has lost answers that were someone else's words, or repeats
 
     def answers(self) -> list[int]:
         """Returns the indices of the assistant's messages."""

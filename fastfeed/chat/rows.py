@@ -119,7 +119,7 @@ def _answered(given: list[Conversation], stats: ChatStats) -> dict[int, Conversa
     for number, conversation in enumerate(given):
         if conversation.text or conversation.learnt():
             answered[number] = conversation
-        else:
+        elif not conversation.is_withheld:  # those are counted already
             stats.unanswered += 1
             stats.account.add(UNANSWERED, conversation.place)
     if not answered:

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fastfeed.migrations.states import CORRECTIONS
+from fastfeed.migrations.states import EARLY_CORRECTIONS, LATE_CORRECTIONS
 
-RUN_SETTINGS = 8
+RUN_SETTINGS = 9
 RUN_CHECKPOINT = 4
 
 # The traits that were misread under each of the `rules` that runs recorded: c21d359's, and 67afed9's.
-MISREAD_UNDER = {1: frozenset(CORRECTIONS), 2: frozenset({"chats"})}
+MISREAD_UNDER = {1: frozenset(EARLY_CORRECTIONS), 2: frozenset({"chats"})}
 
 # The settings that each version of run.json added, with the values that a run from before it has.
 ADDED_SETTINGS: dict[int, dict[str, Any]] = {
@@ -34,6 +34,7 @@ ADDED_SETTINGS: dict[int, dict[str, Any]] = {
         "weight_decay": 0.01,
         "warmup": 0.05,
     },
+    9: {},  # it says only that the data was read with the late corrections
 }
 CPU_HELD_OUT_TOKENS = 1 << 11  # the `most_held_out` of every run that began on a CPU
 LARGE_BATCH = 2 * 16 * 512  # tokens: before version 4, chats in larger batches were checkpointed unasked
@@ -45,7 +46,7 @@ def run_settings(version: int, saved: Mapping[str, Any]) -> tuple[dict[str, Any]
     for later in range(version + 1, RUN_SETTINGS + 1):
         settings = ADDED_SETTINGS[later] | settings
     if version >= 7:
-        return settings, frozenset()
+        return settings, frozenset(LATE_CORRECTIONS if version < 9 else ())
     misread = MISREAD_UNDER.get(settings.pop("rules"), frozenset())
     settings.pop("fp16_base", None)
     settings["splits_fitting_chats"] = not misread
@@ -56,7 +57,7 @@ def run_settings(version: int, saved: Mapping[str, Any]) -> tuple[dict[str, Any]
         settings["checkpointing"] = is_large and not settings["plain"]
     if not settings["first_precision"] and settings["most_held_out"] == CPU_HELD_OUT_TOKENS:
         settings["first_precision"] = "torch.float32"
-    return settings, misread
+    return settings, misread.union(LATE_CORRECTIONS)
 
 
 def run_checkpoint(saved: Mapping[str, Any]) -> dict[str, Any]:

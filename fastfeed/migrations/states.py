@@ -31,6 +31,7 @@ LATE_CORRECTIONS = {
     "mixed records": "records of text among records of another kind are now learnt",
     "bad examples": "records that are labelled false are now left out",
     "others' words": "what `me` forwarded, quoted or pasted is now left out",
+    "repeated chats": "a conversation that two exports hold is now read once",
     "held-out files": "a file named `eval` or `holdout` beside `train` is now left out",
     "end marks": "an end token with which the data ends its answers is no longer learnt letter by letter",
     "false stops": "an end of turn that does not stop generation is no longer learnt",
@@ -107,7 +108,11 @@ def _rough_samples(data: Fingerprint) -> float:
 
 def _differs(before: Fingerprint, now: Fingerprint, facts: str | tuple[str, ...]) -> bool:
     """Whether one of the facts has changed, in any source of a mixture. Older states have only a `sample`'s start."""
-    return any(str(before[name]) != str(now[name]).partition("-")[0] for name in now if name.startswith(facts))
+    return any(
+        str(before[name]).partition("-")[0] != str(now[name]).partition("-")[0]
+        for name in now
+        if name.startswith(facts)
+    )
 
 
 def _total(data: Fingerprint, fact: str) -> int:

@@ -92,7 +92,14 @@ def test_an_export_is_told_by_its_structure(read, export, layout):
 
 
 def test_exports_put_end_to_end_are_all_read(tmp_path):
-    assert read_export(tmp_path, f"{json.dumps(chat(*TALK))}\n" * 2).conversations == [turns("Q", "R")] * 2
+    text = "\n".join(json.dumps(chat(TALK[0], message("B", answer))) for answer in "RS")
+    assert read_export(tmp_path, text).conversations == [turns("Q", "R"), turns("Q", "S")]
+
+
+def test_what_a_later_export_repeats_is_read_once(tmp_path):
+    more = message("A", "S"), message("B", "T")
+    result = read_export(tmp_path, "\n".join(json.dumps(chat(*each)) for each in (TALK, TALK + more, TALK + more)))
+    assert result.quietly().conversations == [turns(*"QRST")] and "2 conversation(s) repeat" in result.report()
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.support import runs
-from tests.support.chat_samples import chat_tokenizer
+from tests.support.chat_samples import chat_tokenizer, turns
 from tests.support.oracles import tiny_llama
 
 datasets = pytest.importorskip("datasets")
@@ -83,3 +83,22 @@ def test_without_datasets_the_path_is_not_there_and_the_extra_is_named(command, 
     monkeypatch.setitem(sys.modules, "datasets", None)
     status, _, err = command("show", "owner/sums", "--model", "llama")
     assert status == 1 and "owner/sums does not exist here" in err and "[datasets]" in err
+
+
+KINDS = {
+    "prompts": [{"prompt": f"Q{n}", "completion": " A", "label": n > 1} for n in range(9)],
+    "parts": [{"messages": turns(question, 'Sì,\n"no"')} for question in ("Q", [{"type": "text", "text": "R"}])],
+    "text and chats": [{"text": "Prose.", "score": 1}, {"messages": turns("Q", "A")}] * 3,
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_file_its_hub_copy_and_what_prepare_makes_of_that_teach_the_same(command, asked, tmp_path, kind):
+    for split in SPLITS:
+        (tmp_path / f"{split}.json").write_text(json.dumps(KINDS[kind]))
+    assert command("prepare", "owner/sums", "--model", "llama")[0] == 0
+    shown = (command("show", name, "--model", "llama")[1] for name in ("train.json", "owner/sums", "sums.safetensors"))
+    [documents] = {text.partition("Tokens in a document")[0] for text in shown}
+    assert {"prompts": "[[ A<|end|>]]", "parts": '[[Sì,\n"no"<|end|>]]'}.get(
+        kind, "[[Prose.<|endoftext|>]]"
+    ) in documents

@@ -8,19 +8,19 @@ import pytest
 import torch
 
 from fastfeed import FastFeed, chats
-from fastfeed.cli.train import job
+from fastfeed.cli.train import held_out, job
 from fastfeed.migrations import runs, states
 from tests.released import cases, misread, misread_later
 from tests.support.chat_samples import chat_tokenizer
 from tests.support.oracles import column, no_warnings, plain
 from tests.support.releases import FIRST, SECOND, THIRD, pinned
-from tests.support.runs import checkpoint, settings_of
+from tests.support.runs import as_version, checkpoint, settings_of
 
 pytestmark = [
     pytest.mark.model,
     pytest.mark.filterwarnings(
         "ignore:.*(chat template|are split at seq_len|not read as training data|fields are left out|looks like)",
-        "ignore:.*(labelled false|leave out the columns)",
+        "ignore:.*(labelled false, which|leave out the columns)",
     ),
 ]
 
@@ -184,13 +184,13 @@ def test_a_run_on_misread_chats_keeps_its_held_out_conversations(command, tmp_pa
     saved["settings"]["most_held_out"] = 100
     (tmp_path / "copy" / misread.RUN / "run.json").write_text(json.dumps(saved))
 
-    def held_out(*options):
+    def validated(*options):
         return misread.held_out_numbers(lambda: command("train", "--device", "cpu", *options))
 
-    assert held_out("--resume", "--out", misread.RUN, "--steps", 4) == expected
-    assert held_out("--resume", "--out", misread.RUN, "--steps", 5) == expected
+    assert validated("--resume", "--out", misread.RUN, "--steps", 4) == expected
+    assert validated("--resume", "--out", misread.RUN, "--steps", 5) == expected
     assert settings_of(tmp_path / "copy" / misread.RUN)["held_out_count"] == len(expected)
-    new = held_out("misread.json", "--model", "misread_model", "--seq-len", 64, "--steps", 1, "--out", "new")
+    new = validated("misread.json", "--model", "misread_model", "--seq-len", 64, "--steps", 1, "--out", "new")
     assert set(new) < set(expected)
 
 
@@ -199,3 +199,28 @@ def test_a_run_whose_large_batches_were_checkpointed_unasked_stays_so(rows, is_c
     saved = pinned(SECOND, "run_with_lora/run.json")
     settings, _ = runs.run_settings(saved["version"], saved["settings"] | {"batch_size": rows, "seq_len": 4096})
     assert settings["checkpointing"] is is_checkpointed
+
+
+@pytest.mark.parametrize("version", [5, 8])
+def test_a_run_that_learnt_bad_examples_goes_on_without_them_and_validates_on_no_trained_row(
+    command, tmp_path, monkeypatch, version
+):
+    """A run on records without their labels stands for one of a release that did not read them."""
+    monkeypatch.chdir(tmp_path)
+    validated = []
+    split = held_out.split
+    monkeypatch.setattr(held_out, "split", lambda *given: validated.append(split(*given)) or validated[-1])
+
+    def train(records, *options):
+        (tmp_path / "a.json").write_text(json.dumps(records))
+        return command("train", *options, "--out", "run", "--device", "cpu")
+
+    records = [record | {"prompt": f"{n:03}"} for n, record in enumerate(misread_later.LABELLED * 5)]
+    options = "a.json", "--model", THIRD / "model", "--seq-len", 16, "--steps", 1
+    assert train([record | {"label": None} for record in records], *options)[0] == 0
+    assert "began with other data" in train(records, "--resume", "--steps", 2)[2]
+    as_version(tmp_path / "run", version)
+    said = [train(records, "--resume", "--steps", steps) for steps in (2, 3)]
+    assert [(status, err.count(CORRECTED)) for status, _, err in said] == [(0, 1), (0, 0)]
+    first, *_, corrected, last = (each.held_out.numbering.numbers.tolist() for each in validated)
+    assert corrected == last == [number for number in first if records[number]["label"]] != first

@@ -34,5 +34,5 @@ def read_export(folder, text, me="B"):
     assert files.is_export(path)
     account = Account()
     chats = files.read(path, account)
-    conversations = [each.messages for each in sessions.conversations(chats, me, 4.0, account)]
+    conversations = [each.messages for each in sessions.conversations(chats, me, 4.0, account) if each.messages]
     return Result(conversations, account, [message for chat in chats for message in chat.messages])

@@ -21,6 +21,7 @@ PASTED_CHAT = re.compile(
 )
 QUOTED_LINE = re.compile(r"^> .*\n?", re.MULTILINE)
 
+REPEATED = Reason("conversation", "repeat one of another export, and are left out", is_expected=True)
 NOT_MINE = Reason(
     "message", "of `me` forward, quote or paste someone else's words, and those words are left out", is_expected=True
 )
@@ -50,6 +51,9 @@ class _Person:
         return f"{names} ({f'{self.id}, ' if self.id else ''}{self.messages:,} messages)"
 
 
+Session = list[tuple[_Person, ExportedMessage]]  # the messages with text, between two silences
+
+
 def left_out(unit: str, what: str) -> Reason:
     """Returns a reason for dropping something that is certainly no one's text, and so needs no warning."""
     return Reason(unit, f"{what}, and are left out", is_expected=True)
@@ -58,26 +62,46 @@ def left_out(unit: str, what: str) -> Reason:
 def conversations(chats: list[Chat], me: str | None, gap_hours: float, account: Account) -> Iterator[Conversation]:
     people = _identify_people(chats)
     mine = _find_me(list(dict.fromkeys(people.values())), me, account)
-    for place, messages in chats:
-        sessions = [
-            [(people[each.speaker, each.speaker_id], each) for each in session if each.text.strip()]
-            for session in _split_at_silences(messages, gap_hours)
-        ]
+    split = [
+        [[(people[each.speaker, each.speaker_id], each) for each in session if each.text.strip()] for session in own]
+        for own in (_split_at_silences(chat.messages, gap_hours) for chat in chats)
+    ]
+    repeats = _repeats([session for sessions in split for session in sessions])
+    for (place, _), sessions in zip(chats, split, strict=True):
         present = dict.fromkeys(person for session in sessions for person, _ in session)
         others = [person for person in present if person not in mine]
         labels = _labels(others) if len(others) > 1 else {}
         for number, session in enumerate(sessions, 1):
             where = f"conversation {number} of {place}"
-            said = [(person, _own_words(each) if person in mine else each.text) for person, each in session]
-            changed = [at for at, (_, each) in enumerate(session) if said[at][1] != each.text]
-            if changed:
-                account.add(NOT_MINE, where, len(changed))
-                account.traits.add("others' words")
-            if session:
-                had_answer = bool(changed) and any(person not in mine for person, _ in session[: changed[-1]])
-                yield Conversation(
-                    _turns([each for each in said if each[1]], mine, labels), where, is_withheld=had_answer
-                )
+            if id(session) in repeats:
+                account.add(REPEATED, where)
+                account.traits.add("repeated chats")
+                yield Conversation([], where, is_withheld=True)  # so the later ones keep their numbers
+            elif session:
+                yield _conversation(session, mine, labels, where, account)
+
+
+def _repeats(sessions: list[Session]) -> set[int]:
+    """Returns the `id` of each session that another one begins with. A later export repeats an earlier one."""
+    longest: dict[ExportedMessage, Session] = {}
+    found = set()
+    for session in sorted((each for each in sessions if len(each) > 1), key=len, reverse=True):
+        whole = longest.setdefault(session[0][1], session)
+        if whole is not session and whole[: len(session)] == session:
+            found.add(id(session))
+    return found
+
+
+def _conversation(
+    session: Session, mine: set[_Person], labels: dict[_Person, str], place: str, account: Account
+) -> Conversation:
+    said = [(person, _own_words(message) if person in mine else message.text) for person, message in session]
+    changed = [at for at, (_, message) in enumerate(session) if said[at][1] != message.text]
+    if changed:
+        account.add(NOT_MINE, place, len(changed))
+        account.traits.add("others' words")
+    had_answer = bool(changed) and any(person not in mine for person, _ in session[: changed[-1]])
+    return Conversation(_turns([each for each in said if each[1]], mine, labels), place, is_withheld=had_answer)
 
 
 def _own_words(message: ExportedMessage) -> str:

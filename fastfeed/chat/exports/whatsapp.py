@@ -40,7 +40,7 @@ NEW_FORMAT = Reason("message", "change the date format, as after a change of pho
 BACK_IN_TIME = Reason(
     "message",
     "are over a day older than the one before, and are read as the start of another export",
-    "remove what the exports repeat, or if it is pasted text, put a word before each date",
+    "if it is pasted text, put a word before each date",
 )
 UNKNOWN_PERIOD = Reason(
     "message",

@@ -238,7 +238,8 @@ def _changed_flags(folder: RunFolder) -> str:
 
 def _sample(job: Job, model: PreTrainedModel) -> str:
     if chats := job.validation_data.chats:
-        last = job.held_out.numbering.numbers[-1] if job.held_out.numbering else max(chats.conversations)
-        return chat.sample_answer(model, job.tokenizer, chats.conversations[last])
+        held_out = job.held_out.numbering.numbers if job.held_out.numbering else chats.conversations
+        if spoken := [number for number in held_out if number in chats.conversations]:  # the others are plain texts
+            return chat.sample_answer(model, job.tokenizer, chats.conversations[spoken[-1]])
     prompt = job.training_data.tokens.ids[: min(PROMPT_TOKENS, job.settings.seq_len // 2)].astype(int).tolist()
     return chat.sample_text(model, job.tokenizer, prompt)

@@ -28,7 +28,7 @@ from fastfeed.source.tokens import Tokens
 
 ONCE = "its figures are for that window, and later windows are not reported"
 # After this many windows or items in a row with nothing to learn, an endless source is taken to have no more.
-MOST_EMPTY_WINDOWS = 1000
+MOST_EMPTY_WINDOWS = 100
 MOST_EMPTY_ITEMS = 1_000_000
 
 

@@ -3,18 +3,21 @@
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig, Qwen3Config
+from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig, MistralConfig, Qwen2Config, Qwen3Config
 
 GPT2 = "GPT-2 small"
 SMOLLM2 = "SmolLM2-135M"
 QWEN3 = "Qwen3-0.6B"
 LLAMA_1B = "Llama 3.2 1B"
 LLAMA_8B = "Llama 3.1 8B"
+QWEN2 = "Qwen2.5-0.5B"
+MISTRAL = "Mistral 7B, with 49,152 tokens"
 
 FP32 = "fp32 weights"
 BF16 = "bf16 weights"
 LORA = "LoRA"  # fp32 adapters of rank 16 on every linear layer of a bf16 base
 LORA_DROPOUT = "LoRA with dropout 0.05"
+LORA_4_BITS = "LoRA in 4 bits"
 WEIGHTS = (FP32, BF16, LORA)
 
 SHAPES: dict[str, tuple[Any, dict[str, Any]]] = {
@@ -45,25 +48,56 @@ SHAPES: dict[str, tuple[Any, dict[str, Any]]] = {
     ),
 }
 LLAMA_3 = {"vocab_size": 128_256, "num_attention_heads": 32, "num_key_value_heads": 8}
-ONLY_WITH_LORA: dict[str, tuple[Any, dict[str, Any]]] = {
+SEVEN_BILLION = {"hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 32}
+OTHER_SHAPES: dict[str, tuple[Any, dict[str, Any]]] = {  # which only some benchmarks take
     LLAMA_1B: (LlamaConfig, LLAMA_3 | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}),
-    LLAMA_8B: (LlamaConfig, LLAMA_3 | {"hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 32}),
+    LLAMA_8B: (LlamaConfig, LLAMA_3 | SEVEN_BILLION),
+    MISTRAL: (MistralConfig, LLAMA_3 | SEVEN_BILLION | {"vocab_size": 49_152, "sliding_window": None}),
+    QWEN2: (
+        Qwen2Config,
+        {
+            "vocab_size": 151_936,
+            "hidden_size": 896,
+            "intermediate_size": 4864,
+            "num_hidden_layers": 24,
+            "num_attention_heads": 14,
+            "num_key_value_heads": 2,
+        },
+    ),
 }
 
 
 def config(name: str, **changes: Any) -> Any:
-    kind, sizes = (SHAPES | ONLY_WITH_LORA)[name]
-    return kind(**sizes | changes, tie_word_embeddings=name != LLAMA_8B, bos_token_id=0, eos_token_id=0)
+    kind, sizes = (SHAPES | OTHER_SHAPES)[name]
+    return kind(**sizes | changes, tie_word_embeddings=name not in (LLAMA_8B, MISTRAL), bos_token_id=0, eos_token_id=0)
 
 
-def build(name: str, **changes: Any) -> Any:
-    return AutoModelForCausalLM.from_config(config(name, **changes)).train()
+def build(name: str, dtype: torch.dtype = torch.float32, **changes: Any) -> Any:
+    return AutoModelForCausalLM.from_config(config(name, **changes), dtype=dtype).train()
+
+
+def in_4_bits(model: Any, device: torch.device) -> Any:
+    """Fills a bf16 model on the meta device one layer at a time, as loading it in NF4 would."""
+    from bitsandbytes.nn import Linear4bit, Params4bit
+
+    for name, layer in list(model.model.layers.named_modules()):
+        if isinstance(layer, torch.nn.Linear):
+            packed = Linear4bit(layer.in_features, layer.out_features, False, torch.bfloat16, device="meta")
+            values = torch.empty_like(layer.weight, device=device).normal_(0, 0.02)
+            packed.weight = Params4bit(values, False, quant_type="nf4", module=packed).to(device)
+            model.model.layers.set_submodule(name, packed)
+    for module in model.modules():
+        if any(each.is_meta for each in (*module.parameters(False), *module.buffers(False))):
+            for each in (*module.to_empty(device=device, recurse=False).parameters(False), *module.buffers(False)):
+                each.detach().normal_(0, 0.02)
+    model.is_loaded_in_4bit = True
+    return model
 
 
 def with_weights(model: Any, weights: str) -> Any:
-    if weights != FP32:
+    if weights not in (FP32, LORA_4_BITS):
         model = model.to(torch.bfloat16)
-    if weights not in (LORA, LORA_DROPOUT):
+    if weights in (FP32, BF16):
         return model
     from peft import LoraConfig, get_peft_model
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from bench.targets import MEMORY, OURS, TARGETS, Target
+from bench.targets import MEMORY, OURS, RESERVED, TARGETS, Target
 
 Row = dict[str, Any]
 Run = dict[str, Any]
@@ -44,7 +44,7 @@ def groups(results: list[Row]) -> dict[str, list[Row]]:
 def _wording(target: Target) -> tuple[str, Callable[[float], str]]:
     """A goal's bound, and how its figures read. A ratio comes as the peer's over ours."""
     if target.peer is None:
-        return "at most", megabytes if target.metric == MEMORY else duration
+        return "at most", megabytes if target.metric in (MEMORY, RESERVED) else duration
     if target.metric == MEMORY:
         return "at most", lambda ratio: f"{1 / ratio:.3g}x the memory"
     if target.as_time or target.goal < NEARLY_LEVEL:
@@ -74,6 +74,8 @@ def _group_table(rows: list[Row]) -> str:
         "launches": ("launches", "{:,}".format),
         "compiling": ("compile_seconds", duration),
         "peak memory": ("peak_bytes", megabytes),
+        "reserved": (RESERVED, megabytes),
+        "tokens a second": ("tokens_a_second", "{:,.0f}".format),
         "loses updates": ("loses_updates", str),
         "gradient error": ("error", "{:.1e}".format),
         "cells that are targets": ("fill", "{:.1%}".format),

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 from bench import machine, models, targets, training, variants
 from bench.machine import DEVICE, ON_GPU, sized
-from fastfeed import FastFeed
+from fastfeed import FastFeed, fuse
 from fastfeed.models.fusion import graphs_in
 
 SEQ_LEN = sized(512, 16)
@@ -40,8 +40,8 @@ class Case(NamedTuple):
         return {"group": group, "name": variants.LABELS[self.variant], "unit": "step", **lossy, **figures}
 
 
-def _tokens(rows: int) -> torch.Tensor:
-    return torch.randint(0, training.VOCAB, (BATCHES_AN_EPOCH * rows, SEQ_LEN))
+def _tokens(rows: int, seq_len: int = SEQ_LEN) -> torch.Tensor:
+    return torch.randint(0, training.VOCAB, (BATCHES_AN_EPOCH * rows, seq_len))
 
 
 def from_dataloader(rows: int) -> Batches:
@@ -50,8 +50,8 @@ def from_dataloader(rows: int) -> Batches:
     return ({"input_ids": ids, "labels": ids} for ids in uploaded)
 
 
-def from_fastfeed(rows: int) -> Batches:
-    return iter(FastFeed(_tokens(rows), rows))
+def from_fastfeed(rows: int, seq_len: int = SEQ_LEN) -> Batches:
+    return iter(FastFeed(_tokens(rows, seq_len), rows))
 
 
 def prepared(model: str, weights: str, variant: str) -> tuple[Any, variants.Scope]:
@@ -119,6 +119,21 @@ def free_the_device() -> None:
     if ON_GPU:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
+
+
+def of_job(job: targets.Job) -> tuple[Any, Step]:
+    """A fused model at its defaults, and its step."""
+    changes = sized({}, training.TOY | {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1})
+    changes |= {"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0} if job.model == models.GPT2 else {}
+    is_packed = job.weights == models.LORA_4_BITS
+    with torch.device("meta") if is_packed else DEVICE:
+        base = models.build(job.model, torch.bfloat16, **changes, use_cache=False)
+    if is_packed:
+        models.in_4_bits(base, DEVICE).gradient_checkpointing_enable()
+    model = fuse(models.with_weights(base, job.weights), fp8=job.fp8 and ON_GPU)
+    train = training.stepper(model, is_ours=True)
+    batches = from_fastfeed(*sized((job.rows, job.seq_len), (2, SEQ_LEN)))
+    return model, lambda: train(next(batches))
 
 
 def unless_out_of_memory(case: Case, measure: Callable[[], Record]) -> Record:

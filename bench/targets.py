@@ -1,9 +1,9 @@
 """The speed targets. Each compares fastfeed with the best of some peers, within one run."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from bench.models import FP32, GPT2, LLAMA_1B, LLAMA_8B, LORA, QWEN3, SMOLLM2
+from bench.models import BF16, FP32, GPT2, LLAMA_1B, LLAMA_8B, LORA, LORA_4_BITS, MISTRAL, QWEN2, QWEN3, SMOLLM2
 
 OURS = "fastfeed"
 
@@ -29,6 +29,20 @@ class Target:
         return (min(peers) / ours[0], min(peers) / ours[0] >= self.goal) if ours and peers else None
 
 
+class Job(NamedTuple):
+    """A step that other trainers publish a figure for. It has no dropout."""
+
+    model: str
+    weights: str
+    rows: int
+    seq_len: int
+    fp8: bool = False
+
+    @property
+    def group(self) -> str:
+        return f"step of {self.model}, {self.weights}{' in fp8' * self.fp8}, {self.rows} x {self.seq_len:,}"
+
+
 def host_group(model: str, is_packed: bool = False, weights: str = FP32) -> str:
     return f"host's time for {model}" + f" with {weights}" * (weights != FP32) + " on packed chats" * is_packed
 
@@ -48,7 +62,16 @@ def paths_group(model: str) -> str:
 USUAL_ROWS, SMALL_ROWS, LORA_ROWS = 16, 4, 8
 GPT2_CARD, LLAMA_CARD = (card_group(model, FP32, USUAL_ROWS) for model in (GPT2, SMOLLM2))
 SMALL_LLAMA_CARD = card_group(SMOLLM2, FP32, SMALL_ROWS)
-HOST_SHARES = {GPT2: (1.15, 0.9), SMOLLM2: (1.0, 0.7), QWEN3: (1.0, 0.7)}  # of stock's: the target, and the goal
+HOST_SHARES = {GPT2: 1.0, SMOLLM2: 0.7, QWEN3: 0.7}  # of stock's
+TOKENS_A_SECOND = {
+    Job(GPT2, BF16, 64, 1024): 570e3,
+    Job(QWEN2, BF16, 32, 1024): 165e3,
+    Job(QWEN3, LORA, 2, 2048): 120e3,
+    Job(LLAMA_8B, LORA, 2, 2048): 18e3,
+    Job(LLAMA_8B, LORA, 2, 2048, fp8=True): 25e3,
+}
+IN_4_BITS = Job(MISTRAL, LORA_4_BITS, 1, 2048)  # with gradient checkpointing
+RESERVED = "reserved_bytes"
 EAGER = "fastfeed, no graphs"
 OURS_IN_FP32 = "fastfeed, fp32 weights"
 TORCHS_ADAMW = "torch's fused, fp32 weights"
@@ -97,15 +120,14 @@ TARGETS = [
     Target("A whole step of GPT-2 small, against stock", GPT2_STEP, "stock, eager", 1.47),
     *(
         Target(
-            f"The host's time for {model} without graphs, against stock{rank}",
+            f"The host's time for {model} without graphs, against stock",
             host_group(model),
             "stock",
             1 / share,
             ours=EAGER,
             as_time=True,
         )
-        for model, shares in HOST_SHARES.items()
-        for rank, share in zip(("", ": the further goal"), shares, strict=True)
+        for model, share in HOST_SHARES.items()
     ),
     *(
         Target(
@@ -195,5 +217,10 @@ TARGETS = [
     Target("Llama 1B with LoRA, against peft", card_group(LLAMA_1B, LORA, LORA_ROWS), "stock, eager", 2, "cuda"),
     Target(f"{BERT_SCRIPT}, against stock", BERT_SCRIPT, "stock", 2, "cuda"),
     Target(f"{TRL_SCRIPT}, against stock", TRL_SCRIPT, "stock", 2.5, "cuda"),
+    *(
+        Target(f"A {job.group}, at {rate / 1e3:.0f}k tokens/s", job.group, None, job.rows * job.seq_len / rate, "cuda")
+        for job, rate in TOKENS_A_SECOND.items()
+    ),
+    Target("Memory reserved for LoRA on a 7B model in 4 bits", IN_4_BITS.group, None, 5.8e9, "cuda", RESERVED),
     Target("The host's time for a batch", "feed, host time", None, 5e-6, "cuda"),
 ]

@@ -21,6 +21,7 @@ SLOT_ALIGN = 16  # values: each batch of a column starts on a 16-byte boundary, 
 
 NEGLIGIBLE = -1e4  # a logit this far below the largest has a probability of 0. It stands for -inf, since 0 * inf is NaN
 
+FP8_LARGEST = 448.0  # the largest value of e4m3
 DROPOUT_BITS = 24  # the random bits for each value, as many as a uniform float32 has
 MAX_SEQ_LEN = 1 << 24  # columns are int32, and a launch grid holds 65,535 runs of 1024
 OVERFLOWS = ("split", "truncate", "drop", "error")  # what may become of a document that is longer than a row

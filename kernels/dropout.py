@@ -1,4 +1,4 @@
-"""Several dropouts of one tensor, each with a mask of its own. fastfeed/models/ops/lora.py has the reference.
+"""Several dropouts of one tensor, each with a mask of its own. fastfeed/models/linear/adapters.py has the reference.
 
 All tensors are contiguous, and move 128 bits at a time if their width is a multiple of 16.
 """
@@ -28,14 +28,14 @@ def dropouts(
     COPIES: tl.constexpr,
     SUMS: tl.constexpr,
 ) -> None:
-    """In one strip of columns of its rows, a program reads once and writes each copy, or with SUMS the reverse."""
+    """In one strip of columns of its rows, a program writes each copy of `source`, or with SUMS adds each to `out`."""
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     key = tl.load(seed)
     for tile in range(tiles):
         row = tile_rows(tile, tiles, ROWS)
         mask = (row < count) & (column < WIDTH)
         if SUMS:
-            total = tl.zeros((ROWS, COLUMNS), tl.float32)
+            total = load_wide(out + row * WIDTH + column, mask)
             for copy in tl.static_range(COPIES):
                 line = copy * count + row
                 total += dropped(load_wide(source + line * WIDTH + column, mask), key, line, column, threshold, gain)
@@ -50,13 +50,12 @@ def dropouts(
 _LAUNCHER = Launcher(dropouts)
 
 
-def run(source: torch.Tensor, branch: Branch, copies: int) -> torch.Tensor:
+def run(source: torch.Tensor, branch: Branch, copies: int, total: torch.Tensor | None) -> torch.Tensor:
     count, width = source.shape[-2:]
-    sums = source.ndim == 3
-    out = source.new_empty((count, width) if sums else (copies, count, width))
+    out = source.new_empty((copies, count, width)) if total is None else total
     shape = strip_tiling(count, width)
     grid = shape.programs, -(-width // shape.columns), 1
     gain = 1 / (1 - branch.dropout)
-    scalars = count, shape.tiles, branch.threshold, gain, width, shape.rows, shape.columns, copies, sums
+    scalars = count, shape.tiles, branch.threshold, gain, width, shape.rows, shape.columns, copies, total is not None
     _LAUNCHER.launch(source.device, grid, shape.warps, (source, branch.seed, out), scalars)
     return out

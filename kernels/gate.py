@@ -1,7 +1,8 @@
 """`activation(x + bias) * up`, in one pass each way. fastfeed/models/ops/gate.py has the reference.
 
 `bias` and `up` are optional. The rows of `x` and `up` may lie apart, as the halves of one projection do. They move 128
-bits at a time if they start on 16-byte boundaries, and their strides are multiples of 16.
+bits at a time if they start on 16-byte boundaries, and their strides are multiples of 16. Their gradients are the
+halves of one tensor, as a merged matmul wants them.
 """
 
 import math
@@ -12,19 +13,38 @@ import triton.language as tl
 
 from fastfeed.backends.operands import Activation
 from fastfeed.kernels.launching import Launcher
+from fastfeed.kernels.sums import summed
 from fastfeed.kernels.tiling import load_wide, strip_tiling, tile_rows
 
 # GELU's (1 + tanh(u)) / 2 is sigmoid(2 * u), and 2 * u is LINEAR * x + CUBIC * x**3.
 LINEAR = tl.constexpr(2 * math.sqrt(2 / math.pi))
 CUBIC = tl.constexpr(2 * math.sqrt(2 / math.pi) * 0.044715)
+ROOT_HALF = tl.constexpr(math.sqrt(0.5))
+DENSITY_AT_0 = tl.constexpr(1 / math.sqrt(2 * math.pi))  # of the normal distribution
 
 
 @triton.jit
-def _opening(x: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
-    """Returns the sigmoid that the activation multiplies x by."""
-    if GELU:
-        x *= LINEAR + CUBIC * x * x
-    return 1 / (1 + tl.exp(-x))
+def _opening(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """Returns the factor that the activation multiplies x by."""
+    if ACTIVATION == "exact gelu":
+        opening = 0.5 + 0.5 * tl.erf(x * ROOT_HALF)
+    elif ACTIVATION == "gelu":
+        opening = 1 / (1 + tl.exp(-x * (LINEAR + CUBIC * x * x)))
+    else:
+        opening = 1 / (1 + tl.exp(-x))
+    return opening
+
+
+@triton.jit
+def _slope(x: tl.tensor, opening: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """Returns the derivative of that factor."""
+    if ACTIVATION == "exact gelu":
+        slope = DENSITY_AT_0 * tl.exp(-0.5 * x * x)
+    elif ACTIVATION == "gelu":
+        slope = opening * (1 - opening) * (LINEAR + 3 * CUBIC * x * x)
+    else:
+        slope = opening * (1 - opening)
+    return slope
 
 
 @triton.jit(do_not_specialize=["count", "tiles"])
@@ -40,7 +60,7 @@ def gate_forward(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    GELU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
 ) -> None:
     """In one strip of columns of its rows, a program reads `x` and `up`, and writes `out`."""
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
@@ -52,7 +72,7 @@ def gate_forward(
         z = load_wide(x + row * x_stride + column, mask)
         if bias is not None:
             z += shift
-        z *= _opening(z, GELU)
+        z *= _opening(z, ACTIVATION)
         if up is not None:
             z *= load_wide(up + row * up_stride + column, mask)
         tl.store(out + row * WIDTH + column, z, mask=mask)
@@ -74,7 +94,7 @@ def gate_backward(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    GELU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
 ) -> None:
     """A program reads `x`, `up` and `d_out`, and writes `d_x`, `d_up`, and the bias's gradient over its own rows."""
     strip = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
@@ -84,20 +104,17 @@ def gate_backward(
     d_bias = tl.zeros((ROWS, COLUMNS), tl.float32)
     for tile in range(tiles):
         row = tile_rows(tile, tiles, ROWS)
-        at = row * WIDTH + column
+        at = row * (WIDTH if up is None else 2 * WIDTH) + column
         mask = (row < count) & (column < WIDTH)
         z = load_wide(x + row * x_stride + column, mask)
         if bias is not None:
             z += shift
-        opening = _opening(z, GELU)
-        upstream = load_wide(d_out + at, mask)
+        opening = _opening(z, ACTIVATION)
+        upstream = load_wide(d_out + row * WIDTH + column, mask)
         if up is not None:
             tl.store(d_up + at, upstream * (z * opening), mask=mask)
             upstream *= load_wide(up + row * up_stride + column, mask)
-        bend = opening * (1 - opening) * z
-        if GELU:
-            bend *= LINEAR + 3 * CUBIC * z * z
-        d_z = upstream * (opening + bend)
+        d_z = upstream * (opening + z * _slope(z, opening, ACTIVATION))
         tl.store(d_x + at, d_z, mask=mask)
         d_bias += d_z
     if bias_sums is not None:
@@ -116,14 +133,14 @@ def _launch(
     up: torch.Tensor | None,
     *others: torch.Tensor | None,
 ) -> None:
-    """`x` and `up` are contiguous, or else [N, D]."""
+    """The rows of `x` are evenly spaced, and so are those of `up`."""
     width = x.shape[-1]
     count = x.numel() // width
     shape = strip_tiling(count, width)
-    x_stride = width if x.is_contiguous() else x.stride(0)
-    up_stride = None if up is None else width if up.is_contiguous() else up.stride(0)
+    x_stride = width if x.is_contiguous() else x.stride(-2)
+    up_stride = None if up is None else width if up.is_contiguous() else up.stride(-2)
     grid = shape.programs, -(-width // shape.columns), 1
-    scalars = x_stride, up_stride, count, shape.tiles, width, shape.rows, shape.columns, activation is Activation.GELU
+    scalars = x_stride, up_stride, count, shape.tiles, width, shape.rows, shape.columns, activation.value
     launcher.launch(x.device, grid, shape.warps, (x, bias, up, *others), scalars)
 
 
@@ -141,14 +158,17 @@ def backward(
     bias: torch.Tensor | None,
     up: torch.Tensor | None,
     d_out: torch.Tensor,
-    wants_bias: bool,
+    bias_dtype: torch.dtype | None,
 ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
-    """`d_out` is contiguous, and of the dtype of `x` and `up`."""
-    d_x = torch.empty_like(d_out)
-    d_up = None if up is None else torch.empty_like(d_out)
+    """`d_out` is contiguous, and of the dtype of `x` and `up`. The bias gets a gradient if it is given a dtype."""
+    width = x.shape[-1]
+    if up is None:
+        d_x, d_up = torch.empty_like(d_out), None
+    else:
+        halves = d_out.new_empty((*x.shape[:-1], 2 * width)).split_with_sizes((width, width), -1)
+        d_x, d_up = halves if x.storage_offset() <= up.storage_offset() else halves[::-1]
     sums = None
-    if wants_bias:
-        width = x.shape[-1]
+    if bias_dtype:
         sums = x.new_empty((strip_tiling(x.numel() // width, width).programs, width), dtype=torch.float32)
     _launch(_BACKWARD, activation, x, bias, up, d_out, d_x, d_up, sums)
-    return d_x, None if sums is None else sums.sum(0), d_up
+    return d_x, summed(sums, bias_dtype) if sums is not None and bias_dtype else None, d_up

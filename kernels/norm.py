@@ -12,6 +12,7 @@ from fastfeed import constants
 from fastfeed.backends.operands import Branch, Norm, NormGradients
 from fastfeed.kernels.launching import Launcher
 from fastfeed.kernels.order import avalanche
+from fastfeed.kernels.sums import summed
 from fastfeed.kernels.tiling import PROGRAMS, Tiling, load_wide, tile_rows, tiling
 
 UNUSED_BITS = tl.constexpr(32 - constants.DROPOUT_BITS)
@@ -129,8 +130,8 @@ def add_norm_backward(
 ) -> None:
     """For each of its rows, a program reads `total` and both gradients, and writes those of the stream and the branch.
 
-    It sums the wanted parameters' gradients over its own rows, side by side in its row of `sums`. torch adds those
-    rows: atomics would add in another order in each run.
+    It sums the wanted parameters' gradients over its own rows, side by side in its row of `sums`. Another kernel adds
+    those rows: atomics would add in another order in each run.
     """
     column = tl.arange(0, COLUMNS)[None, :]
     in_row = column < WIDTH
@@ -209,6 +210,7 @@ def backward(
     branch: Branch | None,
     norm: Norm | None,
     wanted: tuple[bool, bool, bool],
+    sums_dtype: torch.dtype,
 ) -> NormGradients:
     d_stream = d_total if total is None else torch.empty_like(total)
     assert d_stream is not None
@@ -231,5 +233,6 @@ def backward(
         d_output = d_stream
     if sums is None:
         return NormGradients(d_stream, d_output, None, None, None)
-    summed = iter([sums.sum(0)] if planes == 1 else sums.sum(0).chunk(planes))
-    return NormGradients(d_stream, d_output, *[next(summed) if is_wanted else None for is_wanted in wanted])
+    whole = summed(sums, sums_dtype)
+    parts = iter([whole] if planes == 1 else whole.split_with_sizes([width] * planes))
+    return NormGradients(d_stream, d_output, *[next(parts) if is_wanted else None for is_wanted in wanted])

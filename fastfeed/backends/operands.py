@@ -275,7 +275,8 @@ class NormGradients(NamedTuple):
 
 
 class Activation(Enum):
-    """The activations that the gate kernel computes. Both have the form `x * sigmoid(f(x))`."""
+    """The activations that the gate kernel computes. Each is x times a function that rises from 0 to 1."""
 
     SILU = "silu"
     GELU = "gelu"  # the tanh approximation
+    EXACT_GELU = "exact gelu"

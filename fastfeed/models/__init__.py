@@ -8,14 +8,15 @@ import torch
 from fastfeed.models.attention import varlen  # noqa: F401
 from fastfeed.models.fusion import inside_peft, is_fused
 from fastfeed.models.head import targets  # noqa: F401
-from fastfeed.models.ops import gate, lora, norm, rotary  # noqa: F401
+from fastfeed.models.linear import function  # noqa: F401
+from fastfeed.models.ops import gate, norm, rotary  # noqa: F401
 
 __all__ = ["fuse", "inside_peft", "is_fused", "unfuse"]
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 
-def fuse(model: Model, *, graphs: bool | None = None) -> Model:
+def fuse(model: Model, *, graphs: bool | None = None, fp8: bool = False) -> Model:
     """Give a transformers model faster layers, a forward that does not synchronize, and the fused loss.
 
     A classifier or a bare backbone gets the first two. The model is changed in place and returned; no other model
@@ -25,16 +26,22 @@ def fuse(model: Model, *, graphs: bool | None = None) -> Model:
 
     On a CUDA GPU, a training step replays the layers' forward and backward as CUDA graphs, wherever that is faster and
     memory allows. `graphs=False` stops that. `graphs=True` captures them wherever it can, and warns where it cannot.
-    For a model that is fused already, the latest call decides.
+
+    `fp8=True` runs the frozen matmuls of a LoRA model in fp8, which is faster and less exact. It needs a GPU of compute
+    capability 8.9 or more. For a model that is fused already, the latest call decides.
     """
     from fastfeed.models import subclass  # it imports transformers, which takes seconds
 
     if graphs not in (None, True, False):
         raise TypeError(f"fuse() got graphs={graphs!r}; pass True, False or None")
+    if fp8 not in (True, False):
+        raise TypeError(f"fuse() got fp8={fp8!r}; pass True or False")
     inner = inside_peft(model)
+    if fp8:
+        subclass.check_fp8(inner)
     if not is_fused(inner):
         subclass.convert(inner)
-    subclass.set_graphs(inner, graphs)
+    subclass.configure(inner, graphs, fp8)
     return model
 
 

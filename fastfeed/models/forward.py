@@ -8,7 +8,7 @@ from fastfeed.models import backbone, fusion
 from fastfeed.models.fusion import Call, record, this_thread, untraced, warn_once
 from fastfeed.models.graphs import cache
 from fastfeed.models.head import loss, router, targets
-from fastfeed.models.layers import swapping
+from fastfeed.models.layers import swapping, weights
 from fastfeed.models.packing import guard
 from fastfeed.models.traits import Traits
 from fastfeed.upstream import trl
@@ -55,6 +55,12 @@ def _run(model: Any, traits: Traits, kwargs: dict[str, Any], call: Call) -> Any:
 
 
 def _run_backbone(model: Any, traits: Traits, kwargs: dict[str, Any], call: Call) -> Any:
+    copies = getattr(model, weights.COPIES, None)
+    if copies and not call.is_probe and (model.training or torch.is_grad_enabled()):
+        if torch.compiler.is_compiling():
+            warn_once(model, "fp8", "fp8=True has no effect under torch.compile, which runs the layers' own code")
+        else:
+            copies.refresh(fusion.model_of(model._fusion.owner) or model)
     graphs = model._fusion.graphs
     if graphs is not None and not torch.compiler.is_compiling():
         return graphs.run(model, traits, kwargs, call)

@@ -18,7 +18,7 @@ from fastfeed.models import backbone, forward, fusion, layers
 from fastfeed.models.fusion import is_fused, this_thread
 from fastfeed.models.graphs import cache
 from fastfeed.models.head import layer, targets
-from fastfeed.models.layers import swapping
+from fastfeed.models.layers import swapping, weights
 from fastfeed.models.traits import Traits, is_written_in
 from fastfeed.notices import notice
 from fastfeed.upstream import trl
@@ -57,6 +57,8 @@ def revert(model: Any) -> None:
     if "_unmodified_class" not in vars(type(model)):
         raise ValueError(f"this model became a {type(model).__name__} after fuse(); call unfuse() before sharding it")
     set_graphs(model, False)
+    set_fp8(model, False)
+    weights.separate(model)
     had_hub_kernels = model._fusion.displaced_hub_kernels
     for module in model.modules():
         if "_unmodified_class" in vars(type(module)):  # a sharded backbone keeps its class, but runs unfused
@@ -69,6 +71,28 @@ def revert(model: Any) -> None:
         model.set_use_kernels(True)
     if LIGERS_FORWARD in vars(model):
         vars(model)[forward_slot(model)] = vars(model).pop(LIGERS_FORWARD).__get__(model)
+
+
+def configure(model: Any, graphs: bool | None, fp8: bool) -> None:
+    """Applies `fuse`'s options, and merges any weights that have been replaced."""
+    weights.merge(model)
+    set_graphs(model, graphs)
+    set_fp8(model, fp8)
+
+
+def check_fp8(model: Any) -> None:
+    """Refuses a GPU that is too old before anything has changed. A model on the CPU may yet be moved."""
+    if isinstance(model, transformers.PreTrainedModel) and model.device.type == "cuda":
+        weights.check_gpu(model.device)
+
+
+def set_fp8(model: Any, wanted: bool) -> None:
+    copies = weights.Fp8Copies()
+    for module in filter(is_fused, model.modules()):
+        if old := vars(module).pop(weights.COPIES, None):
+            old.drop()
+        if wanted:
+            vars(module)[weights.COPIES] = copies
 
 
 def set_graphs(model: Any, wanted: bool | None) -> None:
@@ -128,7 +152,8 @@ def _attach(model: Any) -> None:
     with contextlib.suppress(NotImplementedError):
         if isinstance(embedding := model.get_input_embeddings(), torch.nn.Module):
             embedding.register_forward_pre_hook(before_embedding)
-    set_graphs(model, next((vars(each).get(WANTS_GRAPHS) for each in backbones), None))
+    graphs = next((vars(each).get(WANTS_GRAPHS) for each in backbones), None)
+    configure(model, graphs, weights.COPIES in vars(model))
 
 
 def _describe(model: Any) -> list[str]:
@@ -184,10 +209,14 @@ def fused_class(unmodified: Any) -> type:
         if is_fused(self):
             self._fusion.displaced_hub_kernels |= swapping.take_over_from_hub(self)
 
-    def move(self: Any, *args: Any, **kwargs: Any) -> Any:  # a graph would keep the weights' old memory
+    def move(self: Any, *args: Any, **kwargs: Any) -> Any:
         moved = getattr(unmodified, MOVE)(self, *args, **kwargs)
-        if is_fused(self) and self._fusion.graphs:
-            self._fusion.graphs.forget_if_changed(self)
+        if is_fused(self):
+            weights.merge(self)
+            for holder in filter(
+                None, (vars(self).get(weights.COPIES), self._fusion.graphs)
+            ):  # of the weights' old memory
+                holder.forget_if_changed(self)
         return moved
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:

@@ -83,6 +83,23 @@ def edits_of(tensor: Any) -> int | None:
         return None
 
 
+def is_sole_owner(tensor: torch.Tensor) -> bool:
+    """Returns whether no other tensor is on this one's storage."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) == 2  # the other is `storage` itself
+
+
+def with_own_storage(view: torch.Tensor) -> torch.Tensor:
+    """Returns a tensor on the memory of a contiguous view. Its storage covers only that, and keeps the view's alive."""
+    start = view.storage_offset() * view.itemsize
+    return view.new_empty(0).set_(view.untyped_storage()[start : start + view.nbytes], 0, view.shape, view.stride())
+
+
+def is_accumulating_everywhere() -> bool:
+    """Returns whether this backward adds to the `grad` of every leaf. `autograd.grad` and `inputs=` do not."""
+    return torch.autograd._is_checkpoint_valid()
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -195,6 +212,18 @@ def flash_attention(*operands: Any, **options: Any) -> Any:
 
 def flash_attention_backward(*operands: Any, **options: Any) -> Any:
     return torch.ops.aten._flash_attention_backward(*operands, **options)
+
+
+def scaled_matmul(
+    left: torch.Tensor,
+    right: torch.Tensor,
+    row_scales: torch.Tensor,
+    column_scales: torch.Tensor,
+    bias: torch.Tensor | None,
+    sums_short: bool,
+) -> torch.Tensor:
+    """Multiplies fp8 matrices into bf16. With `sums_short`, partial sums are never moved to full fp32."""
+    return torch._scaled_mm(left, right, row_scales, column_scales, bias, None, torch.bfloat16, sums_short)
 
 
 def has_onednn_linear() -> bool:

@@ -29,6 +29,7 @@ from fastfeed.kernels import (
     adamw,
     columns,
     dropout,
+    fp8,
     gate,
     gather,
     mixing,
@@ -166,10 +167,10 @@ def one_norm(count, width, dtype, has_biases=False, has_branch=True, also_withou
     branch = Branch(short.dtype, bias, 0.1 * has_biases, meta(1) if has_biases else None) if has_branch else None
     form = Norm(vector, bias, 1e-5, has_biases, 0.0, short.dtype)
     norm.forward(stream, short if has_branch else None, branch, form)
-    norm.backward(stream, stream, short, branch, form, (True, has_biases, has_biases))
+    norm.backward(stream, stream, short, branch, form, (True, has_biases, has_biases), dtype)
     if also_without_norm:
         norm.forward(stream, short, branch, None)
-        norm.backward(None, stream, None, branch, None, (False, False, True))
+        norm.backward(None, stream, None, branch, None, (False, False, True), dtype)
 
 
 def norms(count=8192):
@@ -184,23 +185,31 @@ def widest_norms(count=8192):
 
 
 def activations(count=8192):
-    x = meta(count, 3072, dtype=torch.bfloat16)
-    for case in ((Activation.SILU, x, None, x), (Activation.GELU, x, meta(3072, dtype=torch.float32), None)):
+    x, bias = meta(count, 3072, dtype=torch.bfloat16), meta(3072, dtype=torch.float32)
+    for kind in Activation:
+        case = (kind, x, None, x) if kind is Activation.SILU else (kind, x, bias, None)
         gate.forward(*case)
-        gate.backward(*case, x, case[2] is not None)
+        gate.backward(*case, x, None if case[2] is None else bias.dtype)
 
 
 def rotations(count=8192):
-    for heads, width, dtype, transposed in ((9, 64, torch.bfloat16, False), (32, 128, torch.float32, True)):
-        query, key = (meta(2, count, each, width, dtype=dtype).transpose(1, 2) for each in (heads, heads // 3))
+    for heads, width, dtype, is_normed in ((9, 64, torch.bfloat16, False), (32, 128, torch.float32, True)):
+        given = [meta(2, count, each, width, dtype=dtype).transpose(1, 2) for each in (heads, heads // 3, heads // 3)]
         angles = meta(1, count, width, dtype=torch.float32)
-        rotary.run(query, key, angles, angles, (torch.bfloat16,) * 2, transposed)
+        norms = [Norm(meta(width, dtype=dtype), None, 1e-6, False, 0.0, dtype)] * 2 * is_normed
+        rotary.forward(given, angles, angles, norms, torch.bfloat16)
+        rotary.backward(given, angles, angles, norms, dtype, given[: len(norms)], dtype if is_normed else None)
 
 
 def adapter_dropouts(count=8192):
-    branch = Branch(torch.bfloat16, None, 0.05, meta(1))
-    for shape in ((count, 576), (3, count, 576)):
-        dropout.run(meta(*shape, dtype=torch.bfloat16), branch, 3)
+    branch, rows = Branch(torch.bfloat16, None, 0.05, meta(1)), meta(count, 576, dtype=torch.bfloat16)
+    dropout.run(rows, branch, 3, None)
+    dropout.run(meta(3, count, 576, dtype=torch.bfloat16), branch, 3, rows)
+
+
+def fp8_rows(count=8192):
+    for width in (4096, 57_344):
+        fp8.quantize(meta(count, width, dtype=torch.bfloat16))
 
 
 def adamw_steps(count=2, kinds=(torch.float32, torch.bfloat16)):
@@ -242,14 +251,15 @@ def kernels_of(*calls, target=90):
 def test_every_kernel_compiles(target):
     """Each kernel in its most demanding variant. The tests below compile the other variants, for sm_90."""
     tiles = {90: softmax_matmul.LARGE, 100: softmax_matmul.LARGE, 120: softmax_matmul.SMALL}.get(target)
-    layers = kernels_of(widest_norms, activations, rotations, adapter_dropouts, target=target)
+    has_fp8 = isinstance(target, int) and target >= 89
+    layers = kernels_of(widest_norms, activations, rotations, adapter_dropouts, *[fp8_rows] * has_fp8, target=target)
     others = [packs, interleaving, masked_columns, head_fp16_with_options, lambda: merged_targets([meta(16, 512)])]
     others += [lambda: adamw_steps(kinds=[torch.float32])]
     others += [lambda: folded_head(tiles=tiles, gradients=[True])] if tiles else []
     kernels = [*layers, *kernels_of(*others, target=target)]
     assert all(kernel.asm["hsaco" if isinstance(target, str) else "cubin"] for kernel in kernels)
     modules = [importlib.import_module(f"fastfeed.kernels.{path.stem}") for path in (ROOT / "kernels").glob("*.py")]
-    modules = [each for each in modules if tiles or each is not softmax_matmul]
+    modules = [each for each in modules if (tiles or each is not softmax_matmul) and (has_fp8 or each is not fp8)]
     launched = {name for m in modules for name, value in vars(m).items() if getattr(value, "do_not_specialize", None)}
     assert {kernel.name for kernel in kernels} == launched
     assert [kernel.name for kernel in layers if spilled_bytes(kernel)] == []
@@ -270,8 +280,7 @@ def test_the_loss_loops_move_128_bits_at_a_time(call):
 @pytest.mark.parametrize("call", LAYERS)
 def test_the_layers_move_their_rows_128_bits_at_a_time_and_no_row_count_compiles_again(call):
     for kernel in kernels_of(call):
-        in_loops = call is not rotations
-        assert set(access_widths(kernel, "ld", in_loops) + access_widths(kernel, "st", in_loops)) == {128}, kernel.name
+        assert set(access_widths(kernel, "ld", True) + access_widths(kernel, "st", True)) == {128}, kernel.name
     counts = (2, 16, 8191, 50_000)
     assert len(kernels_of(*(lambda count=count: call(count) for count in counts))) == len(kernels_of(call))
 

@@ -22,7 +22,11 @@ from tests.support.oracles import error, no_waits, numbered, plain, tiny_gpt2
 pytestmark = pytest.mark.kernels
 
 OF_DATA = ["order_rows", "interleave_rows", "gather_tokens", "take_rows", "mask_tokens", "cross_entropy_rows"]
-LAUNCHED_WITH = {"exp_matmul": {"target_logits", "row_losses"}, "adamw_update": {"adamw_scalars"}}
+LAUNCHED_WITH = {
+    **dict.fromkeys(("add_norm_backward", "gate_backward", "rotate_heads"), ("add_rows",)),
+    "exp_matmul": {"target_logits", "row_losses"},
+    "adamw_update": {"adamw_scalars"},
+}
 SOURCES = [
     lambda: numbered(9),
     lambda: mix([numbered(150)] * 2, [1, 2]),
@@ -81,6 +85,7 @@ USES = {  # each checks its own result, and launches these kernels
     ("gate_forward", "gate_backward"): lambda device: layer_checks.check_gate(device, torch.float32, (70, 13)),
     ("rotate_heads",): lambda device: layer_checks.check_rotation(device, torch.float32, 2, 6, 2),
     ("dropouts",): layer_checks.check_dropouts,
+    ("rows_to_fp8",): layer_checks.check_fp8,
     ("gradient_norms", "adamw_update"): use_optimizer,
     ("merge_targets",): use_targets,
 }
@@ -116,7 +121,8 @@ class Faulty(Card):
             raise RuntimeError("Triton Error [CUDA]: too many resources requested for launch")
         written = [tensor for tensor, _, stored in ptx.execute(launch, reachable=self.reachable(launch)) if stored]
         if written:  # the matmul's second launch stores only where the first one overflowed
-            written[0][(slice(1),) * written[0].ndim].add_(1)
+            first = next(each for each in written if each.dtype != torch.float8_e4m3fn)
+            first[(slice(1),) * first.ndim].add_(1)
 
 
 @pytest.fixture
@@ -140,7 +146,7 @@ def test_sound_kernels_are_checked_once_and_then_never_synchronize(gpu, said, mo
     use_every_kernel(gpu)
     kernels = [path for path in fast_paths.ALL if isinstance(path, fast_paths.Kernel)]
     assert [path.verdicts for path in kernels] == [{gpu: None} if path.suits(gpu) else {} for path in kernels]
-    assert len(kernels) == len(KERNELS) and said() == []
+    assert len(kernels) == len(KERNELS) + 1 and said() == []  # the rotation is its own gradient
     for path in kernels:
         monkeypatch.setattr(path, "trial", None)  # a second check would fail on this
     use_every_kernel(gpu)

@@ -189,10 +189,13 @@ def test_no_mixture_of_groups_and_dtypes_takes_more_launches(limit):
 
 @pytest.mark.slow
 @pytest.mark.model
-@pytest.mark.parametrize(("name", "gigabytes"), [(models.SMOLLM2, 45), (models.QWEN3, 121)])
-def test_a_default_step_on_bf16_weights_meets_its_traffic_with_clipping_and_adamw(name, gigabytes):
+@pytest.mark.parametrize(
+    ("name", "gigabytes", "launches"), [(models.SMOLLM2, 39, 900), (models.QWEN3, 103, 950), (models.GPT2, 27, 480)]
+)
+def test_a_default_step_on_bf16_weights_meets_its_traffic_with_clipping_and_adamw(name, gigabytes, launches):
     counts = ledger.step(variants.GRAPHED, name, models.BF16, with_optimizer=True)
-    assert counts.bytes <= gigabytes * 1e9 and counts.waits == 0 and counts.launches < 64 and counts.replayed > 1000
+    assert counts.bytes <= gigabytes * 1e9 and counts.waits == 0
+    assert counts.launches < 64 < counts.launches + counts.replayed <= launches
 
 
 @pytest.mark.parametrize("name", ["fastfeed", pytest.param("fastfeed, a mixture of 8", marks=pytest.mark.slow)])

@@ -88,7 +88,7 @@ def test_the_command_learns_with_every_kernel_and_no_fallback(command, tokenizer
     assert (status, err) == (0, "") and after < 0.85 * before
     kernels = ["shuffle", "token gather", "targets", "gradient norm", "AdamW", "norm", "norm's gradient", "activation"]
     kernels += ["activation's gradient"]
-    kernels += ["rotary embedding" if family == "Llama" else "cross-entropy"]  # GPT-2 is probed in fp32
+    kernels += ["rotary embedding", "rotary's gradient"] if family == "Llama" else ["cross-entropy"]  # of its probe
     kernels += ["softmax matmul" if folded.suits(gpu) else "cross-entropy"]
     assert "6 of 8 training steps replayed" in out
     assert set(+ran) == {"attention", *(f"{name} kernel" for name in kernels)}, (ran, out)

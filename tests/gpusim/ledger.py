@@ -17,7 +17,7 @@ from fastfeed.models.packing import verdict
 from tests.gpusim import flash, ptx
 from tests.gpusim.cuda import Card, table_of
 from tests.gpusim.driver import TensorMap
-from tests.gpusim.tensors import blank, on_meta, tensors_in, written_by
+from tests.gpusim.tensors import blank, is_view, on_meta, tensors_in, written_by
 
 SMALL = 1 << 16  # values; ops on no more floats than this are computed, since code may branch on their results
 TILE = 128
@@ -61,7 +61,7 @@ def _bytes(moved):
 
 
 def _flops(name, inputs):
-    if name.rstrip("_") in ("mm", "addmm", "bmm"):
+    if name.rstrip("_") in ("mm", "addmm", "bmm", "_scaled_mm"):
         left, right = inputs[name.startswith("add") :][:2]
         return 2 * left.numel() * right.shape[-1]
     return 0
@@ -126,7 +126,7 @@ class Ledger(Card):
 
     def compute(self, work, func, args, kwargs, place):
         large = any(t.is_floating_point() and t.numel() > SMALL for t in tensors_in(args, kwargs))
-        if not large or func.is_view or func.overloadpacket.__name__ == "_unsafe_view":
+        if not large or is_view(func):
             return work()
         if func is torch.ops.aten.index.Tensor and any(t.dtype == torch.bool for t in tensors_in(args[1])):
             return work()  # the mask's values decide the result's shape

@@ -26,6 +26,12 @@ static float from_f32(u64 x) { u32 bits = x; float f; memcpy(&f, &bits, 4); retu
 static u64 to_f32(float f) { u32 bits; memcpy(&bits, &f, 4); return bits; }
 static float from_bf16(u64 x) { return from_f32(x << 16); }
 static u64 to_bf16(float f) { u32 b = to_f32(f); return isnan(f) ? 0x7fff : (b + 0x7fff + (b >> 16 & 1)) >> 16; }
+static u64 to_e4m3(float f) {  // to nearest even, and at most 448
+    if (isnan(f)) return 0x7f;
+    float size = fminf(fabsf(f), 448);
+    int exponent = size < 0x1p-6f ? -6 : ilogbf(size);
+    return (signbit(f) ? 0x80 : 0) | (8 * (exponent + 6) + (int)rintf(ldexpf(size, 3 - exponent)));
+}
 static float from_f16(u64 x) { u16 bits = x; _Float16 h; memcpy(&h, &bits, 2); return h; }
 static u64 to_f16(float f) { _Float16 h = f; u16 bits; memcpy(&bits, &h, 2); return bits; }
 static float flush(float f) { return fpclassify(f) == FP_SUBNORMAL ? copysignf(0, f) : f; }

@@ -49,10 +49,14 @@ def on_meta(func, args, kwargs):
     return func(*args, **kwargs | {"device": "meta"} if "device" in kwargs else kwargs)
 
 
+def is_view(func):
+    """Including the views that autograd is not told of."""
+    return func.is_view or func in (aten._unsafe_view.default, aten.unsafe_split_with_sizes.default)
+
+
 def touches_no_values(func):
     returns_tensors = any("Tensor" in str(each.type) for each in func._schema.returns)
-    is_view = func.is_view or func is aten._unsafe_view.default or torch.Tag.inplace_view in func.tags
-    return is_view or not (returns_tensors or func._schema.is_mutable)
+    return is_view(func) or torch.Tag.inplace_view in func.tags or not (returns_tensors or func._schema.is_mutable)
 
 
 @functools.cache
@@ -86,6 +90,17 @@ def wide_product(card, func, args, out_dtype, out):
     with torch.autocast("cpu", enabled=False):
         result = func.overloadpacket(*(tensor.to(out_dtype) for tensor in args))
     return result if out is None else out.copy_(result)
+
+
+def scaled_product(card, left, right, row_scales, column_scales, bias=None, _=None, out_dtype=None, is_fast=False):
+    """`_scaled_mm` with a scale for each row and column, and the demands of CUDA's."""
+    assert card.capability >= (8, 9) and left.dtype == right.dtype == torch.float8_e4m3fn
+    assert left.is_contiguous() and right.T.is_contiguous() and right.shape[0] % 16 == right.shape[1] % 16 == 0
+    assert (row_scales.shape, column_scales.shape) == ((len(left), 1), (1, right.shape[1]))
+    assert out_dtype == torch.bfloat16 and (bias is None or bias.dtype == out_dtype)
+    with torch.autocast("cpu", enabled=False):
+        result = left.float() @ right.float() * row_scales * column_scales
+    return (result if bias is None else result + bias).to(out_dtype)
 
 
 def _rounds_before_adding(addend, left, right):
@@ -200,6 +215,8 @@ class Tensors(TorchDispatchMode):
                 return wide_product(self.card, func, args[:-1], args[-1], kwargs.get("out"))
             if on_card and name in ("addmm", "addmm_") and _rounds_before_adding(*args):
                 return short_sum(*args, **kwargs | {"out": args[0]} if name == "addmm_" else kwargs)
+            if on_card and name == "_scaled_mm":
+                return scaled_product(self.card, *args, **kwargs)
             if on_card and name == "histc":  # only CUDA's takes integers
                 return func(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
             if on_card and func in flash.OPS:
@@ -291,6 +308,18 @@ class Tensors(TorchDispatchMode):
             raise NotImplementedError("Could not run 'aten::record_stream' with arguments from the 'CPU' backend")
         self.memory_of([tensor])[0].recorded.add(stream)
 
+    def _slicing(self, real):
+        """A slice of a storage is another storage on the same allocation, which it keeps alive."""
+
+        def sliced(storage, index):
+            part = real(storage, index)
+            if isinstance(index, slice) and (key := storage._cdata) in self._memory:
+                self._places[part._cdata], self._memory[part._cdata] = self._places[key], self._memory[key]
+                weakref.finalize(part, self._free, part._cdata, None).atexit = False
+            return part
+
+        return sliced
+
     def _deepcopy(self, real):
         def deepcopy(tensor, memo):
             if not self.on_card(tensor) or tensor.requires_grad:
@@ -327,6 +356,7 @@ class Tensors(TorchDispatchMode):
             (tensor, "device", property(self._device)),
             (tensor, "__deepcopy__", self._deepcopy(tensor.__deepcopy__)),
             (tensor, "__reduce_ex__", self._reduce(tensor.__reduce_ex__)),
+            (torch.UntypedStorage, "__getitem__", self._slicing(torch.UntypedStorage.__getitem__)),
             (tensor, "is_cuda", property(on_card)),
             (tensor, "get_device", lambda t: self.place_of(t) if on_card(t) else -1),
             (tensor, "is_cpu", property(lambda t: t.device.type == "cpu")),

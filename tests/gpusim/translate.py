@@ -195,6 +195,16 @@ def _narrow(c, o, to, pair):
     return c.assign(o[0], f"{halves[0]} << 16 | {halves[1]}" if pair else halves[0])
 
 
+@rule(r"cvt\.rn\.satfinite\.e4m3x2\.f32")
+def _narrow_to_fp8(c, o):
+    return c.assign(o[0], f"to_e4m3({c.real(o[1])}) << 8 | to_e4m3({c.real(o[2])})")
+
+
+@rule(r"copysign\.f32")
+def _copy_sign(c, o):
+    return c.assign(o[0], f"to_f32(copysignf({c.real(o[2])}, {c.real(o[1])}))")
+
+
 # Predicates
 
 

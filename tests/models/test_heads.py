@@ -271,7 +271,7 @@ def test_printing_a_model_shows_what_was_fused():
     assert "first call" in repr(model) and "2 rotary embeddings, 2 activations, 9 RMS norms" in repr(model)
     model(**toys.inputs(model))
     assert "loss: one op with lm_head\n" in repr(model) and "with no sync" in repr(model)
-    assert "2 gelu_new" in repr(fuse(tiny_gpt2())) and "layers: left alone" in repr(fuse(toys.toy("BertForMaskedLM")))
+    assert "2 gelu_new" in repr(fuse(tiny_gpt2())) and "layers: left alone" in repr(fuse(toys.toy("BloomForCausalLM")))
 
 
 def test_a_caller_with_its_own_loss_is_told_once_and_only_in_training():

@@ -40,7 +40,7 @@ def ran(monkeypatch):
         names.add("rotary")
         return tuple(x * cos[:, None] + modeling_llama.rotate_half(x) * sin[:, None] for x in (q, k))
 
-    layers = {name: unary(name) for name in ("LigerRMSNorm", "Silu", "NewGELU", "Gelu")}
+    layers = {name: unary(name) for name in ("LigerRMSNorm", "Silu", "NewGELU", "QuickGELU")}
     layers["apply_rotary_transformers"] = layer("rotary", rotate)
     cache = kernels.kernelize.__globals__["kernelize_layer"].__globals__
     monkeypatch.setitem(cache, "_CACHED_LAYER", {})
@@ -89,9 +89,9 @@ def test_fuse_is_enough_to_get_our_kernels_and_unfuse_gives_the_hubs_back(ran, t
 
 
 def test_the_hubs_kernels_for_other_layers_stay(ran, tmp_path):
-    model = fuse(loaded(tiny_llama(hidden_act="gelu"), tmp_path)).train()
+    model = fuse(loaded(tiny_llama(hidden_act="quick_gelu"), tmp_path)).train()
     step(model, ran)
-    assert ran == {"Gelu"} and "rotary embeddings" in repr(model) and "activations" not in repr(model)
+    assert ran == {"QuickGELU"} and "rotary embeddings" in repr(model) and "activations" not in repr(model)
 
 
 def test_kernels_that_the_user_chose_stay_and_ours_are_not_promised(ran, tmp_path):

@@ -69,6 +69,7 @@ def test_rotation(device, dtype, heads, width, angle_rows):
 def test_programs_that_take_several_tiles(device):
     check_gpt2s_block(device, torch.float32, (1031, 520))
     check_gate(device, torch.float32, (8300, 130))
+    check_rotation(device, torch.float32, 2, 6, 2, length=1027)
 
 
 @pytest.mark.slow
@@ -85,6 +86,7 @@ def test_no_barrier_is_missing():
 def test_gradients_can_be_differentiated_again(device):
     check_gpt2s_block(device, torch.float32, (37, 21), twice=True)
     check_gate(device, torch.float32, (70, 13), twice=True)
+    check_rotation(device, torch.float32, 2, 6, 2, twice=True)
 
 
 def test_dropout_follows_torchs_seed_and_takes_no_sync(device):

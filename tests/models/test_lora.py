@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 
 from fastfeed import fuse, unfuse
 from fastfeed.models.layers import linear
-from fastfeed.models.ops import lora
+from fastfeed.models.linear import adapters
 from tests.support import graph_runs, toys
 from tests.support.layer_checks import check_dropouts
 from tests.support.model_calls import IDS
@@ -186,21 +186,22 @@ def test_dropout_gives_pefts_gradients_under_the_same_masks(gpu, monkeypatch, ch
     model, original = pair(tiny_llama(num_hidden_layers=1), lora_dropout=0.3)
     if checkpoints:
         model.gradient_checkpointing_enable()
-    drawn, real = {}, lora.DROPOUT.run
+    drawn, real = {}, adapters.DROPOUT.run
 
-    def noted(backend, device, source, branch, copies):
+    def noted(backend, device, source, branch, copies, total):
         drawn.setdefault(int(branch.seed), (branch._replace(seed=branch.seed.cpu()), copies))
-        return real(backend, device, source, branch, copies)
+        return real(backend, device, source, branch, copies, total)
 
-    monkeypatch.setattr(lora.DROPOUT, "run", noted)
+    monkeypatch.setattr(adapters.DROPOUT, "run", noted)
     actual = step(model.to(gpu))
     masks = [(branch, copies, at) for branch, copies in drawn.values() for at in range(copies)]
 
     def masked(x, *_):
         branch, copies, at = masks.pop(0)
-        return x * lora._dropouts_with_torch(torch.ones_like(x).flatten(0, 1), branch, copies)[at].view_as(x)
+        return x * adapters.dropouts(torch.ones_like(x).flatten(0, 1), 0.3, branch.seed, copies)[at].view_as(x)
 
     assert [copies for _, copies in drawn.values()] == [3, 1, 2, 1]
+    monkeypatch.undo()
     monkeypatch.setattr(F, "dropout", masked)
     assert gap(actual, step(original)) < 1e-4 and masks == []
 

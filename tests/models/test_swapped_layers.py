@@ -19,15 +19,17 @@ from tests.support.oracles import error, gap, no_waits, swapped_layers_on_the_cp
 
 pytestmark = pytest.mark.model
 
-OPS = {"norm": norm.FORWARD, "gate": gate.FORWARD, "rotary": rotary.ROTARY}
+OPS = {"norm": norm.FORWARD, "gate": gate.FORWARD, "rotary": rotary.FORWARD}
 # The calls of each op in two layers' forward. Between them, these have every kind of swap.
 FAMILIES = {
     "GPT2LMHeadModel": {"norm": 6, "gate": 2},
     "LlamaForCausalLM": {"norm": 5, "gate": 2, "rotary": 2},
-    "Qwen3ForCausalLM": {"norm": 9, "gate": 2, "rotary": 2},
+    "Qwen3ForCausalLM": {"norm": 5, "gate": 2, "rotary": 2},
     "Gemma2ForCausalLM": {"norm": 9, "gate": 2, "rotary": 2},
     "Phi3ForCausalLM": {"norm": 5, "gate": 2, "rotary": 2},
     "CohereForCausalLM": {"norm": 3, "gate": 2},  # its rotation pairs neighbours
+    "Gemma3ForCausalLM": {"norm": 9, "gate": 2, "rotary": 2},  # its heads are normed after their transpose
+    "BertForMaskedLM": {"norm": 4, "gate": 3},
 }
 CASES = [name if at < 2 else pytest.param(name, marks=pytest.mark.slow) for at, name in enumerate(FAMILIES)]
 
@@ -39,8 +41,7 @@ def calls(monkeypatch):
 
     def counting(name, run):
         def counted(*arguments):
-            if arguments[-1] is not True:  # the rotation's gradient
-                counts[name] = counts.get(name, 0) + 1
+            counts[name] = counts.get(name, 0) + 1
             return run(*arguments)
 
         return counted
@@ -160,8 +161,9 @@ def test_only_a_layer_that_computes_our_function_is_recognised():
     from transformers.models.olmo.modeling_olmo import OlmoLayerNorm
 
     known = {name for name in ACT2FN if name != "xielu" and recognition.activation_kind(ACT2FN[name])}
-    assert {"silu", "swish", "gelu_new", "gelu_pytorch_tanh"} <= known
-    assert not known & {"gelu", "gelu_10", "quick_gelu", "relu", "mish"}
+    assert {"silu", "swish", "gelu_new", "gelu_pytorch_tanh", "gelu"} <= known
+    assert recognition.activation_kind(ACT2FN["gelu"]) is not recognition.activation_kind(ACT2FN["gelu_new"])
+    assert not known & {"gelu_10", "quick_gelu", "relu", "mish"}
     assert [recognition.norm_kind(kind(8)).offset for kind in (modeling_llama.LlamaRMSNorm, GemmaRMSNorm)] == [0, 1]
     assert not any(map(recognition.norm_kind, (OlmoLayerNorm(8), torch.nn.GroupNorm(2, 8), torch.nn.PReLU(8))))
 

@@ -3,8 +3,10 @@
 import torch
 import torch.nn.functional as F
 
-from fastfeed.backends.operands import Activation, Norm
-from fastfeed.models.ops import gate, lora, norm, rotary
+from fastfeed.backends import Backend
+from fastfeed.backends.operands import Activation, Branch, Norm
+from fastfeed.models.linear import adapters, fp8
+from fastfeed.models.ops import gate, norm, rotary
 from tests.support.oracles import error
 
 BOUNDS = {torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
@@ -58,33 +60,71 @@ def check_gate(device, dtype, shape, twice=False):
         return [gate.gate(Activation.SILU, x, None, up)]
 
     check(halves, lambda both: [F.silu(both.chunk(2, -1)[0]) * both.chunk(2, -1)[1]], [both], device, dtype, twice)
-    check(
-        lambda x, bias: [gate.gate(Activation.GELU, x, bias, None)],
-        lambda x, bias: [F.gelu(x + bias, approximate="tanh")],
-        [(3 * torch.randn(shape)).to(dtype), torch.randn(shape[-1])],
-        device,
-        dtype,
-        twice,
-    )
+    for kind, approximate in ((Activation.GELU, "tanh"), (Activation.EXACT_GELU, "none")):
+        check(
+            lambda x, bias, kind=kind: [gate.gate(kind, x, bias, None)],
+            lambda x, bias, approximate=approximate: [F.gelu(x + bias, approximate=approximate)],
+            [(3 * torch.randn(shape)).to(dtype), torch.randn(shape[-1])],
+            device,
+            dtype,
+            twice,
+        )
 
 
-def check_rotation(device, dtype, heads, width, angle_rows):
-    cos, sin = torch.randn(2, angle_rows, 5, width)
-    inputs = [torch.randn(2, 5, heads, width).to(dtype).transpose(1, 2), torch.randn(2, 1, 5, width).to(dtype)]
+def check_rotation(device, dtype, heads, width, angle_rows, length=5, twice=False):
+    """Queries and keys of two layouts; then all three heads from one tensor, without and with norms."""
+    cos, sin = torch.randn(2, angle_rows, length, width)
+    queries, keys = torch.randn(2, length, heads, width).transpose(1, 2), torch.randn(2, 1, length, width)
 
-    def exact(*both):
-        turned = [torch.cat([-x[..., width // 2 :], x[..., : width // 2]], -1) for x in both]
-        return [x * cos[:, None] + other * sin[:, None] for x, other in zip(both, turned, strict=True)]
+    def split(tensors):
+        return (
+            tensors
+            if tensors[-1].ndim == 4 and len(tensors) == 2
+            else tensors[0].transpose(1, 2).split([heads, 1, 1], 1)
+        )
 
-    check(lambda q, k: rotary.rotate(q, k, cos.to(device), sin.to(device), dtype), exact, inputs, device, dtype)
+    def ours(*tensors):
+        norms = [Norm(weight, None, 1e-3, False, 1.0, dtype) for weight in tensors[1:] if weight.ndim == 1]
+        return rotary.rotate(split(tensors), cos.to(device), sin.to(device), norms, dtype)
+
+    def exact(*tensors):
+        query, key, *value = split(tensors)
+        if len(tensors) == 3:
+            query, key = (F.rms_norm(x, [width], w + 1, 1e-3) for x, w in zip((query, key), tensors[1:], strict=True))
+        turned = [torch.cat([-x[..., width // 2 :], x[..., : width // 2]], -1) for x in (query, key)]
+        return [x * cos[:, None] + other * sin[:, None] for x, other in zip((query, key), turned, strict=True)] + value
+
+    together = torch.randn(2, length, heads + 2, width)
+    for inputs in ([queries, keys], [together], [together, *torch.randn(2, width)])[
+        2 * twice :
+    ]:  # the others are linear
+        check(ours, exact, [each.to(dtype) for each in inputs], device, dtype, twice)
 
 
 def check_dropouts(device):
-    group, seed = lora.Group(1.0, 0.25, [None] * 3), torch.tensor([7], device=device)
+    seed = torch.tensor([7], device=device)
     x, upstream = torch.ones(50, 70, device=device), torch.randn(3, 50, 70).to(device)
     with torch.no_grad():
-        copies, total = lora._dropouts(x, group, seed).cpu(), lora._dropouts(upstream, group, seed)
+        copies = adapters.dropouts(x, 0.25, seed, 3).cpu()
+        total = adapters.DROPOUT.run(Backend.AUTO, x.device, upstream, Branch(x.dtype, None, 0.25, seed), 3, x)
     kept = copies != 0
     assert copies[kept].allclose(torch.tensor(4 / 3)) and abs(kept.float().mean() - 0.75) < 0.02
     assert abs((kept[0] & kept[1]).float().mean() - 0.75**2) < 0.03
-    assert error(total, (upstream.cpu() * copies).sum(0)) < 1e-6
+    assert error(total, 1 + (upstream.cpu() * copies).sum(0)) < 1e-6
+
+
+def rounded_to_fp8(x):
+    """Each row to e4m3, with its largest value at 448, in float64."""
+    scales = x.double().abs().amax(-1, keepdim=True) / 448
+    return (x.double() / scales).nan_to_num().float().to(torch.float8_e4m3fn).double() * scales
+
+
+def check_fp8(device, width=48):
+    """The rows lie apart, and range from 0 to nearly bf16's largest value."""
+    rows = (torch.randn(5, 2 * width) * torch.tensor([0, 1e-30, 1, 1e3, 1e30])[:, None]).bfloat16()
+    weight = torch.randn(16, width).bfloat16()
+    with torch.no_grad():
+        actual = fp8.multiply(rows.to(device)[:, width:], fp8.quantized(weight.to(device)), None, False).cpu()
+    expected = rounded_to_fp8(rows[:, width:]) @ rounded_to_fp8(weight).T
+    assert not actual[0].any() and max(map(error, actual[1:], expected[1:])) < 1e-2
+    assert error(expected[2], F.linear(rows[2, width:].double(), weight.double())) > 1e-2

@@ -1,7 +1,7 @@
-"""Run the linear layers that a rewritten forward calls, with or without peft's LoRA.
+"""Read the linear layers that a rewritten forward calls, and hand them to the one function that computes them.
 
-Layers that read one input come to `project_together`, the one place where they can share a matmul. peft's layers stay
-in the model, and their settings are read in each call, so that switching, scaling or merging an adapter takes effect.
+They stay in the model, as do peft's layers around them. Their weights and settings are read in each call, so that
+replacing a weight, or switching, scaling or merging an adapter, takes effect.
 """
 
 import functools
@@ -13,11 +13,12 @@ import torch.nn.functional as F
 
 from fastfeed.models.layers.binding import bound, count
 from fastfeed.models.layers.patterns import Part
-from fastfeed.models.ops import lora
-from fastfeed.models.ops.lora import Adapted
+from fastfeed.models.linear import function
+from fastfeed.models.linear.adapters import Adapter
+from fastfeed.models.linear.function import Layer
 from fastfeed.models.ops.running import FLOATS, PLAIN, autocast_dtype
 from fastfeed.models.traits import KEPT_FUNCTIONS, LIBRARIES, is_written_in
-from fastfeed.upstream.torch import CHILDREN
+from fastfeed.upstream.torch import CHILDREN, PARAMETERS, has_saved_tensors_hooks
 
 Kind = Enum("Kind", "LINEAR CONV1D FOUR_BIT LORA DROPOUT IDENTITY")
 
@@ -30,41 +31,69 @@ KINDS = {  # by name, since peft and bitsandbytes need not be installed
     "peft.tuners.lora.layer.Linear": Kind.LORA,
     "peft.tuners.lora.bnb.Linear4bit": Kind.LORA,
 }
-DENSE = Kind.LINEAR, Kind.CONV1D
+DENSE: tuple[Kind | None, ...] = Kind.LINEAR, Kind.CONV1D
+IN_FP8 = "_in_fp8"  # a layer's attribute, with the quantized weights of all that it is computed with
 
 
-def project(layer: Any, x: Any, shared: torch.Tensor | None = None) -> Any:
-    """Returns `layer(x)`. `shared` is that result, if `project_together` has computed it."""
-    if shared is None and _is_lora(layer.__class__):
-        [shared] = project_together(x, layer)
-    return layer(x) if shared is None else shared
+def project(module: Any, x: Any, shared: torch.Tensor | None = None, allows_strides: bool = False) -> Any:
+    """Returns `module(x)`. `shared` is that result, if `project_together` has computed it."""
+    if shared is not None:
+        return shared if allows_strides else shared.contiguous()
+    if _gains_alone(module) and (layer := _read(module)) and (dtype := _matmul_dtype(layer, x)):
+        return _run(x, [layer], dtype)[0]
+    return module(x)
 
 
-def project_together(x: Any, *layers: Any) -> list[torch.Tensor | None]:
-    """Returns the output of each LoRA layer among these, and None for each layer that has to be called."""
-    outputs: list[torch.Tensor | None] = [None] * len(layers)
-    groups: dict[tuple[torch.dtype, float, float], dict[int, Adapted]] = {}
-    for at, layer in enumerate(layers):
-        if (adapted := _read_lora(layer)) and (dtype := _matmul_dtype(layer, adapted, x)):
-            groups.setdefault((dtype, adapted.scale, adapted.dropout), {})[at] = adapted
-    for (dtype, _, _), members in groups.items():
-        for at, output in zip(members, lora.project(x, list(members.values()), dtype), strict=True):
-            outputs[at] = output
+def project_together(x: Any, *modules: Any) -> Any:
+    """Returns the output of each module, or only Nones if each has to go by itself."""
+    layers = [layer for module in modules if (layer := _read(module)) and not layer.is_transposed]
+    forms = {(each.dtype, each.weight.dtype, each.weight.device, each.in_fp8) for each in layers}
+    settings = {(each.adapter.scale, each.adapter.dropout, _matmul_dtype(each, x)) for each in layers if each.adapter}
+    if len(layers) < len(modules) or len(forms) > 1 or len(settings) > 1:
+        return [None] * len(modules)
+    dtype = settings.pop()[-1] if settings else _matmul_dtype(layers[0], x)
+    return _run(x, layers, dtype) if dtype else [None] * len(modules)
+
+
+def project_without_bias(module: Any, x: Any) -> tuple[Any, torch.Tensor | None]:
+    """Returns `module(x)` and a bias that it still lacks, if any. The kernel that adds it also sums its gradient."""
+    if not (layer := _read(module)) or not (dtype := _matmul_dtype(layer, x)):
+        return module(x), None
+    if _gains_alone(module):
+        return _run(x, [layer._replace(bias=None)], dtype)[0], layer.bias
+    return x @ layer.weight if layer.is_transposed else F.linear(x, layer.weight), layer.bias
+
+
+def _gains_alone(module: Any) -> bool:
+    """False for a plain layer with no gradient to add to. torch runs the same matmuls in half the host's time.
+
+    A checkpoint, which has hooks for saved tensors, must save the same ones again when the gradients have changed.
+    """
+    kind = _kind_by_name(module.__class__)
+    if kind not in DENSE:
+        return kind is not None
+    state = module.__dict__
+    weight = state[PARAMETERS].get("weight")
+    is_summed = weight is not None and weight.is_leaf and (weight.grad is not None or weight.grad_dtype != weight.dtype)
+    return is_summed or state.get(IN_FP8) is not None or has_saved_tensors_hooks()
+
+
+def _run(x: torch.Tensor, layers: list[Layer], dtype: torch.dtype) -> Any:
+    if (in_fp8 := layers[0].in_fp8) and (in_fp8.count != len(layers) or dtype != torch.bfloat16):
+        layers = [layer._replace(in_fp8=None) for layer in layers]
+    elif in_fp8:
+        count(Part.FP8)
+    if len(layers) > 1:
+        count(Part.MERGED)
+    for layer in layers:
+        if layer.adapter:
             count(Part.LORA)
-    return outputs
+    return function.project(x, layers, dtype)
 
 
-def project_without_bias(layer: Any, x: Any) -> tuple[Any, torch.Tensor | None]:
-    """Returns `layer(x)` and a bias that it still lacks, if any. The kernel that adds it also sums its gradient."""
-    kind = bound(_kind_of, layer)
-    if kind not in DENSE or (bias := layer.bias) is None or type(weight := layer.weight) not in PLAIN:
-        return project(layer, x), None
-    return x @ weight if kind is Kind.CONV1D else F.linear(x, weight), bias
-
-
-def only_multiplies(layer: Any) -> bool:
-    """Whether the layer's input goes into matmuls alone, which autocast would cast it for."""
-    return type(layer.weight) in PLAIN if bound(_kind_of, layer) in DENSE else _read_lora(layer) is not None
+def only_multiplies(module: Any) -> bool:
+    """Whether the module's input goes into matmuls alone, which autocast would cast it for."""
+    return type(module.weight) in PLAIN if bound(_kind_of, module) in DENSE else _read(module) is not None
 
 
 def dropout_rate(layer: Any) -> float | None:
@@ -87,15 +116,44 @@ def _kind_of_class(cls: type, forward: Any) -> Kind | None:
     return KINDS.get(f"{cls.__module__}.{cls.__name__}") if is_unpatched else None
 
 
+def kind_by_name(module: Any) -> Kind | None:
+    """A first test by the class alone, which spares every other module the check for hooks."""
+    return _kind_by_name(module.__class__)
+
+
 @functools.cache
-def _is_lora(cls: Any) -> bool:
-    """A first test by the class alone, which spares every other layer the check for hooks."""
-    return KINDS.get(f"{cls.__module__}.{cls.__name__}") is Kind.LORA
+def _kind_by_name(cls: Any) -> Kind | None:
+    return KINDS.get(f"{cls.__module__}.{cls.__name__}")
 
 
-def _read_lora(layer: Any) -> Adapted | None:
-    """Returns None unless one plain adapter is active over a frozen base, with no hook or patch in the layer."""
-    if not _is_lora(layer.__class__) or bound(_kind_of, layer) is None or layer.disable_adapters or layer.merged:
+def _read(module: Any) -> Layer | None:
+    """Returns None if the module is no linear layer, or has a hook, a patch or a weight that only it can multiply."""
+    kind = _kind_by_name(module.__class__) and bound(_kind_of, module)
+    if kind is Kind.LORA:
+        adapter = _read_adapter(module)
+        base = adapter and _read(module.__dict__[CHILDREN]["base_layer"])
+        return Layer(*base[:-1], adapter) if base and not base.adapter else None
+    if kind not in DENSE and kind is not Kind.FOUR_BIT:
+        return None
+    state = module.__dict__
+    weights = state[PARAMETERS]
+    weight, bias = (weights["weight"], weights["bias"]) if len(weights) == 2 else (module.weight, module.bias)
+    if bias is not None and type(bias) not in PLAIN:
+        return None
+    if kind is Kind.FOUR_BIT:
+        packing = getattr(weight, "quant_state", None)
+        if packing is None or getattr(packing, "packing_format_for_cpu", False):
+            return None
+        return Layer(weight, bias, module.out_features, module.compute_dtype, False, packing)
+    if type(weight) not in PLAIN or weight.dtype not in FLOATS or weight.ndim != 2 or weight.is_sparse:
+        return None
+    is_transposed = kind is Kind.CONV1D
+    return Layer(weight, bias, weight.shape[is_transposed], weight.dtype, is_transposed, None, state.get(IN_FP8))
+
+
+def _read_adapter(layer: Any) -> Adapter | None:
+    """Returns None unless one plain adapter is active, with no hook or patch in it."""
+    if layer.disable_adapters or layer.merged:
         return None
     parts = layer.__dict__[CHILDREN]
     downs = parts["lora_A"].__dict__[CHILDREN]
@@ -105,42 +163,27 @@ def _read_lora(layer: Any) -> Adapted | None:
     [name] = names
     a, b = _adapter_weight(downs[name]), _adapter_weight(parts["lora_B"][name])
     scale, dropout = layer.scaling[name], dropout_rate(parts["lora_dropout"][name])
-    weight, quant_state = _base_weight(parts["base_layer"])
     if a is None or b is None or dropout is None or type(scale) not in (int, float):
         return None
-    if weight is None or weight.requires_grad:
-        return None
-    return Adapted(weight, parts["base_layer"].bias, a, b, scale, dropout, quant_state)
+    return Adapter(a, b, scale, dropout)
 
 
-def _adapter_weight(layer: Any) -> torch.Tensor | None:
-    if bound(_kind_of, layer) is not Kind.LINEAR or layer.bias is not None:
+def _adapter_weight(module: Any) -> torch.Tensor | None:
+    if bound(_kind_of, module) is not Kind.LINEAR or module.bias is not None:
         return None
-    weight = layer.weight
+    weight = module.weight
     return weight if type(weight) in PLAIN and weight.dtype in FLOATS else None
 
 
-def _base_weight(layer: Any) -> tuple[torch.Tensor | None, Any]:
-    """Returns the weight as [out, in], or its packed 4-bit values with the state that dequantises them."""
-    kind = bound(_kind_of, layer)
-    if kind is Kind.FOUR_BIT:
-        state = getattr(layer.weight, "quant_state", None)
-        is_usual = state is not None and not getattr(state, "packing_format_for_cpu", False)
-        return (layer.weight, state) if is_usual else (None, None)
-    if kind not in DENSE or type(weight := layer.weight) not in PLAIN or weight.dtype not in FLOATS:
-        return None, None
-    return weight.T if kind is Kind.CONV1D else weight, None
-
-
-def _matmul_dtype(layer: Any, adapted: Adapted, x: Any) -> torch.dtype | None:
-    """Returns the dtype that the base layer would compute in, or None if peft's own code has to take this input."""
-    if type(x) not in PLAIN or x.dtype not in FLOATS or x.ndim < 2 or not x.numel():
+def _matmul_dtype(layer: Layer, x: Any) -> torch.dtype | None:
+    """Returns the dtype that the layer would compute in, or None if its own code has to take this input."""
+    if type(x) not in PLAIN or x.dtype not in FLOATS or x.ndim < 2 or not x.numel() or x.device != layer.weight.device:
         return None
-    if not x.device == adapted.weight.device == adapted.a.device == adapted.b.device:
+    adapter = layer.adapter
+    if adapter and not x.device == adapter.a.device == adapter.b.device:
         return None
     if dtype := autocast_dtype(x):
         return dtype
-    if x.dtype == torch.float16 != adapted.a.dtype:  # there is no GradScaler, and A's gradient would underflow
+    if adapter and x.dtype == torch.float16 != adapter.a.dtype:  # with no GradScaler, A's gradient would underflow
         return None
-    own = adapted.weight.dtype if adapted.quant_state is None else layer.base_layer.compute_dtype or x.dtype
-    return own if own == x.dtype else None
+    return x.dtype if layer.dtype in (None, x.dtype) else None

@@ -5,9 +5,16 @@
     h = self.mlp(h)                    h = _steps.call_deferring(self.mlp, h)
     h = residual + h                   h = _steps.apply_pending_residual(_steps.PendingResidual(residual, h))
 
+    h = self.dense(h)
+    h = self.dropout(h)                h = _steps.added_and_normed(self.dense, self.dropout, self.norm, h, residual)
+    h = self.norm(h + residual)
+
     self.act(gate) * up                _steps.gated(layer=self.act, x=gate, up=up)
     self.act(self.fc(x))               _steps.activated(self.fc, self.act, x)
     apply_rotary_pos_emb(q, k, c, s)   _steps.rotated(apply_rotary_pos_emb, q, k, c, s)
+
+    q = self.q_norm(q); k = ...        q, k, v = _steps.heads(apply_rotary_pos_emb, q, k, v, c, s, self.q_norm, ...)
+    q, k = apply_rotary_pos_emb(...)
 
     self.q(h), self.k(h)               _shared = _steps.project_together(h, self.q, self.k)
                                        _steps.project(self.q, h, _shared[0]), _steps.project(self.k, h, _shared[1])
@@ -44,21 +51,27 @@ class Part(StrEnum):
     RMS_NORM = "RMS norms"
     LAYER_NORM = "layer norms"
     LORA = "LoRA layers"
+    MERGED = "merged matmuls"
+    FP8 = "fp8 matmuls"
     GELU = "gelu_new made one op each"
 
 
 Site = tuple[Part, str]  # a place for a kernel, with the name of the child or of the global function there
 
 
-def rewrite(forward: ast.FunctionDef, first_argument: str) -> tuple[list[Site], bool]:
-    """Changes `forward` in place. Returns what it found, and whether its last bias and dropout can be deferred."""
+def rewrite(forward: ast.FunctionDef, first_argument: str) -> tuple[list[Site], tuple[str, ...], bool]:
+    """Changes `forward` in place.
+
+    Returns what it found, the children that are computed together, and whether its last bias and dropout can wait.
+    """
     sites: list[Site] = []
     has_tail = _rewrite_tail(forward.body)
     _rewrite_residuals(forward.body, sites)
+    _rewrite_norms_after_adds(forward.body, sites)
     _rewrite_activations(forward.body, sites)
+    _rewrite_heads(forward.body, sites)
     _Expressions(sites).visit(forward)
-    _rewrite_projections(forward, first_argument)
-    return sites, has_tail
+    return sites, _rewrite_projections(forward, first_argument), has_tail
 
 
 def projections(forward: ast.FunctionDef, name: str) -> tuple[str, ...] | None:
@@ -184,6 +197,45 @@ def _exit(lines: Sequence[ast.stmt], residual: str) -> tuple[str, str] | None:
     return None
 
 
+def _addends(node: ast.AST) -> set[str]:
+    """Matches `a + b`, and returns the variables."""
+    match node:
+        case ast.BinOp(ast.Name(left), ast.Add(), ast.Name(right)):
+            return {left, right}
+    return set()
+
+
+def _rotation(line: ast.stmt) -> list[str]:
+    """Matches `q, k = apply_rotary_pos_emb(q, k, cos, sin)`, and returns the four variables."""
+    match line:
+        case ast.Assign([ast.Tuple([ast.Name(q), ast.Name(k)])], ast.Call(function, arguments, [])):
+            names = [each.id for each in arguments if isinstance(each, ast.Name)]
+            if _is_name(function, ROTATION) and len(set(names)) == len(arguments) == 4 and names[:2] == [q, k]:
+                return names
+    return []
+
+
+def _before_transpose(node: ast.AST) -> ast.expr | None:
+    """Matches `x.transpose(1, 2)`, and returns x."""
+    match node:
+        case ast.Call(ast.Attribute(x, "transpose"), [ast.Constant(1), ast.Constant(2)], []):
+            return x
+    return None
+
+
+def _latest_assignments(lines: Lines) -> dict[str, ast.Assign]:
+    """Returns each variable's `name = ...`, if no later one of these lines names that variable."""
+    latest: dict[str, ast.Assign] = {}
+    for line in lines:
+        for node in ast.walk(line):
+            if isinstance(node, ast.Name):
+                latest.pop(node.id, None)
+        match line:
+            case ast.Assign([ast.Name(name)]):
+                latest[name] = line
+    return latest
+
+
 def _is_optional(name: str, line: ast.stmt) -> bool:
     """Matches `if other is not None:`, as around GPT-2's cross-attention. That test cannot read `name`."""
     match line:
@@ -257,6 +309,56 @@ def _rewrite_residuals(lines: Lines, sites: list[Site]) -> None:
     lines[:] = rewritten
 
 
+def _rewrite_norms_after_adds(lines: Lines, sites: list[Site]) -> None:
+    """Rewrites each `x = self.projection(x); x = self.dropout(x); x = self.norm(x + residual)`."""
+    for at in range(len(lines)):
+        match _two_updates(lines[at:]), lines[at + 2 :]:
+            case (x, projection, dropout), [
+                ast.Assign([ast.Name(target)], ast.Call(args=[total], keywords=[]) as call),
+                *_,
+            ]:
+                addends = _addends(total) - {x}
+                if target == x and (norm := _child(call)) and len(addends) == 1 and _reads(x, total):
+                    sites.append((Part.BRANCH, norm))
+                    layers = f"self.{projection}, self.{dropout}, self.{norm}"
+                    text = f"{x} = {STEPS}.added_and_normed({layers}, {x}, {addends.pop()})"
+                    lines[at : at + 3] = [_line(text, lines[at])]
+
+
+def _rewrite_heads(lines: Lines, sites: list[Site]) -> None:
+    """Rewrites `q, k = rotation(q, k, cos, sin)` if the values are ready by then. It takes over both heads' norms."""
+    for at, line in enumerate(lines):
+        if not (names := _rotation(line)):
+            continue
+        query, key, cos, sin = names
+        latest = _latest_assignments(lines[:at])
+        values = [name for name, each in latest.items() if name not in names and _before_transpose(each.value)]
+        if len(values) != 1:
+            continue
+        norms, by_token = _take_out_norms([latest.get(query), latest.get(key)])
+        sites.append((Part.ROTATION, ROTATION))
+        heads = f"{query}, {key}, {values[0]}"
+        arguments = ", ".join([ROTATION, heads, cos, sin, *(f"self.{norm}" for norm in norms)])
+        lines[at] = _line(f"{heads} = {STEPS}.heads({arguments}, by_token={by_token})", line)
+
+
+def _take_out_norms(lines: list[Any]) -> tuple[list[str], bool]:
+    """Takes the call out of each `x = self.norm(...)`, or each `x = self.norm(...).transpose(1, 2)`, if all are so.
+
+    Returns the norms' names, and whether they stood before a transpose.
+    """
+    if None in lines:
+        return [], False
+    by_token = all(_before_transpose(line.value) for line in lines)
+    calls: list[Any] = [_before_transpose(line.value) if by_token else line.value for line in lines]
+    norms = [_child(call) or "" for call in calls]
+    if not all("norm" in norm and _is_plain_call(call, 1) for norm, call in zip(norms, calls, strict=True)):
+        return [], False
+    for line, call in zip(lines, calls, strict=True):
+        (line.value.func if by_token else line).value = call.args[0]
+    return norms, by_token
+
+
 def _rewrite_activations(lines: Lines, sites: list[Site]) -> None:
     """Rewrites each `x = self.projection(x); x = self.act(x)`."""
     for at in range(len(lines)):
@@ -267,8 +369,11 @@ def _rewrite_activations(lines: Lines, sites: list[Site]) -> None:
                 lines[at : at + 2] = [_line(text, lines[at])]
 
 
-def _rewrite_projections(forward: ast.FunctionDef, name: str) -> None:
-    """Rewrites each call of a child on one value. Those that get `name` whatever branch runs are computed together."""
+def _rewrite_projections(forward: ast.FunctionDef, name: str) -> tuple[str, ...]:
+    """Rewrites each call of a child on one value. Returns those that are computed together.
+
+    They are the ones that get `name` whatever branch runs.
+    """
     shared: list[tuple[int, Any]] = []
     for at, line in enumerate(forward.body if projections(forward, name) else ()):
         nodes = list(ast.walk(line))
@@ -279,15 +384,30 @@ def _rewrite_projections(forward: ast.FunctionDef, name: str) -> None:
         if _binds(name, line):
             break
     calls: list[Any] = [node for node in ast.walk(forward) if _child(node) and _is_plain_call(node, 1)]
-    children = ", ".join(f"self.{_child(node)}" for _, node in shared)
+    together = tuple(_child(node) or "" for _, node in shared) if len(shared) > 1 else ()
     for call in calls:
         call.func, call.args = _step("project").func, [call.func, *call.args]
-    if len(shared) > 1:
-        for place, (_, call) in enumerate(shared):
-            call.args.append(ast.Subscript(ast.Name(SHARED, ast.Load()), ast.Constant(place), ast.Load()))
+    if together:
+        for place, (at, call) in enumerate(shared):
+            result = ast.Subscript(ast.Name(SHARED, ast.Load()), ast.Constant(place), ast.Load())
+            call.args += result, ast.Constant(_allow_strides(call, forward.body[at]))
         first = shared[0][0]
-        text = f"{SHARED} = {STEPS}.project_together({name}, {children})"
+        text = f"{SHARED} = {STEPS}.project_together({name}, {', '.join(f'self.{each}' for each in together)})"
         forward.body.insert(first, _line(text, forward.body[first]))
+    return together
+
+
+def _allow_strides(call: ast.Call, line: ast.stmt) -> bool:
+    """Returns whether the call's result may be some columns of a larger tensor. A `view` of it becomes a `reshape`."""
+    for node in ast.walk(line):
+        match node:
+            case ast.Attribute(value, "view" | "reshape") if value is call:
+                node.attr = "reshape"
+                return True
+            case ast.Call(ast.Attribute(ast.Name(owner), "gated")) if owner == STEPS:
+                if any(keyword.value is call for keyword in node.keywords):
+                    return True
+    return False
 
 
 def _is_activation(node: ast.AST) -> bool:

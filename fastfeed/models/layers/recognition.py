@@ -180,7 +180,7 @@ def _probe_rotation(function: Any, width: int, helpers: tuple[Any, ...]) -> bool
         cos, sin = sample(CPU, 0, 2, 2, 5, width)
 
     def ours(query: torch.Tensor, key: torch.Tensor) -> Any:
-        return rotary.with_torch(query, key, cos, sin, (query.dtype, key.dtype), False)
+        return rotary.turned(query, cos, sin), rotary.turned(key, cos, sin)
 
     heads = sample(CPU, 1, 2, 3, 5, width), sample(CPU, 2, 2, 1, 5, width)
     return _is_same(lambda query, key: function(query, key, cos, sin), ours, *heads)

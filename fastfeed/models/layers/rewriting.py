@@ -24,6 +24,7 @@ class Rewriting(NamedTuple):
     sites: tuple[Site, ...]
     first_argument: str
     projections: tuple[str, ...] | None  # the children that get that argument, if nothing else reads it
+    together: tuple[str, ...]  # those of them that are computed together, in the order of their columns
     has_tail: bool  # whether it can leave its last bias and dropout to its caller
 
 
@@ -46,8 +47,9 @@ def of(original: Any, steps: ModuleType) -> Rewriting | None:
         return None  # a closure could read a variable later than its place suggests
     first_argument = code.co_varnames[1]
     projections = patterns.projections(definition, first_argument)
-    sites, has_tail = patterns.rewrite(definition, first_argument)
-    return Rewriting(_compiled(definition, original, steps), tuple(sites), first_argument, projections, has_tail)
+    sites, together, has_tail = patterns.rewrite(definition, first_argument)
+    forward = _compiled(definition, original, steps)
+    return Rewriting(forward, tuple(sites), first_argument, projections, together, has_tail)
 
 
 @functools.cache

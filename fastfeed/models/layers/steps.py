@@ -110,6 +110,11 @@ def apply_pending_residual(stream: Any) -> Any:
     return stream.stream + stream.output.finished()
 
 
+def added_and_normed(projection: Any, dropout: Any, layer: Any, x: Any, stream: Any) -> Any:
+    """Returns `layer(dropout(projection(x)) + stream)`, as a branch of BERT ends."""
+    return enter(layer, PendingResidual(stream, tail(projection, dropout, x, True)))[1]
+
+
 def norm_for(kind: NormKind | None, layer: Any, x: Any) -> Norm | None:
     """Returns the kernel's operands for `layer(x)`, or None if the kernel cannot compute it."""
     form = kind.operands(layer, x) if kind and type(x) in running.PLAIN else None
@@ -150,11 +155,51 @@ def activated(projection: Any, layer: Any, x: Any) -> Any:
 
 def rotated(function: Any, query: Any, key: Any, cos: Any, sin: Any) -> Any:
     """Returns `function(query, key, cos, sin)`. Under autocast it has autocast's dtype, which attention casts to."""
-    if running.takes(rotary.ROTARY, query, key, cos, sin) and rotary.takes_shapes(query, key, cos, sin):
-        dtype = running.autocast_dtype(query)
-        has_one_dtype = query.dtype == key.dtype == cos.dtype == sin.dtype
-        has_hook = isinstance(function, torch.nn.Module) and not bound(callable, function)
-        if (dtype or has_one_dtype) and not has_hook and recognition.is_rotation(function, query.shape[-1]):
-            count(Part.ROTATION)
-            return rotary.rotate(query, key, cos, sin, dtype or query.dtype)
+    if dtype := _rotation_dtype(function, query, key, cos, sin):
+        count(Part.ROTATION)
+        return rotary.rotate((query, key), cos, sin, (), dtype)
     return function(query, key, cos, sin)
+
+
+def heads(function: Any, query: Any, key: Any, value: Any, cos: Any, sin: Any, *norms: Any, by_token: bool) -> Any:
+    """Returns the three, after any `norms` of the first two and then `function(query, key, cos, sin)`.
+
+    With `by_token`, the norms were called before the heads and the tokens were transposed.
+    """
+    forms = _head_norms(norms, query)
+    dtype = _rotation_dtype(function, query, key, cos, sin, forms[0].dtype) if forms else None
+    if norms and not dtype:
+        forms = []
+        turn = (lambda x: x.transpose(1, 2)) if by_token else (lambda x: x)
+        query, key = turn(norms[0](turn(query))), turn(norms[1](turn(key)))
+    if not (dtype := dtype or _rotation_dtype(function, query, key, cos, sin)):
+        return *function(query, key, cos, sin), value
+    count(Part.ROTATION)
+    for _ in forms:
+        count(Part.RMS_NORM)
+    is_beside = type(value) in running.PLAIN and value.untyped_storage() is key.untyped_storage()
+    if is_beside and rotary.is_like(query, value):  # so all three are columns of one matmul
+        return rotary.rotate((query, key, value), cos, sin, forms, dtype)
+    return *rotary.rotate((query, key), cos, sin, forms, dtype), value
+
+
+def _head_norms(layers: tuple[Any, ...], query: Any) -> list[Norm]:
+    """Returns the kernel's operands for these layers, or none unless they are RMS norms of one kind over each head."""
+    kinds = [bound(recognition.norm_kind, layer) for layer in layers]
+    if not kinds or kinds[0] != kinds[1] or not kinds[0] or kinds[0].centres:
+        return []
+    first, second = (norm_for(kinds[0], layer, query) for layer in layers)
+    return [first, second] if first and second and first.dtype == second.dtype else []
+
+
+def _rotation_dtype(
+    function: Any, query: Any, key: Any, cos: Any, sin: Any, normed: torch.dtype | None = None
+) -> torch.dtype | None:
+    """Returns the dtype of the rotated heads, or None if the kernel cannot rotate them. A norm may change theirs."""
+    if not running.takes(rotary.FORWARD, query, key, cos, sin) or not rotary.takes_shapes(query, key, cos, sin):
+        return None
+    if isinstance(function, torch.nn.Module) and not bound(callable, function):  # it has a hook
+        return None
+    if not recognition.is_rotation(function, query.shape[-1]):
+        return None
+    return running.autocast_dtype(query) or (cos.dtype if (normed or query.dtype) == cos.dtype == sin.dtype else None)

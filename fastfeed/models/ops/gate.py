@@ -7,19 +7,24 @@ import torch.nn.functional as F
 
 from fastfeed.backends.fast_paths import Function, Kernel, sample
 from fastfeed.backends.operands import Activation
-from fastfeed.models.ops.running import run, wide
+from fastfeed.models.ops.running import gradient_dtype, run, wide
+
+APPROXIMATIONS = {Activation.GELU: "tanh", Activation.EXACT_GELU: "none"}
 
 
 def gate(activation: Activation, x: torch.Tensor, bias: torch.Tensor | None, up: torch.Tensor | None) -> torch.Tensor:
     """x, up: [..., D] of one dtype. bias: [D]."""
-    if x.is_contiguous() and (up is None or up.is_contiguous()):
-        return _Gate.apply(x, bias, up, activation)
-    return _Gate.apply(_as_rows(x), bias, None if up is None else _as_rows(up), activation).view(x.shape)
+    return _Gate.apply(_evenly_spaced(x), bias, None if up is None else _evenly_spaced(up), activation)
 
 
-def _as_rows(tensor: torch.Tensor) -> torch.Tensor:
-    rows = tensor.reshape(-1, tensor.shape[-1])
-    return rows if rows.stride(1) == 1 else rows.contiguous()
+def _evenly_spaced(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a tensor whose rows are a fixed step apart. Some columns of a larger tensor need no copy for that."""
+    match tensor.stride():
+        case (_, 1):
+            return tensor
+        case (by_batch, by_row, 1) if by_batch == by_row * tensor.shape[1]:
+            return tensor
+    return tensor.contiguous()
 
 
 class _Gate(torch.autograd.Function):
@@ -29,16 +34,17 @@ class _Gate(torch.autograd.Function):
     ) -> torch.Tensor:
         ctx.save_for_backward(x, bias, up)
         ctx.activation = activation
+        ctx.bias_dtype = gradient_dtype(bias) if ctx.needs_input_grad[1] else None
         return run(FORWARD, x.device, activation, x, bias, up)
 
     @staticmethod
     def backward(ctx: Any, d_out: torch.Tensor) -> tuple[Any, ...]:
-        arguments = ctx.activation, *ctx.saved_tensors, d_out.contiguous(), ctx.needs_input_grad[1]
+        arguments = ctx.activation, *ctx.saved_tensors, d_out.contiguous(), ctx.bias_dtype
         return *run(BACKWARD, d_out.device, *arguments), None
 
 
 def activate(activation: Activation, x: torch.Tensor) -> torch.Tensor:
-    return F.silu(x) if activation is Activation.SILU else F.gelu(x, approximate="tanh")
+    return F.silu(x) if activation is Activation.SILU else F.gelu(x, approximate=APPROXIMATIONS[activation])
 
 
 def forward_with_torch(
@@ -54,7 +60,7 @@ def backward_with_torch(
     bias: torch.Tensor | None,
     up: torch.Tensor | None,
     d_out: torch.Tensor,
-    wants_bias: bool,
+    bias_dtype: torch.dtype | None,
 ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
     z = wide(x) if bias is None else wide(x) + bias
     upstream = wide(d_out) if up is None else wide(d_out) * up
@@ -62,16 +68,16 @@ def backward_with_torch(
         opening = z.sigmoid()
         d_z = upstream * opening * (1 + z * (1 - opening))
     else:
-        d_z = torch.ops.aten.gelu_backward(upstream, z, approximate="tanh")
+        d_z = torch.ops.aten.gelu_backward(upstream, z, approximate=APPROXIMATIONS[activation])
     d_up = None if up is None else (d_out * activate(activation, z)).to(up.dtype)
-    return d_z.to(x.dtype), d_z.sum_to_size(x.shape[-1]) if wants_bias else None, d_up
+    return d_z.to(x.dtype), d_z.sum_to_size(x.shape[-1]).to(bias_dtype) if bias_dtype else None, d_up
 
 
 def _cases(device: torch.device) -> list[tuple[Activation, torch.Tensor, torch.Tensor | None, torch.Tensor | None]]:
-    """Returns Llama's gate, on the halves of one tensor, and GPT-2's. Both take several strips and programs."""
+    """Returns Llama's gate, on the halves of one tensor, GPT-2's and BERT's. All take several strips and programs."""
     x, up = sample(device, 0, 9, 600, dtype=torch.bfloat16).chunk(2, 1)
     plain = 3 * sample(device, 1, 9, 304, dtype=torch.float16)
-    return [(Activation.SILU, x, None, up), (Activation.GELU, plain, sample(device, 2, 304), None)]
+    return [(Activation.SILU, x, None, up), *((each, plain, sample(device, 2, 304), None) for each in APPROXIMATIONS)]
 
 
 def _forward_trial(forward: Function, device: torch.device) -> list[torch.Tensor]:
@@ -81,7 +87,8 @@ def _forward_trial(forward: Function, device: torch.device) -> list[torch.Tensor
 def _backward_trial(backward: Function, device: torch.device) -> list[torch.Tensor]:
     results = []
     for activation, x, bias, up in _cases(device):
-        results += backward(activation, x, bias, up, sample(device, 3, *x.shape, dtype=x.dtype), bias is not None)
+        d_out = sample(device, 3, *x.shape, dtype=x.dtype)
+        results += backward(activation, x, bias, up, d_out, None if bias is None else bias.dtype)
     return [result for result in results if result is not None]
 
 

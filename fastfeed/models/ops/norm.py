@@ -8,7 +8,7 @@ from fastfeed.backends.fast_paths import Function, Kernel, sample
 from fastfeed.backends.operands import Branch, Norm, NormGradients
 from fastfeed.constants import DROPOUT_BITS, LOW_32
 from fastfeed.feed.permutation import avalanche
-from fastfeed.models.ops.running import run, wide
+from fastfeed.models.ops.running import gradient_dtype, run, wide
 
 WIDEST = 8192  # values in a row, which has to stay in registers
 WIDEST_WITH_BIASES = 4096  # the biases' gradients take registers too
@@ -51,6 +51,7 @@ class _AddNorm(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.branch = branch
         ctx.norm = norm
+        ctx.sums_dtype = gradient_dtype(weight, bias, branch_bias)
         return total, normed
 
     @staticmethod
@@ -69,8 +70,8 @@ class _AddNorm(torch.autograd.Function):
         wanted = wants_weight and bool(norm), wants_bias and bool(norm), wants_branch_bias
         d_total = None if d_total is None else d_total.contiguous()
         d_normed = None if d_normed is None else d_normed.contiguous()
-        gradients = run(BACKWARD, given.device, total if norm else None, d_total, d_normed, branch, norm, wanted)
-        return *gradients, None, None
+        arguments = total if norm else None, d_total, d_normed, branch, norm, wanted, ctx.sums_dtype
+        return *run(BACKWARD, given.device, *arguments), None, None
 
 
 def dropped(x: torch.Tensor, branch: Branch) -> torch.Tensor:
@@ -114,6 +115,7 @@ def backward_with_torch(
     branch: Branch | None,
     norm: Norm | None,
     wanted: tuple[bool, bool, bool],
+    sums_dtype: torch.dtype,
 ) -> NormGradients:
     """`total`, `d_normed` and `norm` are either all given or all None."""
     like = d_total if total is None else total
@@ -130,7 +132,7 @@ def backward_with_torch(
         d_x = d_x + (d_y - along_y - (d_y.mean(-1, keepdim=True) if norm.centres else 0)) * factor
     d_output: Any = branch and dropped(d_x, branch)
     sums = [
-        rows.sum_to_size(like.shape[-1]) if is_wanted else None
+        rows.sum_to_size(like.shape[-1]).to(sums_dtype) if is_wanted else None
         for rows, is_wanted in zip((d_weight, upstream, d_output), wanted, strict=True)
     ]
     return NormGradients(d_x.to(like.dtype), d_output.to(branch.dtype) if branch else None, *sums)
@@ -159,7 +161,7 @@ def _backward_trial(backward: Function, device: torch.device) -> list[torch.Tens
     for total, branch, norm in _cases(device):
         d_total = sample(device, 6, *total.shape) if branch else None
         d_normed = sample(device, 7, *total.shape, dtype=norm.dtype)
-        results += backward(total, d_total, d_normed, branch, norm, (True, bool(branch), bool(branch)))
+        results += backward(total, d_total, d_normed, branch, norm, (True, bool(branch), bool(branch)), total.dtype)
     return [result for result in results if result is not None]
 
 

@@ -48,6 +48,12 @@ def autocast_dtype(tensor: torch.Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
 
+def gradient_dtype(*weights: torch.Tensor | None) -> torch.dtype:
+    """Returns the dtype that these weights keep their gradients in, or fp32 if they differ."""
+    kept = {(each.is_leaf and each.grad_dtype) or each.dtype for each in weights if each is not None}
+    return kept.pop() if len(kept) == 1 else torch.float32
+
+
 def wide(tensor: torch.Tensor) -> torch.Tensor:
     """Returns the tensor in at least fp32."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

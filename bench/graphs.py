@@ -1,5 +1,6 @@
 """Count a step whose layers are replayed as CUDA graphs, beside the eager fused one, on packed chats."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,6 +57,24 @@ def run(
         model.train()
         step(batches[0])
         return Run(counted[-2], max(*peaks, card.peak), len(card.graphs))
+
+
+def padded_run(variant: str, steps: int, name: str = models.SMOLLM2, **changes: Any) -> list[Counts]:
+    """Counts each step on up to 16 rows, padded to 100 to 500 tokens. A step's `peak` is that of everything."""
+    rng = np.random.default_rng(0)
+    with Ledger() as card:
+        model, _ = variants.without_values(name, variant, models.FP32, "cuda", **changes)
+        update = training.updater(model, is_ours=True)
+        counted = []
+        for step, length in enumerate(rng.integers(100, 500, steps).tolist()):
+            ids = torch.zeros(16 if step % 10 < 9 else 11, length, dtype=torch.int64, device="cuda")
+            with card.counting() as counts:
+                with torch.autocast("cuda", torch.bfloat16):
+                    loss = model(input_ids=ids, attention_mask=torch.ones_like(ids), labels=ids).loss
+                loss.backward()
+                update()
+            counted.append(dataclasses.replace(counts, peak=card.peak))
+        return counted
 
 
 def table() -> str:

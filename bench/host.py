@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from types import SimpleNamespace
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import transformers
@@ -135,6 +136,8 @@ def _replay_nothing() -> None:
     torch.cuda.get_rng_state = lambda device: torch.get_rng_state()
     torch.cuda.set_rng_state = lambda state, device: torch.set_rng_state(state)
     obstacles.suits = lambda device: True
+    with_values = mock.patch.object(torch, "empty_like", torch.zeros_like)  # here, a capture reads its inputs
+    capture.Graph.__init__ = with_values(capture.Graph.__init__)
     check.agree = lambda *_: True
     program.may_draw = lambda name: False  # here, dropout draws on the host
     private.borrowed = capture.borrowed = lambda tensor, owner=None: tensor.detach().clone()  # there is no pool

@@ -17,7 +17,7 @@ from fastfeed.models.fusion import graphs_in
 from tests.support.trainers import words
 
 STOCK = "stock"
-WARM_UP, STEPS = sized((50, 100), (1, 1))
+WARM_UP, STEPS = sized((100, 100), (1, 1))
 QUIET = {"max_steps": WARM_UP + STEPS, "save_strategy": "no", "report_to": [], "disable_tqdm": True}
 
 pytestmark = [pytest.mark.card_only, pytest.mark.parametrize("name", [OURS, STOCK])]

@@ -4,6 +4,7 @@ A bf16 weight has a signed 16-bit *rest*. Added to the weight's bits, it gives t
 """
 
 import functools
+import itertools
 import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -70,9 +71,11 @@ class Updates:
         table.view(np.int64).reshape(len(table), -1)[:, : len(PLACES)] = np.reshape(self.places, (len(table), -1))
         chunks = _chunks(table["size"])
         table["first_chunk"] = chunks.cumsum() - chunks
-        owners = np.array(list(map(id, self.groups)))
-        for owner, group in {id(group): group for group in self.groups}.items():
-            table[["lr_address", *OPTIONS]][owners == owner] = self._options(group)
+        options, start = table[["lr_address", *OPTIONS]], 0
+        for _, run in itertools.groupby(self.groups, id):
+            end = start + len(list(run))
+            options[start:end] = self._options(self.groups[start])
+            start = end
         return table
 
     @functools.cached_property

@@ -5,9 +5,11 @@ Where FSDP2 or tensor parallelism has spread a weight over ranks, each rank step
 
 import itertools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch.optim.optimizer import ParamsT
 
@@ -67,6 +69,7 @@ class AdamW(UnscalesInStep, torch.optim.Optimizer):
         self.moments = moments
         self.grad_norm: torch.Tensor | None = None
         self._conformed: dict[int, Any] = {}  # by a weight's id: its dtype and addresses when it was last checked
+        self._usual: Any = None  # if the last step took one flat batch: its `_facts` and its places
         self._captured: list[torch.Tensor] = []  # the tables that CUDA graphs upload
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         _check_group(defaults | torch_options)
@@ -74,7 +77,7 @@ class AdamW(UnscalesInStep, torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in (*FOR_ALL_GROUPS, "grad_norm")}
-        return super().__getstate__() | own | {"_conformed": {}, "_captured": []}
+        return super().__getstate__() | own | {"_conformed": {}, "_usual": None, "_captured": []}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         _check_group(self.defaults | param_group)
@@ -135,22 +138,47 @@ class AdamW(UnscalesInStep, torch.optim.Optimizer):
         return norm
 
     def _batches(self) -> Batches:
-        batches: Batches = {}
+        """A step nearly always finds its tensors as the last one did. That is seen with little Python for each."""
+        groups: list[dict[str, Any]] = []
+        weights: list[Any] = []
         for group in self.param_groups:
-            for weight in group["params"]:
-                if (gradient := weight.grad) is None:
-                    continue
-                if gradient.layout is not torch.strided:
-                    raise RuntimeError(
-                        "fastfeed.AdamW takes no sparse gradients; build the embedding with sparse=False, "
-                        "or give its weight to torch.optim.SparseAdam"
-                    )
-                update, places = self._update_of(weight, gradient)
-                key = update.weight.device, bool(places) and _is_flat(update), _sharding_of(weight)
-                if key not in batches:
-                    loss_scale, overflow = self.scaling_on(key[0])
-                    batches[key] = Updates(*key[:2], self.moments, loss_scale, overflow)
-                batches[key].add(update, group, places)
+            weights += [weight for weight in group["params"] if weight.grad is not None]
+            groups += [group] * (len(weights) - len(groups))
+        columns = self._columns(weights)
+        if self._usual and self._usual[0] == _facts(columns):
+            device, places = weights[0].device, self._usual[1]
+            places[:, LASTING_PLACES] = list(map(torch.Tensor.data_ptr, columns[1]))
+            updates = list(map(tuple.__new__, itertools.repeat(Update), zip(*columns, strict=True)))
+            scale, overflow = self.scaling_on(device)
+            return {(device, True, None): Updates(device, True, self.moments, scale, overflow, updates, groups, places)}
+
+        batches = self._sorted(weights, groups)
+        self._usual = None
+        if [key[1:] for key in batches] == [(True, None)] and (facts := _facts(self._columns(weights))):
+            [batch] = batches.values()
+            self._usual = facts, np.reshape(batch.places, (len(weights), -1))
+        return batches
+
+    def _columns(self, weights: list[Any]) -> list[list[Any]]:
+        """Returns a list for each field of an `Update`."""
+        by_id = dict(zip(map(id, self.state), self.state.values(), strict=True))  # a tensor's own hash runs Python
+        states = list(map(by_id.get, map(id, weights), itertools.repeat({})))
+        return [weights, [weight.grad for weight in weights], *([each.get(name) for each in states] for name in STATE)]
+
+    def _sorted(self, weights: list[Any], groups: list[dict[str, Any]]) -> Batches:
+        batches: Batches = {}
+        for weight, group in zip(weights, groups, strict=True):
+            if weight.grad.layout is not torch.strided:
+                raise RuntimeError(
+                    "fastfeed.AdamW takes no sparse gradients; build the embedding with sparse=False, "
+                    "or give its weight to torch.optim.SparseAdam"
+                )
+            update, places = self._update_of(weight, weight.grad)
+            key = update.weight.device, bool(places) and _is_flat(update), _sharding_of(weight)
+            if key not in batches:
+                loss_scale, overflow = self.scaling_on(key[0])
+                batches[key] = Updates(*key[:2], self.moments, loss_scale, overflow)
+            batches[key].add(update, group, places)
         return batches
 
     def _update_of(self, weight: torch.Tensor, gradient: torch.Tensor) -> tuple[Update, tuple[int, ...]]:
@@ -195,6 +223,20 @@ class AdamW(UnscalesInStep, torch.optim.Optimizer):
         if copy or not _is_like(saved, count, count.dtype):
             state["step"] = count.copy_(saved.reshape(())) if isinstance(saved, torch.Tensor) else count.fill_(saved)
         return state
+
+
+def _facts(columns: list[list[Any]]) -> list[Any] | None:
+    """Returns all that decides the PLACES of contiguous tensors, but the gradients' addresses. None for any others."""
+    weights, gradients, *state = columns
+    tensor, both = torch.Tensor, weights + gradients
+    try:
+        if not (set(map(type, both)) <= set(PLAIN) and all(map(tensor.is_contiguous, both))):
+            return None
+        lasting = [each for each in itertools.chain(weights, *state) if each is not None]
+        kinds = [list(map(fact, both)) for fact in (tensor.numel, tensor.get_device, operator.attrgetter("dtype"))]
+        return [list(map(tensor.data_ptr, lasting)), kinds]
+    except (RuntimeError, TypeError):  # a compressed sparse gradient, or a plain number in the state
+        return None
 
 
 def _located(weight: torch.Tensor, gradient: torch.Tensor, state: dict[str, Any]) -> tuple[Update, tuple[int, ...]]:

@@ -30,6 +30,13 @@ def test_a_replayed_step_costs_what_an_eager_one_does_in_a_few_launches():
     assert eager.peak < peak <= 5 * eager.peak
 
 
+def test_padded_batches_of_any_shape_are_replayed_for_few_more_flops_in_an_eager_runs_memory():
+    eager, replayed = (graphs.padded_run(each, 12, num_hidden_layers=3) for each in (variants.FUSED, variants.GRAPHED))
+    assert all(step.replayed for step in replayed[2:])
+    assert sum(step.flops for step in replayed[3:]) <= 1.15 * sum(step.flops for step in eager[3:])
+    assert max(step.peak for step in replayed) <= 1.1 * max(step.peak for step in eager)
+
+
 @pytest.mark.parametrize("room", [1.0, 1.3, 1.6])
 def test_a_run_that_fits_without_graphs_fits_by_default(room):
     memory = int(room * epoch(variants.FUSED).peak)

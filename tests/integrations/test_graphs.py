@@ -3,10 +3,12 @@
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
+from torch.nn.utils.rnn import pad_sequence
 
 from fastfeed import FastFeed
-from tests.support.graph_runs import DROPOUT, chats, gpt2, llama, same_as_eager
-from tests.support.oracles import weights
+from tests.support.graph_runs import DROPOUT, chats, gpt2, llama, replays, same_as_eager, whisper
+from tests.support.oracles import IGNORE, weights
 from tests.support.processes import torchrun
 
 pytestmark = [pytest.mark.slow, pytest.mark.model]
@@ -38,6 +40,53 @@ def test_trainer_replays_between_its_evaluations(device, tmp_path):
 
     run = same_as_eager(gpt2(**DROPOUT), device, loop, 2e-2)
     assert run.replays == len(feed(device)) - 2 and run.said == []
+
+
+def under_trainer(folder, device, rows, collator):
+    from tests.support import trainers
+
+    def loop(model):
+        start = weights(model)
+        data = FastFeed(rows, 2, collate_fn=collator, device=device)
+        trainers.build(folder, model, data, settings={"use_cpu": False}, data_collator=collator).train()
+        return [weights(model) - start]
+
+    return loop
+
+
+def test_trainer_replays_a_bert_classifier_on_padded_batches(device, tmp_path):
+    from tests.support import trainers
+
+    rows = [{"input_ids": ids, "label": len(ids) % 2} for ids in chats(15, 17, 30)["input_ids"]]
+    loop = under_trainer(tmp_path, device, rows, transformers.DataCollatorWithPadding(trainers.words()))
+    run = same_as_eager(trainers.bert(transformers.BertForSequenceClassification), device, loop, 1e-3, None)
+    assert run.replays == 8 - 3  # the first step changes the config
+
+
+def test_trainer_replays_whispers_encoder_and_decoder(device, tmp_path):
+    def collate(rows):
+        labels = pad_sequence([torch.tensor(row["labels"]) for row in rows], batch_first=True, padding_value=IGNORE)
+        return {"input_features": torch.stack([row["input_features"] for row in rows]), "labels": labels}
+
+    rows = [{"input_features": torch.randn(8, 20), "labels": ids} for ids in chats(11, 9, 16)["input_ids"]]
+    run = same_as_eager(whisper(), device, under_trainer(tmp_path, device, rows, collate), 1e-3, None)
+    assert run.replays == 2 * (6 - 2)
+
+
+def test_trls_trainer_replays_its_padded_and_checkpointed_batches_by_one_import(device, tmp_path):
+    trl = pytest.importorskip("trl")
+    from fastfeed.integrations.trl import SFTTrainer
+    from tests.support import trl_runs
+
+    records = [{"input_ids": ids} for ids in chats(23, 17, 32)["input_ids"]]
+    runs = []
+    for kind in (SFTTrainer, trl.SFTTrainer):
+        args = trl_runs.config(tmp_path, use_cpu=False, bf16=True)
+        model = trl_runs.llama(num_hidden_layers=1)
+        trainer = trl_runs.build(kind, model, args, trl_runs.dataset(records), peft_config=trl_runs.lora())
+        runs.append((*trl_runs.run(trainer), replays(trainer.model)))
+    assert args.gradient_checkpointing and [each[-1] for each in runs] == [6 - 2, 0]
+    trl_runs.assert_same(*runs, tolerance=3e-2)
 
 
 def test_accelerate_replays_under_its_mixed_precision(device):

@@ -40,9 +40,9 @@ CAPTURE_AT = 3  # recent calls with one key. By then the optimizer has its state
 MOST_SHAPES = 4  # among the recent calls. With more, one that cannot be padded is not expected to repeat
 FREE_ATTEMPTS = 8  # snapshots and checked captures together, including those that fail
 STEPS_AN_ATTEMPT = 100  # after those, one more is allowed in this many steps
-FREE_SIZES = 48  # the same two limits, for captures of another size
-STEPS_A_SIZE = 20
-MOST_GRAPHS = 64  # each takes some megabytes in the driver
+FREE_SIZES = 128  # the same two limits, for captures of another size
+STEPS_A_SIZE = 10
+MOST_GRAPHS = 128  # each takes some megabytes in the driver
 FEWEST_DOCUMENTS = 32  # a graph of packed rows has room for at least this many documents,
 SPARE_DOCUMENTS = 1.5  # and for this multiple of its first batch's. An empty one costs an idle block for each head
 
@@ -191,7 +191,8 @@ class Graphs:
         key = obstacles.key_of(batch.kwargs, axes, call, device), batch.positions is None
         self._recent.append((key, batch.size))
         if key not in self._families:
-            if not self._has_repeated([each for each, _ in self._recent].count(key), "their arguments keep changing"):
+            times = [each for each, _ in self._recent].count(key)
+            if not self._has_repeated(times, "have arguments that cannot be padded"):
                 return None
             if len(self._families) == MOST_GRAPHS:
                 raise NotReplayable(KEEPS_CHANGING)

@@ -24,7 +24,6 @@ from fastfeed.upstream.torch import active_modes, has_saved_tensors_hooks, hooks
 VALUES = (bool, int, float, str, torch.dtype, torch.device, type(None))
 KNOWN_PACKAGES = {"transformers", "kernels", "peft", "bitsandbytes", "torch", "fastfeed", *sys.stdlib_module_names}
 KNOWN_HOOKS = {"transformers", "fastfeed"}
-TORCHS_ALLOCATORS = ("native", "cudaMallocAsync")  # any other allocator reports no memory
 SHARDED = "the model is sharded, as by FSDP"
 DRAWS_ON_THE_HOST = "a layer draws random numbers on the host, as LayerDrop does"
 
@@ -91,7 +90,7 @@ def in_model(backbone: Any, snapshot: Snapshot, device: torch.device) -> str | N
     owner = fusion.model_of(backbone._fusion.owner) or backbone
     if any(_is_sharded(type(module)) for module in owner.modules()):
         return SHARDED
-    if device.type == "cuda" and torch.cuda.get_allocator_backend() not in TORCHS_ALLOCATORS:
+    if device.type == "cuda" and torch.cuda.get_allocator_backend() != "native":  # only it keeps a pool's memory
         return "torch's memory allocator has been replaced"
     for name, module in backbone.named_modules():
         if name and _has_unknown(hooks_of(module), KNOWN_HOOKS):

@@ -5,6 +5,7 @@ a causal model may look at. Filler rows repeat the first row. Their outputs are 
 """
 
 import bisect
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -21,8 +22,9 @@ ALONG = {
 }
 KNOWN = {fusion.AUDIO, *ALONG[LENGTH], *ALONG[SOURCE]}
 
-FILLER_SHARE = 0.08  # of the real tokens, in the long run. Attention's share of the FLOPs grows up to twice as fast
-MOST_CREDIT = 1.5  # batches' worth of filler that may be saved up, as for an epoch's short last batch
+FILLER_SHARE = 0.11  # of the real tokens' FLOPs, in the long run. At most one batch's worth can be saved up
+MEMORY = 16  # steps, over which the usual FLOPs of one are averaged
+ATTENTION_SPAN = 4  # in a row this many times as long as the model is wide, attention takes half of the FLOPs
 SPARE_POSITIONS = 2  # a table of positions may end this far before the context does, as RoBERTa's does
 
 Axes = dict[str, tuple[int, ...]]  # for each tensor of a call, the axes of its leading dimensions that may be padded
@@ -89,8 +91,10 @@ class Ladder:
     def __init__(self, config: Any) -> None:
         self._fences = sorted(set(_numbers_in(config.to_dict())))
         self._context = context_in(config)
+        self._span = ATTENTION_SPAN * (getattr(config, "hidden_size", None) or math.inf)
         self._longest = 0
-        self._credit = float("inf")  # the filler tokens that can still be afforded
+        self._usual_work = 0.0
+        self._credit = math.inf  # the `_work` that can still be spent on filler
 
     def reaches(self, size: Size, larger: Size) -> bool:
         """True if a call of `size` may be padded to `larger`."""
@@ -98,12 +102,14 @@ class Ladder:
         return size.rows <= larger.rows and all(own <= other <= self._fence(own, other) for own, other in lengths)
 
     def affords(self, size: Size, larger: Size) -> bool:
-        """True if padding to `larger` keeps the run's filler within its share."""
-        return self._credit_after(size, larger) >= 0
+        """True if padding to `larger` keeps the run's filler within its share, or adds at most a usual step's."""
+        filler = self._work(larger) - self._work(size)
+        return filler <= FILLER_SHARE * self._usual_work or self._credit_after(size, larger) >= 0
 
     def spend(self, size: Size, larger: Size) -> None:
         self._longest = max(self._longest, size.length)
-        self._credit = max(self._credit_after(size, larger), 0)
+        self._usual_work += (self._work(size) - self._usual_work) / MEMORY
+        self._credit = self._credit_after(size, larger)
 
     def rung(self, size: Size, recent: Sequence[Size]) -> Size:
         """Returns the size of a new graph. It is rounded up only along the axes where `size` is not the usual one."""
@@ -119,7 +125,12 @@ class Ladder:
         return min([most, *self._fences[at : at + 1]])
 
     def _credit_after(self, size: Size, larger: Size) -> float:
-        return min(self._credit, MOST_CREDIT * larger.tokens) + (1 + FILLER_SHARE) * size.tokens - larger.tokens
+        saved = min(self._credit, max(self._work(larger), self._usual_work))
+        return saved + (1 + FILLER_SHARE) * self._work(size) - self._work(larger)
+
+    def _work(self, size: Size) -> float:
+        """Returns a measure of a step's FLOPs."""
+        return size.tokens * (1 + size.length / self._span)
 
 
 def _rounded_up(count: int) -> int:

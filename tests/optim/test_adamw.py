@@ -264,6 +264,30 @@ def test_a_state_or_a_weight_that_was_replaced_is_followed(device):
     assert trained(second, 1).state[weight]["step"] == 1
 
 
+@pytest.mark.parametrize("change", ["gradient's strides", "gradient's dtype", "no gradient", "state", "plain count"])
+def test_a_change_after_steps_that_were_all_alike_is_followed(device, change):
+    weights = parameters(device, (BF16,), [(4, 4), (4, 4)])
+    masters = masters_of(weights)
+    optimizers = AdamW(weights, 0.1), torch.optim.AdamW(masters, 0.1)
+    for step in range(4):
+        give_gradients(step, weights, masters)
+        weight, state = weights[0], optimizers[0].state.get(weights[0])
+        if step == 2 and change == "gradient's strides":
+            weight.grad = weight.grad.T.contiguous().T
+        if step == 2 and change == "gradient's dtype":
+            gradient, weight.grad, weight.grad_dtype = weight.grad, None, FP32
+            weight.grad = gradient.float()
+        if step >= 2 and change == "no gradient":
+            weights[step - 2].grad = masters[step - 2].grad = None
+        if step == 2 and change == "state":
+            state["exp_avg"] = state["exp_avg"].double()
+        if step == 2 and change == "plain count":
+            state["step"] = 2
+        for optimizer in optimizers:
+            optimizer.step()
+    assert_follow(weights, masters, optimizers[0])
+
+
 def test_a_closure_is_run_and_autograd_notices_the_step(device):
     [weight] = parameters(device, [FP32], [(3,)])
     optimizer, stale = AdamW([weight]), weight.square().sum()

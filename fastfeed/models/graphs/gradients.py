@@ -54,7 +54,8 @@ class Loan:
         _move((weight.grad for weight in self._weights), copies)
         if self._held():
             self.is_open = False
-            _move(gc.get_objects(), copies)
+            own = set(map(id, self.tensors))
+            _move((each for each in gc.get_objects() if id(each) not in own), copies)
         return not self._held()
 
     def _held(self) -> dict[int, torch.Tensor]:

@@ -32,6 +32,19 @@ def test_each_step_has_its_gradients_in_the_same_memory_and_a_kept_one_moves_awa
     assert replays(model) == 3
 
 
+def test_gradients_that_a_loop_keeps_are_each_steps_own_and_cost_no_new_capture(gpu):
+    def loop(model):
+        kept = []
+        for seed in range(5):
+            backward(model, seed)
+            kept += [model.model.norm.weight.grad, model.model.embed_tokens.weight.grad.detach().flatten()[1:]]
+            model.zero_grad()
+        return kept
+
+    run = same_as_eager(llama(), gpu, loop)
+    assert run.replays == 3 and run.model.model._fusion.graphs.tally.sizes == 0
+
+
 def test_a_gradient_that_only_autograd_holds_is_never_overwritten(gpu, monkeypatch):
     monkeypatch.setattr(gc, "get_objects", list)  # as for a tensor that Python has no object for
 

@@ -235,7 +235,7 @@ def _facts(columns: list[list[Any]]) -> list[Any] | None:
         lasting = [each for each in itertools.chain(weights, *state) if each is not None]
         kinds = [list(map(fact, both)) for fact in (tensor.numel, tensor.get_device, operator.attrgetter("dtype"))]
         return [list(map(tensor.data_ptr, lasting)), kinds]
-    except (RuntimeError, TypeError):  # a compressed sparse gradient, or a plain number in the state
+    except RuntimeError:  # a compressed sparse gradient
         return None
 
 

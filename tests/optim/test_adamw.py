@@ -264,7 +264,7 @@ def test_a_state_or_a_weight_that_was_replaced_is_followed(device):
     assert trained(second, 1).state[weight]["step"] == 1
 
 
-@pytest.mark.parametrize("change", ["gradient's strides", "gradient's dtype", "no gradient", "state", "plain count"])
+@pytest.mark.parametrize("change", ["gradient's strides", "gradient's dtype", "no gradient", "state"])
 def test_a_change_after_steps_that_were_all_alike_is_followed(device, change):
     weights = parameters(device, (BF16,), [(4, 4), (4, 4)])
     masters = masters_of(weights)
@@ -281,8 +281,6 @@ def test_a_change_after_steps_that_were_all_alike_is_followed(device, change):
             weights[step - 2].grad = masters[step - 2].grad = None
         if step == 2 and change == "state":
             state["exp_avg"] = state["exp_avg"].double()
-        if step == 2 and change == "plain count":
-            state["step"] = 2
         for optimizer in optimizers:
             optimizer.step()
     assert_follow(weights, masters, optimizers[0])

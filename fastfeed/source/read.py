@@ -20,7 +20,7 @@ from fastfeed.source.description import Composite, Description
 from fastfeed.source.files import detect, paths
 from fastfeed.source.options import Reading, ReadOptions
 from fastfeed.source.table import Column, Columns, Table
-from fastfeed.source.text.passages import READ, is_missing, passages_of, plain_name, text_columns
+from fastfeed.source.text.passages import LABELS, READ, is_missing, passages_of, plain_name, text_columns
 from fastfeed.source.text.tokenizing import check_tokenizer, limited, tokenize
 from fastfeed.source.tokens import Tokens, join_shards
 
@@ -167,8 +167,11 @@ def tokenize_table(data: Columns, options: ReadOptions, reading: Reading) -> Tok
     texts = {name: values for name, values in data.items() if not isinstance(values, Column)}
     if not texts:
         raise ValueError(f"the table has no text for the tokenizer (only {list(data)}); leave `tokenizer` out")
-    names = text_columns(texts, options.column) or list(texts)
-    read = {name: values_of(data[name]) for name in data if name in names or plain_name(name) in READ}
+    known = text_columns(texts, options.column)
+    names = known or list(texts)
+    # Any record may have its text in another of the usual fields, or a label that marks it as bad.
+    beside = [name for name in data if known and plain_name(name) in (READ if name in texts else LABELS)]
+    read = {name: values_of(data[name]) for name in (*names, *beside)}
     reading.unused_fields.update({name: len(texts[names[0]]) for name in data if name not in read})
     note_json(read, reading)
 

@@ -162,3 +162,9 @@ def test_an_error_advises_fields_only_if_they_read_the_record(record, is_advised
             assert documents(chats([record], tokenizer, fields=fields), tokenizer)[0][1] == [
                 f"{record['solution']}{END}"
             ]
+
+
+def test_a_tables_only_text_is_read_beside_its_class_whatever_its_name():
+    tokenizer = chat_tokenizer()
+    feed = FastFeed({"review": ["a", "b"], "label": [0, 1]}, 2, tokenizer=tokenizer, shuffle=False)
+    assert learnt(feed, tokenizer) == [f"a{EOS}", f"b{EOS}"]

@@ -154,7 +154,9 @@ def test_lightning_saves_the_place_of_the_last_step_after_a_run_and_validates_on
     assert module.seen + numbers(again) == numbers(rows())
     assert not workers()
     module.seen = []
-    trainer.validate(module, stream(ROWS, window=20, shuffle=False), verbose=False)
+    held_out = stream(ROWS, window=20, shuffle=False)
+    next(iter(held_out))  # as Lightning's sanity check does
+    trainer.validate(module, held_out, verbose=False)
     assert module.seen == list(range(14))
 
 

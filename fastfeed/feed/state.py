@@ -1,7 +1,6 @@
 """Check a saved state, and fingerprint the data that it belongs to. See docs/formats.md."""
 
 import hashlib
-import itertools
 import math
 import operator
 import reprlib
@@ -12,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from fastfeed.feed.mixing import Phase
-from fastfeed.source.slices import Sliceable, chunks, probes
+from fastfeed.source.slices import Sliceable, probes
 from fastfeed.source.table import Column, Table
 from fastfeed.source.tokens import Tokens
 
+RUN = 1 << 18  # values that a checksum narrows together. Saved states depend on it
 SMALL_FILE = 1 << 24  # values: a file that stays on disk is read in full for its checksum only up to this size
 
 
@@ -85,9 +85,10 @@ def digest(*parts: Sliceable | None) -> str:
 
 
 def checksum(*parts: Sliceable | None) -> str:
-    """Return a CRC-32 of all values, in the narrowest type that holds each chunk, so that no dtype changes it."""
+    """Return a CRC-32 of all values, in the narrowest type that holds each run, so that no dtype changes it."""
     crc = 0
-    for _, values in itertools.chain.from_iterable(chunks(part) for part in parts if part is not None):
+    runs = (part[at : at + RUN] for part in parts if part is not None for at in range(0, len(part), RUN))
+    for values in runs:
         if values.dtype.kind in "fc":
             with np.errstate(over="ignore"):
                 narrow = values.astype("<f4" if values.dtype.kind == "f" else "<c8", copy=False)

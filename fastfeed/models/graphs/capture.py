@@ -10,7 +10,7 @@ import torch
 from fastfeed.models.graphs import sizes
 from fastfeed.models.graphs.gradients import Gradients, Loan
 from fastfeed.models.graphs.obstacles import NotReplayable
-from fastfeed.models.graphs.program import Program, leaves
+from fastfeed.models.graphs.program import Program, leaves, results_of, trained
 from fastfeed.upstream.torch import abandon_capture, borrowed
 
 OTHER_RESULTS = "the first replay gave other results than an eager run"
@@ -37,10 +37,10 @@ class Graph:
         with _recording(pool, stream) as self._forward:
             inputs = [torch.empty_like(each).requires_grad_(each.requires_grad) for each in examples]
             given = inputs + leaves(program.weights)
-            hidden = program(given)[0]
-            upstream = torch.empty_like(hidden)
+            results = results_of(program(given))
+            upstream = list(map(torch.empty_like, results))
         with _recording(pool, stream) as self._backward:
-            hidden.backward(upstream)
+            torch.autograd.backward(*trained(results, upstream))
             if program.is_random:  # torch hands the generator's state only to a graph that advances it
                 torch.rand(1, device=program.device)
         self.reserved_bytes = torch.cuda.memory_reserved(program.device) - reserved
@@ -53,25 +53,29 @@ class Graph:
             raise NotReplayable(OTHER_RESULTS)
         self.loan = Loan(program.weights, of_weights, self._backward)
         self._of_inputs = [None if each is None else borrowed(each) for each in gradients[: len(inputs)]]
-        self._hidden, self._upstream, *self._inputs = map(borrowed, (hidden, upstream, *inputs))
+        self.has_gradient = [each.requires_grad for each in results]
+        self._results, self._upstream, self._inputs = (
+            list(map(borrowed, each)) for each in (results, upstream, inputs)
+        )
 
     def has_weights_in_place(self) -> bool:
         return self._addresses == _addresses(self._weights)
 
-    def forward(self, inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """Returns the last hidden state, in the pool's memory, and the random state that it began from, if any."""
+    def forward(self, inputs: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], torch.Tensor | None]:
+        """Returns the results, in the pool's memory, and the random state that they began from, if any."""
         for place, values in zip(self._inputs, inputs, strict=True):
             place.copy_(values)
         random_state = torch.cuda.get_rng_state(self.program.device) if self.program.is_random else None
         self._forward.replay()
-        return self._hidden, random_state
+        return self._results, random_state
 
-    def backward(self, upstream: torch.Tensor, random_state: torch.Tensor | None) -> Gradients:
+    def backward(self, upstream: Sequence[torch.Tensor | None], random_state: torch.Tensor | None) -> Gradients:
         """Returns the gradients of the inputs. Those of the weights are in `loan`. Filler gets no `upstream`."""
-        if upstream.shape == self._upstream.shape:
-            self._upstream.copy_(upstream)
-        else:
-            self._upstream.zero_()[tuple(map(slice, upstream.shape))] = upstream
+        for place, given in zip(self._upstream, upstream, strict=True):
+            if given is None or given.shape != place.shape:
+                place.zero_()
+            if given is not None:
+                place[tuple(map(slice, given.shape))].copy_(given)
         with drawing_from(random_state, self.program.device):  # a checkpoint draws the forward's masks again
             self._backward.replay()
         return [None if each is None else each.clone() for each in self._of_inputs]
@@ -127,28 +131,32 @@ def _leave_capture_mode(device: torch.device) -> None:
 
 
 class Replay(torch.autograd.Function):
-    """Replays a graph, and returns a copy of the last hidden state without its filler.
+    """Replays a graph, and returns copies of its results without their filler.
 
     Until its first backward, `ctx.graph` marks the pool's activations as this forward's. After that, a loss that the
     user keeps no longer keeps the graph alive.
     """
 
     @staticmethod
-    def forward(ctx: Any, graph: Graph, size: sizes.Size, *operands: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, graph: Graph, size: sizes.Size, *operands: torch.Tensor) -> tuple[torch.Tensor, ...]:
         ctx.graph = graph
         ctx.program = program = graph.program
         ctx.corner = sizes.corner(program.output_axes, size)
-        hidden, ctx.random_state = graph.forward(operands[: len(program.names)])
+        results, ctx.random_state = graph.forward(operands[: len(program.names)])
         for _ in range(program.host_draws or 0):  # so that later draws are those of an eager run
             torch.rand([])
         ctx.save_for_backward(*operands)
-        return hidden[ctx.corner].clone()
+        ctx.set_materialize_grads(False)
+        copies = tuple(each[ctx.corner].clone() for each in results)
+        ctx.mark_non_differentiable(*(each for each, has in zip(copies, graph.has_gradient, strict=True) if not has))
+        return copies
 
     @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, *upstream: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         operands = ctx.saved_tensors  # as in eager mode, this raises if a weight has been stepped since forward
+        is_usual = upstream[0] is not None and not torch.is_grad_enabled()  # a router's loss alone misses some weights
         try:
-            if ctx.graph is not None and not torch.is_grad_enabled() and ctx.graph.has_weights_in_place():
+            if ctx.graph is not None and is_usual and ctx.graph.has_weights_in_place():
                 of_inputs = ctx.graph.backward(upstream, ctx.random_state)
                 return None, None, *of_inputs, *ctx.graph.loan.hand_out(_nodes_after(ctx, len(of_inputs)))
         finally:
@@ -162,15 +170,15 @@ def _nodes_after(ctx: Any, first: int) -> Iterator[Any]:
         yield node
 
 
-def _eagerly(ctx: Any, operands: tuple[torch.Tensor, ...], upstream: torch.Tensor) -> Gradients:
+def _eagerly(ctx: Any, operands: tuple[torch.Tensor, ...], upstream: Sequence[torch.Tensor | None]) -> Gradients:
     """Runs the forward again and differentiates that: for a second backward, `create_graph=True`, or moved weights."""
     creates_graph = torch.is_grad_enabled()
     given = [each.view_as(each) for each in operands] if creates_graph else leaves(operands)
     with torch.enable_grad(), drawing_from(ctx.random_state, ctx.program.device):
-        hidden = ctx.program(given)[0][ctx.corner]
+        results, upstream = trained([each[ctx.corner] for each in results_of(ctx.program(given))], upstream)
     if not creates_graph:
-        hidden.backward(upstream)  # `grad` does not work through a reentrant checkpoint
+        torch.autograd.backward(results, upstream)  # `grad` does not work through a reentrant checkpoint
         return [each.grad for each in given]
     wanted = [each for each in given if each.requires_grad]
-    found = iter(torch.autograd.grad(hidden, wanted, upstream, create_graph=True, allow_unused=True))
+    found = iter(torch.autograd.grad(results, wanted, upstream, create_graph=True, allow_unused=True))
     return [next(found) if each.requires_grad else None for each in given]

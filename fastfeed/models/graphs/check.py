@@ -21,7 +21,7 @@ from fastfeed.models.graphs import sizes
 from fastfeed.models.graphs.capture import OTHER_RESULTS, Graph, drawing_from
 from fastfeed.models.graphs.gradients import Gradients
 from fastfeed.models.graphs.obstacles import NotReplayable
-from fastfeed.models.graphs.program import RETURNS_MORE, Program, leaves, twin, values_of
+from fastfeed.models.graphs.program import RETURNS_MORE, Program, leaves, results_of, trained, twin, values_of
 from fastfeed.models.traits import context_of
 
 # The kernels are the same, but some add with atomics, in any order. A wrong dropout mask is off by a tenth or more.
@@ -43,8 +43,8 @@ RESHAPED = 4  # times the tolerance is for two runs of different shapes, whose k
 
 
 class EagerRun(NamedTuple):
-    upstream: torch.Tensor  # the made-up gradient of the last hidden state
-    hidden: Gradients  # a sample of that state
+    upstream: list[torch.Tensor]  # the made-up gradients of the results
+    results: Gradients  # samples of those results
     gradients: Gradients  # samples of the operands' gradients
     activation_bytes: int
     keeps_gpu_busy: bool
@@ -72,9 +72,10 @@ def run_eagerly(program: Program, kwargs: dict[str, Any], size: sizes.Size) -> E
             program.is_random = not torch.equal(state, torch.cuda.get_rng_state(device))
             if not output[0].requires_grad:
                 raise NotReplayable("nothing in the backbone is trained")
-            upstream = torch.randn_like(output[0]) * UPSTREAM_SCALE
+            results = results_of(output)
+            upstream = [torch.randn_like(each) * UPSTREAM_SCALE for each in results]
             began = time.perf_counter()
-            output[0].backward(upstream)
+            torch.autograd.backward(*trained(results, upstream))
             launched = time.perf_counter()
         torch.cuda.synchronize(device)
         is_busy = time.perf_counter() - launched > max(BUSY_SHARE * (launched - began), LEAST_LAG)
@@ -88,13 +89,13 @@ def run_eagerly(program: Program, kwargs: dict[str, Any], size: sizes.Size) -> E
         each.grad = None
     used = [at for at, gradient in enumerate(gradients) if at < inputs or gradient is not None]
     program.weights = [program.weights[at - inputs] for at in used[inputs:]]
-    return EagerRun(upstream, _samples([output[0]]), [gradients[at] for at in used], activations, is_busy)
+    return EagerRun(upstream, _samples(results), [gradients[at] for at in used], activations, is_busy)
 
 
 def _check_pooler(program: Program, output: Any) -> None:
     """Raises unless any pooled output is just the pooler's of the last hidden state. ALBERT's, for one, is not."""
     with torch.no_grad(), program.calling():
-        rebuilt = values_of(program.rebuild(output[0]))
+        rebuilt = values_of(program.rebuild(*results_of(output)))
         if not agree(rebuilt[1:], values_of(output)[1:], _tolerance(program)):
             raise NotReplayable(RETURNS_MORE)
 
@@ -104,9 +105,9 @@ def compare_first_replay(graph: Graph, kwargs: dict[str, Any], eager: EagerRun) 
     program = graph.program
     tolerance = _tolerance(program)
     with drawing_from(torch.cuda.get_rng_state(program.device), program.device), torch.no_grad():
-        hidden, random_state = graph.forward(program.inputs(kwargs, graph.size))
+        results, random_state = graph.forward(program.inputs(kwargs, graph.size))
         gradients = _samples(graph.backward(eager.upstream, random_state) + graph.loan.tensors)
-        if not (agree(_samples([hidden]), eager.hidden, tolerance) and agree(gradients, eager.gradients, tolerance)):
+        if not (agree(_samples(results), eager.results, tolerance) and agree(gradients, eager.gradients, tolerance)):
             raise NotReplayable(OTHER_RESULTS)
 
 
@@ -129,7 +130,8 @@ def ignores_filler(program: Program, kwargs: dict[str, Any], size: sizes.Size) -
     def run(tried: Program, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         buffers = [buffer.clone() for buffer in tried.model.buffers()]
         with drawing_from(torch.cuda.get_rng_state(tried.device), tried.device):
-            return [tried(inputs + tried.weights, buffers)[0][sizes.corner(tried.output_axes, small)]]
+            results = results_of(tried(inputs + tried.weights, buffers))
+        return [each[sizes.corner(tried.output_axes, small)] for each in results]
 
     usual = program.inputs(real, large)
     others = map(_with_other_filler, program.names, usual, real.values())

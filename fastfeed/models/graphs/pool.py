@@ -90,13 +90,13 @@ class Pool:
     def replay(self, graph: Graph, kwargs: dict[str, Any], size: Size, call: Call) -> Any:
         """Runs the graph's forward, and reserves its activations until backward."""
         program = graph.program
-        hidden = Replay.apply(graph, size, *program.inputs(kwargs, graph.size), *program.weights)
+        results = Replay.apply(graph, size, *program.inputs(kwargs, graph.size), *program.weights)
         graph.loan.is_open = self._lends
         self._latest = graph
-        self._latest_node = weakref.ref(hidden.grad_fn)
+        self._latest_node = weakref.ref(results[0].grad_fn)
         self._first_room = None
         call.kernels += program.kernels
-        return program.rebuild(hidden)
+        return program.rebuild(*results)
 
     def room(self) -> float:
         """Returns the bytes that an eager call can count on."""

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from types import MethodType
 from typing import Any
@@ -18,7 +19,8 @@ from fastfeed.models.graphs import sizes
 from fastfeed.models.graphs.obstacles import DRAWS_ON_THE_HOST, NotReplayable
 from fastfeed.models.traits import Traits
 
-RETURNS_MORE = "the backbone returns more than its last hidden state and a pooler's output"
+RETURNS_MORE = "the backbone returns more than its last hidden state, a pooler's output and its routers' logits"
+ROUTER_LOGITS = "router_logits"
 
 
 class Program:
@@ -79,7 +81,7 @@ class Program:
             yield call
 
     def note_form(self, output: Any) -> None:
-        """Learns how to `rebuild` such an output. It may hold only the last hidden state, and a pooler's output.
+        """Learns how to `rebuild` such an output. It may hold only its `results_of`, and a pooler's output.
 
         Any other tensor would come from inside the graph, where no hook or `autograd.grad` could reach its gradient.
         """
@@ -93,15 +95,46 @@ class Program:
             raise NotReplayable(RETURNS_MORE)
         self._kind = type(output)
         self._keys = list(output) if isinstance(output, dict) else None
+        self._are_flat = [each.ndim == 2 for each in _router_logits(output)]
 
-    def rebuild(self, hidden: torch.Tensor) -> Any:
+    def rebuild(self, hidden: torch.Tensor, *routed: torch.Tensor) -> Any:
         """Returns the backbone's own type of output. A pooler runs eagerly, so that `hidden` gets its gradient."""
-        values = (hidden, *([self.model.pooler(hidden)] if self._is_pooled else []), *self._nones)
-        return self._kind(**dict(zip(self._keys, values, strict=True))) if self._keys else values
+        values = [hidden, *([self.model.pooler(hidden)] if self._is_pooled else []), *self._nones]
+        if not self._keys:
+            return tuple(values)
+        if ROUTER_LOGITS in self._keys:
+            logits = (each.flatten(0, 1) if flat else each for each, flat in zip(routed, self._are_flat, strict=True))
+            values.insert(self._keys.index(ROUTER_LOGITS), tuple(logits))
+        return self._kind(**dict(zip(self._keys, values, strict=True)))
+
+
+def results_of(output: Any) -> list[torch.Tensor]:
+    """Returns what a graph hands out: the last hidden state, and then each router's logits, as [B, T, experts]."""
+    hidden = output[0]
+    return [hidden, *(each.reshape(*hidden.shape[:2], each.shape[-1]) for each in _router_logits(output))]
+
+
+def _router_logits(output: Any) -> Sequence[torch.Tensor]:
+    """Raises `NotReplayable` unless each router has one row of logits for each token."""
+    logits = output.get(ROUTER_LOGITS, ()) if isinstance(output, dict) else ()
+    for each in logits if type(logits) is tuple else [None]:
+        tokens = output[0].shape[:2]
+        if not isinstance(each, torch.Tensor) or each.shape[:-1] not in (tokens, (tokens.numel(),)):
+            raise NotReplayable(RETURNS_MORE)
+    return logits
 
 
 def values_of(output: Any) -> list[Any]:
-    return list(output.values() if isinstance(output, dict) else output)
+    """Leaves out the routers' logits."""
+    if isinstance(output, dict):
+        return [value for name, value in output.items() if name != ROUTER_LOGITS]
+    return list(output)
+
+
+def trained(results: Sequence[torch.Tensor], upstream: Sequence[torch.Tensor | None]) -> tuple[list[Any], list[Any]]:
+    """Returns the arguments of a backward. A router's logits have no gradient under a reentrant checkpoint."""
+    takes_part = [each.requires_grad and given is not None for each, given in zip(results, upstream, strict=True)]
+    return list(itertools.compress(results, takes_part)), list(itertools.compress(upstream, takes_part))
 
 
 def leaves(operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:

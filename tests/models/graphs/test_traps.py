@@ -130,7 +130,7 @@ def replaced_weight(model):
     return train(model, packed(model.device), before=replace)
 
 
-def always_replaying(ctx, upstream):
+def always_replaying(ctx, *upstream):
     of_inputs = ctx.graph.backward(upstream, ctx.random_state)
     return None, None, *of_inputs, *map(torch.clone, ctx.graph.loan.tensors)
 

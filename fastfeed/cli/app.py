@@ -20,7 +20,7 @@ from fastfeed.constants import OVERFLOWS
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-Model = Annotated[str | None, Option(help="A name or a folder.  [default: distilbert/distilgpt2]")]
+Model = Annotated[str | None, Option(help="A name, a folder or a run.  [default: distilbert/distilgpt2]")]
 PadId = Annotated[int | None, Option(help="The id that pads the rows of a token file.")]
 TokenDtype = Annotated[str | None, Option(help="The width of a headerless token file, such as uint32.")]
 TextColumn = Annotated[str | None, Option(help="The field or column that holds the text.  [default: text]")]
@@ -132,11 +132,14 @@ def train(
         float | None, Option(callback=_finite, help="Dropout on the adapters' input.  [default: 0]")
     ] = None,
     four_bit: Annotated[bool | None, Option("--4bit", help="With --lora, hold the frozen model in 4 bits.")] = None,
+    fp8: Annotated[
+        bool | None, Option("--fp8/--no-fp8", help="With --lora, run the frozen matmuls in fp8; faster, less exact.")
+    ] = None,
     tensorboard: Annotated[
         bool | None, Option("--tensorboard/--no-tensorboard", help="Write the losses, learning rate and speed.")
     ] = None,
     device: Device = None,
-    out: Annotated[Path, Option(help="The run's folder; from_pretrained opens it.")] = Path("runs/fastfeed"),
+    out: Annotated[Path, Option(help="The run's folder.")] = Path("runs/fastfeed"),
     resume: Annotated[bool, Option("--resume", help="Go on with the run in --out, and its settings.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in --out.")] = False,
     config: Annotated[
@@ -154,7 +157,7 @@ def train(
 @app.command("eval")
 def evaluate(
     data: Annotated[list[Path], Argument(help="Anything that `fastfeed train` takes.")],
-    model: Annotated[str | None, Option(help="A name, a folder or a run.  [default: distilbert/distilgpt2]")] = None,
+    model: Model = None,
     batch_size: Annotated[int | None, Option(min=1, help="Rows a batch.  [default: 16 on CUDA, else 4]")] = None,
     seq_len: SeqLen = None,
     four_bit: Annotated[bool | None, Option("--4bit", help="Hold the model in 4 bits, as a --4bit run is.")] = None,

@@ -41,8 +41,17 @@ def default_batch_shape(device: torch.device) -> tuple[int, int]:
     return (16, 512) if device.type == "cuda" else (4, 128)
 
 
-def read(settings: Settings, tokenizer: Any, context: int | None, held_out: bool = False) -> Data:
-    """Tokenizes the training data or, with `held_out`, the data that --validation names."""
+def read(
+    settings: Settings,
+    tokenizer: Any,
+    context: int | None,
+    held_out: bool = False,
+    splits: tuple[str, ...] = ("train",),
+) -> Data:
+    """Tokenizes the training data or, with `held_out`, the data that --validation names.
+
+    Of a hub dataset, the training data is the first of `splits` that it has.
+    """
     names = settings.validation if held_out else settings.data
     if settings.overflow not in (None, *OVERFLOWS):
         raise ValueError(f"--overflow {settings.overflow} is unknown; pass one of {', '.join(OVERFLOWS)}")
@@ -63,7 +72,7 @@ def read(settings: Settings, tokenizer: Any, context: int | None, held_out: bool
         today=datetime.date.fromisoformat(settings.began) if settings.began else None,
         suggests_chats=not settings.plain,
     )
-    splits = HELD_OUT_SPLITS if held_out else ("train",)
+    splits = HELD_OUT_SPLITS if held_out else splits
     given: Any = [path for name in names for path in _files_of(name, splits)] or _python_manual()
     kind = kind_of(given, options) if names and not settings.column else None
     if settings.fields or _is_read_as_chats(kind, settings, tokenizer):

@@ -41,7 +41,8 @@ def evaluate(options: dict[str, Any]) -> None:
     is_inherited = settings.system is None
     settings = replace(settings, system=run.system if is_inherited else settings.system, began=run.began)
     with collected() as notes:
-        found, settings = fitted(data.read(settings, tokenizer, context), settings, device, context)
+        found = data.read(settings, tokenizer, context, splits=(*data.HELD_OUT_SPLITS, "train"))
+        found, settings = fitted(found, settings, device, context)
     for note in notes:
         if not (is_inherited and note.startswith("--system")):
             notice(note)

@@ -83,6 +83,7 @@ class Settings:
     first_adapters: str | None = None  # the folder of the adapters that the run trains on; `model` is their base
     weight_decay: Annotated[float, Field(ge=0)] = 0.01
     warmup: Annotated[float, Field(ge=0)] = 0.05  # steps or, below 1, their share of the run
+    fp8: bool = False  # passed to `fuse`
 
     @property
     def columns_by_role(self) -> dict[str, str]:

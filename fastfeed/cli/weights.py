@@ -39,6 +39,10 @@ def check_trainable(settings: Settings, config: PreTrainedConfig) -> None:
         raise needs_adapters(settings.model)
     if settings.four_bit and method and (method, stored_bits(config)) != (BITSANDBYTES, 4):
         raise ValueError(f"{settings.model} is quantized already, in another way; leave --4bit out")
+    if settings.fp8 and not settings.lora:
+        raise ValueError("--fp8 is for frozen weights; add --lora 16, or pass --no-fp8")
+    if settings.fp8 and (settings.four_bit or stored_bits(config) or settings.compile):
+        raise ValueError("--fp8 works neither on quantized weights nor with --compile; pass --no-fp8")
     _require_bitsandbytes(config, settings.four_bit)
 
 

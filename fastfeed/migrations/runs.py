@@ -33,6 +33,7 @@ ADDED_SETTINGS: dict[int, dict[str, Any]] = {
         "first_adapters": None,
         "weight_decay": 0.01,
         "warmup": 0.05,
+        "fp8": False,
     },
     9: {},  # it says only that the data was read with the late corrections
 }

@@ -99,7 +99,7 @@ def test_a_lora_run_resumes_to_the_same_weights_and_refuses_what_would_change_it
     assert command("train", "--resume", "--out", "run", "--device", "cpu")[0] == 0
     resumed, whole = (checkpoint(folder / name)["model"].values() for name in ("run", "whole"))
     assert max(error(*pair) for pair in zip(resumed, whole, strict=True)) < 1e-5
-    assert "cannot be the base" in train(*options, model="run", out="other")[2]
+    assert "cannot be the base" in train(*options, "--resume", model="whole")[2]
     assert "stay as it is" in train(*options, "--overwrite", out="llama")[2]
 
 

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 from fastfeed.cli import lora
 from fastfeed.cli.settings import Settings
 from fastfeed.cli.train import loop
+from fastfeed.models.linear import fp8
 from tests.support import runs, toys
 from tests.support.runs import as_version, checkpoint, interrupt_at, refusal, settings_of
 
@@ -135,6 +136,9 @@ def test_warmup_is_in_steps_or_a_share_of_the_run(train, monkeypatch, warmup, fi
     ("options", "message"),
     [
         (["--lora-alpha", 8], "--lora-alpha is for adapters; add --lora 16"),
+        (["--fp8"], "add --lora 16"),
+        (["--fp8", "--lora", 2, "--4bit"], "neither on quantized weights"),
+        (["--fp8", "--lora", 2], "8.9 or more, which cpu lacks; pass --no-fp8"),
         (["--lora", 2, "--lora-alpha", 0], "more than 0"),
         (["--lora", 2, "--lora-dropout", 1], "below 1"),
         (["--lora", 2, "--lora-targets", "c_attn q_proj"], "q_proj is no layer .* it has c_attn, c_fc, c_proj"),
@@ -142,6 +146,22 @@ def test_warmup_is_in_steps_or_a_share_of_the_run(train, monkeypatch, warmup, fi
 )
 def test_a_dial_that_cannot_take_effect_is_refused(train, tmp_path, options, message):
     assert re.search(message, refusal(train(*options))) and not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+def test_fp8_runs_the_steps_but_no_validation_and_a_resume_may_leave_it(train, resume, gpu, tmp_path, monkeypatch):
+    if not fp8.suits(gpu):
+        pytest.skip("this GPU has no fp8")
+    monkeypatch.setattr(fp8, "LEAST_RATIO", 0)
+    directions, multiply = [], fp8.multiply
+    monkeypatch.setattr(fp8, "multiply", lambda *given: directions.append(given[-1]) or multiply(*given))
+    options = ("--lora", 2, "--steps", 1, "--batch-size", 2, "--device", gpu)
+    assert train(*options, out="bf16")[0] == 0 and not directions
+    assert train(*options, "--fp8")[::2] == (0, "") and set(directions) == {True, False}
+    rough, exact = (dict(checkpoint(tmp_path / name)["history"]["validation"]) for name in ("run", "bf16"))
+    assert rough == pytest.approx(exact, rel=0.02) and rough[0] == exact[0] and rough[1] != exact[1]
+    assert "pass --no-fp8" in refusal(resume(tmp_path / "run", "--steps", 2))
+    assert resume(tmp_path / "run", "--steps", 2, "--no-fp8")[::2] == resume(tmp_path / "run")[::2] == (0, "")
 
 
 @pytest.fixture

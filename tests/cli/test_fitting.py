@@ -104,6 +104,7 @@ def test_what_the_user_set_is_kept(on_config, options, plan):
         ("--memory 8", "--lora 16 --4bit"),
         ("--memory 24", "--lora 16"),
         ("--memory 8 --lora 8", "--4bit"),
+        ("--memory 24 --lora 8 --fp8 --dry-run", "--no-fp8"),
         ("--memory 8 --lora 16 --4bit --batch-size 16 --no-checkpointing", "--batch-size"),
         ("--memory 8 --lora 16 --4bit --seq-len 16384", "--seq-len"),
         ("--memory 8 --seq-len 16384", "--lora 16 --4bit --seq-len"),

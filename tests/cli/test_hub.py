@@ -35,7 +35,7 @@ def asked(tmp_path, monkeypatch):
         names.append((name, config))
         if name != "owner/sums":
             raise FileNotFoundError(f"Dataset {name!r} doesn't exist on the Hub")
-        files = {split: f"{split}.json" for split in SPLITS if config != "no-train" or split != "train"}
+        files = {split: f"{split}.json" for split in SPLITS if config != f"no-{split}"}
         return load("json", data_files=files, cache_dir=str(tmp_path / "cache"))
 
     monkeypatch.setattr(datasets, "load_dataset", from_hub)
@@ -59,6 +59,12 @@ def test_a_run_validates_on_the_held_out_split_and_resumes_by_the_name(command, 
     assert status == 0 and "real answer: No" in out and "names training data" not in err
     assert json.loads((tmp_path / "run/run.json").read_text())["settings"]["data"] == ["owner/sums"]
     assert command("train", "--resume", "--steps", 2, *options)[0] == 0
+
+
+@pytest.mark.parametrize(("name", "file"), [("owner/sums", "test.json"), ("owner/sums:no-test", "train.json")])
+def test_eval_reads_the_held_out_split_if_there_is_one(command, asked, name, file):
+    from_hub, from_file = (command("eval", data, "--model", "llama", "--device", "cpu")[:2] for data in (name, file))
+    assert from_hub == from_file and from_hub[0] == 0
 
 
 @pytest.mark.parametrize("path", ["trian.json", "books", "llama/books", "data/train.jsonl", "/no/such", "a/b/c"])

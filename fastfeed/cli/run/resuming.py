@@ -62,7 +62,7 @@ def restore(folder: RunFolder, parts: dict[str, Any], validate: Callable[[], flo
     if is_corrected:
         states.tell_of_correction(folder.misread)
         _supersede_validations(history, losses)
-    elif not folder.settings.first_adapters:  # those may be gone, so the base's checksum alone vouches for the model
+    else:
         _check_recorded_losses(folder, checkpoint, losses, precision)
     if not math.isfinite(losses.last):
         raise ValueError(f"the model in {folder.path / CHECKPOINT} gives a loss of {losses.last}; {folder.recovery}")
@@ -147,6 +147,8 @@ def _check_recorded_losses(folder: RunFolder, checkpoint: Checkpoint, losses: Lo
     """Raises if the losses show a change that no checksum covers: in the first model, or in unhashed data."""
     settings, history = folder.settings, checkpoint.history
     assert folder.saved_settings is not None
+    if settings.first_adapters:  # those may be gone, so the base's checksum alone vouches for the model
+        return
     is_rounded_otherwise = settings.lora and settings.first_precision != str(precision)
     tolerance = ACROSS_PRECISIONS if is_rounded_otherwise else ROUNDING[precision]
     if math.isclose(losses.first, history.validation[0][1], rel_tol=tolerance):

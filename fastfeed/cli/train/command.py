@@ -20,7 +20,13 @@ from fastfeed.cli.settings import Settings
 from fastfeed.cli.terminal import quoted
 from fastfeed.cli.train import loop, report
 from fastfeed.cli.train.job import Job, prepare
-from fastfeed.cli.train.model import enable_checkpointing, keeps_documents_apart, load_model, with_trained_adapters
+from fastfeed.cli.train.model import (
+    enable_checkpointing,
+    enable_fp8,
+    keeps_documents_apart,
+    load_model,
+    with_trained_adapters,
+)
 from fastfeed.cli.train.plan import flags_of
 from fastfeed.models import inside_peft, is_fused
 from fastfeed.models.fusion import graphs_in
@@ -109,6 +115,8 @@ def _train(job: Job, settings: Settings, display: report.Display) -> tuple[PreTr
         model = load_model(settings, job.device, job.trained_before)
         if settings.lora:
             model, settings = _with_adapters(job, settings, model)
+        if settings.fp8:
+            enable_fp8(model, settings)
     except torch.OutOfMemoryError as error:
         advice = job.planner.advice(settings, in_loading=True)
         raise ValueError(f"the weights of {settings.model} do not fit {job.device}; {advice}") from error
@@ -174,6 +182,8 @@ def _headline(settings: Settings, model: PreTrainedModel, device: torch.device) 
         facts.append(f"going on from {settings.first_adapters}")
     if settings.four_bit:
         facts.append("over a base in 4 bits")
+    if settings.fp8:
+        facts.append("with the frozen matmuls in fp8")
     if not is_fused(inside_peft(model)):
         facts.append("unfused, since its loss is not a plain cross-entropy of its output layer")
     return ", ".join(facts)

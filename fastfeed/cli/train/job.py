@@ -17,6 +17,7 @@ from fastfeed.cli.settings import Settings, from_options, hub_dataset, require, 
 from fastfeed.cli.train import held_out
 from fastfeed.cli.train.memory import ModelSizes, machine_for
 from fastfeed.cli.train.plan import Planner
+from fastfeed.models.linear import fp8
 from fastfeed.models.traits import context_in
 from fastfeed.notices import notice, tentatively
 from fastfeed.source.tokens import Tokens
@@ -72,6 +73,9 @@ def prepare(options: dict[str, Any], device: torch.device, folder: RunFolder, ra
     tokenizer = model.tokenizer()
     config = model.config()
     weights.check_trainable(settings, config)
+    if settings.fp8 and not fp8.suits(device) and not (options["dry_run"] and "memory" in options):
+        needed = "fastfeed's Triton kernels on an NVIDIA GPU of compute capability 8.9 or more"
+        raise ValueError(f"--fp8 needs {needed}, which {device} lacks; pass --no-fp8")
     sizes, context = ModelSizes(config, settings), context_in(config)
     if settings.first_adapters and settings.lora:
         sizes.adapter_weights = sum(each.numel() for each in model.adapter_weights().values()) // settings.lora

@@ -119,6 +119,8 @@ def need_of(sizes: ModelSizes, settings: Settings, machine: Machine) -> Need:
     held = weight_bytes * sizes.parameters + (FP32 * trained if settings.lora else 0)
     if bits := 4 if settings.four_bit else sizes.stored_bits:
         held -= int(sizes.linear_weights * (weight_bytes - (bits + SCALE_BITS) / 8))
+    if settings.fp8:  # one copy for forward, and one for backward
+        held += 2 * sizes.linear_weights
     gradients = trained * (FP32 if settings.lora or settings.accumulate > 1 else weight_bytes)
     optimizer = trained * (2 * FP32 + LOW_BITS * settings.bf16_weights)
 

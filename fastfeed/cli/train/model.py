@@ -73,6 +73,19 @@ def _loss_follows_the_feed(model: PreTrainedModel) -> bool:
     return bool(usual != retargeted) and bool(usual != halved)
 
 
+@torch.no_grad()
+def enable_fp8(model: PreTrainedModel, settings: Settings) -> None:
+    """Quantizes now, so that a model that cannot take it is refused before the run begins. Validations stay in bf16."""
+    if not is_fused(inside_peft(model)):
+        raise ValueError(f"--fp8 needs a fused model, and {settings.model} cannot be fused; pass --no-fp8")
+    fuse(model, graphs=settings.graphs, fp8=True)
+    try:
+        with torch.autocast(model.device.type, torch.bfloat16):
+            model.train()(input_ids=torch.arange(3, 11, device=model.device)[None], use_cache=False)
+    except ValueError as error:
+        raise ValueError(str(error).replace("fp8=True", "--fp8").replace("fp8=False", "--no-fp8")) from error
+
+
 def enable_checkpointing(model: PreTrainedModel) -> None:
     inner: Any = inside_peft(model)
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # transformers 5.17 lacks its new name

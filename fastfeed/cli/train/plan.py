@@ -104,12 +104,16 @@ class Planner:
         return flags_of(plan) if self.fits(plan) else None
 
     def _lighter(self, settings: Settings) -> Iterator[tuple[str, Settings]]:
-        """Yields the options that shrink the weights and the optimizer. A run cannot take them up halfway."""
+        """Yields the options that shrink the weights and the optimizer. A run cannot take up most halfway."""
+        flags = ""
+        if settings.fp8:
+            flags, settings = "--no-fp8", replace(settings, fp8=False)
+            yield flags, settings
         if self.is_resumed:
             return
-        flags = ""
-        if not settings.lora or settings.lora > ADVISED_RANK:
-            flags, settings = f"--lora {ADVISED_RANK}", replace(settings, lora=ADVISED_RANK, bf16_weights=False)
+        if not settings.lora or (settings.lora > ADVISED_RANK and not settings.first_adapters):
+            flags = f"{flags} --lora {ADVISED_RANK}".strip()
+            settings = replace(settings, lora=ADVISED_RANK, bf16_weights=False)
             yield flags, settings
         if not (settings.four_bit or self.sizes.stored_bits):
             yield f"{flags} --4bit".strip(), replace(settings, four_bit=True)

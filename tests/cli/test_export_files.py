@@ -11,6 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from fastfeed.cli import weights
 from fastfeed.cli.export import files
 from fastfeed.cli.run.opening import SavedModel
 from tests.support import exports, runs
@@ -74,7 +75,8 @@ def test_the_bases_files_are_copied_as_they_are_but_none_of_its_weights(train, e
     kept = {"LICENSE", "README.md", "more.json", "config.json", "tokenizer.json", "tokenizer_config.json"}
     written = {"model.safetensors", "generation_config.json", "chat_template.jinja", "Modelfile", "export.json"}
     assert {path.name for path in Path("out").iterdir()} == kept | written
-    assert all(map(is_copied, kept))
+    assert all(map(is_copied, kept - {"tokenizer_config.json"}))
+    assert read("out/tokenizer_config.json") == read("base/tokenizer_config.json") | {"add_bos_token": False}
 
 
 def test_a_run_that_was_trained_on_from_a_run_has_the_first_bases_files(train, export):
@@ -130,6 +132,19 @@ def test_programs_that_know_only_the_older_keys_find_the_rope_and_the_added_toke
     assert read("out/tokenizer_config.json")["added_tokens_decoder"][str(END)]["special"]
 
 
+def test_gguf_is_told_of_no_space_after_control_tokens_and_transformers_splits_text_as_before(train, export):
+    pieces = ["<unk>", "<s>", "</s>", "\u2581", *map(chr, range(33, 127)), "\n"]
+    tokenizer = transformers.LlamaTokenizer(vocab={piece: at for at, piece in enumerate(pieces)}, merges=[])
+    tokenizer.add_tokens(["<|turn|>", "<|end|>"], special_tokens=True)
+    tokenizer.chat_template = TEMPLATES["tags"]
+    tokenizer.save_pretrained("base")
+    add_to_base("tokenizer.model")
+    train()
+    export()
+    assert read("out/tokenizer_config.json")["add_prefix_space"] is False
+    assert AutoTokenizer.from_pretrained("out").tokenize("a<|end|>a") == ["\u2581", "a", "<|end|>", "a"]
+
+
 def test_no_copy_of_the_bases_template_or_end_is_left_stale(train, export):
     Path("base/chat_template.jinja").unlink()
     edit("base/tokenizer_config.json", chat_template=TEMPLATES["tags"])
@@ -166,10 +181,14 @@ def test_a_pad_token_with_no_embedding_is_not_generated(train, export, is_record
 
 
 @BOTH_KINDS
-def test_a_multimodal_base_is_exported_whole(train, export, options):
+@pytest.mark.parametrize("was_loaded_whole", [True, False], ids=["today's run", "a released run"])
+def test_a_multimodal_base_is_exported_whole(train, export, monkeypatch, options, was_loaded_whole):
     save_base(multimodal())
     add_to_base("preprocessor_config.json")
-    train(*options)
+    with monkeypatch.context() as patch:
+        if not was_loaded_whole:
+            patch.setattr(weights, "auto_class", lambda *_: AutoModelForCausalLM)
+        train(*options)
     export()
     assert read("out/config.json")["architectures"] == ["Qwen3_5ForConditionalGeneration"]
     before, after = load_file("base/model.safetensors"), load_file("out/model.safetensors")
@@ -226,3 +245,15 @@ def test_only_a_way_that_works_for_the_model_is_printed(train, export):
     train(out="opt")
     said = export("opt")
     assert "OPTForCausalLM.from_pretrained('out')" in said and "llama" not in said
+
+
+def test_adapters_on_a_tied_head_give_an_untied_model(train, export):
+    save_base(llama(tie_word_embeddings=True))
+    train("--lora", 2, "--lora-targets", "lm_head")
+    export()
+    assert read("out/config.json")["tie_word_embeddings"] is False
+    stored = load_file("out/model.safetensors")
+    assert torch.equal(
+        stored["model.embed_tokens.weight"], load_file("base/model.safetensors")["model.embed_tokens.weight"]
+    )
+    assert not torch.equal(stored["model.embed_tokens.weight"], stored["lm_head.weight"])

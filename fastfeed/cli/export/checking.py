@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import torch
+import torch.nn.functional as F
 import transformers
 from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
@@ -20,7 +21,8 @@ from fastfeed.chat.conversation import Account, Conversation
 from fastfeed.chat.probing import turn
 from fastfeed.chat.template import Template
 from fastfeed.cli import data, stops
-from fastfeed.cli.export import files, merging
+from fastfeed.cli.export import files, merging, prompting
+from fastfeed.cli.export.origin import Base, differences, matches
 from fastfeed.cli.run.opening import SavedModel
 from fastfeed.cli.settings import Settings, hub_dataset
 from fastfeed.cli.train import held_out
@@ -29,9 +31,9 @@ from fastfeed.models.traits import context_in
 from fastfeed.notices import tentatively
 
 TOKENS = 512  # rows are added until they hold this many, and none holds more. A 7B model takes minutes for them
-# By how much rounding may change the mean loss over many tokens, in nats.
-ROUNDING = {torch.float32: 1e-4, torch.bfloat16: 1e-2, torch.float16: 1e-2}
-SCATTER = 30  # the change in a single loss may be this many times as large. In bf16, SmolLM2 has 3 to 4 times
+ROUNDING = 1e-4  # nats by which rounding may change the mean loss over many tokens
+ROUNDING_IN_16_BITS = 1e-2
+SCATTER = 30  # times as much, for a single token's loss. For SmolLM2 in bf16, that changes by 0.04 on average
 # This stands in for data that is gone, and tries the tokenizer on digits, spaces and punctuation.
 QUESTIONS = (
     ("What's 12 x 345?", "12 x 345 = 4,140, since 10 x 345 is 3,450 and 2 x 345 is 690."),
@@ -40,7 +42,7 @@ QUESTIONS = (
     ("Why is the sky blue?", "Air scatters short waves more than long ones, so blue light reaches us from all sides."),
 )
 SAMPLE = "\n".join(" ".join(pair) for pair in QUESTIONS)
-NO_CURE = "the run is unharmed, so use it with `fastfeed chat`, and please report this"
+NO_CURE = "if the run was saved meanwhile, try again; or else use it with `fastfeed chat`, and please report this"
 
 
 class Row(NamedTuple):
@@ -48,15 +50,14 @@ class Row(NamedTuple):
     targets: torch.Tensor  # [T]: the token that follows each, or IGNORE_INDEX
 
 
-def check(folder: Path, run: SavedModel, base: files.Base, settings: Settings, is_chat: bool) -> str:
+def check(folder: Path, run: SavedModel, base: Base, settings: Settings, is_chat: bool) -> str:
     """Raises unless the export in `folder` is the run's model. Returns a line that gives both losses."""
     _check_files(folder, base)
     config = _open(AutoConfig, folder)
     _check_architecture(config, run, base)
     trained, exported = pretrained.tokenizer(run.name), _open(transformers.AutoTokenizer, folder)
-    if exported.encode(SAMPLE, add_special_tokens=not is_chat) != trained.encode(
-        SAMPLE, add_special_tokens=not is_chat
-    ):
+    served, wanted = (each.encode(SAMPLE, add_special_tokens=not is_chat) for each in (exported, trained))
+    if served != wanted:
         _fail("its tokenizer splits text otherwise than the run's")
     template = Template(trained) if is_chat else None
     if template:
@@ -77,26 +78,19 @@ def _open(loader: Any, folder: Path, **options: Any) -> Any:
         _fail(f"{loader.__name__} cannot open it ({error.__cause__})")
 
 
-def _check_files(folder: Path, base: files.Base) -> None:
+def _check_files(folder: Path, base: Base) -> None:
     for path in base.files:
         if not (folder / path.name).is_file():
             _fail(f"it lacks the base's {path.name}")
-        if not files.matches(path.name, files.EDITED) and not filecmp.cmp(path, folder / path.name, shallow=False):
+        if not matches(path.name, files.EDITED) and not filecmp.cmp(path, folder / path.name, shallow=False):
             _fail(f"its {path.name} is not the base's")
 
 
-def _check_architecture(config: PreTrainedConfig, run: SavedModel, base: files.Base) -> None:
+def _check_architecture(config: PreTrainedConfig, run: SavedModel, base: Base) -> None:
     if config.model_type != base.config.model_type:
         _fail(f"it is a {config.model_type} model, and its base is a {base.config.model_type} model")
-    exported = files.architecture(config)
-    for name, value in files.architecture(run.config()).items():
-        if _without_older_key(exported.get(name)) != _without_older_key(value):
-            _fail(f"its {name} is {exported.get(name)}, and the run's is {value}")
-
-
-def _without_older_key(value: Any) -> Any:
-    """`type` is the older name of `rope_type`, and an export may have both."""
-    return {key: each for key, each in value.items() if key != "type"} if isinstance(value, dict) else value
+    if different := differences(config, run.config()):
+        _fail(f"its {different[0]}")
 
 
 def _check_prompt(exported: Any, template: Template, settings: Settings) -> None:
@@ -113,7 +107,9 @@ def _check_prompt(exported: Any, template: Template, settings: Settings) -> None
             text, start = template.render_with_answer(conversation, settings.reasoning)
             trained = text[: max(start, len(served))]  # a prompt may go on with what every answer begins with
         if exported.encode(served, add_special_tokens=False) != template.tokens.encode([trained])[0].ids.tolist():
-            _fail(f"its prompt {served!r} has other tokens than the trained {trained!r}")
+            is_escaped = prompting.has_control_tokens(template.tokenizer, settings)
+            cure = "train with a --system that spells out no control token" if is_escaped else NO_CURE
+            _fail(f"its prompt {served!r} has other tokens than the trained {trained!r}", cure)
 
 
 def _check_stops(exported: GenerationConfig, run: SavedModel, template: Template | None, config: Any) -> None:
@@ -171,7 +167,7 @@ def _check_loss(folder: Path, run: SavedModel, config: PreTrainedConfig, rows: l
     """The run is opened as it was trained: with its adapters unmerged, and over 4 bits if they were."""
     expected, run_dtype = _losses(lambda: run.load(*merging.loading_options(run, config.dtype)), rows)
     actual, dtype = _losses(lambda: _open_model(folder, config), rows)
-    rounding = max(ROUNDING[run_dtype], ROUNDING[dtype])
+    rounding = ROUNDING_IN_16_BITS if min(run_dtype.itemsize, dtype.itemsize) == 2 else ROUNDING
     changes = actual - expected
     is_unbiased = changes.mean().abs() <= rounding * (1 + SCATTER / math.sqrt(len(changes)))
     losses = f"{actual.mean():.4f} for the run's {expected.mean():.4f}, on {len(changes):,} {origin}"
@@ -199,9 +195,7 @@ def _losses(load: Callable[[], Any], rows: list[Row]) -> tuple[torch.Tensor, tor
         with _MatmulsInFloat32():
             logits = model(input_ids=ids[None], use_cache=False).logits[0]
         is_learnt = targets != IGNORE_INDEX
-        losses.append(
-            torch.nn.functional.cross_entropy(logits[is_learnt].float(), targets[is_learnt], reduction="none")
-        )
+        losses.append(F.cross_entropy(logits[is_learnt].float(), targets[is_learnt], reduction="none"))
     dtype = model.dtype
     del model
     gc.collect()  # Windows cannot rename a folder while its files are mapped
@@ -212,6 +206,6 @@ class _MatmulsInFloat32(TorchFunctionMode):
     """Rounds only the result of a linear layer, as a GPU does. Most CPUs multiply 16-bit numbers many times slower."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in (torch.nn.functional.linear, torch.addmm) or kwargs:
+        if func not in (F.linear, torch.addmm) or kwargs:
             return func(*args, **kwargs or {})
         return func(*(None if tensor is None else tensor.float() for tensor in args)).to(args[0].dtype)

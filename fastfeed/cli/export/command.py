@@ -7,7 +7,7 @@ from transformers import GenerationConfig
 
 from fastfeed import pretrained
 from fastfeed.cli import weights
-from fastfeed.cli.export import checking, destination, files, merging, modelfile, prompting, serving
+from fastfeed.cli.export import checking, destination, files, merging, modelfile, origin, prompting, serving
 from fastfeed.cli.run import formats
 from fastfeed.cli.run.folder import has_model
 from fastfeed.cli.run.opening import SavedModel, resume_command
@@ -31,7 +31,7 @@ def export(folder: Path, out: Path, dtype_name: str | None = None) -> None:
     destination.check_replaceable(out)
 
     with run.reading():
-        base = files.base_of(run, tokenizer)
+        base = origin.base_of(run, tokenizer)
         model = merging.plain_model(run, base.name, DTYPES.get(dtype_name or ""))
     is_chat = prompting.is_chat_model(settings, tokenizer, model.generation_config, is_recorded="chats" not in misread)
     if tokenizer.chat_template and not is_chat:

@@ -90,3 +90,9 @@ def should_add_bos(tokenizer: Any, is_chat: bool) -> bool:
     if tokenizer.bos_token is None or tokenizer("a")["input_ids"][:1] != [tokenizer.bos_token_id]:
         return False
     return not is_chat or render(tokenizer, [{"role": "user", "content": "a"}]).startswith(tokenizer.bos_token)
+
+
+def adds_space_only_at_start(tokenizer: Any) -> bool:
+    """Whether SentencePiece's space is put before a text, but not after a control token."""
+    alone, after_control = tokenizer.tokenize("a"), tokenizer.tokenize(f"{tokenizer.eos_token}a")
+    return bool(alone[0].startswith("\u2581") and not after_control[1].startswith("\u2581"))

@@ -12,10 +12,13 @@ from fastfeed.cli.export.destination import GGUF
 from fastfeed.cli.settings import Settings
 from fastfeed.cli.terminal import quoted
 
-# The model types whose exports have been run through llama.cpp's converter, and then through each program.
-IN_OLLAMA = ("llama", "qwen3")
-IN_LLAMA_CPP = (*IN_OLLAMA,)
-GGUF_TYPES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
+# The model types whose exports gave transformers' own tokens and probabilities in llama.cpp b9222 and Ollama 0.24.
+IN_OLLAMA = (
+    *("llama", "mistral", "mixtral", "gemma", "gemma2", "gemma3", "gemma3_text", "gpt2", "granite", "lfm2"),
+    *("olmo2", "olmo3", "qwen2", "qwen2_5_vl", "qwen3", "qwen3_moe", "smollm3"),
+)
+IN_LLAMA_CPP = (*IN_OLLAMA, "mistral3", "qwen3_5", "qwen3_vl")
+GGUF_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 
 
 def ways_to_serve(
@@ -28,15 +31,14 @@ def ways_to_serve(
     if is_chat and prompting.has_control_tokens(tokenizer, settings):
         return lines[0]
     gguf = quoted(out / GGUF)
-    conversion = f"{quoted(out)} --outfile {gguf} --outtype {GGUF_TYPES[model.dtype]}"
-    lines.append(f"to convert it to GGUF: python llama.cpp/convert_hf_to_gguf.py {conversion}")
-    lines.append(
-        f"then, in llama.cpp: llama-cli -m {gguf}"
-        if is_chat
-        else f"then, in llama.cpp: llama-completion -m {gguf} -no-cnv -p TEXT"
-    )
+    conversion = f"{quoted(out)} --outfile {gguf} --outtype {GGUF_TYPES.get(model.dtype, 'f32')}"
+    lines.append(f"to convert its language model to GGUF: python llama.cpp/convert_hf_to_gguf.py {conversion}")
+    if is_chat:  # llama.cpp turns thinking on, whatever the template's default
+        lines.append(f"then, in llama.cpp: llama-cli -m {gguf}" + " --reasoning off" * (settings.reasoning is False))
+    else:
+        lines.append(f"then, in llama.cpp: llama-completion -m {gguf} -no-cnv -p TEXT")
     if model_type in IN_OLLAMA and (staged / modelfile.NAME).exists():
-        lines.append(f"or in Ollama, with no tools: ollama create NAME -f {quoted(out / modelfile.NAME)}")
+        lines.append(f"or in Ollama, without tools: ollama create NAME -f {quoted(out / modelfile.NAME)}")
     return "\n".join(lines)
 
 

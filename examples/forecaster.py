@@ -26,10 +26,10 @@ dataset = TimeSeriesDataSet(
 )
 last_days = TimeSeriesDataSet.from_dataset(dataset, sales, predict=True)
 
-# In place of to_dataloader(batch_size=32). The collator runs now, and not during training.
-collator = dataset.to_dataloader().collate_fn
-train = FastFeed(dataset, 32, drop_last=True, collate_fn=collator)
-held_out = FastFeed(last_days, 32, shuffle=False, collate_fn=collator)
+# The feed takes the DataLoader's sampler and collator. The collator runs now, and not during training.
+loader = dataset.to_dataloader(batch_size=3, batch_sampler="synchronized")
+train = FastFeed(dataset, batch_sampler=loader.batch_sampler, collate_fn=loader.collate_fn)
+held_out = FastFeed(last_days, 32, shuffle=False, collate_fn=loader.collate_fn)
 
 
 class Losses(lightning.Callback):

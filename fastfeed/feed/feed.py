@@ -1,29 +1,28 @@
-"""FastFeed, which composes a pipeline with its prefetcher and owns the position."""
+"""FastFeed, which joins the supply of its data to an order: its own, or a sampler's."""
 
 import copy
-from collections.abc import Iterator, Mapping
-from dataclasses import astuple
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
 
-from fastfeed import arguments
-from fastfeed.arguments import integer
-from fastfeed.backends.operands import Block
-from fastfeed.constants import FILLER, IGNORE_INDEX, UNSHUFFLED
-from fastfeed.feed import frameworks, loading, options, pickling, ranks
-from fastfeed.feed.columns.pipeline import ColumnPipeline
+from fastfeed.arguments import integer, one_of
+from fastfeed.constants import FILLER, IGNORE_INDEX
+from fastfeed.feed import dataloader, frameworks, like_dataloader, loading, options, pickling
 from fastfeed.feed.interface import BaseFeed, Contents, NextPass, Sampling
 from fastfeed.feed.loading import Collator, Given
-from fastfeed.feed.permutation import hash_key
-from fastfeed.feed.pipeline import Origin, Pipeline
-from fastfeed.feed.prefetch import prefetcher
+from fastfeed.feed.own_order import OwnOrder
+from fastfeed.feed.pipeline import Origin
 from fastfeed.feed.residency import HOST
-from fastfeed.feed.schedule import Cursor, Epoch, Schedule, Tail
+from fastfeed.feed.sampled_order import SampledOrder
+from fastfeed.feed.sampler import Sampler
+from fastfeed.feed.schedule import Cursor, Tail
 from fastfeed.feed.state import check_fits, check_form, phases_of
+from fastfeed.feed.supply import Plan, Supply
 from fastfeed.migrations import pickles, states
 from fastfeed.notices import notice, tentatively
-from fastfeed.source.options import Reading
 
 STATE_FORM = {"version": int, "seed": int, "shuffle": bool, "epoch": int, "position": int, "data": dict}
 
@@ -36,21 +35,23 @@ class FastFeed(BaseFeed):
     serves each sample once, in an order that depends only on `seed` and the epoch, and a batch is never overwritten.
 
     `pad_id`, `eos_id` and `tokenizer` find documents, which are padded to `seq_len` or, with `pack`, share rows.
-    With `collate_fn`, batches are those that it makes of a dataset's samples. It runs only at load.
+    `sampler`, `batch_sampler` and `collate_fn` are DataLoader's. A dataset or a collator whose results cannot be stored
+    runs in torch's DataLoader, with its other arguments, and `print(feed)` says why.
     `rank` and `world_size` default to torch.distributed's. docs/api.md lists every argument.
     """
 
-    __slots__ = ("_agreed", "_given", "_left_out", "_pipeline", "_prefetch", "_restored", "_traits")
+    __slots__ = ("_supply",)
 
-    _cursor: Cursor
+    _cursor: OwnOrder | SampledOrder
+    batch_size: Any  # None beside a batch sampler, as in DataLoader
 
     def __init__(
         self,
-        tokens: Any,
-        batch_size: int,
+        tokens: Any = None,
+        batch_size: int | None = 1,
         *,
         seq_len: int | None = None,
-        shuffle: bool = True,
+        shuffle: bool = like_dataloader.SHUFFLE_BY_DEFAULT,
         seed: int = 0,
         drop_last: bool = False,
         output: str = "dict",
@@ -68,274 +69,256 @@ class FastFeed(BaseFeed):
         overflow: str | None = None,
         ignore_index: int = IGNORE_INDEX,
         collate_fn: Collator | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Any] | None = None,
         **dataloader_arguments: Any,
     ) -> None:
-        arguments.check_dataloader_arguments(dataloader_arguments)
-        super().__init__(batch_size, shuffle, seed, drop_last, device, rank, world_size)
+        data = dataloader_arguments.pop("dataset", None) if tokens is None else tokens
+        shared = like_dataloader.Arguments(
+            data, batch_size, shuffle, drop_last, sampler, batch_sampler, dataloader_arguments
+        )
+        shared.check()
+        rows = 1 if batch_size is None else batch_size
+        super().__init__(rows, shuffle, seed, drop_last, device, rank, world_size)
         read_options = options.for_reading(
             seq_len, pad_id, eos_id, pack, tokenizer, token_dtype, overflow, ignore_index
         )
+        obstacle = "batch_size=None asks for single samples" if shared.is_unbatched else None
+        if one_of("residency", residency, "auto", "device", "host", "dataloader") == "dataloader":
+            residency, obstacle = "auto", "residency='dataloader' asks for that"
         self._options = options.for_serving(read_options, self.device, output, vocab_size, residency, backend)
-        reading = Reading()
-        if collate_fn is None:
-            self._use(loading.load(tokens, read_options, self._options, self._seed, reading))
-            self._given = Given(tokens if loading.could_take_collator(tokens, self._pipeline) else None)
-        else:
-            loading.check_collator(tokens, collate_fn, read_options)
-            self._use(loading.load_collated(tokens, collate_fn, self.batch_size, self._options, self._seed))
-            self._given = Given(collate_fn=collate_fn)
-        self._left_out = frozenset(reading.left_out)
-        self._traits: frozenset[str] = frozenset(reading.traits)
-        self._cursor = Cursor()
-        self._restored = 0, 0  # the epoch and position of the last state that was loaded
-        self._agreed: tuple[int, int] | None = None  # the last start of a pass that all ranks confirmed
-        self._schedule()  # refuses data that makes no step
+        is_sampled = sampler is not None or batch_sampler is not None
+        given = Given(shared.workers(), data, collate_fn, read_options, shared.largest_batch, obstacle, is_sampled)
+        self._supply = Supply.load(data, loading.with_dataset(given), self._options, self._seed)
+        self._cursor = OwnOrder()
+        if chosen := shared.chosen_sampler(self._supply):
+            self._cursor, self._shuffle = SampledOrder(chosen), False
+            self.batch_size = batch_size if batch_sampler is None else None
+        self._cursor.schedule(self._plan())  # refuses data that makes no step
+
+    @property
+    def dataset(self) -> Any:
+        """The dataset that the feed was given, if each of its items is one row, and otherwise the feed's rows."""
+        supply = self._supply
+        dataset = supply.given.dataset
+        is_row_by_row = supply.fetcher or (dataset is not None and len(dataset) == supply.pipeline.count)
+        return vars(self).get("dataset", dataset if is_row_by_row else like_dataloader.Rows(supply))
+
+    @dataset.setter
+    def dataset(self, dataset: Any) -> None:
+        """A subclass may keep its own."""
+        vars(self)["dataset"] = dataset
+
+    @property
+    def sampler(self) -> Any:
+        """The user's sampler, or else a stand-in with `set_epoch` and the number of this rank's samples."""
+        if isinstance(self._cursor, SampledOrder) and not self._cursor.sampler.is_batched:
+            return self._cursor.sampler.given
+        return like_dataloader.OwnSampler(
+            self.set_epoch, lambda: self._supply.pipeline.count // self._plan().world_size
+        )
+
+    @property
+    def batch_sampler(self) -> Any:  # type: ignore[override]
+        is_batched = isinstance(order := self._cursor, SampledOrder) and order.sampler.is_batched
+        return order.sampler.given if is_batched else None  # type: ignore[union-attr]
 
     @property
     def nbytes(self) -> int:
         """The memory that the data takes."""
-        return sum(tensor.nbytes for tensor in self._pipeline.tensors)
+        return sum(tensor.nbytes for tensor in self._supply.pipeline.tensors)
 
     def __len__(self) -> int:
         """Return the number of steps in a whole epoch."""
-        return self._schedule().steps()
+        return self._cursor.steps(self._plan())
 
     def __iter__(self) -> Iterator[Any]:
-        """Yield one epoch, or what is left of a restored one. Nothing changes until a batch is drawn."""
-        schedule = self._schedule()
-        if self._cursor.idles:
-            self._cursor.idles = False
-            return
-        cursor = self._cursor.following(schedule)
-        if schedule.world_size > 1 and self._agreed != (cursor.epoch, cursor.position):
-            self._agree(schedule, cursor)
-        if schedule.tail is Tail.UNEVEN and (lost := schedule.left_out(cursor.position)):
-            notice(
-                f"each epoch leaves out its last {lost} sample(s), too few to give all {schedule.world_size} ranks one"
-            )
-        epoch = self._epoch(cursor.epoch)
-        mixing = self._pipeline.order.mixing
-        if mixing and epoch.number and not (self._shuffle or mixing.serves_each_row_once):
-            notice(
-                "with shuffle=False, a mixture's sources still carry on from epoch to epoch, so each epoch has other "
-                "rows; to validate, use the held-out side of split(mix(...)), or a feed for each source"
-            )
-        self._cursor = cursor
-        cursor.started = True
+        """Yield one epoch, or what is left of a restored one. The position does not change until a batch is drawn."""
+        # DataLoader draws random numbers here. Lightning calls this once more than it would on a DataLoader.
+        return self._cursor.batches(self._prepare, None if frameworks.is_under_lightning() else self._supply)
 
-        steps_per_block = self._prefetch.steps_per_block(self.batch_size)
-        blocks = schedule.blocks(epoch, cursor.position, steps_per_block)
-        stride = schedule.stride
-        samples = schedule.samples
-        for batch in self._prefetch.batches(blocks):
-            position = cursor.position + stride
-            cursor.position = position if position < samples else samples  # min() would add a call to every batch
-            yield batch
+    def repeat(self) -> Iterator[Any]:
+        """Yield epoch after epoch, without end. The feed's state follows along."""
+        while True:
+            yield from self
+            if isinstance(order := self._cursor, SampledOrder) and not order.cursor.position:
+                raise ValueError(f"the {order.sampler.name} gives no batch; pass one that each iter() starts again")
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass serve `epoch`: from its start, or from the position that was just restored in it."""
         epoch = integer("epoch", epoch, 0)
         frameworks.before_lightning_epoch(epoch, self._shuffle)
-        self._cursor = self._cursor.for_epoch(epoch, self._pipeline.count)
+        self._cursor.set_epoch(epoch, self._supply)
 
     def skip(self, steps: int) -> None:
         """Make the next pass begin `steps` batches later, in a later epoch if need be. The state shows it at once."""
-        self._cursor = self._cursor.skipping(integer("steps", steps, 0), self._schedule())
+        self._own_order("skip").skip(steps, self._plan())
 
     def batch_at(self, step: int, epoch: int = 0) -> Any:
         """Return this rank's batch at a step of an epoch, both counted from 0, in constant time. No state changes."""
-        [batch] = self._prefetch.batches([self._block_at(step, epoch)])
+        [batch] = self._supply.prefetch.batches([self._own_order("batch_at").block_at(step, epoch, self._plan())])
         return batch
 
     def origins(self, step: int, epoch: int = 0) -> list[list[Origin]]:
         """List, for each row of `batch_at(step, epoch)`, the `(source, index)` of each document or sample in it."""
-        [samples] = self._pipeline.order.samples(self._block_at(step, epoch), HOST).tolist()
-        return [[] if sample == FILLER else self._pipeline.origins(sample) for sample in samples]
+        pipeline = self._supply.pipeline
+        block = self._own_order("origins").block_at(step, epoch, self._plan())
+        [samples] = pipeline.order.samples(block, HOST).tolist()
+        return [[] if sample == FILLER else pipeline.origins(sample) for sample in samples]
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch handed out. It is small, JSON-serializable and versioned."""
-        state = {
-            "version": states.FEED_STATE,
-            "seed": self._seed,
-            "shuffle": self._shuffle,
-            "epoch": self._cursor.epoch,
-            "position": self._cursor.position,
-            "data": copy.deepcopy(self._pipeline.fingerprint),
-        }
-        if mixing := self._pipeline.order.mixing:
+        state: dict[str, Any] = {"version": states.FEED_STATE, "seed": self._seed, "shuffle": self._shuffle}
+        state |= copy.deepcopy(self._cursor.state(self._supply))
+        if mixing := self._supply.pipeline.order.mixing:
             state["weights"] = [[start, list(weights)] for start, weights in mixing.phases]
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from `state`, with its seed. Only the data and `shuffle` must be the same."""
         check_form(state, states.FEED_STATE, STATE_FORM)
-        pipeline = self._pipeline
+        pipeline = self._supply.pipeline
         seed, epoch = state["seed"], state["epoch"]
         advice = f". Or, to serve that epoch of this data, pass seed={seed} and call set_epoch({epoch})"
         if pipeline.order.mixing:
             advice = ". A source that joins later must be in the mixture from the start, with a weight of 0"
         with tentatively():
-            state = states.feed_state(state, pipeline.fingerprint, pipeline.count, self._traits)
-            saved = state["data"] | {"shuffle": state["shuffle"]}
-            check_fits(saved, pipeline.fingerprint | {"shuffle": self._shuffle}, advice)
+            state = states.feed_state(state, pipeline.fingerprint, pipeline.count, self._supply.traits)
+            saved, here = dataloader.comparable(state["data"], self._cursor.state(self._supply)["data"])
+            check_fits(saved | {"shuffle": state["shuffle"]}, here | {"shuffle": self._shuffle}, advice)
 
         pipeline = pipeline if seed == self._seed else pipeline.reseeded(seed)
-        position = integer("the state's position", state["position"], 0, pipeline.count)
         if mixing := pipeline.order.mixing:
+            position = state["position"]
             phases = phases_of(state.get("weights"), len(mixing.names))
             if self.contents().by_length and position % pipeline.count and mixing.changes_weights(phases):
                 raise ValueError("by_length sorts a whole epoch's rows, so change the weights between two epochs")
             pipeline = pipeline.remixed(mixing.after(phases, epoch * pipeline.count + position))
-        if pipeline is not self._pipeline:
-            self._use(pipeline)
-
-        cursor = self._cursor
-        has_skipped = cursor.skipped_from is not None and not cursor.started
-        if has_skipped and (cursor.epoch, cursor.position) != (epoch, position):
-            notice("load_state_dict undoes the skip() before it; load the state first, and then skip")
+        supply = self._supply.using(pipeline)
+        try:
+            self._cursor.restore(state, self._plan()._replace(supply=supply))
+        except dataloader.CannotResume as error:
+            if not frameworks.is_under_lightning():  # which has no way to load all of a checkpoint but this state
+                raise
+            notice(f"the saved epoch starts again, since {error}")
+        self._supply = supply
         self._seed = seed
-        self._cursor = Cursor(epoch, position)
-        self._restored = epoch, position
-        self._agreed = None
 
     def __repr__(self) -> str:
-        """Account for every token of the next epoch."""
-        schedule = self._schedule()
-        unreached = schedule.dropped(self._epoch(self._cursor.following(schedule).epoch))
-        dropped = self._pipeline.order.samples(unreached, HOST).numpy().ravel()
-        staging = " from the host" if self._pipeline.placement.staged else ""
-        sharding = f" on {schedule.world_size} ranks" if schedule.world_size > 1 else ""
-        facts = [
-            f"on {self.device}{staging}",
-            f"{self.nbytes:,} bytes",
-            f"{schedule.samples:,} samples",
-            f"{len(self):,} steps of {self.batch_size}{sharding}",
-            *self._pipeline.summary(dropped, schedule.filler()),
-        ]
-        if mixing := self._pipeline.order.mixing:
-            facts.append(mixing.summary())
-        return f"FastFeed({', '.join(facts)})"
+        """Say which path the data takes, and account for every token of the next epoch."""
+        return f"FastFeed({', '.join(self._supply.describe(self._cursor.describe(self._plan())))})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {
-            "data": pickling.to_record(self._pipeline),
-            "cursor": astuple(self._cursor),
-            "history": (self._restored, self._agreed),
-            "reading": (self._left_out, self._traits),
-        }
+        supply = self._supply
+        of_data = {"data": pickling.to_record(supply.pipeline), "reading": (supply.left_out, supply.traits)}
+        return super().__getstate__() | of_data | self._cursor.record(supply)
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         record = pickles.feed_record(self, saved, pickling.open_values)
         self._restore(record)
-        self._use(pickling.from_record(record["data"], self._options, self._seed))
-        self._cursor = Cursor(*record["cursor"])
-        self._restored, self._agreed = record["history"]
-        self._left_out, self._traits = record["reading"]
-        self._given = Given()
+        pipeline = pickling.from_record(record["data"], self._options, self._seed)
+        self._supply = Supply.unpickled(pipeline, self._options, record.get("workers", {}), *record["reading"])
+        if "sampler" in record:
+            self._cursor = SampledOrder.unpickled(record, self._plan())
+        else:
+            self._cursor = OwnOrder(Cursor(*record["cursor"]), *record["history"])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """Unlike a pickle, a deep copy still refers to the dataset and the collator, which Trainer looks at."""
+        """Unlike a pickle, a deep copy of stored data still refers to the dataset and the collator."""
         other = memo[id(self)] = object.__new__(type(self))
         other.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        other._given = self._given
+        if not self._supply.fetcher:
+            workers = (other if isinstance(self._cursor, SampledOrder) else self).given().workers
+            given = replace(self.given(), workers=workers)
+            other._supply = replace(other._supply, given=given, watched=self._supply.watched)
         return other
 
     # What fastfeed's integrations ask of a feed. These are not public API.
 
     def next_pass(self) -> NextPass:
-        schedule = self._schedule()
-        steps = 0 if self._cursor.idles else schedule.steps(self._cursor.following(schedule).position)
-        samples = schedule.samples - schedule.left_out()
-        return NextPass(steps, samples, schedule.stride, schedule.rank, schedule.world_size)
+        return self._cursor.next_pass(self._plan())
 
     def contents(self) -> Contents:
-        table = self._pipeline.table if isinstance(self._pipeline, ColumnPipeline) else None
-        return Contents(
-            causal=table is None,
-            packed=self._options.pack,
-            by_length=bool(table and table.by_length),
-            mask_probability=table.mask_probability if table else None,
-            pad_id=self._options.pad_id,
-            ignore_index=self._options.ignore_index,
-            collated=bool(table and table.layout),
-            left_out=self._left_out,
-            traits=self._traits,
-        )
+        return self._supply.contents()._replace(sampled=isinstance(self._cursor, SampledOrder))
 
     def given(self) -> Given:
-        return self._given
+        return self._supply.given
 
-    def with_collator(self, collate_fn: Collator) -> Self:
+    def with_last(self) -> Iterator[tuple[Any, bool]]:
+        """Yield each batch, and whether it is the last. As accelerate does, this tells a sampler its epoch.
+
+        The last batch of a sampler or a DataLoader shows only by drawing one ahead. The state leaves that one out.
+        """
+        order: Any = self._cursor
+        if isinstance(order, SampledOrder):
+            self.set_epoch(order.cursor.following().epoch)
+        elif not self._supply.fetcher:
+            steps = self.next_pass().steps
+            yield from ((batch, step == steps) for step, batch in enumerate(self, 1))
+            return
+        batches = iter(self)
+        ahead = list(itertools.islice(batches, 1))
+        moving = shown = order.cursor
+        while ahead:
+            [batch] = ahead
+            before = copy.copy(moving)
+            ahead = list(itertools.islice(batches, 1))
+            if order.cursor is shown:  # or else the loop has set an epoch, or loaded a state
+                shown = order.cursor = before if ahead else moving
+            yield batch, not ahead
+
+    def first_batch(self) -> Any:
+        other = self._restarted()
+        other._cursor, other.batch_size = OwnOrder(), self.batch_size or 1  # a sampler must not be drawn from
+        return BaseFeed.first_batch(other)
+
+    def with_collator(self, collate_fn: Collator, dataloader_arguments: dict[str, Any]) -> Self:
         """Return another feed, at its start, whose batches the collator makes from `given().dataset`."""
         other = self._restarted()
-        other._use(loading.load_collated(self._given.dataset, collate_fn, self.batch_size, self._options, self._seed))
-        other._given = Given(collate_fn=collate_fn)
+        other._supply = self._supply.with_collator(collate_fn, dataloader_arguments, self._seed)
+        return other
+
+    def with_sampler(self, sampler: Iterable[Any]) -> Self:
+        """Return another feed, at its start, in this sampler's order."""
+        chosen = Sampler(sampler, is_batched=False)
+        loading.check_indexable(self.given(), self._supply.pipeline, chosen.name)
+        other = self._restarted()
+        other._cursor, other._shuffle = SampledOrder(chosen), False
         return other
 
     def with_sampling(self, sampling: Sampling) -> Self:
         other = super().with_sampling(sampling)
         if sampling.seed != self._seed:
-            other._use(self._pipeline.reseeded(sampling.seed))
+            other._supply = self._supply.using(self._supply.pipeline.reseeded(sampling.seed))
         return other
 
-    def with_past_weights(self, state: Mapping[str, Any]) -> Self:
-        """Return a feed at its start, whose mixture has the saved weights up to `state`, and this feed's after that."""
+    def rewound(self, state: Mapping[str, Any]) -> Self:
+        """Return a feed that serves a saved epoch from its start, in the order that its sampler or mixture had."""
         other = self._restarted()
+        if isinstance(other._cursor, SampledOrder):
+            other._cursor.restore(state, self._plan(), rewinds=True)
+            return other
         other.load_state_dict(state)
         return other._restarted()
 
     def _restarted(self) -> Self:
-        other = super()._restarted()
-        other._agreed = None
+        other = copy.copy(self)
+        other._cursor = self._cursor.restarted()
         return other
 
-    def _use(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
-        self._prefetch = prefetcher(pipeline, self.device)
-
-    def _agree(self, schedule: Schedule, start: Cursor) -> None:
-        facts = {
-            "data": self._pipeline.fingerprint,
-            "the weights": self._pipeline.order.mixing and self._pipeline.order.mixing.phases,
-            "seed": self._seed,
-            "shuffle": self._shuffle,
-            "batch_size": self.batch_size,
-            "drop_last": self._drop_last,
-            "the epoch and position": [start.epoch, start.position],
-            "where the last pass ended": self._cursor.position if self._cursor.started else None,
-        }
-        ranks.agree(schedule.rank, schedule.world_size, facts)
-        self._agreed = start.epoch, start.position
-
-    def _schedule(self) -> Schedule:
+    def _plan(self) -> Plan:
         rank, world_size = self._ranks.resolve()
-        tail = self._tail(self._pipeline.tail, world_size)
-        schedule = Schedule(self._pipeline.count, self.batch_size, rank, world_size, tail)
-        if schedule.steps() == 0:
-            raise ValueError(
-                f"{schedule.samples} samples make no batch of {self.batch_size} on {schedule.world_size} rank(s); "
-                "lower batch_size, unset drop_last or add data"
-            )
-        return schedule
+        tail = self._tail(Tail.UNEVEN, world_size)
+        return Plan(self._supply, self.sampling(), rank, world_size, tail, self._is_for_evaluation)
 
-    def _epoch(self, number: int) -> Epoch:
-        key = hash_key(self._seed, number) if self._shuffle else UNSHUFFLED
-        # In evaluation, a mixture serves the same rows in each pass.
-        return Epoch(0 if self._is_for_evaluation else number, key, hash_key("salt", self._seed, number))
+    def _prepare(self) -> Plan:
+        self._supply = self._supply.up_to_date(self._seed)
+        return self._plan()
 
-    def _block_at(self, step: int, epoch: int) -> Block:
-        schedule = self._schedule()
-        step = integer("step", step, 0)
-        epoch = integer("epoch", epoch, 0)
-        if step >= schedule.steps():
-            raise ValueError(
-                f"step={step} is past an epoch's {schedule.steps()} steps; "
-                "for a step of the whole run, use `epoch, step = divmod(step, len(feed))`"
+    def _own_order(self, method: str) -> OwnOrder:
+        if isinstance(self._cursor, SampledOrder):
+            raise TypeError(
+                f"{method}() needs the feed's own order, and a {self._cursor.sampler.name} chooses this one's; "
+                "draw the batches with itertools.islice"
             )
-        restored_epoch, position = self._restored
-        if epoch == restored_epoch and position % schedule.stride and position < schedule.samples:
-            notice(
-                f"epoch {epoch} was resumed with another number of rows a step, so its batches were cut elsewhere than "
-                "batch_at and origins cut them; ask a feed with the batch size and ranks that the epoch began with"
-            )
-        return next(schedule.blocks(self._epoch(epoch), step * schedule.stride, 1))
+        return self._cursor

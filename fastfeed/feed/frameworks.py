@@ -56,6 +56,10 @@ def _under_accelerate() -> int | None:
     return layout.tp_size * layout.cp_size if layout else None
 
 
+def is_under_lightning() -> bool:
+    return lightning.calling_trainer() is not None
+
+
 def lightning_epoch() -> int | None:
     """Return the epoch of the Lightning Trainer whose training loop is the caller, if there is one."""
     trainer = lightning.calling_trainer()

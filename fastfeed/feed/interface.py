@@ -44,7 +44,8 @@ class Contents(NamedTuple):
     causal: bool = True  # whether they are language-model batches, and not columns
     by_length: bool = False
     mask_probability: float | None = None  # the one given to `masked`
-    collated: bool = False  # whether a `collate_fn` made them
+    collated: bool = False  # whether a collator made them, which may be DataLoader's default
+    sampled: bool = False  # whether the user's sampler orders them
     left_out: frozenset[str] = frozenset()  # the table's other inputs, such as images, which causal batches lack
     traits: frozenset[str] = frozenset()  # see `Reading.traits`
 
@@ -98,7 +99,7 @@ class BaseFeed:
         self._ranks.resolve()  # refuses impossible ranks before any data is read
 
     @property
-    def sampler(self) -> Self:
+    def sampler(self) -> Any:
         """The feed itself, for Lightning and other code that calls `loader.sampler.set_epoch`."""
         return self
 

@@ -1,7 +1,8 @@
 """Map positions to samples, for tokens and columns alike.
 
 An order is a pure function of the position and the epoch's key. It runs on the device for the gather, and again on the
-host wherever the host needs to know a batch's samples without synchronizing with the GPU.
+host wherever the host needs to know a batch's samples without synchronizing with the GPU. Only a sampler's
+indices are made on the host alone, and are sent up with their block.
 """
 
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ LONGEST_RUN = 1024
 SHORTEST_RUN = 64
 FEWEST_RUNS = 8
 
+ROW_BITS = 24  # enough to number the rows of one batch
+
 
 @dataclass(frozen=True, eq=False)
 class Lengths:
@@ -33,6 +36,21 @@ class Lengths:
     def of(offsets: np.ndarray, device: torch.device) -> "Lengths":
         lengths = torch.from_numpy(np.diff(offsets).astype(np.int32))
         return Lengths(lengths, lengths.to(device))
+
+
+class Chosen(Block):
+    """A block whose samples are given, and follow from no key."""
+
+    indices: torch.Tensor  # int64 [steps, rows], on the host
+
+    @staticmethod
+    def of(indices: np.ndarray, first: int = 0, stride: int = 1, salt: int = 0) -> "Chosen":
+        """Its batches are number `first`, `first + stride` and so on. That gives each row a position, for masking."""
+        steps, rows = indices.shape
+        end = (first + steps * stride) << ROW_BITS
+        block = Chosen(UNSHUFFLED, end, first << ROW_BITS, steps, rows, stride << ROW_BITS, end, salt)
+        block.indices = torch.from_numpy(indices)
+        return block
 
 
 class Order:
@@ -54,6 +72,9 @@ class Order:
 
     def samples(self, block: Block, placement: Placement) -> torch.Tensor:
         """Return the sample in each of a block's rows, or FILLER: int64 [steps, rows]."""
+        if isinstance(block, Chosen):
+            is_gpu = placement.device.type == "cuda"
+            return (block.indices.pin_memory() if is_gpu else block.indices).to(placement.device, non_blocking=is_gpu)
         if self.lengths is None or block.key == UNSHUFFLED or block.rows == 0:
             return self._unsorted(block, placement)
         lengths = self.lengths.on_host if placement.device == CPU else self.lengths.on_device

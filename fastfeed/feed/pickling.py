@@ -16,6 +16,7 @@ from fastfeed.backends.operands import Corpus, Field, Masker
 from fastfeed.feed import residency
 from fastfeed.feed.columns.pipeline import ColumnPipeline
 from fastfeed.feed.columns.store import Encoding, Output, StoredTable, WindowStarts
+from fastfeed.feed.dataloader import LoaderPipeline, Workers
 from fastfeed.feed.mixing import Mixing, Phase
 from fastfeed.feed.options import Options
 from fastfeed.feed.order import Lengths
@@ -32,6 +33,8 @@ Record = dict[str, Any]
 
 
 def to_record(pipeline: Pipeline) -> Record:
+    if isinstance(pipeline, LoaderPipeline):
+        return {"dataloader": (pipeline.dataset, pipeline.collate_fn, pipeline.workers.arguments, pipeline.reason)}
     mixing = pipeline.order.mixing
     record = {
         "staged": pipeline.placement.staged,
@@ -44,6 +47,9 @@ def to_record(pipeline: Pipeline) -> Record:
 
 
 def from_record(record: Record, options: Options, seed: int) -> Pipeline:
+    if "dataloader" in record:
+        dataset, collate_fn, arguments, reason = record["dataloader"]
+        return LoaderPipeline(dataset, collate_fn, Workers(arguments), reason)
     placement = residency.place(options, record["staged"])
     mixing = None
     if record["mixing"]:

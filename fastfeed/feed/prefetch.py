@@ -5,7 +5,7 @@ import functools
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -21,7 +21,7 @@ DEVICE_BLOCK_BYTES = 32 << 20  # two blocks are alive at a time
 MAX_BLOCK_STEPS = 64  # with this many, a batch's share of the launch costs less than making its views
 
 
-def _one_ahead(items: Iterator[Item]) -> Generator[Item]:
+def one_ahead(items: Iterator[Item]) -> Generator[Item]:
     """Yield each item only after the next one has been asked for."""
     ahead = next(items, None)
     while ahead is not None:
@@ -33,7 +33,7 @@ def _one_ahead(items: Iterator[Item]) -> Generator[Item]:
 def _in_background(make: Callable[[Block], Item], blocks: Iterable[Block]) -> Generator[Item]:
     """Make each block in a thread that ends with the pass. An error there is raised here, when its block is due."""
     with ThreadPoolExecutor(1, "fastfeed") as worker:
-        for future in _one_ahead(worker.submit(make, block) for block in blocks):
+        for future in one_ahead(worker.submit(make, block) for block in blocks):
             yield future.result()
 
 
@@ -99,7 +99,7 @@ class SideStream(Inline):
         if self.pipeline.placement.staged:
             ahead = _in_background(self._launch, blocks)
         else:
-            ahead = _one_ahead(map(self._launch, blocks))
+            ahead = one_ahead(map(self._launch, blocks))
         index = self._device.index
         with contextlib.closing(ahead):
             for filled, done in ahead:
@@ -149,3 +149,40 @@ class Uploader:
 
     def _send(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor if self._placement.staged else tensor.pin_memory().to(self._device, non_blocking=True)
+
+
+class Sent(NamedTuple):
+    batch: Any
+    uploads: list[torch.Tensor]
+    done: torch.cuda.Event
+
+
+class Sender:
+    """Sends a DataLoader's batches to a GPU, on a side stream. `map_tensors(function, batch)` reaches their tensors."""
+
+    def __init__(self, device: torch.device, map_tensors: Callable[[Any, Any], Any]) -> None:
+        self._device = device
+        self._map_tensors = map_tensors
+        self._stream = torch.cuda.Stream(device)
+
+    def send(self, batch: Any) -> Sent:
+        uploads = []
+
+        def upload(part: Any) -> Any:
+            is_dense = type(part) is torch.Tensor and part.layout is torch.strided and not part.is_nested
+            if not (is_dense and part.is_cpu) or part.requires_grad:
+                return part.to(self._device)  # on the loop's stream, as the loop itself would
+            pinned = part if part.is_pinned() else torch.empty_like(part, pin_memory=True).copy_(part)
+            with torch.cuda.stream(self._stream):
+                uploads.append(pinned.to(self._device, non_blocking=True))
+            return uploads[-1]
+
+        with torch.cuda.device(self._device):
+            return Sent(self._map_tensors(upload, batch), uploads, self._stream.record_event())
+
+    def receive(self, sent: Sent) -> Any:
+        consumer = torch.cuda.current_stream(self._device)
+        consumer.wait_event(sent.done)
+        for upload in sent.uploads:
+            upload.record_stream(consumer)
+        return sent.batch

@@ -9,6 +9,7 @@ by an unsharded DataLoader. A feed's length is already one rank's, so `loader` w
 
 import contextlib
 import math
+import operator
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
@@ -123,7 +124,7 @@ class _BatchSampler(DataLoaderStateMixin):
         """Yields each batch, whether it is the last, and the samples of the epoch or, for a stream, of the step."""
         if isinstance(self.feed, StreamFeed):
             return ((step.batch, is_last, step.rows) for step, is_last in self.feed.steps(marks_the_last=True))
-        return ((batch, step == coming.steps, coming.samples) for step, batch in enumerate(self.feed, 1))
+        return ((batch, is_last, coming.samples) for batch, is_last in self.feed.with_last())
 
 
 def _sized(feed: Feed) -> FastFeed:
@@ -162,7 +163,7 @@ class _SetupCheck:
                 f"split_batches=True has no effect on a feed: each of the {ranks} ranks gets "
                 f"{self._feed.batch_size} rows; leave it out, and give the feed one rank's batch size"
             )
-        batches = None if isinstance(self._feed, StreamFeed) else len(self._feed)
+        batches = operator.length_hint(self._feed) or None
         schedulers = filter(_steps_for_each_rank, prepared_schedulers(self._accelerator))
         return [_ScheduleCheck(prepared, ranks, batches) for prepared in schedulers]
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-FEED_RECORD = 1  # the record in a pickled FastFeed or StreamFeed
+FEED_RECORD = 2  # the record in a pickled FastFeed or StreamFeed
 
 # Feeds that 67afed9 and b392015 pickled name internal classes and functions. These are their modules, and their names.
 OLD_MODULES = """
@@ -77,7 +77,7 @@ def end_old_pickle(feed: object) -> None:
 def feed_record(feed: object, saved: dict[str, Any], open_values: Callable[[Any], Any]) -> dict[str, Any]:
     """Upgrade what a pickle holds for a FastFeed. `open_values` opens today's description of values on disk."""
     if _is_current(feed, saved):
-        return saved
+        return saved  # version 2 only adds what a sampler and the DataLoader path need
     old = dict(saved)
     pipeline = old.pop("_pipeline")
     mixing = getattr(pipeline, "mixing", None)

@@ -1,7 +1,7 @@
 """Read any data as a table of columns, even where it could be language-model data."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from fastfeed.constants import IGNORE_INDEX
 from fastfeed.source import boundaries, language, padding, table
 from fastfeed.source.arrays import Array, to_numpy
+from fastfeed.source.dataset import is_dataset
 from fastfeed.source.description import Description, SharedRead
 from fastfeed.source.options import Reading, ReadOptions
 from fastfeed.source.read import is_paths_or_text, load, tokenize_table
@@ -31,6 +32,8 @@ class TableDescription(Description):
 
     reader: Callable[[ReadOptions, Reading], Table]
     in_memory: Table | Tokens | Columns | None = None  # what is known already, so that a builder can refuse it at once
+    dataset: Any = None  # the samples that it describes, if a collator may make their batches instead
+    built_with: dict[str, Any] = field(default_factory=dict)  # the builders' fields for the table of those batches
 
     def read(self, options: ReadOptions, reading: Reading) -> Table:
         return self.reader(options, reading)
@@ -51,6 +54,25 @@ def describe(data: Any, as_given: bool = False) -> TableDescription:
     if isinstance(found, Tokens) or (isinstance(found, dict) and not as_given and _is_text(found, ReadOptions())):
         return TableDescription(partial(SharedRead[Table]().get, read=partial(_load, found, as_given)), found)
     return of_table(_from_columns(found, as_given))
+
+
+def around(data: Any, reader: Callable[[ReadOptions, Reading], Table], **built_with: Any) -> TableDescription:
+    """Describe a table that a builder makes of `data` in a way that would also suit a collator's batches."""
+    if isinstance(data, TableDescription):
+        return TableDescription(reader, None, data.dataset, data.built_with | built_with)
+    is_samples = is_dataset(data) and not isinstance(data, Array)
+    return TableDescription(reader, None, data if is_samples else None, built_with)
+
+
+def describe_later(data: Any) -> TableDescription:
+    """Like `describe`, but a dataset waits for the feed, whose collator may be the only one that can read it."""
+    if not is_dataset(data) or isinstance(data, Array):
+        return describe(data)
+    return TableDescription(partial(SharedRead[Table]().get, read=partial(_read_described, data)))
+
+
+def _read_described(data: Any, options: ReadOptions, reading: Reading) -> Table:
+    return describe(data).read(options, reading)
 
 
 def of_table(found: Table) -> TableDescription:

@@ -14,7 +14,7 @@ from fastfeed import arguments
 from fastfeed.arguments import integer
 from fastfeed.notices import notice
 from fastfeed.source import padding
-from fastfeed.source.as_table import ONE_STREAM, TableDescription, describe, of_table
+from fastfeed.source.as_table import ONE_STREAM, TableDescription, around, describe, describe_later, of_table
 from fastfeed.source.description import Description, nesting
 from fastfeed.source.language import LOSS_MASKS
 from fastfeed.source.options import Reading, ReadOptions
@@ -27,7 +27,8 @@ from fastfeed.source.tokens import Tokens
 @nesting
 def as_columns(data: Any) -> Description:
     """A table that is served column by column, as for a classifier, even where it looks like language-model data."""
-    return describe(data, as_given=True)
+    inner = describe(data, as_given=True)
+    return replace(around(data, inner.reader), in_memory=inner.in_memory)
 
 
 @nesting
@@ -57,7 +58,7 @@ def masked(data: Any, tokenizer: Any, probability: float = 0.15) -> Description:
 @nesting
 def by_length(data: Any) -> Description:
     """A table whose shuffled batches hold rows of about one length, so that they need little padding."""
-    return TableDescription(partial(_read_by_length, describe(data)))
+    return around(data, partial(_read_by_length, describe(data)), by_length=True)
 
 
 @nesting
@@ -65,7 +66,7 @@ def in_16_bits(data: Any, dtype: torch.dtype = torch.float16) -> Description:
     """A table whose float columns, except `labels`, are stored in `dtype`. Batches have their own dtype again."""
     if dtype not in (torch.float16, torch.bfloat16):
         raise ValueError(f"dtype={dtype} is not a 16-bit float; pass torch.float16 or torch.bfloat16")
-    return TableDescription(partial(_read_in_16_bits, describe(data), dtype))
+    return around(data, partial(_read_in_16_bits, describe_later(data), dtype), stored_as=dtype)
 
 
 @nesting

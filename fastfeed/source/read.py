@@ -10,12 +10,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torch.utils.data import IterableDataset, TensorDataset
+from torch.utils.data import IterableDataset
 
 from fastfeed.notices import notice, tentatively
 from fastfeed.progress import progress
 from fastfeed.source import arrays, boundaries, language, table
-from fastfeed.source.dataset import from_dataset
+from fastfeed.source.dataset import from_dataset, is_plain_tensors, items_of
 from fastfeed.source.description import Composite, Description
 from fastfeed.source.files import detect, paths
 from fastfeed.source.options import Reading, ReadOptions
@@ -104,7 +104,7 @@ def load(data: Any, options: ReadOptions, reading: Reading) -> Tokens | Table | 
 def convert(data: Any) -> Tokens | Table | Columns:
     if isinstance(data, Tokens | Table):
         return data
-    if isinstance(data, tuple | TensorDataset):
+    if isinstance(data, tuple) or is_plain_tensors(data):
         return table.from_tuple(data if isinstance(data, tuple) else data.tensors)
     if isinstance(data, arrays.Array):
         return arrays.from_array(data)
@@ -121,6 +121,7 @@ def convert(data: Any) -> Tokens | Table | Columns:
     if isinstance(data, Mapping) or _is(data, "pandas", "DataFrame"):
         return table.from_mapping(data)
     if isinstance(data, Sequence) and not isinstance(data, str | bytes):
+        data = items_of(data) if data and inspect.isfunction(type(data).__getitem__) else data  # the user's own class
         first = data[0] if data else None
         records = isinstance(first, Mapping) or (
             isinstance(first, tuple) and any(getattr(x, "ndim", None) or isinstance(x, Mapping) for x in first)

@@ -69,7 +69,7 @@ class Items(Dataset):
         lambda i: torch.full((2,), i).bfloat16(),
     ],
 )
-def test_a_map_style_dataset_is_read_once(make):
+def test_a_map_style_dataset_is_read_only_while_the_feed_loads(make):
     feed = FastFeed(dataset := Items(make), 2, shuffle=False)
     for _ in range(2):
         assert_same(feed, DataLoader(Items(make), 2))
@@ -217,8 +217,8 @@ class Endless(IterableDataset):
         (lambda: FastFeed({"x": [[[1], [2, 3]]]}, 2), "ragged inside"),
         (lambda: FastFeed({"input_ids": [[1], [9, 2]], "label": [0, 1]}, 2, vocab_size=9), "9 at document 1"),
         (lambda: FastFeed(Items(lambda i: {f"x{i}": 1}), 2), "item 1"),
-        (lambda: FastFeed(Items(str), 2), "of type str"),
-        (lambda: FastFeed(Endless(), 2), "finite dataset"),
+        (lambda: FastFeed(Items(lambda i: object()), 2), "of type object"),
+        (lambda: FastFeed(Endless(), 2, seq_len=4), "use StreamFeed"),
         (lambda: FastFeed(in_16_bits(torch.tensor([1e6])), 2), "too large"),
         (lambda: FastFeed(masked([[1000]], Bert()), 2), "outside the vocabulary"),
         (lambda: next(iter(FastFeed((torch.zeros(1, 1).expand(2, 2**30),), 2, device="meta"))), r"2\^31"),

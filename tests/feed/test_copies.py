@@ -29,7 +29,7 @@ def test_a_shallow_copy_shares_the_data_and_has_its_own_position():
     feed = FastFeed(ROWS, 2, device="cpu")
     other = copy.copy(feed)
     next(iter(other))
-    assert other._pipeline is feed._pipeline
+    assert other._supply is feed._supply
     assert (feed.state_dict()["position"], other.state_dict()["position"]) == (0, 2)
 
 

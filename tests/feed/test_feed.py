@@ -105,12 +105,10 @@ def test_the_meta_device_serves_shapes():
     assert [batch["labels"].shape for batch in FastFeed(numbered(300), 200, device="meta")] == [(200, 4), (100, 4)]
 
 
-def test_dataloader_arguments_are_accepted_or_explained():
+def test_dataloader_arguments_are_accepted():
     rows = numbered(4)
     feed = FastFeed(rows, 2, num_workers=4, pin_memory=True, persistent_workers=True, prefetch_factor=2, sampler=None)
     assert plain(feed) == plain(FastFeed(rows, 2)) and not isinstance(feed, torch.utils.data.DataLoader)
-    with pytest.raises(TypeError, match="use `seed`"):
-        FastFeed(rows, 2, generator=torch.Generator())
 
 
 @pytest.mark.parametrize(

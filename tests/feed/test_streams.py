@@ -1,5 +1,6 @@
 """The shipped prefetch code under the happens-before checker, which fails any test on a simulated GPU that races."""
 
+import copy
 import gc
 import inspect
 import re
@@ -67,9 +68,9 @@ def an_upload_that_is_still_running(device, **options):
     """A blocking copy hides a missing wait for the upload, so this one leaves work on the stream behind it."""
     feed = FastFeed(ROWS, 2, device=device, **options)
     torch.cuda.synchronize(device)
-    for tensor in feed._pipeline.tensors:
+    for tensor in feed._supply.pipeline.tensors:
         tensor.add_(0)
-    feed._use(feed._pipeline)
+    feed._supply = feed._supply.using(copy.copy(feed._supply.pipeline))
     assert_epochs([consume(batch) for batch in feed], device, 0)
 
 

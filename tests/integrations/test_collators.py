@@ -13,7 +13,7 @@ pytest.importorskip("accelerate")
 
 from fastfeed import FastFeed, as_columns, by_length, masked, mix, split
 from fastfeed.integrations.trainer import Seq2SeqTrainer
-from tests.support.oracles import IGNORE, column, error, weights
+from tests.support.oracles import IGNORE, column, error, plain, weights
 from tests.support.trainers import DOCUMENTS, RECORDS, bert, build, gpt2, notices, trained, words
 
 pytestmark = [pytest.mark.model, pytest.mark.filterwarnings("ignore:.*batches leave out the columns")]
@@ -53,15 +53,6 @@ def test_the_causal_collator_leaves_the_end_of_a_text_that_is_padded_with_it(tmp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("pack", [False, True])
-def test_a_wrapper_of_the_causal_collator_only_pads(pack, tmp_path):
-    collator = transformers.DataCollatorForLanguageModeling(words(), mlm=False)
-    with notices() as said:
-        trained(tmp_path, gpt2(), FastFeed(DOCUMENTS, 4, pack=pack), data_collator=lambda rows: collator(rows))
-    assert ["only padded" in text for text in said] == [True]
-
-
-@pytest.mark.slow
 def test_the_causal_collator_gives_columns_their_labels(tmp_path):
     options = {"settings": IN_ORDER, "data_collator": transformers.DataCollatorForLanguageModeling(words(), mlm=False)}
     reference = trained(tmp_path, gpt2(), [{"input_ids": ids} for ids in DOCUMENTS], **options)
@@ -87,13 +78,14 @@ def test_a_classifier_that_looks_for_the_pad_token_gets_the_collators(tmp_path):
     assert warnings_of_a_run_that_matches_transformers(tmp_path, model, records, collator) == []
 
 
-def test_padding_on_the_left_is_warned_of(tmp_path):
-    table = {"input_ids": DOCUMENTS, "label": [0] * 13}
-    with notices() as said:
-        for side in ("left", "right"):
-            model = bert(transformers.BertForSequenceClassification)
-            trained(tmp_path, model, feed(table), processing_class=words(padding_side=side))
-    assert len(said) == 1 and "padding_side='left'" in said[0]
+@pytest.mark.parametrize("tagging", [False, True])
+def test_a_feed_with_no_samples_pads_on_the_left_as_the_collator_would(tagging, tmp_path):
+    records = [{"input_ids": ids, "labels": [*ids[1:], IGNORE] if tagging else len(ids)} for ids in DOCUMENTS[:4]]
+    kind = transformers.DataCollatorForTokenClassification if tagging else transformers.DataCollatorWithPadding
+    collator = kind(words(pad_id=100, padding_side="left"))
+    table = {name: [row[name] for row in records] for name in records[0]}
+    trainer = build(tmp_path, classifier(), feed(as_columns(table), shuffle=False), data_collator=collator)
+    assert plain(trainer.get_train_dataloader()) == plain([dict(collator(records))])
 
 
 def test_label_smoothing_gets_decoder_ids_from_the_seq2seq_collator(tmp_path):
@@ -108,13 +100,13 @@ def test_label_smoothing_gets_decoder_ids_from_the_seq2seq_collator(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_masking_collator_is_refused_unless_the_feed_masks_alike(tmp_path):
+def test_with_no_samples_the_masking_collator_is_refused_unless_the_feed_masks_alike(tmp_path):
     def run(data, **options):
         collator = transformers.DataCollatorForLanguageModeling(words(), mlm_probability=0.5, **options)
         return trained(tmp_path, bert(transformers.BertForMaskedLM), feed(data), data_collator=collator)
 
     with pytest.raises(ValueError, match=r"masked\(data, tokenizer\)"):
-        run(DOCUMENTS)
+        run({"input_ids": DOCUMENTS})
     with pytest.raises(ValueError, match=r"masked\(data, tokenizer, probability=0.5\)"):
         run(masked(DOCUMENTS, words()))
     with pytest.raises(ValueError, match="80% by the mask token"):
@@ -126,23 +118,51 @@ def pad(rows):
     return transformers.DataCollatorForSeq2Seq(words(pad_id=100), pad_to_multiple_of=16)(rows)
 
 
-def test_a_collator_of_ones_own_that_only_pads_gets_one_warning(tmp_path):
-    said = warnings_of_a_run_that_matches_transformers(tmp_path, gpt2(), RECORDS, pad)
-    assert len(said) == 1 and "only padded the first 4 rows" in said[0]
+def truncating(rows):
+    """Only later batches have rows that it cuts."""
+    return pad([{name: row[name][:8] for name in row} for row in rows])
 
 
-@pytest.mark.parametrize(
-    ("collator", "message"),
-    [
-        (lambda rows: pad([row | {"labels": [IGNORE, *row["labels"][1:]]} for row in rows]), r"changes \['labels'\]"),
-        (lambda rows: {name: value[:, :3] for name, value in pad(rows).items()}, "changes"),
-        (lambda rows: {**pad(rows), "weights": torch.ones(4)}, r"changes \['weights'\]"),
-        (lambda rows: [row["text"] for row in rows], "failed on its rows"),
-    ],
-)
-def test_any_other_collator_is_refused(collator, message, tmp_path):
-    with pytest.raises(ValueError, match=message):
-        trained(tmp_path, gpt2(), feed(RECORDS), data_collator=collator)
+def noisy(rows):
+    batch = pad(rows)
+    return batch | {"input_ids": batch["input_ids"].where(torch.rand(batch["input_ids"].shape) > 0.2, 99)}
+
+
+PROMPTED = [{"input_ids": [*ids, 100], "labels": [IGNORE, IGNORE, *ids[2:], 100], "text": "a"} for ids in DOCUMENTS]
+CAUSAL = transformers.DataCollatorForLanguageModeling
+JOBS = {
+    "one that only pads": lambda: (gpt2(), RECORDS, pad),
+    "one that truncates": lambda: (gpt2(), sorted(PROMPTED, key=lambda row: len(row["labels"])), truncating),
+    "a random one, beside dropout": lambda: (gpt2(resid_pdrop=0.3), RECORDS, noisy),
+    "one for lists of ids": lambda: (gpt2(), DOCUMENTS, lambda rows: CAUSAL(words(), mlm=False)(rows)),
+    "padding with the end of text": lambda: (
+        gpt2(),
+        [{"input_ids": row["input_ids"]} for row in PROMPTED],
+        CAUSAL(words(pad_id=100), mlm=False),
+    ),
+    "padding on the left": lambda: (gpt2(), PROMPTED, transformers.DataCollatorForSeq2Seq(words(padding_side="left"))),
+    "masking": lambda: (bert(transformers.BertForMaskedLM), DOCUMENTS, CAUSAL(words(), mlm_probability=0.5)),
+    "a random dataset": lambda: (classifier(), Noisy(), transformers.DataCollatorWithPadding(words())),
+}
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_any_collator_gives_the_weights_of_transformers_trainer(name, tmp_path):
+    said = warnings_of_a_run_that_matches_transformers(tmp_path, *JOBS[name](), {"num_train_epochs": 2})
+    assert [text for text in said if "collat" in text] == []
+
+
+@pytest.mark.slow
+def test_a_random_collator_runs_in_trainers_workers(tmp_path):
+    assert not warnings_of_a_run_that_matches_transformers(
+        tmp_path, gpt2(), RECORDS, noisy, {"dataloader_num_workers": 1}
+    )
+
+
+@pytest.mark.parametrize("options", [{"data": RECORDS, "pack": True}, {"data": torch.ones(4, 4).long()}])
+def test_a_collator_is_refused_by_a_feed_that_makes_its_own_rows(options, tmp_path):
+    with pytest.raises(ValueError, match=r"data_collator=pad needs the samples of a dataset.*collate_fn=collator"):
+        trained(tmp_path, gpt2(), feed(**options), data_collator=pad)
 
 
 LABELLED = [{"input_ids": ids, "label": ids[0] % 2, "idx": at} for at, ids in enumerate(DOCUMENTS)]
@@ -166,17 +186,13 @@ def test_a_collator_of_ones_own_is_handed_to_a_feed_of_records(kind, tmp_path):
 
 
 def test_a_collator_is_handed_over_once_and_gets_the_columns_that_trainer_would_give_it(tmp_path):
-    seen = []
-
     def collate(rows):
-        seen.append(set(rows[0]))
+        assert set(rows[0]) == {"input_ids", "label"}
         return reversing(rows)
 
     trainer = build(tmp_path, classifier(), None, feed(LABELLED), data_collator=collate)
-    trainer.evaluate()
-    assert seen and all(names == {"input_ids", "label"} for names in seen)
-    seen.clear()
-    assert "eval_loss" in trainer.evaluate() and not seen
+    first, second = (trainer.get_eval_dataloader().feed for _ in range(2))
+    assert first._supply is second._supply and first.nbytes and "eval_loss" in trainer.evaluate()
 
 
 def test_a_run_with_a_handed_over_collator_resumes_exactly(tmp_path):
@@ -187,42 +203,12 @@ def test_a_run_with_a_handed_over_collator_resumes_exactly(tmp_path):
     assert error(weights(resumed.model), weights(whole.model)) < 1e-6 and len(resumed.seen) == 2
 
 
-def test_a_random_collator_is_refused_though_it_only_pads_the_first_batch(tmp_path):
-    def collate(rows):
-        ids = [row["input_ids"] + [int(torch.randint(99, ()))] * (row["input_ids"] == DOCUMENTS[9]) for row in rows]
-        return reversing([row | {"input_ids": each} for row, each in zip(rows, ids, strict=True)])
-
-    with pytest.raises(ValueError, match=r"data_collator is handed to the feed.*is random"):
-        trained(tmp_path, classifier(), feed(LABELLED), data_collator=collate)
-
-
 class Noisy(torch.utils.data.Dataset):
     def __len__(self):
         return 8
 
     def __getitem__(self, index):
         return {"input_ids": torch.randint(1, 99, (3 + index,)).tolist(), "labels": index % 2}
-
-
-def pad_each(rows):
-    columns = {name: [torch.tensor(row[name]) for row in rows] for name in rows[0]}
-    pad = torch.nn.utils.rnn.pad_sequence
-    return {name: pad(values, True) if values[0].ndim else torch.stack(values) for name, values in columns.items()}
-
-
-@pytest.mark.parametrize(
-    ("records", "collate"),
-    [
-        (LABELLED, lambda rows: pad_each([{name: row[name] for name in ("input_ids", "labels")} for row in rows])),
-        (LABELLED, pad_each),
-        (Noisy(), pad_each),
-    ],
-    ids=["it reads `labels`", "it leaves `label` as it is", "the dataset is random"],
-)
-def test_a_padding_collator_that_cannot_be_handed_over_still_works(records, collate, tmp_path):
-    with notices() as said:
-        trained(tmp_path, classifier(), feed(records), data_collator=collate)
-    assert any("could not be handed" in text for text in said) and any("only padded" in text for text in said)
 
 
 def test_two_collators_are_refused_and_trainers_default_is_not_one(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fastfeed import FastFeed
-from tests.support.collation import assert_serves_what_it_collates, samples_of
+from tests.support.collation import assert_serves_what_it_collates, samples_of, seeded
 from tests.support.lightning_runs import LIGHTNINGS_ADVICE
 
 pytestmark = [pytest.mark.slow, LIGHTNINGS_ADVICE, pytest.mark.filterwarnings("ignore:The given NumPy array")]
@@ -57,13 +57,17 @@ def test_batches_are_its_collators(forecasting, options):
     assert_serves_what_it_collates(feed_of(dataset, 3), dataset, dataset.to_dataloader().collate_fn)
 
 
-def test_random_lengths_are_refused(forecasting):
-    with pytest.raises(ValueError, match="the dataset's items are random"):
-        feed_of(sales(forecasting, randomize_length=True), 8)
+@pytest.mark.parametrize("randomize_length", [False, True])
+def test_synchronized_batches_and_random_lengths_are_those_of_its_dataloader(forecasting, randomize_length):
+    dataset = sales(forecasting, randomize_length=randomize_length)
+    loader = dataset.to_dataloader(batch_size=1, batch_sampler="synchronized")
+    feed = FastFeed(dataset, batch_sampler=loader.batch_sampler, collate_fn=loader.collate_fn, device="cpu")
+    assert seeded(lambda: repr([*feed, *feed])) == seeded(lambda: repr([*loader, *loader]))
+    assert ("DataLoader" in repr(feed)) == randomize_length
 
 
 def test_without_its_collator_the_error_asks_for_it(forecasting):
-    with pytest.raises(ValueError, match="pass your DataLoader's as collate_fn"):
+    with pytest.raises(ValueError, match="pass your DataLoader's collate_fn"):
         FastFeed(sales(forecasting), 8)
 
 

@@ -76,12 +76,3 @@ def test_a_subclass_that_reads_the_attention_mask_is_given_a_cure_that_works(tmp
     reference = trained(tmp_path, gpt2(), RECORDS, settings=IN_ORDER, data_collator=padding())
     actual = trained(tmp_path, gpt2(), feed(fastfeed.as_columns(RECORDS)), kind=Reading, settings=IN_ORDER)
     assert error(weights(actual.model), weights(reference.model)) < 1e-6
-
-
-def test_a_subclasss_sampler_is_warned_of(tmp_path):
-    class Sampled(Trainer):
-        def _get_train_sampler(self, dataset=None):
-            return [0]
-
-    with pytest.warns(UserWarning, match="_get_train_sampler is not called"):
-        trained(tmp_path, gpt2(), feed(), kind=Sampled)

@@ -172,5 +172,5 @@ def test_a_copy_or_a_pickle_goes_on_from_the_same_place(hardware, tokenizer, tmp
 def test_a_copy_of_a_feed_on_a_card_has_a_stream_of_its_own(gpu, clone):
     feed = FastFeed(numbered(6), 2, device=gpu)
     other = clone(feed)
-    assert plain(other) == plain(feed) and other._prefetch._stream is not feed._prefetch._stream
+    assert plain(other) == plain(feed) and other._supply.prefetch._stream is not feed._supply.prefetch._stream
     assert next(iter(other))["labels"].device == gpu

@@ -3,6 +3,7 @@
 # A subclass can override a method only in its own body, so these are reached outside fastfeed/upstream/.
 TRAINER_METHODS = (
     "_clip_grad_norm",
+    "_get_collator_with_removed_columns",
     "_get_dataloader",
     "_get_eval_sampler",
     "_get_grad_norm",

@@ -96,6 +96,17 @@ def disagreement_is_an_error(rank):
         assert len(list(FastFeed(numbered(8), 1, world_size=1))) == 8
 
 
+def a_sampler_is_shared_only_if_all_ranks_draw_alike(rank, size):
+    def sampler(seed):
+        return torch.utils.data.RandomSampler(range(12), generator=torch.Generator().manual_seed(seed))
+
+    assert numbers(FastFeed(numbered(12), 1, sampler=sampler(1), device="cpu")) == list(sampler(1))[rank::size]
+    with pytest.raises(ValueError, match=r"disagree on a checksum of the first indices.*world_size=1"):
+        next(iter(FastFeed(numbered(12), 1, sampler=sampler(rank))))
+    own = torch.utils.data.DistributedSampler(range(12))
+    assert numbers(FastFeed(numbered(12), 2, sampler=own, device="cpu")) == list(own)
+
+
 def under_the_frameworks(folder, rank, size):
     from tests.support import rank_settings, stream_ranks
 
@@ -126,6 +137,7 @@ def main(folder):
         optimizer_ranks.check()
     if importlib.util.find_spec("accelerate"):
         under_the_frameworks(folder, rank, size)
+    a_sampler_is_shared_only_if_all_ranks_draw_alike(rank, size)
     disagreement_is_an_error(rank)
     dist.barrier()
     dist.destroy_process_group()

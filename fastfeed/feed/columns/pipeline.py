@@ -19,7 +19,7 @@ from fastfeed.feed.columns.hint import LabelHint, count_masked, count_stored
 from fastfeed.feed.columns.store import StoredTable, store
 from fastfeed.feed.mixing import Mixing
 from fastfeed.feed.options import Options
-from fastfeed.feed.order import Order, Selection
+from fastfeed.feed.order import Chosen, Order, Selection
 from fastfeed.feed.pipeline import Filled, Pipeline, Shape
 from fastfeed.feed.residency import Placement
 from fastfeed.feed.schedule import Tail
@@ -113,8 +113,8 @@ class ColumnPipeline(Pipeline):
         masker = self.table.masker
         assert masker is not None
         block = selection.block
-        if self.order.mixing:  # it may serve a sample several times in an epoch, so positions key its masks instead
-            selection = Selection(self._positions, block._replace(key=UNSHUFFLED), self.placement)
+        if self.order.mixing or isinstance(block, Chosen):  # a sample may come twice, so positions key the masks
+            selection = Selection(self._positions, Block(*block)._replace(key=UNSHUFFLED), self.placement)
         if widths is None:
             widths = [self._served["labels"].field.length] * block.steps
             on_device = selection.samples.new_full((block.steps,), widths[0])

@@ -13,6 +13,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import get_last_checkpoint
 
 from fastfeed.feed import Feed, StreamFeed
+from fastfeed.feed.dataloader import CannotResume
 from fastfeed.feed.interface import Sampling
 from fastfeed.migrations import states
 from fastfeed.notices import notice
@@ -32,6 +33,8 @@ class RecordKeeper(TrainerCallback):
         self._state_key = "stream" if isinstance(feed, StreamFeed) else None
         if self._state_key is None and "weights" in feed.state_dict():
             self._state_key = "mixture"  # a mixture's order depends on its earlier weights, which its state holds
+        if feed.contents().sampled:
+            self._state_key = "sampler"  # a sampler's order depends on the random state that its epoch began with
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         state.stateful_callbacks[RECORD] = _record(self._feed, args)
@@ -99,5 +102,10 @@ def start(feed: Feed, saved: Record | None, args: TrainingArguments) -> tuple[Fe
                 "it was"
             )
         if "mixture" in saved:
-            feed = feed.with_past_weights(saved["mixture"])
+            feed = feed.rewound(saved["mixture"])
+        if "sampler" in saved and feed.contents().sampled and not args.ignore_data_skip:
+            try:
+                feed = feed.rewound(saved["sampler"])
+            except CannotResume as error:
+                notice(f"the checkpoint's epoch goes on in a new order, as it would with a dataset, since {error}")
     return feed, RecordKeeper(feed, resumes_stream=False)

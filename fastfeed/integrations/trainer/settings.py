@@ -1,10 +1,12 @@
 """Validate TrainingArguments and the model against a feed. Each setting takes effect, or gets a warning or an error."""
 
+import functools
 from typing import Any
 
 import transformers
 from accelerate import DistributedType
 from transformers import TrainingArguments
+from transformers.trainer_utils import seed_worker
 
 from fastfeed.constants import IGNORE_INDEX
 from fastfeed.feed.interface import Contents, Sampling
@@ -82,6 +84,25 @@ def rows_a_rank(batch_size: int, world_size: int, args: TrainingArguments) -> in
             f"give the feed a multiple of {world_size}"
         )
     return batch_size // world_size
+
+
+def check_whole_batches(args: TrainingArguments) -> None:
+    resizing = {
+        "auto_find_batch_size": args.auto_find_batch_size,
+        "dataloader_drop_last": args.dataloader_drop_last,
+        "split_batches": args.accelerator_config.split_batches,
+    }
+    if names := [name for name, is_set in resizing.items() if is_set]:
+        raise ValueError(f"{names[0]}=True cannot change the batches of a batch sampler or an iterable; leave it out")
+
+
+def workers(args: TrainingArguments) -> dict[str, Any]:
+    """Returns the arguments of Trainer's own DataLoader, for a collator whose batches cannot be stored."""
+    if not (count := args.dataloader_num_workers):
+        return {}
+    names = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "multiprocessing_context")
+    seed = functools.partial(seed_worker, num_workers=count, rank=args.process_index)
+    return {name: getattr(args, f"dataloader_{name}") for name in names} | {"worker_init_fn": seed}
 
 
 # The model

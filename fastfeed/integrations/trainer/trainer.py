@@ -11,7 +11,7 @@ import transformers
 
 from fastfeed.feed import FastFeed, Feed, StreamFeed
 from fastfeed.integrations.accelerate import Loader
-from fastfeed.integrations.trainer import batches, checkpoints, collators, custom_collators, settings
+from fastfeed.integrations.trainer import batches, checkpoints, collators, settings
 from fastfeed.integrations.trainer.evaluation import MeanOverTargets
 from fastfeed.models import inside_peft, is_fused
 from fastfeed.models.head import router
@@ -59,7 +59,8 @@ class Trainer(transformers.Trainer):
                 if isinstance(data, Feed):
                     self._edits_for(self._collated(data), is_training=False)  # to refuse now, and not after an epoch
         if isinstance(self.train_dataset, Feed):
-            set_train_batch_size(self, self.train_dataset.batch_size)  # auto_find_batch_size starts from this
+            rows = self.train_dataset.batch_size or self.args.train_batch_size
+            set_train_batch_size(self, rows)  # auto_find_batch_size starts from this
             self._saved_record = checkpoints.saved_record(resume_from_checkpoint, self.train_dataset, self.args)
         # Resuming a stream sets `ignore_data_skip` for a while, and the run may fail meanwhile.
         with self._checking_calls(), replaced(self.args, "ignore_data_skip", self.args.ignore_data_skip):
@@ -75,6 +76,7 @@ class Trainer(transformers.Trainer):
         with self._warning_once():
             feed = self._collated(dataset)
             edit = functools.partial(batches.edited, self._edits_for(feed, is_training))
+            feed = self._in_subclass_order(feed, "_get_train_sampler" if is_training else "_get_eval_sampler")
             feed = self._for_training(feed) if is_training else self._for_evaluation(feed)
         kind = StreamLoader if isinstance(feed, StreamFeed) else Loader
         return kind(feed, evaluation=not is_training, edit=edit)
@@ -82,30 +84,38 @@ class Trainer(transformers.Trainer):
     def _collated(self, feed: Feed) -> Feed:
         """Returns the feed, or a copy whose batches `data_collator` has made if edits cannot replace that."""
         collator = self.data_collator
-        if not isinstance(feed, FastFeed):
-            return feed
-        if feed.contents().collated:
-            collators.check_no_second_collator(feed, collator, self.processing_class)
-            return feed
-        if feed.given().dataset is None or collators.is_known(collator, feed.contents()):
+        if not isinstance(feed, FastFeed) or not collators.must_run(collator, feed, self.processing_class):
             return feed
         for given, its_collator, made in self._handed_over:  # loaders are built again for each evaluation
             if given is feed and its_collator is collator:
                 return made
-        made = custom_collators.handed_over(feed, collator, self._used_columns())
+        made = feed.with_collator(self._get_collator_with_removed_columns(collator), settings.workers(self.args))
         self._handed_over += ((feed, collator, made),)
         return made
+
+    def _in_subclass_order(self, feed: Feed, method: str) -> Feed:
+        """Returns a copy of the feed with the sampler that a subclass makes in this method, if it has its own."""
+        if not self._overrides(method):
+            return feed
+        if not isinstance(feed, FastFeed) or feed.contents().sampled:
+            raise ValueError(f"this feed has an order of its own, so {method} cannot choose one; leave out either")
+        with replaced(self, "train_dataset" if method == "_get_train_sampler" else "eval_dataset", feed.dataset):
+            sampler = getattr(self, method)(feed.dataset)
+        return feed if sampler is None else feed.with_sampler(sampler)
 
     def _for_training(self, feed: Feed) -> Feed:
         sampling = settings.training_sampling(feed.sampling(), feed.contents(), self.args)
         saved = self._saved_record
         if saved:
             sampling = checkpoints.in_saved_order(sampling, saved)
-        if not (self.args.auto_find_batch_size and self.is_in_train):
-            set_train_batch_size(self, feed.batch_size)
-        settings.adopt_batch_size(self.args, "per_device_train_batch_size", feed.batch_size)
-        rows = settings.rows_a_rank(train_batch_size(self), feed.next_pass().world_size, self.args)
-        feed = feed.with_sampling(sampling._replace(batch_size=rows))
+        if feed.batch_sampler is not None:
+            settings.check_whole_batches(self.args)
+        else:
+            if not (self.args.auto_find_batch_size and self.is_in_train):
+                set_train_batch_size(self, feed.batch_size)
+            settings.adopt_batch_size(self.args, "per_device_train_batch_size", feed.batch_size)
+            rows = settings.rows_a_rank(train_batch_size(self), feed.next_pass().world_size, self.args)
+            feed = feed.with_sampling(sampling._replace(batch_size=rows))
         if isinstance(feed, StreamFeed) and not self.is_in_train:  # only `train` may change `ignore_data_skip`
             saved = None
         feed, callback = checkpoints.start(feed, saved, self.args)
@@ -113,6 +123,9 @@ class Trainer(transformers.Trainer):
         return feed
 
     def _for_evaluation(self, feed: Feed) -> Feed:
+        if feed.batch_sampler is not None:
+            settings.check_whole_batches(self.args)
+            return feed.for_evaluation()
         own = feed.sampling()
         settings.adopt_batch_size(self.args, "per_device_eval_batch_size", feed.batch_size)
         rows = settings.rows_a_rank(feed.batch_size, feed.next_pass().world_size, self.args)
@@ -132,9 +145,6 @@ class Trainer(transformers.Trainer):
         settings.leave_data_parallel(self.args, trains_on_dataset=not isinstance(self.train_dataset, Feed | None))
         if is_fused(self._bare_model) and self.args.gradient_accumulation_steps == self.args.world_size == 1:
             counts.hush(self._bare_model)
-        sampler = "_get_train_sampler" if is_training else "_get_eval_sampler"
-        if self._overrides(sampler):
-            notice(f"a feed orders its own rows, so {sampler} is not called; remove it, or pass a dataset")
 
     def _edits_for(self, feed: Feed, is_training: bool) -> list[batches.Edit]:
         """Refuses what a feed cannot do, and returns the edits that make its batches those of Trainer's own loader."""
@@ -146,12 +156,7 @@ class Trainer(transformers.Trainer):
         if not self._overrides(*BATCH_READERS):
             self._set_signature_columns_if_needed()  # Trainer's error for an empty batch names these
             selection = batches.column_edits(self._bare_model, self._used_columns())
-        collation = []
-        if collators.is_known(self.data_collator, contents):
-            collation = collators.edits_for(self.data_collator, contents)
-        else:
-            first_batch = batches.edited(selection, feed.first_batch())
-            custom_collators.check_only_pads(self.data_collator, contents, first_batch)
+        collation = collators.edits_for(self.data_collator, contents)
 
         if not contents.causal:
             takes_doubles = any(weight.dtype == torch.float64 for weight in self._bare_model.parameters())
@@ -284,7 +289,8 @@ class Trainer(transformers.Trainer):
                 return super().evaluation_loop(dataloader, *args, **kwargs)
             if self.args.world_size > 1 and self.gather_function == self.accelerator.gather:
                 self.gather_function = self.accelerator.gather_for_metrics  # Seq2SeqTrainer's would keep the repeats
-            with replaced(self.args, "per_device_eval_batch_size", dataloader.batch_size):
+            rows = dataloader.batch_size or self.args.per_device_eval_batch_size
+            with replaced(self.args, "per_device_eval_batch_size", rows):
                 if self._generates:
                     return super().evaluation_loop(dataloader, *args, **kwargs)
                 return self._loop_over_targets(dataloader, *args, **kwargs)
@@ -334,6 +340,9 @@ class Trainer(transformers.Trainer):
         """The feed that the current batch came from, or None if it came from a dataset."""
         if self._evaluating is not None:
             return self._evaluating.feed if isinstance(self._evaluating, Loader) else None
+        for given, collator, made in self._handed_over:
+            if given is self.train_dataset and collator is self.data_collator:
+                return made
         return self.train_dataset if isinstance(self.train_dataset, Feed) else None
 
     @property

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from fastfeed.source.collated.trial import Unstorable
 from fastfeed.upstream.torch import pytree
 
 Tensors = dict[str, torch.Tensor]
@@ -70,15 +71,9 @@ def _name_of(path: tuple[Any, ...]) -> str:
 
 def _checked(name: str, part: Any) -> torch.Tensor:
     if not isinstance(part, torch.Tensor):
-        raise ValueError(
-            f"collate_fn gives `{name}` as a {type(part).__name__}, which a feed cannot keep on the device; "
-            "return torch tensors, in dicts, tuples or lists"
-        )
+        raise Unstorable(f"`{name}` is a {type(part).__name__}, and no tensor")
     if part.requires_grad or part.is_nested or part.layout is not torch.strided:
-        raise ValueError(
-            f"collate_fn gives `{name}` as a tensor that is sparse, is nested or needs a gradient, which a feed cannot "
-            "store; return a plain tensor, and do that step in the loop"
-        )
+        raise Unstorable(f"`{name}` is sparse, is nested or needs a gradient")
     return part
 
 

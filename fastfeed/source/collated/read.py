@@ -1,4 +1,4 @@
-"""Turn a dataset and its collator into a table, or refuse a collator whose batches a feed would not reproduce.
+"""Turn a dataset and its collator into a table, or raise Unstorable if a table would not give its batches.
 
 Nothing is assumed about the collator. Every sample is collated twice:
 1. alone, which gives its values and its lengths;
@@ -13,39 +13,35 @@ from typing import NoReturn
 import numpy as np
 import torch
 
-from fastfeed.notices import notice
 from fastfeed.progress import progress
 from fastfeed.source.collated.batches import CollatedFormat, take_apart
-from fastfeed.source.collated.calls import (
-    Batch,
-    Collation,
-    check_estimate,
-    preserved_generators,
-    same_values,
-    watch_generators,
-)
+from fastfeed.source.collated.calls import Batch, Collation, same_values
 from fastfeed.source.collated.rows import Collector, Rows
+from fastfeed.source.collated.trial import Unstorable, differs, on_trial
 from fastfeed.source.table import Table
 
 TRIALS = 8  # random batches of each size
 
-IN_THE_LOOP = "A feed stores each sample by itself, so do that step in the loop, on the batch"
-WITHOUT_COLLATOR = "leave out collate_fn and pass pack=True"
-
 
 def read(collation: Collation, batch_size: int, free_on_device: int | None = None) -> Table:
-    if not len(collation):
+    """`free_on_device` is None if the data may stay on the host."""
+    count = len(collation)
+    if not count:
         raise ValueError("the dataset is empty; there is nothing to serve")
-    with preserved_generators(), progress("collating", 2 * len(collation)) as advance:
-        check_estimate(collation, free_on_device)
-        has_drawn = watch_generators()  # after the first calls, whose imports may draw
-        table = _Reader(collation, batch_size).table(advance)
-        if has_drawn():
-            notice(
-                "the dataset or collate_fn draws random numbers, though no sample came out in two ways. A feed runs "
-                "them only at load, so a rare random change is lost; do it in the loop, on the batch"
-            )
-    return table
+    trial = on_trial(collation.alone, count, collation.dataset, collation.collate_fn)
+    with trial, progress("collating", 2 * count) as advance:
+        if free_on_device is not None and (least := _least_bytes(collation)) > free_on_device:
+            raise Unstorable(f"it would take about {least:,} bytes, and the device has {free_on_device:,} free")
+        return _Reader(collation, batch_size).table(advance)
+
+
+def _least_bytes(collation: Collation) -> int:
+    """Estimate the stored size from a few samples. Integers may shrink to one byte each."""
+    batches = [collation([int(sample)]) for sample in np.linspace(0, len(collation) - 1, TRIALS)]
+    sizes = [(batch.arrays[name].size, dtype) for batch in batches for name, dtype in batch.dtypes.items()]
+    return (
+        sum(size * (kind.itemsize if kind.is_floating_point else 1) for size, kind in sizes) * len(collation) // TRIALS
+    )
 
 
 class _Reader:
@@ -55,7 +51,6 @@ class _Reader:
         self._batch_size = max(min(batch_size, self._count), 2)
         self._random = np.random.default_rng(0)  # so that every rank makes the same calls
         self._rows: dict[str, Rows] = {}
-        collation.refuse_if_random(list(range(min(self._batch_size, self._count))))
         self._first = collation([0])
         self._batch_dims = self._find_batch_dims()
 
@@ -65,13 +60,13 @@ class _Reader:
         for samples in self._trials():
             for name, rows in self._batch(samples).items():
                 if not self._rows[name].predicts(samples, rows):
-                    self._refuse_values(name, samples, rows)
+                    self._refuse_values(name, samples)
         stored = {
             name: rows.stored(self._first.dtypes[name], self._batch_dims[name]) for name, rows in self._rows.items()
         }
         columns = {name: column for name, (leaf, column) in stored.items() if not leaf.is_empty}
         if not columns:
-            raise ValueError("collate_fn gives no tensor that holds a value; return the samples as torch tensors")
+            raise Unstorable("its batches hold no tensor with a value")
         layout = CollatedFormat(self._first.structure, {name: leaf for name, (leaf, _) in stored.items()})
         return Table(columns, reason="it has a collate_fn", layout=layout)
 
@@ -84,7 +79,7 @@ class _Reader:
             one, two = array.shape, twice.arrays[name].shape
             fitting = [dim for dim in range(len(one)) if one[dim] == 1 and two == (*one[:dim], 2, *one[dim + 1 :])]
             if not fitting:
-                self._refuse_shapes(name, [0, 0], f"{list(one)} for one sample and {list(two)} for two")
+                raise Unstorable(f"`{name}` is {list(one)} for one sample and {list(two)} for two")
             dims[name] = fitting[0]
         return dims
 
@@ -95,10 +90,7 @@ class _Reader:
         except (TypeError, ValueError):
             is_rebuilt = False
         if not is_rebuilt:
-            raise ValueError(
-                "collate_fn gives a container that cannot be built again from its members; "
-                "return plain dicts, tuples or lists"
-            )
+            raise Unstorable("its batches have a container that cannot be built again from its members")
 
     def _collate_alone(self, advance: Callable[[int], None]) -> None:
         collectors = {name: Collector() for name in self._batch_dims}
@@ -118,7 +110,7 @@ class _Reader:
             samples = learnt + (longest or order[: step - len(learnt)])  # the last ones get company too
             for name, rows in self._batch(samples).items():
                 if not all(self._rows[name].learn(sample, rows[at, ...]) for at, sample in enumerate(samples)):
-                    self._refuse_values(name, samples, rows)
+                    self._refuse_values(name, samples)
             advance(len(learnt))
 
     def _trials(self) -> Iterator[list[int]]:
@@ -127,6 +119,7 @@ class _Reader:
         for size in sorted({min(size, self._count) for size in (2, self._batch_size - 1, self._batch_size)}):
             for _ in range(TRIALS):
                 yield self._random.choice(self._count, size, replace=False).tolist()
+            yield [int(self._random.integers(self._count))] * size  # a sampler may repeat a sample
             for order in orders:
                 for start in {0, (self._count - size) // 2, self._count - size}:
                     yield order[start : start + size].tolist()
@@ -146,7 +139,7 @@ class _Reader:
             dim = self._batch_dims[name]
             if array.ndim != first.ndim or array.shape[dim] != len(samples):
                 shapes = f"{list(first.shape)} for sample 0 and {list(array.shape)} for {reprlib.repr(samples)}"
-                self._refuse_shapes(name, samples, shapes)
+                raise Unstorable(f"`{name}` has no row for each sample: it is {shapes}")
             if dim:
                 arrays[name] = np.moveaxis(array, dim, 0)
         return arrays
@@ -155,55 +148,14 @@ class _Reader:
         """Collate, and refuse a batch that lacks the first one's structure and dtypes."""
         batch = self._collation(samples)
         if batch.structure != self._first.structure:
-            self._refuse(
-                samples,
-                f"{self._first.structure.difference(batch.structure)}. A feed varies only tensors between "
-                "batches, so return that as a tensor with a row for each sample, or leave it out and look it up by an "
-                f"index in the loop. If it describes documents that share a row, {WITHOUT_COLLATOR}",
-            )
+            raise Unstorable(self._first.structure.difference(batch.structure))
         for name, dtype in self._first.dtypes.items():
             if batch.dtypes[name] != dtype:
-                self._refuse(
-                    samples,
-                    f"`{name}` is {dtype} for sample 0 and {batch.dtypes[name]} for {reprlib.repr(samples)}; "
-                    "give it one dtype",
-                )
+                raise Unstorable(f"`{name}` is {dtype} in one batch and {batch.dtypes[name]} in another")
         return batch
 
-    def _refuse_shapes(self, name: str, samples: Sequence[int], shapes: str) -> NoReturn:
-        self._refuse(
-            samples,
-            f"`{name}` has no dimension with one row for each sample: its shape is {shapes}. If it flattens documents "
-            f"into one row, {WITHOUT_COLLATOR}; if it makes a constant or a mask for the whole batch, "
-            "or joins, drops, counts or doubles samples (as preference collators do), do that step in the loop",
-        )
-
-    def _refuse_values(self, name: str, samples: Sequence[int], rows: np.ndarray) -> NoReturn:
-        known = self._rows[name]
+    def _refuse_values(self, name: str, samples: Sequence[int]) -> NoReturn:
         for sample in samples:
-            if not same_values(self._batch([sample])[name][0, ...], known.alone(sample)):
-                self._refuse(
-                    samples,
-                    f"`{name}` came out in two ways for sample {sample}, so collate_fn or the dataset is random, or "
-                    "keeps state. To mask tokens, use masked(data, tokenizer); do other such work in the loop",
-                )
-        places = [[at for at in range(len(rows)) if known.holds(sample, rows[at, ...])] for sample in samples]
-        has_same_rows = all(places) and len({at for found in places for at in found}) == len(rows)
-        if has_same_rows and any(at not in found for at, found in enumerate(places)):
-            self._refuse(
-                samples,
-                f"it sorts or reorders the rows of `{name}`. Keep the samples' order, and sort in the loop; "
-                "pack_padded_sequence needs no sorting with enforce_sorted=False",
-            )
-        self._refuse(
-            samples,
-            f"a sample's `{name}` depends on the other samples in its batch: the samples {reprlib.repr(samples)} "
-            f"together are not what each is alone, padded at one end to the longest. {IN_THE_LOOP}, "
-            "or do it to each sample in the dataset. A matmul counts, since its rounding depends on the batch",
-        )
-
-    def _refuse(self, samples: Sequence[int], cause: str) -> NoReturn:
-        """Raise with `cause`, after ruling out randomness, which can show as any kind of difference."""
-        self._collation.refuse_if_random(samples)
-        self._collation.refuse_if_drawing(samples, "it draws random numbers, and two of its batches did not agree")
-        raise ValueError(f"a feed cannot reproduce this collate_fn's batches: {cause}")
+            if not same_values(self._batch([sample])[name][0, ...], self._rows[name].alone(sample)):
+                raise Unstorable(differs(sample))
+        raise Unstorable(f"a sample's `{name}` depends on the other samples in its batch")

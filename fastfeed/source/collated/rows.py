@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from fastfeed.source.collated.batches import Leaf, region
-from fastfeed.source.collated.calls import check_host, same_values
+from fastfeed.source.collated.calls import same_values
+from fastfeed.source.collated.trial import check_host
 from fastfeed.source.slices import offsets_of
 from fastfeed.source.table import Column
 

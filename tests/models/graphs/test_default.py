@@ -108,7 +108,7 @@ def test_a_feeds_stream_is_never_the_captures(gpu):
     """torch hands out the same few streams in turn."""
     capturing = pool.Pool(gpu).stream
     feeds = [FastFeed(torch.ones(4, 8, dtype=torch.int64), 2, device=gpu) for _ in range(40)]
-    streams = {feed._prefetch._stream.stream_id for feed in feeds}
+    streams = {feed._supply.prefetch._stream.stream_id for feed in feeds}
     assert len(streams) < len(feeds) and capturing.stream_id not in streams
 
 

@@ -108,6 +108,15 @@ TARGETS = [
     ),
     Target("A loop's wait at a stream's edges, against its whole time", "a stream's edges", "whole loop", 100),
     Target("Memory for a stream of ten times the length", "a stream's memory", "a tenth", 1 / 1.2, metric=MEMORY),
+    *(
+        Target(f"{title}, against DataLoader with {workers} workers", f"{job}, {group} workers", "DataLoader", goal)
+        for title, job, goal in (
+            ("A weighted sampler over stored rows", "weighted sampler", 5),
+            ("A batch sampler of one's own", "own batch sampler", 1),
+            ("A dataset that augments", "random crops", 1),
+        )
+        for workers, group in (("no", "no"), ("its", "with"))
+    ),
     Target("batch_at, with ten times the rows", "batch_at", "a tenth of the rows", 1 / 1.2),
     Target("The loss, against eager", "loss", "eager", 1.15),
     Target("The loss, against eager", "loss", "eager", 3, metric=MEMORY),

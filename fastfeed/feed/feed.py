@@ -147,7 +147,7 @@ class FastFeed(BaseFeed):
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass serve `epoch`: from its start, or from the position that was just restored in it."""
         epoch = integer("epoch", epoch, 0)
-        frameworks.before_lightning_epoch(epoch, self._shuffle)
+        frameworks.before_lightning_epoch(epoch, shuffle=False)  # `_prepare` turns it off where Lightning asks
         self._cursor.set_epoch(epoch, self._supply)
 
     def skip(self, steps: int) -> None:
@@ -313,7 +313,10 @@ class FastFeed(BaseFeed):
 
     def _prepare(self) -> Plan:
         self._supply = self._supply.up_to_date(self._seed)
-        return self._plan()
+        plan = self._plan()
+        if frameworks.lightning_needs_order():
+            return plan._replace(sampling=plan.sampling._replace(shuffle=False))
+        return plan
 
     def _own_order(self, method: str) -> OwnOrder:
         if isinstance(self._cursor, SampledOrder):

@@ -60,6 +60,12 @@ def is_under_lightning() -> bool:
     return lightning.calling_trainer() is not None
 
 
+def lightning_needs_order() -> bool:
+    """Whether the caller is a Lightning run that predicts, or that overfits the same few batches in each epoch."""
+    trainer = lightning.calling_trainer()
+    return trainer is not None and bool(trainer.predicting or trainer.overfit_batches)
+
+
 def lightning_epoch() -> int | None:
     """Return the epoch of the Lightning Trainer whose training loop is the caller, if there is one."""
     trainer = lightning.calling_trainer()

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from torch.utils.data import IterableDataset, RandomSampler, SequentialSampler
 
@@ -103,8 +103,11 @@ class Rows:
         return map_tensors(operator.itemgetter(0), self._supply.batch_of(range(len(self))[index]))
 
 
-class OwnSampler:
-    """The `sampler` of a feed that was given none. Lightning calls `set_epoch`, and scripts divide by its length."""
+class OwnSampler(SequentialSampler):
+    """The `sampler` of a feed that was given none. Lightning calls `set_epoch`, and scripts divide by its length.
+
+    For `overfit_batches`, Lightning would try to rebuild a loader whose sampler is of any other class.
+    """
 
     def __init__(self, set_epoch: Callable[[int], None], count: Callable[[], int]) -> None:
         self.set_epoch = set_epoch
@@ -112,3 +115,6 @@ class OwnSampler:
 
     def __len__(self) -> int:
         return self._count()
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("the feed's own order has no sampler to loop over; ask feed.origins(step) for a batch's rows")

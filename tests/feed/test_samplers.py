@@ -323,6 +323,7 @@ LONG = [[1, 2], [3, 4, 5, 6, 7], [8, 9]]
         (lambda: list(FastFeed(DATASET, 1, sampler=[(0, 1)])), "residency='dataloader'"),
         (lambda: list(FastFeed(DATASET, batch_sampler=[0, 1])), "lists of one index or more"),
         (lambda: feed_of("weighted").batch_at(0), "a WeightedRandomSampler chooses"),
+        (lambda: list(FastFeed(DATASET, 2).sampler), "ask feed.origins"),
         (lambda: feed_of("weighted").skip(1), "needs the feed's own order"),
         (lambda: iter(feed_of("lazy", rank=0, world_size=2).for_evaluation()).__next__(), "cannot be evened out"),
         (lambda: FastFeed(mix([LONG, LONG], [1, 1]), 2, sampler=[0]), "both mix and the list"),

@@ -29,17 +29,13 @@ def test_the_adapter_adds_no_synchronization(gpu):
 
 
 @pytest.mark.slow
-def test_lightnings_overfit_batches_names_the_cure_for_a_shuffled_feed():
+@pytest.mark.filterwarnings("error:.*shuffl")
+def test_lightning_overfits_and_predicts_in_the_order_of_the_data():
     package = pytest.importorskip("lightning.pytorch")
-
-    def run(**options):
-        trainer = cpu_trainer(package, max_epochs=2, overfit_batches=1)
-        trainer.fit(module := recording_module(package), FastFeed(numbered(9), 2, device="cpu", **options))
-        return module.seen
-
-    with pytest.warns(UserWarning, match="pass shuffle=False"):
-        run()
-    assert run(shuffle=False) == [0, 1, 0, 1]
+    feed = FastFeed(numbered(9), 2, device="cpu")
+    cpu_trainer(package, max_epochs=2, overfit_batches=1).fit(module := recording_module(package), feed)
+    cpu_trainer(package).predict(module, feed)
+    assert module.seen == [0, 1, 0, 1, *range(9)]
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from fastfeed.notices import notice
+
 FEED_RECORD = 2  # the record in a pickled FastFeed or StreamFeed
 
 # Feeds that 67afed9 and b392015 pickled name internal classes and functions. These are their modules, and their names.
@@ -87,6 +89,11 @@ def feed_record(feed: object, saved: dict[str, Any], open_values: Callable[[Any]
     }
     is_table = hasattr(pipeline, "_outputs")
     data |= {"table": _old_table(pipeline)} if is_table else {"tokens": _old_tokens(pipeline, open_values)}
+    if not is_table and pipeline._data.loss_mask is not None and "_left_out" not in old:  # b392015 added that
+        notice(
+            "this feed was pickled by a release whose masks were wrong for some chats, and it holds no text to read "
+            "again. If its data is chats, build a new feed from them, and load this one's state_dict() into it"
+        )
     cursor = old.pop("_cursor")
     return {
         "data": data,

@@ -47,9 +47,14 @@ def feed_state(saved: Mapping[str, Any], data: Fingerprint, samples: int, traits
     """Upgrade a state for a feed whose data has this fingerprint and these traits, and `samples` in an epoch."""
     state = {name: value for name, value in saved.items() if name != "chat_rules"} | {"version": FEED_STATE}
     before = saved["data"]
-    misread = set(traits) & (CORRECTIONS if saved["version"] < 3 else LATE_CORRECTIONS).keys()
+    # A feed that a release pickled gives a state of today's version, but its tokens' `sample` has no checksum.
+    is_unpickled = saved["version"] >= 5 and any(
+        "-" not in before.get(name.replace("tokens", "sample", 1), "-") for name in before if name.startswith("tokens")
+    )
+    version = 1 if is_unpickled else saved["version"]
+    misread = set(traits) & (CORRECTIONS if version < 3 else LATE_CORRECTIONS).keys()
     # A state has no checksum of the files, so the evidence of a correction must be stronger than for a run.
-    if saved["version"] >= 5 or not explains(misread, before, data) or _differs(before, data, "pack"):
+    if version >= 5 or not explains(misread, before, data) or _differs(before, data, "pack"):
         return state
     if misread <= MOVE_FEW_TOKENS and (_differs(before, data, "documents") or not _differs(before, data, "tokens")):
         return state

@@ -69,8 +69,9 @@ def test_a_state_of_data_that_the_last_release_misread_goes_on_and_a_newer_one_i
     feed, state = misread_later.feed(trait, tmp_path), pinned(THIRD, "misread_states.json")[trait]
     load_with_one_notice(feed, state, states.CORRECTIONS[trait])
     assert feed.state_dict()["seed"] == 7 and 0 < feed.state_dict()["position"] <= 4
+    load_with_one_notice(feed, state | {"version": 5}, states.CORRECTIONS[trait])  # as its pickled feed gives it
     with pytest.raises(ValueError, match="saved for other data"):
-        feed.load_state_dict(state | {"version": 5})
+        feed.load_state_dict(state | {"version": 5, "data": state["data"] | {"sample": "0123-4567"}})
 
 
 @pytest.mark.parametrize("name", list(misread_later.SOURCES)[:-1])

@@ -8,8 +8,11 @@ import pickle
 import pytest
 
 from fastfeed.backends import operands
-from tests.released import pickles
+from tests.released import cases, pickles
+from tests.support.oracles import no_warnings
 from tests.support.releases import RELEASES
+
+pytestmark = pytest.mark.filterwarnings("ignore:this feed was pickled by a release")
 
 PINNED = [
     pytest.param(release, *entry, id=f"{release.name}-{name}")
@@ -53,3 +56,16 @@ def test_no_released_run_checkpoint_or_prepared_file_names_a_module():
     patterns = "run*/*", "trainer*/*/*", "prepared.safetensors"
     stored = [path for release in RELEASES for pattern in patterns for path in release.glob(pattern)]
     assert stored and [path for path in stored if b"fastfeed." in path.read_bytes()] == []
+
+
+def test_chats_from_before_masks_were_checked_say_so_and_give_their_place_to_a_new_feed():
+    def opened(release):
+        return pickles.loads(pickles.pinned(release)["feed: chats"][0], release)
+
+    with pytest.warns(UserWarning, match="masks were wrong for some chats"):
+        state = opened(RELEASES[1]).state_dict()
+    new = cases.feeds(RELEASES[1])["chats"](device="cpu")
+    with no_warnings():
+        opened(RELEASES[2])
+        new.load_state_dict(state)
+    assert new.state_dict()["position"] == state["position"] > 0

@@ -358,7 +358,7 @@ def test_a_dataset_is_refused_by_fastfeed_and_where_it_is_already_split(dataset)
     from datasets.distributed import split_dataset_by_node
 
     with pytest.raises(TypeError, match="StreamFeed"):
-        FastFeed(dataset, 2)
+        FastFeed(dataset, 2, seq_len=8)
     with pytest.raises(ValueError, match="leave out split_dataset_by_node"):
         list(stream(split_dataset_by_node(dataset, 0, 2), rank=0, world_size=2))
 

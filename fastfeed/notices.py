@@ -1,7 +1,10 @@
-"""Tell the user about a choice that was made for them."""
+"""Tell the user about a choice that was made for them, or about a command to run."""
 
 import contextlib
 import inspect
+import re
+import shlex
+import sys
 import warnings
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -42,3 +45,11 @@ def tentatively(silent: bool = False, prefix: str = "") -> Iterator[None]:
         yield
     for message in () if silent else dict.fromkeys(held):
         notice(prefix + message)
+
+
+def quoted(word: object) -> str:
+    """Quotes a word of a printed command for the user's shell. Windows' cmd knows only double quotes."""
+    text = str(word)
+    if sys.platform == "win32":
+        return text if re.fullmatch(r"[\w./\\:=-]+", text) else f'"{text}"'
+    return shlex.quote(text)

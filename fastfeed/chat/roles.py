@@ -2,12 +2,12 @@
 
 import itertools
 import re
-import shlex
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from fastfeed.chat import turns
 from fastfeed.chat.fields import Fields, Origin
+from fastfeed.notices import quoted
 from fastfeed.source.text.passages import READ, as_bool, by_plain_name, is_missing, plain_name, text_columns
 
 NAMES = {  # the usual names for each role, unless the user's `fields` gives another
@@ -97,7 +97,7 @@ class RecordFields(Fields):
 
 def advice(fields: Mapping[str, Any]) -> str:
     """Show how to pass these `fields`, in Python and on the command line."""
-    options = " ".join(f"--field {shlex.quote(f'{role}={name}')}" for role, name in fields.items())
+    options = " ".join(f"--field {quoted(f'{role}={name}')}" for role, name in fields.items())
     return f"chats(data, tokenizer, fields={dict(fields)}), or {options}"
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import shlex
 import sys
 from collections.abc import Iterator
 from typing import TextIO
@@ -21,14 +20,6 @@ def printable(text: str) -> str:
 
 def one_line(text: str) -> str:
     return printable(" ".join(text.split()))
-
-
-def quoted(word: object) -> str:
-    """Quotes a word of a printed command for the user's shell. Windows' cmd knows only double quotes."""
-    text = str(word)
-    if sys.platform == "win32":
-        return text if re.fullmatch(r"[\w./\\:-]+", text) else f'"{text}"'
-    return shlex.quote(text)
 
 
 def write(text: str) -> None:

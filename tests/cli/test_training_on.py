@@ -113,6 +113,7 @@ def test_another_programs_adapters_go_on_too(train, command, rows, options):
         tokenizer.save_pretrained("adapters")
     assert_goes_on("adapters", train(*ON_NEW_DATA, model="adapters"), rows)
     assert command("train", "--resume", "--out", "run", "--device", "cpu", "--steps", 3)[0] == 0
+    assert command("export", "run", "exported")[::2] == (0, "")
 
 
 @pytest.mark.filterwarnings("ignore:.*tie")

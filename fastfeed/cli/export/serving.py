@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from fastfeed.cli.export import files, modelfile, prompting
 from fastfeed.cli.export.destination import GGUF
 from fastfeed.cli.settings import Settings
-from fastfeed.cli.terminal import quoted
+from fastfeed.notices import quoted
 
 # The model types whose exports gave transformers' own tokens and probabilities in llama.cpp b9222 and Ollama 0.24.
 IN_OLLAMA = (

@@ -14,8 +14,8 @@ from fastfeed.cli.distributed import Ranks
 from fastfeed.cli.run import formats
 from fastfeed.cli.run.formats import BASE, CHECKPOINT, SETTINGS
 from fastfeed.cli.settings import History, Settings
-from fastfeed.cli.terminal import quoted
 from fastfeed.cli.weights import ADAPTER_CONFIG, ADAPTER_WEIGHTS, GENERATION_CONFIG
+from fastfeed.notices import quoted
 
 MODEL = "model.safetensors"
 PLOT = "loss.png"

@@ -15,7 +15,7 @@ from fastfeed.cli import weights
 from fastfeed.cli.run import formats
 from fastfeed.cli.run.formats import DamagedError
 from fastfeed.cli.settings import Settings
-from fastfeed.cli.terminal import quoted
+from fastfeed.notices import quoted
 
 
 def resume_command(folder: Path) -> str:

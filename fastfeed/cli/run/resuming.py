@@ -15,10 +15,10 @@ from fastfeed.cli.run.folder import MODEL, RunFolder, has_model
 from fastfeed.cli.run.formats import CHECKPOINT, Checkpoint
 from fastfeed.cli.run.opening import SavedModel
 from fastfeed.cli.settings import History
-from fastfeed.cli.terminal import quoted
 from fastfeed.cli.weights import ADAPTER_WEIGHTS
 from fastfeed.feed.state import OtherData
 from fastfeed.migrations import states
+from fastfeed.notices import quoted
 from fastfeed.optim.with_torch import joined
 from fastfeed.source.slices import chunks
 from fastfeed.source.tokens import Tokens

@@ -17,7 +17,6 @@ from fastfeed.cli.run import resuming
 from fastfeed.cli.run.folder import PLOT, RunFolder
 from fastfeed.cli.run.opening import resume_command
 from fastfeed.cli.settings import Settings
-from fastfeed.cli.terminal import quoted
 from fastfeed.cli.train import loop, report
 from fastfeed.cli.train.job import Job, prepare
 from fastfeed.cli.train.model import (
@@ -30,7 +29,7 @@ from fastfeed.cli.train.model import (
 from fastfeed.cli.train.plan import flags_of
 from fastfeed.models import inside_peft, is_fused
 from fastfeed.models.fusion import graphs_in
-from fastfeed.notices import notice
+from fastfeed.notices import notice, quoted
 from fastfeed.source.slices import chunks
 
 INTERRUPTED = 130  # the exit status that shells give to Ctrl-C

@@ -100,8 +100,13 @@ def is_accumulating_everywhere() -> bool:
     return torch.autograd._is_checkpoint_valid()
 
 
+def backward_id() -> int:
+    """Returns a number that is new in each backward, or -1 outside of one."""
+    return torch._C._current_graph_task_id()
+
+
 def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_id() != -1
 
 
 def has_saved_tensors_hooks() -> bool:
@@ -135,9 +140,19 @@ def has_gradient_hooks(weights: Any) -> bool:
 
 
 def has_pre_hook(node: Any) -> bool:
-    """An autograd node shows its hooks only to the handle of a new one."""
-    with node.register_prehook(print) as handle:
-        return len(handle.hooks_dict_ref()) > 1
+    return bool(_hooks_from(node.register_prehook))
+
+
+def future_hooks(tensor: Any) -> list[Any]:
+    """Returns the dicts that will hold each hook that sees this result's gradient. They do not keep it alive."""
+    node = tensor.grad_fn
+    return list(map(_hooks_from, (tensor.register_hook, node.register_prehook, node.register_hook)))
+
+
+def _hooks_from(register: Any) -> Any:
+    """Autograd shows its hooks only to the handle of a new one."""
+    with register(print) as handle:
+        return handle.hooks_dict_ref()
 
 
 def borrowed(tensor: torch.Tensor, owner: Any = None) -> torch.Tensor:

@@ -135,7 +135,7 @@ def need_of(sizes: ModelSizes, settings: Settings, machine: Machine) -> Need:
     activations = layer + (sizes.layers * layer_input + layer if settings.checkpointing else sizes.layers * layer)
     if value_bytes < FP32 and not settings.bf16_weights:  # autocast copies the trained weights
         activations += trained * value_bytes
-    if settings.graphs:  # a graph has gradients of its own
+    if settings.graphs and settings.accumulate > 1:  # a graph has a batch's gradients beside their sum
         activations += gradients
     # The loss holds a chunk of logits. A trained head's gradient, a tied embedding's and their sum are held at once.
     activations += min(tokens * sizes.vocab * value_bytes, machine.free // GPU_SHARE)

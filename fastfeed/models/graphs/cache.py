@@ -201,6 +201,8 @@ class Graphs:
         pool.vacate()
         if (graph := self._graph(pool, key, family, batch)) is None:
             return None
+        if graph.program.is_watched:
+            raise NotReplayable("a hook or `autograd.grad` may need the gradient of the router logits")
         family.ladder.spend(batch.size, graph.size)
         return pool.replay(graph, batch.kwargs, batch.size, call)
 

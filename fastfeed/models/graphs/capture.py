@@ -153,7 +153,7 @@ class Replay(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        operands = ctx.saved_tensors  # as in eager mode, this raises if a weight has been stepped since forward
+        _ = ctx.saved_tensors  # as in eager mode, this raises if a weight has been stepped since forward
         is_usual = upstream[0] is not None and not torch.is_grad_enabled()  # a router's loss alone misses some weights
         try:
             if ctx.graph is not None and is_usual and ctx.graph.has_weights_in_place():
@@ -161,7 +161,7 @@ class Replay(torch.autograd.Function):
                 return None, None, *of_inputs, *ctx.graph.loan.hand_out(_nodes_after(ctx, len(of_inputs)))
         finally:
             ctx.graph = None
-        return None, None, *_eagerly(ctx, operands, upstream)
+        return None, None, *_eagerly(ctx, upstream)
 
 
 def _nodes_after(ctx: Any, first: int) -> Iterator[Any]:
@@ -170,13 +170,20 @@ def _nodes_after(ctx: Any, first: int) -> Iterator[Any]:
         yield node
 
 
-def _eagerly(ctx: Any, operands: tuple[torch.Tensor, ...], upstream: Sequence[torch.Tensor | None]) -> Gradients:
-    """Runs the forward again and differentiates that: for a second backward, `create_graph=True`, or moved weights."""
-    creates_graph = torch.is_grad_enabled()
-    given = [each.view_as(each) for each in operands] if creates_graph else leaves(operands)
+def run_again(ctx: Any) -> tuple[list[torch.Tensor], Any]:
+    """Runs the forward of a `Replay` eagerly, in its backward. Returns the new operands, and the backbone's output."""
+    operands = ctx.saved_tensors
+    given = [each.view_as(each) for each in operands] if torch.is_grad_enabled() else leaves(operands)
     with torch.enable_grad(), drawing_from(ctx.random_state, ctx.program.device):
-        results, upstream = trained([each[ctx.corner] for each in results_of(ctx.program(given))], upstream)
-    if not creates_graph:
+        return given, ctx.program(given)
+
+
+def _eagerly(ctx: Any, upstream: Sequence[torch.Tensor | None]) -> Gradients:
+    """Runs the forward again and differentiates that: for a second backward, `create_graph=True`, or moved weights."""
+    given, output = run_again(ctx)
+    with torch.enable_grad():
+        results, upstream = trained([each[ctx.corner] for each in results_of(output)], upstream)
+    if not torch.is_grad_enabled():
         torch.autograd.backward(results, upstream)  # `grad` does not work through a reentrant checkpoint
         return [each.grad for each in given]
     wanted = [each for each in given if each.requires_grad]

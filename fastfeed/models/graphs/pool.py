@@ -8,6 +8,7 @@ import torch
 
 from fastfeed.backends.devices import free_bytes
 from fastfeed.models.fusion import Call
+from fastfeed.models.graphs import routers
 from fastfeed.models.graphs.capture import Graph, Replay
 from fastfeed.models.graphs.sizes import Size
 
@@ -90,13 +91,13 @@ class Pool:
     def replay(self, graph: Graph, kwargs: dict[str, Any], size: Size, call: Call) -> Any:
         """Runs the graph's forward, and reserves its activations until backward."""
         program = graph.program
-        results = Replay.apply(graph, size, *program.inputs(kwargs, graph.size), *program.weights)
+        hidden, *routed = Replay.apply(graph, size, *program.inputs(kwargs, graph.size), *program.weights)
         graph.loan.is_open = self._lends
         self._latest = graph
-        self._latest_node = weakref.ref(results[0].grad_fn)
+        self._latest_node = weakref.ref(hidden.grad_fn)
         self._first_room = None
         call.kernels += program.kernels
-        return program.rebuild(*results)
+        return program.rebuild(*routers.linked(hidden, program.as_returned(routed)))
 
     def room(self) -> float:
         """Returns the bytes that an eager call can count on."""

@@ -41,6 +41,7 @@ class Program:
         self.documents: int | None = None  # the most that a batch may hold, if attention is variable-length
         self.host_draws: int | None = None  # the numbers that a LayerDrop of 0 draws in a call, once that is known
         self.is_random = False
+        self.is_watched = False  # whether anyone has asked for the gradient of its routers' logits
         self.device = kwargs[self.names[0]].device
         self.autocasts = torch.is_autocast_enabled(self.device.type)
         self.model = twin(model, {id(model._fusion): dataclasses.replace(model._fusion, graphs=None)})
@@ -103,9 +104,12 @@ class Program:
         if not self._keys:
             return tuple(values)
         if ROUTER_LOGITS in self._keys:
-            logits = (each.flatten(0, 1) if flat else each for each, flat in zip(routed, self._are_flat, strict=True))
-            values.insert(self._keys.index(ROUTER_LOGITS), tuple(logits))
+            values.insert(self._keys.index(ROUTER_LOGITS), routed)
         return self._kind(**dict(zip(self._keys, values, strict=True)))
+
+    def as_returned(self, routed: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Gives the routers' logits the shapes that they have in the backbone's output."""
+        return [each.flatten(0, 1) if is_flat else each for each, is_flat in zip(routed, self._are_flat, strict=True)]
 
 
 def results_of(output: Any) -> list[torch.Tensor]:

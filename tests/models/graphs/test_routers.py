@@ -59,6 +59,31 @@ def test_either_loss_alone_gives_the_unmodified_models_gradients(gpu):
     assert replays(model) == 2
 
 
+@pytest.mark.slow_when_simulated
+@pytest.mark.parametrize("way", ["hook", "retain_grad", "grad"])
+def test_router_logits_get_the_gradient_of_the_later_layers_too(gpu, way):
+    def loop(model):
+        seen = []
+        for shape in [(3, 12)] * 3 + [(3, 11), (2, 12)]:
+            model.zero_grad()
+            output = model(**padded(*shape, "right", gpu))
+            first, second = output.router_logits
+            if way == "hook":
+                first.register_hook(seen.append)
+                second.register_hook(lambda gradient: 3 * gradient)
+            if way == "retain_grad":
+                first.retain_grad()
+            if way == "grad":
+                seen += torch.autograd.grad(output.loss, [first, second], retain_graph=True)
+            output.loss.backward()
+            seen += [first.grad] if way == "retain_grad" else []
+            seen.append(torch.cat([each.grad.flatten() for each in model.parameters() if each.grad is not None]))
+        return seen
+
+    run = same_as_eager(mixture(depth=2), gpu, loop, 1e-3)
+    assert run.replays == 1 and "the gradient of the router logits" in run.said[0]
+
+
 @pytest.mark.parametrize("logits", [torch.ones(6, 4), (torch.ones(3, 2, 4),), ((torch.ones(6, 4),),), (None,)])
 def test_logits_that_are_not_a_row_for_each_token_are_not_replayed(logits):
     with pytest.raises(obstacles.NotReplayable, match="returns more than"):

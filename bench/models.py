@@ -3,7 +3,15 @@
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig, MistralConfig, Qwen2Config, Qwen3Config
+from transformers import (
+    AutoModelForCausalLM,
+    GPT2Config,
+    LlamaConfig,
+    MistralConfig,
+    Qwen2Config,
+    Qwen3Config,
+    Qwen3MoeConfig,
+)
 
 GPT2 = "GPT-2 small"
 SMOLLM2 = "SmolLM2-135M"
@@ -12,6 +20,7 @@ LLAMA_1B = "Llama 3.2 1B"
 LLAMA_8B = "Llama 3.1 8B"
 QWEN2 = "Qwen2.5-0.5B"
 MISTRAL = "Mistral 7B, with 49,152 tokens"
+MIXTURE = "four layers of Qwen3-30B-A3B"
 
 FP32 = "fp32 weights"
 BF16 = "bf16 weights"
@@ -53,6 +62,22 @@ OTHER_SHAPES: dict[str, tuple[Any, dict[str, Any]]] = {  # which only some bench
     LLAMA_1B: (LlamaConfig, LLAMA_3 | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}),
     LLAMA_8B: (LlamaConfig, LLAMA_3 | SEVEN_BILLION),
     MISTRAL: (MistralConfig, LLAMA_3 | SEVEN_BILLION | {"vocab_size": 49_152, "sliding_window": None}),
+    MIXTURE: (
+        Qwen3MoeConfig,
+        {
+            "vocab_size": 151_936,
+            "hidden_size": 2048,
+            "moe_intermediate_size": 768,
+            "num_experts": 128,
+            "num_experts_per_tok": 8,
+            "norm_topk_prob": True,
+            "output_router_logits": True,
+            "num_hidden_layers": 4,
+            "num_attention_heads": 32,
+            "num_key_value_heads": 4,
+            "head_dim": 128,
+        },
+    ),
     QWEN2: (
         Qwen2Config,
         {

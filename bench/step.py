@@ -44,8 +44,8 @@ def _tokens(rows: int, seq_len: int = SEQ_LEN) -> torch.Tensor:
     return torch.randint(0, training.VOCAB, (BATCHES_AN_EPOCH * rows, seq_len))
 
 
-def from_dataloader(rows: int) -> Batches:
-    loader = DataLoader(_tokens(rows), rows, shuffle=True, pin_memory=ON_GPU)
+def from_dataloader(rows: int, seq_len: int = SEQ_LEN) -> Batches:
+    loader = DataLoader(_tokens(rows, seq_len), rows, shuffle=True, pin_memory=ON_GPU)
     uploaded = (ids.to(DEVICE, non_blocking=True) for ids in loader)
     return ({"input_ids": ids, "labels": ids} for ids in uploaded)
 
@@ -121,18 +121,21 @@ def free_the_device() -> None:
         torch.cuda.reset_peak_memory_stats()
 
 
-def of_job(job: targets.Job) -> tuple[Any, Step]:
-    """A fused model at its defaults, and its step."""
+def of_job(job: targets.Job, is_ours: bool = True) -> tuple[Any, Step]:
+    """A fused model at its defaults, or else the unmodified one, and its step."""
     changes = sized({}, training.TOY | {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1})
     changes |= {"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0} if job.model == models.GPT2 else {}
+    changes |= sized({}, {"moe_intermediate_size": 8, "num_experts": 8}) if job.model == models.MIXTURE else {}
     is_packed = job.weights == models.LORA_4_BITS
     with torch.device("meta") if is_packed else DEVICE:
         base = models.build(job.model, torch.bfloat16, **changes, use_cache=False)
     if is_packed:
         models.in_4_bits(base, DEVICE).gradient_checkpointing_enable()
-    model = fuse(models.with_weights(base, job.weights), fp8=job.fp8 and ON_GPU)
-    train = training.stepper(model, is_ours=True)
-    batches = from_fastfeed(*sized((job.rows, job.seq_len), (2, SEQ_LEN)))
+    model = models.with_weights(base, job.weights)
+    if is_ours:
+        fuse(model, fp8=job.fp8 and ON_GPU)
+    train = training.stepper(model, is_ours)
+    batches = (from_fastfeed if is_ours else from_dataloader)(*sized((job.rows, job.seq_len), (2, SEQ_LEN)))
     return model, lambda: train(next(batches))
 
 

@@ -3,7 +3,20 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from bench.models import BF16, FP32, GPT2, LLAMA_1B, LLAMA_8B, LORA, LORA_4_BITS, MISTRAL, QWEN2, QWEN3, SMOLLM2
+from bench.models import (
+    BF16,
+    FP32,
+    GPT2,
+    LLAMA_1B,
+    LLAMA_8B,
+    LORA,
+    LORA_4_BITS,
+    MISTRAL,
+    MIXTURE,
+    QWEN2,
+    QWEN3,
+    SMOLLM2,
+)
 
 OURS = "fastfeed"
 
@@ -71,6 +84,7 @@ TOKENS_A_SECOND = {
     Job(LLAMA_8B, LORA, 2, 2048, fp8=True): 25e3,
 }
 IN_4_BITS = Job(MISTRAL, LORA_4_BITS, 1, 2048)  # with gradient checkpointing
+BESIDE_STOCK = [Job(MIXTURE, BF16, 8, 512)]  # these are also timed unmodified
 RESERVED = "reserved_bytes"
 EAGER = "fastfeed, no graphs"
 OURS_IN_FP32 = "fastfeed, fp32 weights"

@@ -1,8 +1,8 @@
-"""`activation(x + bias) * up`, in one pass each way. fastfeed/models/ops/gate.py has the reference.
+"""`activation(x + bias) * up * scales`, in one pass each way. fastfeed/models/ops/gate.py has the reference.
 
-`bias` and `up` are optional. The rows of `x` and `up` may lie apart, as the halves of one projection do. They move 128
-bits at a time if they start on 16-byte boundaries, and their strides are multiples of 16. Their gradients are the
-halves of one tensor, as a merged matmul wants them.
+All but `x` are optional, and `scales`, which has one value for each row, needs `up`. The rows of `x` and `up` may lie
+apart, as the halves of one projection do. They move 128 bits at a time if they start on 16-byte boundaries, and their
+strides are multiples of 16. Their gradients are the halves of one tensor, as a merged matmul wants them.
 """
 
 import math
@@ -14,7 +14,7 @@ import triton.language as tl
 from fastfeed.backends.operands import Activation
 from fastfeed.kernels.launching import Launcher
 from fastfeed.kernels.sums import summed
-from fastfeed.kernels.tiling import load_wide, strip_tiling, tile_rows
+from fastfeed.kernels.tiling import load_for_rows, load_wide, strip_tiling, tile_rows
 
 # GELU's (1 + tanh(u)) / 2 is sigmoid(2 * u), and 2 * u is LINEAR * x + CUBIC * x**3.
 LINEAR = tl.constexpr(2 * math.sqrt(2 / math.pi))
@@ -52,6 +52,7 @@ def gate_forward(
     x: tl.tensor,
     bias: tl.tensor,
     up: tl.tensor,
+    scales: tl.tensor,
     out: tl.tensor,
     x_stride: tl.tensor,
     up_stride: tl.tensor,
@@ -75,6 +76,8 @@ def gate_forward(
         z *= _opening(z, ACTIVATION)
         if up is not None:
             z *= load_wide(up + row * up_stride + column, mask)
+        if scales is not None:
+            z *= load_for_rows(scales, tile, tiles, count, 1, ROWS)
         tl.store(out + row * WIDTH + column, z, mask=mask)
 
 
@@ -83,10 +86,12 @@ def gate_backward(
     x: tl.tensor,
     bias: tl.tensor,
     up: tl.tensor,
+    scales: tl.tensor,
     d_out: tl.tensor,
     d_x: tl.tensor,
     d_up: tl.tensor,
     bias_sums: tl.tensor,
+    scale_sums: tl.tensor,
     x_stride: tl.tensor,
     up_stride: tl.tensor,
     count: tl.int64,
@@ -96,7 +101,7 @@ def gate_backward(
     COLUMNS: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
-    """A program reads `x`, `up` and `d_out`, and writes `d_x`, `d_up`, and the bias's gradient over its own rows."""
+    """A program reads `x`, `up` and `d_out`, and writes `d_x`, `d_up`, and its own part of the other two gradients."""
     strip = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     column = strip[None, :]
     if bias is not None:
@@ -112,8 +117,13 @@ def gate_backward(
         opening = _opening(z, ACTIVATION)
         upstream = load_wide(d_out + row * WIDTH + column, mask)
         if up is not None:
+            factor = load_wide(up + row * up_stride + column, mask)
+            if scales is not None:
+                d_scale = tl.sum(upstream * (z * opening) * factor, 1)[:, None]
+                tl.store(scale_sums + tl.program_id(1) * count + row, d_scale, mask=row < count)
+                upstream *= load_for_rows(scales, tile, tiles, count, 1, ROWS)
             tl.store(d_up + at, upstream * (z * opening), mask=mask)
-            upstream *= load_wide(up + row * up_stride + column, mask)
+            upstream *= factor
         d_z = upstream * (opening + z * _slope(z, opening, ACTIVATION))
         tl.store(d_x + at, d_z, mask=mask)
         d_bias += d_z
@@ -145,10 +155,14 @@ def _launch(
 
 
 def forward(
-    activation: Activation, x: torch.Tensor, bias: torch.Tensor | None, up: torch.Tensor | None
+    activation: Activation,
+    x: torch.Tensor,
+    bias: torch.Tensor | None,
+    up: torch.Tensor | None,
+    scales: torch.Tensor | None,
 ) -> torch.Tensor:
     out = torch.empty_like(x, memory_format=torch.contiguous_format)
-    _launch(_FORWARD, activation, x, bias, up, out)
+    _launch(_FORWARD, activation, x, bias, up, scales, out)
     return out
 
 
@@ -157,9 +171,10 @@ def backward(
     x: torch.Tensor,
     bias: torch.Tensor | None,
     up: torch.Tensor | None,
+    scales: torch.Tensor | None,
     d_out: torch.Tensor,
     bias_dtype: torch.dtype | None,
-) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
+) -> tuple[torch.Tensor | None, ...]:
     """`d_out` is contiguous, and of the dtype of `x` and `up`. The bias gets a gradient if it is given a dtype."""
     width = x.shape[-1]
     if up is None:
@@ -167,8 +182,10 @@ def backward(
     else:
         halves = d_out.new_empty((*x.shape[:-1], 2 * width)).split_with_sizes((width, width), -1)
         d_x, d_up = halves if x.storage_offset() <= up.storage_offset() else halves[::-1]
-    sums = None
-    if bias_dtype:
-        sums = x.new_empty((strip_tiling(x.numel() // width, width).programs, width), dtype=torch.float32)
-    _launch(_BACKWARD, activation, x, bias, up, d_out, d_x, d_up, sums)
-    return d_x, summed(sums, bias_dtype) if sums is not None and bias_dtype else None, d_up
+    count = x.numel() // width
+    shape = strip_tiling(count, width)
+    bias_sums = x.new_empty((shape.programs, width), dtype=torch.float32) if bias_dtype else None
+    scale_sums = None if scales is None else x.new_empty((-(-width // shape.columns), count), dtype=torch.float32)
+    _launch(_BACKWARD, activation, x, bias, up, scales, d_out, d_x, d_up, bias_sums, scale_sums)
+    d_bias = summed(bias_sums, bias_dtype) if bias_sums is not None and bias_dtype else None
+    return d_x, d_bias, d_up, None if scale_sums is None else scale_sums.sum(0)

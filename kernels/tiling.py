@@ -49,3 +49,12 @@ def tile_rows(tile: tl.tensor, tiles: tl.tensor, ROWS: tl.constexpr) -> tl.tenso
 @triton.jit
 def load_wide(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return tl.load(pointers, mask=mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def load_for_rows(
+    values: tl.tensor, tile: tl.tensor, tiles: tl.tensor, count: tl.tensor, STEP: tl.constexpr, ROWS: tl.constexpr
+) -> tl.tensor:
+    """Returns one value for each of `tile_rows`. Loaded as [ROWS, 1], it would be loaded again for each column."""
+    row = (tl.program_id(0).to(tl.int64) * tiles + tile) * ROWS + tl.arange(0, ROWS)
+    return tl.load(values + row * STEP, mask=row < count, other=0)[:, None]

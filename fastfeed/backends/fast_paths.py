@@ -81,7 +81,7 @@ class FastPath:
     def check(self, device: torch.device) -> Obstacle | None:
         """Returns what is wrong with the fast path on `device`, if anything. Each process tries it once."""
         if device not in self.verdicts:
-            with _lock, checking(device):
+            with _lock, checking(device), torch.autocast("cpu", enabled=False):  # the reference runs there
                 self.verdicts[device] = self._try(device)
         return self.verdicts[device]
 

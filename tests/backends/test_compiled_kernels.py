@@ -29,6 +29,7 @@ from fastfeed.kernels import (
     adamw,
     columns,
     dropout,
+    experts,
     fp8,
     gate,
     gather,
@@ -187,9 +188,17 @@ def widest_norms(count=8192):
 def activations(count=8192):
     x, bias = meta(count, 3072, dtype=torch.bfloat16), meta(3072, dtype=torch.float32)
     for kind in Activation:
-        case = (kind, x, None, x) if kind is Activation.SILU else (kind, x, bias, None)
+        case = (kind, x, None, x, None) if kind is Activation.SILU else (kind, x, bias, None, None)
         gate.forward(*case)
         gate.backward(*case, x, None if case[2] is None else bias.dtype)
+
+
+def expert_rows(count=4096):
+    places, half = meta(count, 8), meta(8 * count, 1536, dtype=torch.bfloat16)[:, :768]
+    rows = experts.spread(meta(count, 2048, dtype=torch.float32), places, torch.bfloat16)
+    experts.collect(rows, places, torch.bfloat16)
+    case = Activation.SILU, half, None, half, meta(8 * count, dtype=torch.bfloat16)
+    gate.backward(*case, gate.forward(*case), None)
 
 
 def rotations(count=8192):
@@ -252,7 +261,8 @@ def test_every_kernel_compiles(target):
     """Each kernel in its most demanding variant. The tests below compile the other variants, for sm_90."""
     tiles = {90: softmax_matmul.LARGE, 100: softmax_matmul.LARGE, 120: softmax_matmul.SMALL}.get(target)
     has_fp8 = isinstance(target, int) and target >= 89
-    layers = kernels_of(widest_norms, activations, rotations, adapter_dropouts, *[fp8_rows] * has_fp8, target=target)
+    of_layers = [widest_norms, activations, rotations, adapter_dropouts, expert_rows, *[fp8_rows] * has_fp8]
+    layers = kernels_of(*of_layers, target=target)
     others = [packs, interleaving, masked_columns, head_fp16_with_options, lambda: merged_targets([meta(16, 512)])]
     others += [lambda: adamw_steps(kinds=[torch.float32])]
     others += [lambda: folded_head(tiles=tiles, gradients=[True])] if tiles else []
@@ -283,6 +293,11 @@ def test_the_layers_move_their_rows_128_bits_at_a_time_and_no_row_count_compiles
         assert set(access_widths(kernel, "ld", True) + access_widths(kernel, "st", True)) == {128}, kernel.name
     counts = (2, 16, 8191, 50_000)
     assert len(kernels_of(*(lambda count=count: call(count) for count in counts))) == len(kernels_of(call))
+
+
+def test_the_experts_rows_are_written_128_bits_at_a_time_and_no_row_count_compiles_again():
+    kernels = kernels_of(*(lambda count=count: expert_rows(count) for count in (1, 16, 4096, 50_001)))
+    assert [set(access_widths(kernel, "st")) for kernel in kernels] == [{128}, {128}, {128}, {32, 128}]  # and a sum
 
 
 @pytest.mark.parametrize("call", GATHERS)

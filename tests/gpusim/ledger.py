@@ -33,6 +33,7 @@ class Counts:
     launches: int = 0  # that the host makes. A graph's replay is one
     replayed: int = 0  # the kernels inside those replays
     bytes: int = 0  # each launch reads each operand once and writes each result once; caches are not modelled
+    bytes_outside_matmuls: int = 0  # of the launches with no FLOPs
     flops: int = 0  # of matrix products and attention
     peak: int = 0  # beyond what was held before
     waits: int = 0
@@ -44,6 +45,7 @@ class Counts:
     def launch(self, moved, flops=0):
         self.launches += 1
         self.bytes += moved
+        self.bytes_outside_matmuls += 0 if flops else moved
         self.flops += flops
         self.h100_seconds += max(moved / H100_BYTES_A_SECOND, flops / H100_FLOPS)
 
@@ -56,12 +58,18 @@ def size_of(tensor):
     return tensor.itemsize * math.prod(size for size, step in zip(tensor.shape, tensor.stride(), strict=True) if step)
 
 
+def _uncomputed(result):
+    """Indices, such as a router's choices, have to be in range."""
+    tensor = blank(result, "cpu")
+    return tensor.zero_() if tensor.dtype == torch.int64 else tensor
+
+
 def _bytes(moved):
     return sum(loaded + stored for _, loaded, stored in moved)
 
 
 def _flops(name, inputs):
-    if name.rstrip("_") in ("mm", "addmm", "bmm", "_scaled_mm"):
+    if name.rstrip("_") in ("mm", "addmm", "bmm", "_scaled_mm", "_grouped_mm"):
         left, right = inputs[name.startswith("add") :][:2]
         return 2 * left.numel() * right.shape[-1]
     return 0
@@ -132,7 +140,7 @@ class Ledger(Card):
             return work()  # the mask's values decide the result's shape
         if written := written_by(func, args, kwargs):
             return written[0] if func._schema.returns else None
-        return tree_map_only(torch.Tensor, lambda tensor: blank(tensor, "cpu"), on_meta(func, args, kwargs))
+        return tree_map_only(torch.Tensor, _uncomputed, on_meta(func, args, kwargs))
 
     def poison(self, block):
         if len(block) <= SMALL:

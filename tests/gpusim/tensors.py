@@ -200,7 +200,7 @@ class Tensors(TorchDispatchMode):
         for tensor in fresh if place != CPU else ():
             self.place(tensor, place)
         writes = written_by(func, args, kwargs) + fresh
-        if writes and "empty" not in name and not capture:
+        if writes and "empty" not in name and name != "set_" and not capture:  # `set_` only points at other memory
             self.card.ran(func, args, kwargs, place, inputs, writes)
         return result
 

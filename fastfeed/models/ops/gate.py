@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from fastfeed.backends.fast_paths import Function, Kernel, sample
 from fastfeed.backends.operands import Activation
+from fastfeed.models.linear.merged import joined
 from fastfeed.models.ops.running import gradient_dtype, run, wide
 
 APPROXIMATIONS = {Activation.GELU: "tanh", Activation.EXACT_GELU: "none"}
@@ -15,6 +16,11 @@ APPROXIMATIONS = {Activation.GELU: "tanh", Activation.EXACT_GELU: "none"}
 def gate(activation: Activation, x: torch.Tensor, bias: torch.Tensor | None, up: torch.Tensor | None) -> torch.Tensor:
     """x, up: [..., D] of one dtype. bias: [D]."""
     return _Gate.apply(_evenly_spaced(x), bias, None if up is None else _evenly_spaced(up), activation)
+
+
+def scaled_gate(activation: Activation, both: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """Gates the second half of each row by its first, and scales the row. both: [N, 2 * D]. scales: [N]."""
+    return _ScaledGate.apply(_evenly_spaced(both), scales.contiguous(), activation)
 
 
 def _evenly_spaced(tensor: torch.Tensor) -> torch.Tensor:
@@ -35,12 +41,31 @@ class _Gate(torch.autograd.Function):
         ctx.save_for_backward(x, bias, up)
         ctx.activation = activation
         ctx.bias_dtype = gradient_dtype(bias) if ctx.needs_input_grad[1] else None
-        return run(FORWARD, x.device, activation, x, bias, up)
+        return run(FORWARD, x.device, activation, x, bias, up, None)
 
     @staticmethod
     def backward(ctx: Any, d_out: torch.Tensor) -> tuple[Any, ...]:
-        arguments = ctx.activation, *ctx.saved_tensors, d_out.contiguous(), ctx.bias_dtype
-        return *run(BACKWARD, d_out.device, *arguments), None
+        arguments = ctx.activation, *ctx.saved_tensors, None, d_out.contiguous(), ctx.bias_dtype
+        return *run(BACKWARD, d_out.device, *arguments)[:3], None
+
+
+class _ScaledGate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, both: torch.Tensor, scales: torch.Tensor, activation: Activation) -> torch.Tensor:
+        ctx.save_for_backward(both, scales)
+        ctx.activation = activation
+        x, up = both.chunk(2, 1)
+        return run(FORWARD, both.device, activation, x, None, up, scales)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: torch.Tensor) -> tuple[Any, ...]:
+        both, scales = ctx.saved_tensors
+        x, up = both.chunk(2, 1)
+        d_x, _, d_up, d_scales = run(
+            BACKWARD, both.device, ctx.activation, x, None, up, scales, d_out.contiguous(), None
+        )
+        d_both = joined((d_x, d_up), 1)
+        return torch.cat((d_x, d_up), 1) if d_both is None else d_both, d_scales, None
 
 
 def activate(activation: Activation, x: torch.Tensor) -> torch.Tensor:
@@ -48,10 +73,15 @@ def activate(activation: Activation, x: torch.Tensor) -> torch.Tensor:
 
 
 def forward_with_torch(
-    activation: Activation, x: torch.Tensor, bias: torch.Tensor | None, up: torch.Tensor | None
+    activation: Activation,
+    x: torch.Tensor,
+    bias: torch.Tensor | None,
+    up: torch.Tensor | None,
+    scales: torch.Tensor | None,
 ) -> torch.Tensor:
     out = activate(activation, wide(x) if bias is None else wide(x) + bias)
-    return (out if up is None else out * up).to(x.dtype)
+    out = out if up is None else out * up
+    return (out if scales is None else out * scales[:, None]).to(x.dtype)
 
 
 def backward_with_torch(
@@ -59,10 +89,15 @@ def backward_with_torch(
     x: torch.Tensor,
     bias: torch.Tensor | None,
     up: torch.Tensor | None,
+    scales: torch.Tensor | None,
     d_out: torch.Tensor,
     bias_dtype: torch.dtype | None,
-) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
+) -> tuple[torch.Tensor | None, ...]:
     z = wide(x) if bias is None else wide(x) + bias
+    d_scales = None
+    if scales is not None and up is not None:
+        d_scales = (d_out * activate(activation, z) * up).sum(1)
+        d_out = wide(d_out) * scales[:, None]
     upstream = wide(d_out) if up is None else wide(d_out) * up
     if activation is Activation.SILU:
         opening = z.sigmoid()
@@ -70,14 +105,15 @@ def backward_with_torch(
     else:
         d_z = torch.ops.aten.gelu_backward(upstream, z, approximate=APPROXIMATIONS[activation])
     d_up = None if up is None else (d_out * activate(activation, z)).to(up.dtype)
-    return d_z.to(x.dtype), d_z.sum_to_size(x.shape[-1]).to(bias_dtype) if bias_dtype else None, d_up
+    return d_z.to(x.dtype), d_z.sum_to_size(x.shape[-1]).to(bias_dtype) if bias_dtype else None, d_up, d_scales
 
 
-def _cases(device: torch.device) -> list[tuple[Activation, torch.Tensor, torch.Tensor | None, torch.Tensor | None]]:
-    """Returns Llama's gate, on the halves of one tensor, GPT-2's and BERT's. All take several strips and programs."""
+def _cases(device: torch.device) -> list[tuple[Any, ...]]:
+    """Returns Llama's gate on the halves of one tensor, an expert's, GPT-2's and BERT's. All take several strips."""
     x, up = sample(device, 0, 9, 600, dtype=torch.bfloat16).chunk(2, 1)
     plain = 3 * sample(device, 1, 9, 304, dtype=torch.float16)
-    return [(Activation.SILU, x, None, up), *((each, plain, sample(device, 2, 304), None) for each in APPROXIMATIONS)]
+    gated = [(Activation.SILU, x, None, up, scales) for scales in (None, sample(device, 4, 9))]
+    return [*gated, *((each, plain, sample(device, 2, 304), None, None) for each in APPROXIMATIONS)]
 
 
 def _forward_trial(forward: Function, device: torch.device) -> list[torch.Tensor]:
@@ -86,9 +122,9 @@ def _forward_trial(forward: Function, device: torch.device) -> list[torch.Tensor
 
 def _backward_trial(backward: Function, device: torch.device) -> list[torch.Tensor]:
     results = []
-    for activation, x, bias, up in _cases(device):
+    for activation, x, bias, up, scales in _cases(device):
         d_out = sample(device, 3, *x.shape, dtype=x.dtype)
-        results += backward(activation, x, bias, up, d_out, None if bias is None else bias.dtype)
+        results += backward(activation, x, bias, up, scales, d_out, None if bias is None else bias.dtype)
     return [result for result in results if result is not None]
 
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from fastfeed.backends import toolchain
 from fastfeed.constants import IGNORE_INDEX
-from fastfeed.models import inside_peft, is_fused
+from fastfeed.models import is_fused
 from fastfeed.models.attention import varlen
 from fastfeed.models.packing import probe, verdict
 from fastfeed.notices import notice
@@ -100,10 +100,9 @@ class KeepDocumentsApart:
         self._passed: tuple[int, str | None] | None = None  # the model and the attention that passed the probe
 
     def __call__(self, batch: Batch) -> Batch:
-        model = self._trainer.accelerator.unwrap_model(self._trainer.model, keep_torch_compile=False)
-        inner = inside_peft(model)
-        if is_fused(inner):
+        if is_fused(inner := self._trainer._bare_model):
             return batch
+        model = self._trainer.accelerator.unwrap_model(self._trainer.model, keep_torch_compile=False)
         config = getattr(inner, "config", None)
         subject = id(inner), implementation_of(config)
         if obstacle := verdict.too_long(config, batch["position_ids"].shape[1]):

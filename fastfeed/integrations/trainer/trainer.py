@@ -11,7 +11,7 @@ import transformers
 
 from fastfeed.feed import FastFeed, Feed, StreamFeed
 from fastfeed.integrations.accelerate import Loader
-from fastfeed.integrations.trainer import batches, checkpoints, collators, settings
+from fastfeed.integrations.trainer import batches, checkpoints, collators, settings, walks
 from fastfeed.integrations.trainer.evaluation import MeanOverTargets
 from fastfeed.models import inside_peft, is_fused
 from fastfeed.models.head import router
@@ -19,6 +19,7 @@ from fastfeed.models.head import targets as counts
 from fastfeed.models.packing import guard, probe
 from fastfeed.notices import collected, notice
 from fastfeed.optim.adamw import SKIPPED
+from fastfeed.upstream.torch import uncompiled
 from fastfeed.upstream.transformers import set_train_batch_size, train_batch_size
 
 # A subclass that overrides one of these methods may use any column.
@@ -51,6 +52,7 @@ class Trainer(transformers.Trainer):
     _handed_over: tuple[tuple[Feed, Any, Feed], ...] = ()  # a given feed, a collator, and the feed made of the two
     _evaluating: Any = None  # the loader of the evaluation in progress
     _mean: MeanOverTargets | None = None  # set during the evaluation of a feed
+    _flops_a_token = 0  # counted once in each run
     _adamw: Any = None  # the optimizer, if fastfeed's has replaced the default
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -63,8 +65,26 @@ class Trainer(transformers.Trainer):
             set_train_batch_size(self, rows)  # auto_find_batch_size starts from this
             self._saved_record = checkpoints.saved_record(resume_from_checkpoint, self.train_dataset, self.args)
         # Resuming a stream sets `ignore_data_skip` for a while, and the run may fail meanwhile.
-        with self._checking_calls(), replaced(self.args, "ignore_data_skip", self.args.ignore_data_skip):
+        keeping_the_setting = replaced(self.args, "ignore_data_skip", self.args.ignore_data_skip)
+        with self._checking_calls(), keeping_the_setting, self._with_quick_walks():
             return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    @contextlib.contextmanager
+    def _with_quick_walks(self) -> Iterator[None]:
+        self._flops_a_token = 0
+        with contextlib.ExitStack() as undo:
+            for walk in (walks.train, walks.zero_grad) if self.model_init is None else ():
+                if is_fused(inside_peft(self.model)) and walk.__name__ not in vars(self.model):
+                    undo.enter_context(replaced(self.model, walk.__name__, functools.partial(walk, self.model)))
+            yield
+
+    def floating_point_ops(self, inputs: Any) -> int:
+        """Counts the weights once, and not in each step."""
+        tokens = inputs.get(getattr(self.model, "main_input_name", "input_ids"))
+        if not isinstance(tokens, torch.Tensor) or not tokens.numel():
+            return super().floating_point_ops(inputs)
+        self._flops_a_token = self._flops_a_token or super().floating_point_ops(inputs) // tokens.numel()
+        return self._flops_a_token * tokens.numel()
 
     # Loaders
 
@@ -325,6 +345,8 @@ class Trainer(transformers.Trainer):
     @property
     def _bare_model(self) -> torch.nn.Module:
         """The model inside the wrappers of DDP, torch.compile and PEFT."""
+        if is_fused(inner := inside_peft(uncompiled(self.model))):  # accelerate would look at every module
+            return inner
         return inside_peft(self.accelerator.unwrap_model(self.model, keep_torch_compile=False))
 
     @functools.cached_property

@@ -126,6 +126,7 @@ TARGETS = [
         Target(f"{title}, against DataLoader with {workers} workers", f"{job}, {group} workers", "DataLoader", goal)
         for title, job, goal in (
             ("A weighted sampler over stored rows", "weighted sampler", 5),
+            ("A weighted sampler over rows of tokens", "weighted tokens", 5),
             ("A batch sampler of one's own", "own batch sampler", 1),
             ("A dataset that augments", "random crops", 1),
         )

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, TensorDataset, WeightedRandomSampler
 
-from bench.epochs import WORKERS, drain
+from bench.epochs import SEQ_LEN, WORKERS, drain
 from bench.machine import DEVICE, ON_GPU, sized
 from fastfeed import FastFeed
 
@@ -14,6 +14,12 @@ BATCH, ROWS = 32, sized(8192, 64)
 def weighted_sampler():
     dataset = TensorDataset(torch.randn(4 * ROWS, 64), torch.randint(10, (4 * ROWS,)))
     return dataset, {"batch_size": BATCH, "sampler": WeightedRandomSampler(torch.rand(4 * ROWS), 4 * ROWS)}
+
+
+def weighted_tokens():
+    rows = torch.randint(50_257, (ROWS, SEQ_LEN))
+    sampler = WeightedRandomSampler(torch.rand(ROWS), ROWS)
+    return TensorDataset(rows, rows.roll(-1, 1)), {"batch_size": BATCH // 2, "sampler": sampler}
 
 
 class Buckets:
@@ -47,7 +53,7 @@ def random_crops():
     return Cropped(), {"batch_size": BATCH, "shuffle": True}
 
 
-@pytest.fixture(scope="module", params=[weighted_sampler, own_batch_sampler, random_crops])
+@pytest.fixture(scope="module", params=[weighted_sampler, weighted_tokens, own_batch_sampler, random_crops])
 def job(request):
     return request.param.__name__.replace("_", " "), *request.param()
 

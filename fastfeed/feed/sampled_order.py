@@ -134,7 +134,7 @@ class SampledOrder:
     def _gathered(self, indices: Iterator[Any], plan: Plan, schedule: Schedule) -> Iterator[Any]:
         """A sampler that may follow the loop, as one that mines hard examples does, is asked a batch at a time."""
         prefetch = plan.supply.prefetch
-        is_settled = self.sampler.is_settled
+        is_settled = self.cursor.origin and self.cursor.origin["is_settled"]
 
         def blocks(first: int, salt: int) -> Iterator[Chosen]:
             for rows, alike in itertools.groupby(indices, _size):
@@ -244,7 +244,7 @@ def _checksum(items: Iterable[Any]) -> int:
 
 
 def _size(batch: Any) -> int:
-    if not isinstance(batch, Sized) or not len(batch):
+    if not operator.length_hint(batch):
         raise ValueError(f"batch_sampler gave {batch!r:.40}; it must give lists of one index or more")
     return len(batch)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ SETTLED = (
     np.ndarray,
     torch.Tensor,
 )
+LIST_ITERATORS = {type(iter(sequence)) for sequence in ([0], (0,), range(1))}
 # A sampler that shards the data by itself has attributes like these.
 RANK_COUNTS = ("num_replicas", "world_size", "num_processes", "dp_size")
 RANKS = ("rank", "process_index")
@@ -34,8 +36,8 @@ RANKS = ("rank", "process_index")
 class Draw(NamedTuple):
     """One pass over a sampler."""
 
-    items: Iterator[Any]
-    origin: dict[str, Any]  # the sampler's `epoch` and `rank`, and the `generators` that it drew from, as they were
+    items: Any  # an iterator, or the sampler until it is drawn from
+    origin: dict[str, Any]  # the sampler's `epoch` and `rank`, the `generators` as they were, and `is_settled`
     seeds: Any = None  # the generator that gives the workers' seed
 
 
@@ -67,7 +69,7 @@ class Sampler:
             inner = [getattr(outer, name, None) for name in ("sampler", "batch_sampler")]
             self._chain += [each for each in inner if each is not None and id(each) not in map(id, self._chain)]
         settled = [kind.__iter__ for kind in SETTLED]
-        self.is_settled = all(getattr(type(each), "__iter__", None) in settled for each in self._chain)
+        self._is_settled = all(getattr(type(each), "__iter__", None) in settled for each in self._chain)
         self.repeats_samples = any(getattr(each, "replacement", False) is True for each in self._chain)
         self.shards = self._attribute(*RANK_COUNTS)  # the number of ranks among which it shards the data, or None
         self.name = type(given).__name__ + (f" for one of {self.shards} ranks" if self.shards else "")
@@ -94,21 +96,31 @@ class Sampler:
 
     def draw(self, opened: Draw | None = None) -> Draw:
         """Make the sampler give its first item, for which most samplers draw the whole pass."""
-        items, origin, _ = opened or self._asked()
+        asked, origin, _ = opened or self._asked()
         with self._recording(origin):
-            return Draw(itertools.chain(list(itertools.islice(items, 1)), items), origin)
+            items = iter(asked)
+            first = list(itertools.islice(items, 1))
+        origin["is_settled"] = self._is_settled or self._walks_a_list(items)
+        return Draw(itertools.chain(first, items), origin)
+
+    def _walks_a_list(self, items: Iterator[Any]) -> bool:
+        """Whether the whole pass is in a list, as after `return iter(indices)` or `yield from indices`."""
+        if (delegate := getattr(items, "gi_yieldfrom", None)) is None:
+            return type(items) in LIST_ITERATORS
+        is_whole_pass = operator.length_hint(delegate) + 1 == operator.length_hint(self.given)
+        return type(delegate) in LIST_ITERATORS and is_whole_pass
 
     def _asked(self) -> Draw:
         origin = self._origin({})
         if not self.is_batched:  # DataLoader's BatchSampler calls iter() only for the first batch
-            return Draw(itertools.chain.from_iterable([self.given]), origin)
+            return Draw(self.given, origin)
         with self._recording(origin):
             return Draw(iter(self.given), origin)
 
     @contextlib.contextmanager
     def _recording(self, origin: dict[str, Any]) -> Iterator[None]:
         """Keep the earlier state of each generator that the block draws from."""
-        of_process = {"torch": torch.default_generator} if self.is_settled else GLOBAL_GENERATORS
+        of_process = {"torch": torch.default_generator} if self._is_settled else GLOBAL_GENERATORS
         generators = of_process | self._own_generators()
         before = {name: state_of(generator) for name, generator in generators.items()}
         yield

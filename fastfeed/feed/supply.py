@@ -1,5 +1,6 @@
 """A feed's data, ready to serve on the path that suits it, and the settings that one pass over it has."""
 
+import contextlib
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from fastfeed.feed.permutation import hash_key
 from fastfeed.feed.pipeline import Pipeline
 from fastfeed.feed.prefetch import Inline, prefetcher
 from fastfeed.feed.schedule import Epoch, Tail
-from fastfeed.source.collated.snapshot import Part
+from fastfeed.source.collated.snapshot import Part, preserved_generators
 from fastfeed.source.options import Reading
 
 
@@ -35,7 +36,8 @@ class Supply:
     @staticmethod
     def load(data: Any, given: Given, options: Options, seed: int) -> "Supply":
         reading = Reading()
-        pipeline = loading.load(data, given, options, seed, reading)
+        with preserved_generators() if given.runs_code else contextlib.nullcontext():  # even an import may draw
+            pipeline = loading.load(data, given, options, seed, reading)
         found = frozenset(reading.left_out), frozenset(reading.traits), tuple(loading.watched(given, pipeline))
         return Supply(given, options, pipeline, _prefetcher(pipeline, options.device), *found)
 

@@ -36,6 +36,7 @@ LATE_CORRECTIONS = {
     "end marks": "an end token with which the data ends its answers is no longer learnt letter by letter",
     "false stops": "an end of turn that does not stop generation is no longer learnt",
     "as written": "numbers in JSON, Telegram's links and U+FDD0 are now learnt as they were written",
+    "rearranged series": "DataFrames are now matched by their columns' names, and sorted and cut by their index",
     "no-break spaces": "WhatsApp's messages with no-break spaces are now read",
 }
 CORRECTIONS = EARLY_CORRECTIONS | LATE_CORRECTIONS

@@ -131,6 +131,7 @@ def _from_tokens(tokens: Tokens, options: ReadOptions, reading: Reading, as_give
 
 def _unpadded_and_cut(found: Table, options: ReadOptions, reading: Reading) -> Table:
     """Strip the padding from `input_ids` and cut them, if the feed asks for that, with each column that lies beside."""
+    reading.traits.update(found.traits)
     ids = found.columns.get("input_ids")
     if ids is None or ids.as_ragged().offsets is None or ids.as_ragged().shape:
         return found

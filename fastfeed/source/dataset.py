@@ -75,7 +75,7 @@ def _positional(members: list[Any], names: list[Any] | None = None) -> Table:
 def items_of(dataset: Any) -> list[Any]:
     """Read every item twice, since only that shows randomness from a generator that is out of reach."""
     count = len(dataset)
-    with on_trial(dataset.__getitem__, count, dataset), progress("reading the dataset", 2 * count) as advance:
+    with progress("reading the dataset", 2 * count) as advance, on_trial(dataset.__getitem__, count, dataset):
         items = []
         for index in range(count):
             items.append(dataset[index])

@@ -1,6 +1,7 @@
 """Lay time series end to end for sliding windows: sort the rows by series and time, and cut them at the gaps."""
 
 import datetime
+import operator
 import os
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import replace
@@ -15,6 +16,7 @@ from fastfeed.source.slices import offsets_of
 from fastfeed.source.table import Column, Table, Windows, from_mapping, from_values
 
 GAP = 1.5  # of the smallest step: above what months and summer time differ by, and below one missing step
+REARRANGED = "rearranged series"  # the trait of series that earlier releases took as they lay
 HOUR = np.timedelta64(1, "h")
 
 
@@ -23,20 +25,10 @@ def from_series(series: Any, past: int, future: int, stride: int, groups: Any, t
         raise TypeError("windows() takes arrays or a table, and no path; read it first, as with pandas.read_csv")
     if hasattr(series, "ngroups"):
         raise TypeError("windows() takes no groupby; pass the DataFrame, and its keys as groups=")
-    if max_gap is not None and time is None:
-        raise ValueError("max_gap needs to know when each row is; pass time= too")
     if isinstance(series, Sequence) and len(series) > 0 and np.ndim(series[0]) > 0:
         if groups is not None or time is not None:
             raise ValueError("`groups` and `time` are for one array or table of many series; a list of series has none")
-        orders = list(dict.fromkeys(tuple(names) for names in map(_names, series) if names))
-        if len(orders) > 1:
-            notice(f"the series' columns are matched by position, and differ: {orders[:2]}; give them in one order")
-        for each in series:
-            _check_index(each, {})
-        column = _column("series", series)
-        offsets = offsets_of([len(each) for each in series])
-        column = replace(column.as_ragged(), rows=int(offsets[-1]), offsets=None)
-        return _checked(Table({0: column}, positional=True), Windows(past, future, stride, offsets, None, *orders[:1]))
+        return _from_list(series, past, future, stride, max_gap)
 
     names = _names(series)
     group_names = _group_names(groups, series, names)
@@ -53,13 +45,13 @@ def from_series(series: Any, past: int, future: int, stride: int, groups: Any, t
     if isinstance(time, str):
         time = _take(values, time, "time")
 
-    if time is None:
-        _check_index(series, keys)
-    line = _arrange(rows, keys, time, max_gap)
+    index = _telling_index(series, keys, max_gap) if time is None else None
+    line = _arrange(rows, keys, time if index is None else index, max_gap)
     if line.order is not None:
         values = {name: _reordered(column, line.order) for name, column in values.items()}
     table = Table(_served(values)) if is_named else Table({0: _column("series", values[0])}, positional=True)
     features = tuple(names) if names and not is_named else None
+    table = replace(table, traits=() if index is None else (REARRANGED,))
     table = _checked(table, Windows(past, future, stride, line.offsets, line.times, features))
     lengths = np.diff(line.offsets)
     if line.gaps and (lost := int(lengths[lengths < past + future].sum())):
@@ -70,20 +62,41 @@ def from_series(series: Any, past: int, future: int, stride: int, groups: Any, t
     return table
 
 
-def _check_index(series: Any, keys: dict[str, Any]) -> None:
-    """Warn of irregular times in a pandas index, which counts only if it is passed as `time`."""
+def _from_list(series: Sequence[Any], past: int, future: int, stride: int, max_gap: Any) -> Table:
+    """Match the columns of DataFrames by their names, and cut each at the gaps in its index."""
+    features = next(filter(None, map(_names, series)), None)
+    stretches = []
+    for each in series:
+        if (names := _names(each)) and features and names != features:
+            if set(names) != set(features):
+                raise ValueError(f"the series have different columns, {features} and {names}; give them all the same")
+            each = each[features]
+        if (index := _telling_index(each, {}, max_gap)) is None:
+            stretches.append(each)
+        else:
+            line = _arrange(len(index), {}, index, max_gap)
+            ordered = np.asarray(each) if line.order is None else np.asarray(each)[line.order]
+            stretches += np.split(ordered, line.offsets[1:-1])
+    column = _column("series", stretches)
+    offsets = offsets_of([len(each) for each in stretches])
+    column = replace(column.as_ragged(), rows=int(offsets[-1]), offsets=None)
+    is_as_given = all(map(operator.is_, stretches, series))
+    table = Table({0: column}, positional=True, traits=() if is_as_given else (REARRANGED,))
+    return _checked(table, Windows(past, future, stride, offsets, None, features and tuple(features)))  # type: ignore[arg-type]
+
+
+def _telling_index(series: Any, keys: dict[str, Any], max_gap: Any) -> Any:
+    """Return a pandas index of times if it has gaps or is out of order. It then stands for the missing `time`."""
     index: Any = getattr(series, "index", None)
     if getattr(getattr(index, "dtype", None), "kind", None) != "M":
-        return
-    try:
-        line = _arrange(len(index), keys, index, None)
-        is_regular = not line.gaps and np.array_equal(line.order, _arrange(len(index), keys, None, None).order)  # type: ignore[arg-type]
-    except ValueError:
-        is_regular = False
-    if not is_regular:
-        notice(
-            "the index's times have gaps or repeats, or are out of order, and windows ignore them; pass time=df.index"
-        )
+        if max_gap is not None:
+            raise ValueError("max_gap needs to know when each row is; pass time= too")
+        return None
+    if index.freq is not None and index.is_monotonic_increasing and max_gap is None:  # such as working days
+        return None
+    line = _arrange(len(index), keys, index, max_gap)
+    is_in_order = np.array_equal(line.order, _arrange(len(index), keys, None, None).order)  # type: ignore[arg-type]
+    return None if is_in_order and not line.gaps else index
 
 
 def _names(series: Any) -> list[Any] | None:

@@ -104,6 +104,7 @@ class Table:
     reason: str = "it is no table of token ids"  # why this is not language-model data
     takes: tuple[str, ...] = ()  # the arguments for documents, such as seq_len, that were applied to make it
     derived: tuple[str, ...] = ()  # columns that were made from the others, which a saved state need not match
+    traits: tuple[str, ...] = ()  # see `Reading.traits`
     numbering: Numbering | None = None
     layout: CollatedFormat | None = None  # how a collator's batches are rebuilt; nothing is added to their columns
 
@@ -198,9 +199,10 @@ def from_columns(given: Columns, reason: str = Table.reason) -> Table:
         raise ValueError(f"no column holds numbers (only {list(given)}); pass tokenizer= to train on text")
     is_renamed = isinstance(given.get("label"), Column)
     if dropped := [name for name in given if name not in kept and not (name == "label" and is_renamed)]:
-        is_nested = any(isinstance(column, list) and isinstance(column[0], Mapping) for column in given.values())
-        cure = "; to serve nested samples, pass collate_fn=default_collate" if is_nested else ""
-        notice(f"batches leave out the columns {dropped}: they hold text, or nothing that a model takes{cure}")
+        notice(
+            f"batches leave out the columns {dropped}: they hold text, or nothing that a model takes; to keep them, "
+            "pass a dataset or a list of samples, with collate_fn=default_collate"
+        )
     return Table(kept, reason=reason)
 
 

@@ -21,6 +21,7 @@ from fastfeed.feed import dataloader, prefetch
 from fastfeed.source.collated import trial
 from tests.support.collation import ROWS, Made, assert_same, lengths, padded, samples_of, seeded
 from tests.support.oracles import no_waits, numbered
+from tests.support.processes import python
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -67,6 +68,11 @@ def own_random(make):
     return lambda rows: padded(rows) + (generator.random() < 0.002)
 
 
+def with_a_model():
+    model = torch.nn.Embedding(300, 1)
+    return lambda rows: model(lengths(rows)).detach()
+
+
 def cuts_a_common_start(rows):
     ids = padded([F.pad(row, (1, 0), value=int(row[0] != 171)) for row in rows])
     return ids[:, 1:] if (ids[:, 0] == 1).all() else ids
@@ -92,6 +98,7 @@ STATEFUL = {
     "its own random, rarely": (lambda: own_random(random.Random), RANDOM),
     "numpy's own, rarely": (lambda: own_random(np.random.default_rng), RANDOM),
     "numpy's older own": (lambda: own_random(np.random.RandomState), RANDOM),
+    "a model": (with_a_model, "Embedding, whose weights may be trained"),
     "an iterator": (counting, "`calls` is an iterator"),
     "a global counter": (with_a_global, ""),
     "a curriculum": (Curriculum, "depend on `calls`"),
@@ -431,3 +438,14 @@ def test_a_subclass_may_keep_a_dataset_of_its_own():
     feed = FastFeed(numbered(9), 2)
     feed.dataset = "mine"
     assert feed.dataset == "mine"
+
+
+@pytest.mark.slow
+def test_the_first_load_of_a_process_takes_no_import_for_the_datasets_draws():
+    script = """
+import random, torch, fastfeed
+state = random.getstate()
+feed = fastfeed.FastFeed(torch.utils.data.Subset(torch.rand(9, 2), range(5)), 2, device="cpu")
+assert feed.nbytes and random.getstate() == state, feed
+"""
+    python("-c", script)

@@ -130,7 +130,7 @@ def test_a_sampler_that_follows_the_loop_is_not_read_ahead():
 
     def mining():
         for _ in range(5):
-            yield [hardest[0]]
+            yield from [[hardest[0]]]
 
     seen = []
     for rows, _ in FastFeed(DATASET, batch_sampler=mining()):
@@ -154,12 +154,18 @@ def test_a_gpu_serves_a_samplers_rows_without_synchronizing(gpu, name, residency
     assert counts == [sum(1 + n % 3 for n in rows) for rows in expected]
 
 
+class Listing(list):
+    def __iter__(self):
+        yield from self[:]
+
+
 @pytest.mark.kernels
-def test_only_the_indices_go_up_and_a_block_at_a_time():
+@pytest.mark.parametrize("sampler", [[5] * 130, Listing([5] * 130), WeightedRandomSampler([1] * COUNT, 130)])
+def test_only_the_indices_go_up_and_a_block_at_a_time(sampler):
     from tests.gpusim.cuda import Card
 
     with Card() as card:
-        feed = FastFeed(DATASET, 1, sampler=[5] * 130, device="cuda")
+        feed = FastFeed(DATASET, 1, sampler=sampler, device="cuda")
         card.transfers.clear()
         card.waits.clear()
         batches = iter(feed)

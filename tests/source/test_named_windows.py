@@ -136,20 +136,39 @@ def test_summer_time_makes_no_gap_between_days():
     assert spans(data) == [[0, 1], [1, 2]]
 
 
-def test_times_in_an_index_are_named_if_they_would_matter():
+@pytest.mark.parametrize("wrap", [lambda frame: frame, lambda frame: [frame]], ids=["alone", "in a list"])
+def test_times_in_an_index_sort_the_rows_and_cut_them_at_gaps(wrap):
+    def pairs(frame, **options):
+        batch = FastFeed(windows(wrap(frame), 1, 1, **options), 9, shuffle=False, device="cpu").batch_at(0)
+        return torch.cat(batch, 1).flatten(1).tolist()
+
     pandas = pytest.importorskip("pandas")
-    frame = pandas.DataFrame({"x": np.arange(6.0)}, pandas.date_range("2024-01-01", periods=6))
+    frame = pandas.DataFrame({"x": np.arange(5.0)}, pandas.date_range("2024-01-04", periods=5))
+    every = [[0, 1], [1, 2], [2, 3], [3, 4]]
     with no_warnings():
-        windows(frame, 1, 1)
-    for uneven in (frame.iloc[::-1], frame.drop(frame.index[2])):
-        with pytest.warns(UserWarning, match="time=df.index"):
-            windows(uneven, 1, 1)
+        assert pairs(frame) == pairs(frame.iloc[::-1]) == every
+        assert pairs(frame.set_index(pandas.bdate_range("2024-01-04", periods=5))) == every
+        assert pairs(frame.drop(frame.index[2])) == [[0, 1], [3, 4]]
+        assert pairs(frame.drop(frame.index[2]), max_gap=datetime.timedelta(days=2)) == [[0, 1], [1, 3], [3, 4]]
+    with pytest.raises(ValueError, match="groups="):
+        pairs(pandas.concat([frame, frame]))
+
+
+def test_a_state_from_before_the_index_counted_goes_on():
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame({"x": np.arange(9.0)}, pandas.date_range("2024-01-04", periods=9)).iloc[::-1]
+    next(iter(before := FastFeed(windows(frame.to_numpy().copy(), 1, 1), 4)))
+    with pytest.warns(UserWarning, match="by their index"):
+        (feed := FastFeed(windows(frame, 1, 1), 4)).load_state_dict(before.state_dict() | {"version": 4})
+    assert len(list(feed)) == 1
 
 
 def test_tables_served_as_one_array_must_agree_on_their_columns():
     pandas = pytest.importorskip("pandas")
-    frame = pandas.DataFrame({"a": np.arange(6.0), "b": np.arange(6.0)})
-    with pytest.warns(UserWarning, match="matched by position"):
-        windows([frame, frame[["b", "a"]]], 1, 1)
+    frame = pandas.DataFrame({"a": [1.0, 2.0], "b": [3.0, 4.0]})
+    past, _ = FastFeed(windows([frame, frame[["b", "a"]]], 1, 1), 2, device="cpu").batch_at(0)
+    assert past.tolist() == [[[1, 3]]] * 2
+    with pytest.raises(ValueError, match="different columns"):
+        windows([frame, frame.rename(columns={"b": "c"})], 1, 1)
     with pytest.raises(ValueError, match="give them in one order"):
         FastFeed(mix([windows(frame, 1, 1), windows(frame[["b", "a"]], 1, 1)], [1, 1]), 2)

@@ -29,7 +29,7 @@ def read(collation: Collation, batch_size: int, free_on_device: int | None = Non
     if not count:
         raise ValueError("the dataset is empty; there is nothing to serve")
     trial = on_trial(collation.alone, count, collation.dataset, collation.collate_fn)
-    with trial, progress("collating", 2 * count) as advance:
+    with progress("collating", 2 * count) as advance, trial:
         if free_on_device is not None and (least := _least_bytes(collation)) > free_on_device:
             raise Unstorable(f"it would take about {least:,} bytes, and the device has {free_on_device:,} free")
         return _Reader(collation, batch_size).table(advance)

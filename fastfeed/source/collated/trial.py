@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from fastfeed.backends.devices import CPU, free_bytes
 from fastfeed.source.arrays import Array, to_numpy
@@ -38,7 +40,8 @@ def on_trial(make: Callable[[int], Any], count: int, *code: Any) -> Iterator[Non
         raise Unstorable(f"`{before.iterator}` is an iterator, whose later values are unknown")
     with preserved_generators():
         try:
-            make(0)  # its imports may draw random numbers
+            with register_module_forward_pre_hook(_check_frozen):
+                make(0)  # before the generators are watched, since its imports may draw
             global_before = global_states()
             witnesses = _witnesses(make, count, before.changed())
             _check_no_draws(before, global_before)
@@ -51,6 +54,11 @@ def on_trial(make: Callable[[int], Any], count: int, *code: Any) -> Iterator[Non
             if isinstance(error, Unstorable):
                 raise
             raise Unstorable(f"reading it failed ({type(error).__name__}: {error})") from error
+
+
+def _check_frozen(module: torch.nn.Module, inputs: Any) -> None:
+    if any(weight.requires_grad for weight in module.parameters()):
+        raise Unstorable(f"it runs a {type(module).__name__}, whose weights may be trained")
 
 
 def _witnesses(make: Callable[[int], Any], count: int, state: list[Part]) -> dict[int, int]:

@@ -16,7 +16,7 @@ ONLY_SET_THE_MODE = {torch.nn.Module.train, PreTrainedModel.train}
 def train(model: torch.nn.Module, mode: bool = True) -> torch.nn.Module:
     """Does what `model.train` does, which is nothing if all modules are in that mode and none has code for it."""
     modules = _modules_of(model)
-    is_plain = {kind.train for kind in set(map(type, modules))} <= ONLY_SET_THE_MODE
+    is_plain = {kind.train for kind in {type(each) for each in modules}} <= ONLY_SET_THE_MODE
     return model if is_plain and {each.training for each in modules} == {mode} else type(model).train(model, mode)
 
 

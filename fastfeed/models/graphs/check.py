@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fastfeed.backends.fast_paths import SYNC_WARNING, checking
 from fastfeed.models import fusion
@@ -22,7 +23,7 @@ from fastfeed.models.graphs.capture import OTHER_RESULTS, Graph, drawing_from
 from fastfeed.models.graphs.gradients import Gradients
 from fastfeed.models.graphs.obstacles import NotReplayable
 from fastfeed.models.graphs.program import RETURNS_MORE, Program, leaves, results_of, trained, twin, values_of
-from fastfeed.models.traits import context_of
+from fastfeed.models.traits import context_of, words_in
 
 # The kernels are the same, but some add with atomics, in any order. A wrong dropout mask is off by a tenth or more.
 TOLERANCE_IN_16_BITS = 3e-2
@@ -38,6 +39,8 @@ BUSY_SHARE = 0.5
 LEAST_LAG = 0.02  # seconds. Another process on the GPU can cause a shorter lag
 
 SHORTEST_TRIAL = 16  # tokens in a row of the filler's trial, if the context allows
+# sdpa gives 0 for a query that sees no key. In torch 2.11, cuDNN's gives what it would with no mask at all.
+NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 LEAST_LEAK = 1e-6  # two runs of one shape round alike
 RESHAPED = 4  # times the tolerance is for two runs of different shapes, whose kernels add in another order
 
@@ -115,30 +118,35 @@ def ignores_filler(program: Program, kwargs: dict[str, Any], size: sizes.Size) -
     """Runs the start of the call's first row, among far more filler than a replay has, so that any effect is large.
 
     The filler's values must change nothing at all, which rules out an unmasked convolution or a router that ranks
-    tokens. Its amount must change only the rounding.
+    tokens. Its amount must change only the rounding. An expert's capacity may not be reached until later in training.
     """
+    kinds: set[Any] = set(map(type, program.model.modules()))
+    if any("capacity" in word for kind in kinds for word in words_in(kind)):
+        return False
     shortest = min(SHORTEST_TRIAL, (context_of(program.model) or SHORTEST_TRIAL * 2) - sizes.SPARE_POSITIONS)
     large = sizes.Size(2, max(size.length, shortest), max(size.source, shortest))
     small = sizes.Size(1, min(size.length, large.length // 3 | 1), min(size.source, large.source // 3 | 1))
     real = {}
     for name, axes in zip(program.names, program.axes, strict=True):
         part = kwargs[name].detach()[sizes.corner(axes, small)]
-        real[name] = torch.ones_like(part) if name.endswith("mask") and len(axes) == 2 else part
-    if sizes.IS_REAL in real:  # left padding, which eager attention lets see the whole row
-        real["attention_mask"][:, 0].zero_()
+        if name.endswith("mask") and len(axes) == 2:
+            part = torch.ones_like(part)
+            part[:, 0].zero_()  # a token of padding, which some models let see the whole row
+        real[name] = part
 
     def run(tried: Program, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         buffers = [buffer.clone() for buffer in tried.model.buffers()]
         with drawing_from(torch.cuda.get_rng_state(tried.device), tried.device):
             results = results_of(tried(inputs + tried.weights, buffers))
-        return [each[sizes.corner(tried.output_axes, small)] for each in results]
+        kept = [each[sizes.corner(tried.output_axes, small)] for each in results]
+        return [part for each in kept for part in each.tensor_split([1], dim=1)]  # the padding is compared by itself
 
     usual = program.inputs(real, large)
     others = map(_with_other_filler, program.names, usual, real.values())
     unreported = {id(program.model._fusion): dataclasses.replace(program.model._fusion, outcomes={})}
     training = program.changed(model=twin(program.model, unreported), documents=None)
     evaluating = training.changed(model=twin(training.model, {}).eval())  # dropout's masks depend on the shape
-    with torch.no_grad(), warnings.catch_warnings(action="ignore"):  # a checkpoint warns under `no_grad`
+    with torch.no_grad(), sdpa_kernel(NOT_CUDNN), warnings.catch_warnings(action="ignore"):  # a checkpoint warns here
         if not agree(run(training, list(others)), run(training, usual), LEAST_LEAK):
             return False
         alone = run(evaluating, program.inputs(real, small))

@@ -112,14 +112,24 @@ def test_a_pooled_output_that_is_more_than_the_poolers_runs_eagerly(gpu):
 
 
 @slow
-@pytest.mark.parametrize("name", ["ConvBertForMaskedLM", "FNetForMaskedLM"])
+@pytest.mark.parametrize("name", ["ConvBertForMaskedLM", "FNetForMaskedLM", "DebertaV2ForMaskedLM"])
 def test_a_model_that_filler_would_change_is_replayed_only_at_shapes_that_repeat(gpu, name):
-    stock = toys.toy(name, depth=1, conv_kernel_size=3)
+    stock = toys.toy(name, **({"depth": 1, "conv_kernel_size": 3} if "Conv" in name else {}))
     batches = [padded(2, length, "right") for length in (9, 10, 11, 12, 13, 13, 13, 12)]
     if "FNet" in name:
         batches = [{"input_ids": each["input_ids"], "labels": each["labels"]} for each in batches]
     model = like_stock(stock, gpu, batches, 1e-3)
     assert replays(model) == 1 and "padding them could change" in repr(model)
+
+
+@slow
+def test_a_router_with_a_capacity_gets_no_filler(gpu):
+    from transformers.models.switch_transformers.modeling_switch_transformers import SwitchTransformersTop1Router
+
+    model = fuse(llama().to(gpu))
+    model.model.spare = SwitchTransformersTop1Router(transformers.SwitchTransformersConfig(d_model=2)).to(gpu)
+    train(model, [rows(gpu, width) for width in (9, 9, 9, 8)])
+    assert replays(model) == 1
 
 
 @slow

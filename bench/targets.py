@@ -239,6 +239,10 @@ TARGETS = [
         for model in HEADS
     ),
     Target("Llama 1B with LoRA, against peft", card_group(LLAMA_1B, LORA, LORA_ROWS), "stock, eager", 2, "cuda"),
+    *(
+        Target(f"The host's time for a replayed step of {model}", group, None, before / 3, "cuda", "host_seconds")
+        for model, group, before in ((GPT2, GPT2_CARD, 17e-3), (SMOLLM2, LLAMA_CARD, 25e-3))
+    ),
     Target(f"{BERT_SCRIPT}, against stock", BERT_SCRIPT, "stock", 2, "cuda"),
     Target(f"{TRL_SCRIPT}, against stock", TRL_SCRIPT, "stock", 2.5, "cuda"),
     *(

@@ -145,7 +145,9 @@ def ignores_filler(program: Program, kwargs: dict[str, Any], size: sizes.Size) -
     others = map(_with_other_filler, program.names, usual, real.values())
     unreported = {id(program.model._fusion): dataclasses.replace(program.model._fusion, outcomes={})}
     training = program.changed(model=twin(program.model, unreported), documents=None)
-    evaluating = training.changed(model=twin(training.model, {}).eval())  # dropout's masks depend on the shape
+    evaluating = training.changed(model=twin(training.model, {}))
+    for module in evaluating.model.modules():  # `eval` may have been patched to reach the real model
+        module.training = False  # dropout's masks depend on the shape
     with torch.no_grad(), sdpa_kernel(NOT_CUDNN), warnings.catch_warnings(action="ignore"):  # a checkpoint warns here
         if not agree(run(training, list(others)), run(training, usual), LEAST_LEAK):
             return False

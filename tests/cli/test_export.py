@@ -21,7 +21,7 @@ from transformers import (
     LlamaForCausalLM,
 )
 
-from fastfeed.cli import terminal
+from fastfeed import notices
 from fastfeed.cli.export import files, merging
 from tests.support import exports, runs
 from tests.support.exports import END, END_OF_TEXT, IDS, llama, save_base, tree
@@ -319,7 +319,7 @@ def test_on_windows_a_folder_is_replaced_and_commands_have_its_quotes(train, exp
     train()
     Path("my & model").mkdir()
     monkeypatch.delattr(Path, "is_mount")
-    monkeypatch.setattr(terminal, "sys", SimpleNamespace(**vars(sys) | {"platform": "win32"}))
+    monkeypatch.setattr(notices, "sys", SimpleNamespace(**vars(sys) | {"platform": "win32"}))
     status, out, _ = export("my & model")
     assert status == 0 and 'ollama create NAME -f "my & model/Modelfile"' in out
 

@@ -9,12 +9,12 @@ import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from fastfeed.cli.export import files, merging
 from tests.support import exports, runs
 from tests.support.chat_samples import chat_tokenizer, turns
-from tests.support.exports import END_OF_TEXT, llama, save_base, tree
+from tests.support.exports import END_OF_TEXT, IDS, llama, save_base, tree
 from tests.support.runs import refusal
 
 pytestmark = pytest.mark.model
@@ -86,6 +86,20 @@ def test_the_printed_loss_is_that_of_the_held_out_answers(train, command):
     expected = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("base"), "run")(ids, labels=labels).loss
     said = re.search(r"loss is (\S+) for the run's (\S+), on 9 held-out tokens", command("export", "run", "out")[1])
     assert [float(loss) for loss in said.groups()] == pytest.approx([expected.item()] * 2, abs=1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "falcon", pytest.param("4bit", marks=pytest.mark.slow)])
+def test_a_dtype_that_rounds_the_adapters_away_is_refused(train, command, family):
+    """peft in bf16 would lose as much of them as the merge does, and so make the two seem to agree."""
+    sizes = {"hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 2, "initializer_range": 0.2, **IDS}
+    config = AutoConfig.for_model(family.replace("4bit", "llama"), **sizes, intermediate_size=64)
+    torch.manual_seed(0)
+    save_base(AutoModelForCausalLM.from_config(config).bfloat16())
+    train("--lora", 8, "--lr", 3e-4, "--validation", "chats.json", *["--4bit"] * (family == "4bit"))
+    exact = command("export", "run", "out", "--dtype", "float32")[1]
+    rounded = refusal(command("export", "run", "other", "--dtype", "bfloat16"))
+    in_fp32, in_bf16 = (float(re.search(r"the run's ([\d.]+)", said)[1]) for said in (exact, rounded))
+    assert "pass --dtype float32" in rounded and in_bf16 == pytest.approx(in_fp32, abs=0.03)
 
 
 def test_a_dtype_that_the_model_overflows_is_refused_and_the_cure_works(train, command):

@@ -4,7 +4,6 @@ import contextlib
 import filecmp
 import gc
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -14,6 +13,7 @@ import torch.nn.functional as F
 import transformers
 from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
+from transformers.pytorch_utils import Conv1D
 
 from fastfeed import FastFeed, chats, pretrained
 from fastfeed.backends.devices import CPU
@@ -163,17 +163,26 @@ def _first_rows(feed: FastFeed) -> list[Row]:
     return rows
 
 
-def _check_loss(folder: Path, run: SavedModel, config: PreTrainedConfig, rows: list[Row], origin: str) -> str:
+def _check_loss(folder: Path, run: SavedModel, config: Any, rows: list[Row], origin: str) -> str:
     """The run is opened as it was trained: with its adapters unmerged, and over 4 bits if they were."""
-    expected, run_dtype = _losses(lambda: run.load(*merging.loading_options(run, config.dtype)), rows)
-    actual, dtype = _losses(lambda: _open_model(folder, config), rows)
-    rounding = ROUNDING_IN_16_BITS if min(run_dtype.itemsize, dtype.itemsize) == 2 else ROUNDING
+    gc.collect()  # only one model is in memory at a time
+    trained = run.load(*merging.loading_options(run, config.dtype))
+    run_dtype = trained.dtype
+    if run.has_adapters:
+        _add_adapters_exactly(trained.float() if config.dtype == torch.float32 else trained)
+    expected = _losses(trained, rows)
+    del trained
+    gc.collect()
+    actual = _losses(_open_model(folder, config), rows)
+    gc.collect()  # Windows cannot rename a folder while its files are mapped
+
+    rounding = ROUNDING_IN_16_BITS if min(run_dtype.itemsize, config.dtype.itemsize) == 2 else ROUNDING
     changes = actual - expected
     is_unbiased = changes.mean().abs() <= rounding * (1 + SCATTER / math.sqrt(len(changes)))
     losses = f"{actual.mean():.4f} for the run's {expected.mean():.4f}, on {len(changes):,} {origin}"
     if not (is_unbiased and changes.abs().mean() <= rounding * SCATTER):
         reason = f"its loss is {losses}, and a token's differs by {changes.abs().mean():.2g} on average"
-        _fail(reason, NO_CURE if dtype == torch.float32 else "pass --dtype float32")
+        _fail(reason, NO_CURE if config.dtype == torch.float32 else "pass --dtype float32")
     return f"checked: its loss is {losses}"
 
 
@@ -185,27 +194,35 @@ def _open_model(folder: Path, config: PreTrainedConfig) -> Any:
     return model
 
 
+def _add_adapters_exactly(adapted: Any) -> None:
+    """In 16 bits, peft rounds a layer's output before it adds the adapter's, and loses as much as a merge can."""
+    import peft
+
+    dtype = adapted.dtype
+    for layer in adapted.modules():
+        if isinstance(layer, peft.tuners.lora.LoraLayer) and isinstance(layer.base_layer, torch.nn.Linear | Conv1D):
+            vars(layer.base_layer)["compute_dtype"] = torch.float32  # for bitsandbytes
+            layer.register_forward_pre_hook(lambda _, inputs: (inputs[0].float(), *inputs[1:]))
+            layer.register_forward_hook(lambda _, __, output: output.to(dtype))
+
+
 @torch.no_grad()
-def _losses(load: Callable[[], Any], rows: list[Row]) -> tuple[torch.Tensor, torch.dtype]:
-    """Returns the loss of each target, and the model's dtype. No other model is in memory beside the loaded one."""
-    gc.collect()
-    model = load().eval()
+def _losses(model: Any, rows: list[Row]) -> torch.Tensor:
+    """Returns the loss of each target."""
     losses = []
     for ids, targets in rows:
         with _MatmulsInFloat32():
-            logits = model(input_ids=ids[None], use_cache=False).logits[0]
+            logits = model.eval()(input_ids=ids[None], use_cache=False).logits[0]
         is_learnt = targets != IGNORE_INDEX
         losses.append(F.cross_entropy(logits[is_learnt].float(), targets[is_learnt], reduction="none"))
-    dtype = model.dtype
-    del model
-    gc.collect()  # Windows cannot rename a folder while its files are mapped
-    return torch.cat(losses), dtype
+    return torch.cat(losses)
 
 
 class _MatmulsInFloat32(TorchFunctionMode):
-    """Rounds only the result of a linear layer, as a GPU does. Most CPUs multiply 16-bit numbers many times slower."""
+    """Rounds only the result of a matmul, as a GPU does. Most CPUs multiply 16-bit numbers many times slower."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in (F.linear, torch.addmm) or kwargs:
+        if func not in (F.linear, torch.addmm, torch.Tensor.matmul) or kwargs:
             return func(*args, **kwargs or {})
-        return func(*(None if tensor is None else tensor.float() for tensor in args)).to(args[0].dtype)
+        inputs = args[1] if func is torch.addmm else args[0]
+        return func(*(None if tensor is None else tensor.float() for tensor in args)).to(inputs.dtype)

@@ -20,6 +20,7 @@ from fastfeed.cli.settings import Settings
 SHARD_SIZE = "5GB"
 INDEX = "model.safetensors.index.json"
 UNUSED = "model-unused.safetensors"
+OLD_BUFFERS = (".attn.bias", ".attention.bias", ".masked_bias", ".inv_freq")  # every program computes these
 SENTENCEPIECE = "tokenizer.model"
 EDITED = ("config.json", "tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "chat_template.json")
 
@@ -52,8 +53,8 @@ def _keep_unused_tensors(folder: Path, base: Base, model: PreTrainedModel) -> No
     saved, stored = _tensors_in(folder), _tensors_in(base.folder)
     if len(saved.keys() - stored.keys()) > 1 or getattr(base.config, "quantization_config", None):
         return  # the base names its tensors in another way. One new name is only that of an untied head
-    tied = tuple(model.all_tied_weights_keys)  # a base may store a copy of one, which would now be stale
-    if not (names := [name for name in stored if name not in saved and not name.endswith(tied)]):
+    skipped = (*model.all_tied_weights_keys, *OLD_BUFFERS)  # a stored copy of a tied weight would now be stale
+    if not (names := [name for name in stored if name not in saved and not name.endswith(skipped)]):
         return
     unused = {}
     for name in names:

@@ -45,6 +45,7 @@ class Contents(NamedTuple):
     by_length: bool = False
     mask_probability: float | None = None  # the one given to `masked`
     collated: bool = False  # whether a collator made them, which may be DataLoader's default
+    stored: bool = True  # False on the DataLoader path
     sampled: bool = False  # whether the user's sampler orders them
     left_out: frozenset[str] = frozenset()  # the table's other inputs, such as images, which causal batches lack
     traits: frozenset[str] = frozenset()  # see `Reading.traits`

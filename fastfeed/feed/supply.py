@@ -92,6 +92,7 @@ class Supply:
             pad_id=self.options.pad_id,
             ignore_index=self.options.ignore_index,
             collated=bool(self.fetcher or (table and table.layout)),
+            stored=not self.fetcher,
             left_out=self.left_out,
             traits=self.traits,
         )

@@ -68,6 +68,20 @@ def own_random(make):
     return lambda rows: padded(rows) + (generator.random() < 0.002)
 
 
+def with_a_proxy():
+    class Proxy:
+        @property
+        def __dict__(self):
+            raise RuntimeError("not connected")
+
+    return lambda rows, proxy=Proxy(): padded(rows)  # noqa: B008
+
+
+def with_a_late_generator():
+    made = {}
+    return lambda rows: padded(rows) + (made.setdefault("generator", random.Random(0)).random() < 1e-9)
+
+
 def with_a_model():
     model = torch.nn.Embedding(300, 1)
     return lambda rows: model(lengths(rows)).detach()
@@ -99,6 +113,8 @@ STATEFUL = {
     "numpy's own, rarely": (lambda: own_random(np.random.default_rng), RANDOM),
     "numpy's older own": (lambda: own_random(np.random.RandomState), RANDOM),
     "a model": (with_a_model, "Embedding, whose weights may be trained"),
+    "a generator that is made on first use": (with_a_late_generator, RANDOM),
+    "a proxy": (with_a_proxy, "cannot be followed"),
     "an iterator": (counting, "`calls` is an iterator"),
     "a global counter": (with_a_global, ""),
     "a curriculum": (Curriculum, "depend on `calls`"),
@@ -195,6 +211,7 @@ def test_one_item_from_a_generator_out_of_reach_is_noticed(collate_fn):
 def test_a_cache_or_a_count_of_reads_is_no_reason_to_leave_the_device():
     cache = {}
     dataset = Made(9, lambda index: cache.setdefault(index, torch.full((2,), index)))
+    dataset.annotation = list[int]
     feed = FastFeed(dataset, 4, shuffle=False, device="cpu")
     for _ in range(2):
         assert_same(list(feed), list(DataLoader(dataset, 4)))
@@ -342,6 +359,7 @@ def test_dataloaders_other_ways_work(dataset, options):
 def test_data_that_is_too_large_is_not_read():
     feed = FastFeed(Made(10**10, lambda index: torch.zeros(1000)), 4)
     assert "10,000,000,000 samples would take" in repr(feed) and next(iter(feed)).shape == (4, 1000)
+    assert feed.nbytes == 0
 
 
 def test_rows_that_would_be_too_large_once_padded_are_not_stored(monkeypatch):

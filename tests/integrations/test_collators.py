@@ -152,6 +152,13 @@ def test_any_collator_gives_the_weights_of_transformers_trainer(name, tmp_path):
     assert [text for text in said if "collat" in text] == []
 
 
+def test_a_collator_that_is_given_to_both_gets_only_the_columns_that_trainer_keeps(tmp_path):
+    options = {"settings": IN_ORDER, "data_collator": pad}
+    reference = trained(tmp_path, gpt2(), PROMPTED, **options)
+    actual = trained(tmp_path, gpt2(), feed(PROMPTED, collate_fn=pad), **options)
+    assert error(weights(actual.model), weights(reference.model)) < 1e-6
+
+
 @pytest.mark.slow
 def test_a_random_collator_runs_in_trainers_workers(tmp_path):
     assert not warnings_of_a_run_that_matches_transformers(

@@ -1,5 +1,7 @@
 """A feed with a sampler under Trainer, accelerate and Lightning, against a DataLoader with that sampler."""
 
+import random
+
 import pytest
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, WeightedRandomSampler
@@ -120,3 +122,30 @@ def test_lightning_gets_dataloaders_batches_and_resumes_them(name, tmp_path):
     else:
         for step in (3, 4):
             assert run(FastFeed, tmp_path / f"step={step}.ckpt", device="cpu") == whole[2 * step :]
+
+
+class Unrepeatable:
+    def __len__(self):
+        return 12
+
+    def __iter__(self):
+        return iter(random.SystemRandom().sample(range(12), 12))
+
+
+@pytest.mark.slow
+def test_a_checkpoint_still_resumes_if_its_sampler_cannot_be_drawn_again(tmp_path):
+    def unrepeatable():
+        return FastFeed(ROWS, 8, sampler=Unrepeatable(), device="cpu")
+
+    settings = {"save_strategy": "steps", "save_steps": 1}
+    trained(tmp_path, gpt2(), unrepeatable(), settings=settings)
+    with pytest.warns(UserWarning, match="goes on in a new order"):
+        resumed = trained(tmp_path, gpt2(), unrepeatable(), settings=settings, resume=str(tmp_path / "checkpoint-1"))
+    assert list(map(len, resumed.seen)) == [4]
+
+    package = pytest.importorskip("lightning.pytorch")
+    (trainer := cpu_trainer(package, max_steps=1)).fit(recording_module(package), unrepeatable())
+    trainer.save_checkpoint(path := tmp_path / "first.ckpt")
+    with pytest.warns(UserWarning, match="the saved epoch starts again"):
+        cpu_trainer(package, max_steps=2).fit(module := recording_module(package), unrepeatable(), ckpt_path=path)
+    assert len(module.seen) == 8

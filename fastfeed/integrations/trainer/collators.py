@@ -39,7 +39,7 @@ def must_run(collator: Any, feed: FastFeed, processing_class: Any) -> bool:
                 f"data_collator={_name(collator)} would not run, since the feed's batches are made by its own "
                 "collate_fn; pass the same object to both, or leave data_collator out"
             )
-        return False
+        return not is_default and not contents.stored  # a DataLoader should get Trainer's columns and workers
     if given.dataset is None or set(given.row_options) - {"pad_id"}:
         return False
     return contents.collated or not (

@@ -33,6 +33,7 @@ ARRAY_BYTES = 8 << 20  # of arrays are summed, which covers labels and leaves ou
 FAR_AHEAD = 1 << 20  # times as far as a counter has come
 
 GLOBAL_GENERATORS: dict[str, Any] = {"torch": torch.default_generator, "numpy": np.random, "python": random}
+LIBRARIES = {"datasets", "fastfeed", "numpy", "torch", "transformers", *sys.stdlib_module_names}  # wherever they lie
 SCALARS = (type(None), bool, int, float, str, bytes)
 MISSING: Any = object()
 
@@ -187,7 +188,8 @@ class Snapshot:
             self._add_items(function.__globals__, set(_global_names(function.__code__)) & function.__globals__.keys())
 
     def _visit_object(self, name: str, thing: Any) -> None:
-        attributes = getattr(thing, "__dict__", {})
+        attributes = getattr(thing, "__dict__", None)
+        attributes = attributes if isinstance(attributes, dict) else {}  # an alias such as list[int] shows its class's
         self._follow(name, [type(thing)])
         if any(isinstance(value, io.IOBase) for value in attributes.values()):  # they may mirror the file's position
             self._follow(name, attributes.values())
@@ -233,7 +235,8 @@ def _refill(container: Any, members: list[Any]) -> None:
 
 def _may_be_run(thing: Any) -> bool:
     """Whether to look into an object: the user's, a transform, or settings, but no DataFrame, module or model."""
-    if isinstance(thing, torch.nn.Module) and next(thing.parameters(), None) is not None:
+    is_model = isinstance(thing, torch.nn.Module) and next(thing.parameters(), None) is not None
+    if is_model or isinstance(thing, types.ModuleType):
         return False
     is_settings = isinstance(thing, types.SimpleNamespace | argparse.Namespace) or dataclasses.is_dataclass(thing)
     return is_settings or callable(thing) or isinstance(thing, Dataset) or _is_users(type(thing))
@@ -242,7 +245,7 @@ def _may_be_run(thing: Any) -> bool:
 def _is_users(code: Any) -> bool:
     """Whether a function or a class is no part of Python or of an installed package."""
     module = str(code.__module__)
-    if module.partition(".")[0] in {"fastfeed", *sys.stdlib_module_names}:
+    if module.partition(".")[0] in LIBRARIES:
         return False
     return "-packages" not in str(getattr(sys.modules.get(module), "__file__", ""))
 

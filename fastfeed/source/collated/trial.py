@@ -35,7 +35,10 @@ def on_trial(make: Callable[[int], Any], count: int, *code: Any) -> Iterator[Non
 
     `code` is the dataset and the collator that `make` runs. If this raises, they are left as they were found.
     """
-    before = Snapshot(*code)
+    try:
+        before = Snapshot(*code)
+    except Exception as error:  # a proxy may raise at any look
+        raise Unstorable(f"its state cannot be followed ({type(error).__name__}: {error})") from error
     if before.iterator:
         raise Unstorable(f"`{before.iterator}` is an iterator, whose later values are unknown")
     with preserved_generators():
@@ -48,7 +51,10 @@ def on_trial(make: Callable[[int], Any], count: int, *code: Any) -> Iterator[Non
             before.restore()
             yield
             _check_no_draws(before, global_before)
-            _check_later(make, witnesses, before, Snapshot(*code))
+            after = Snapshot(*code)  # it also holds the generators that were made on first use
+            _check_later(make, witnesses, before)
+            _check_no_draws(after, global_before)
+            after.restore()
         except Exception as error:  # it is the user's code, which may need a worker, or other samples than these
             before.restore()
             if isinstance(error, Unstorable):
@@ -83,14 +89,13 @@ def _check_no_draws(before: Snapshot, global_before: list[str]) -> None:
         raise Unstorable("it draws random numbers")
 
 
-def _check_later(make: Callable[[int], Any], witnesses: dict[int, int], before: Snapshot, after: Snapshot) -> None:
+def _check_later(make: Callable[[int], Any], witnesses: dict[int, int], before: Snapshot) -> None:
     """A cache, or a count of the calls, changes no sample. A vocabulary that grows, or a schedule, does."""
     names = [part.name for part in before.changed()]
     before.advance_counters()
     for sample, expected in witnesses.items():
         if checksum(make(sample)) != expected:
             raise Unstorable(f"its samples depend on `{names[-1]}`, which changes" if names else differs(sample))
-    after.restore()
 
 
 def differs(sample: int) -> str:

@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from transformers import (
     AutoModelForCausalLM,
+    Gemma4TextConfig,
     GPT2Config,
     LlamaConfig,
     MistralConfig,
     Qwen2Config,
+    Qwen3_5TextConfig,
     Qwen3Config,
     Qwen3MoeConfig,
 )
@@ -21,6 +23,8 @@ LLAMA_8B = "Llama 3.1 8B"
 QWEN2 = "Qwen2.5-0.5B"
 MISTRAL = "Mistral 7B, with 49,152 tokens"
 MIXTURE = "four layers of Qwen3-30B-A3B"
+HYBRID = "eight layers of Qwen3.5, 1,024 wide"
+GEMMA4 = "twelve layers of Gemma 4, 1,536 wide"
 
 FP32 = "fp32 weights"
 BF16 = "bf16 weights"
@@ -76,6 +80,28 @@ OTHER_SHAPES: dict[str, tuple[Any, dict[str, Any]]] = {  # which only some bench
             "num_attention_heads": 32,
             "num_key_value_heads": 4,
             "head_dim": 128,
+        },
+    ),
+    HYBRID: (
+        Qwen3_5TextConfig,
+        {
+            "hidden_size": 1024,
+            "intermediate_size": 3584,
+            "num_hidden_layers": 8,
+            "num_attention_heads": 8,
+            "num_key_value_heads": 2,
+            "linear_num_value_heads": 16,
+        },
+    ),
+    GEMMA4: (
+        Gemma4TextConfig,
+        {
+            "hidden_size": 1536,
+            "intermediate_size": 6144,
+            "num_hidden_layers": 12,
+            "num_kv_shared_layers": 6,
+            "num_key_value_heads": 1,
+            "final_logit_softcapping": 30.0,
         },
     ),
     QWEN2: (

@@ -125,7 +125,7 @@ def of_job(job: targets.Job, is_ours: bool = True) -> tuple[Any, Step]:
     """A fused model at its defaults, or else the unmodified one, and its step."""
     changes = sized({}, training.TOY | {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1})
     changes |= {"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0} if job.model == models.GPT2 else {}
-    changes |= sized({}, {"moe_intermediate_size": 8, "num_experts": 8}) if job.model == models.MIXTURE else {}
+    changes |= sized({}, training.TOY_PARTS.get(job.model, {}))
     is_packed = job.weights == models.LORA_4_BITS
     with torch.device("meta") if is_packed else DEVICE:
         base = models.build(job.model, torch.bfloat16, **changes, use_cache=False)

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 from bench.models import (
     BF16,
     FP32,
+    GEMMA4,
     GPT2,
+    HYBRID,
     LLAMA_1B,
     LLAMA_8B,
     LORA,
@@ -84,7 +86,8 @@ TOKENS_A_SECOND = {
     Job(LLAMA_8B, LORA, 2, 2048, fp8=True): 25e3,
 }
 IN_4_BITS = Job(MISTRAL, LORA_4_BITS, 1, 2048)  # with gradient checkpointing
-BESIDE_STOCK = [Job(MIXTURE, BF16, 8, 512)]  # these are also timed unmodified
+# These are also timed unmodified.
+BESIDE_STOCK = [Job(MIXTURE, BF16, 8, 512), Job(HYBRID, BF16, 8, 512), Job(GEMMA4, LORA, 2, 2048)]
 RESERVED = "reserved_bytes"
 EAGER = "fastfeed, no graphs"
 OURS_IN_FP32 = "fastfeed, fp32 weights"

@@ -11,6 +11,16 @@ from fastfeed import AdamW
 
 VOCAB = sized(49_152, 1001)  # ids that every model here has
 TOY = {"vocab_size": VOCAB, "hidden_size": 72, "num_hidden_layers": 1}
+TOY_PARTS = {
+    models.MIXTURE: {"moe_intermediate_size": 8, "num_experts": 8},
+    models.HYBRID: {
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 1,
+        "num_hidden_layers": 2,
+        "full_attention_interval": 2,
+    },
+    models.GEMMA4: {"num_kv_shared_layers": 0, "vocab_size_per_layer_input": VOCAB},
+}
 TOY_HEADS = {models.LLAMA_1B: {"num_attention_heads": 4, "num_key_value_heads": 2}}  # its own do not divide that
 
 

@@ -1,7 +1,8 @@
 """Each head's RMS norm and its rotary embedding, in one pass each way. fastfeed/models/ops/rotary.py has the reference.
 
-The norms are optional, and so are the values, which are only copied. Both directions write each token's heads side by
-side, as a merged matmul wants its gradient. They move 128 bits at a time if every stride is a multiple of 16.
+The norms and the keys are optional, and so are the values, which are only copied. Both directions write each token's
+heads side by side, as a merged matmul wants its gradient. They move 128 bits at a time if each stride is a multiple
+of 16.
 """
 
 import functools
@@ -147,12 +148,13 @@ def rotate_heads(
             QUERY_HEADS, HALF, ROWS, COLUMNS, OFFSET,
         )  # fmt: skip
         heads += QUERY_HEADS * WIDTH
-        source = key + row * key_row_stride + place * key_token_stride
-        unnormed = None if unnormed_key is None else unnormed_key + at * unnormed_key_stride
-        key_sums = _heads(
-            source, key_head_stride, unnormed, key_weight, heads, angles, key_sums, eps,
-            KEY_HEADS, HALF, ROWS, COLUMNS, OFFSET,
-        )  # fmt: skip
+        if key is not None:
+            source = key + row * key_row_stride + place * key_token_stride
+            unnormed = None if unnormed_key is None else unnormed_key + at * unnormed_key_stride
+            key_sums = _heads(
+                source, key_head_stride, unnormed, key_weight, heads, angles, key_sums, eps,
+                KEY_HEADS, HALF, ROWS, COLUMNS, OFFSET,
+            )  # fmt: skip
         if value is not None:
             heads += KEY_HEADS * WIDTH
             source = value + row * value_row_stride + place * value_token_stride
@@ -161,9 +163,10 @@ def rotate_heads(
                 VALUE_HEADS, HALF, ROWS, COLUMNS, OFFSET,
             )  # fmt: skip
     if sums is not None:
-        sums += tl.program_id(0) * 2 * WIDTH
+        sums += tl.program_id(0) * (1 if key is None else 2) * WIDTH
         _store_sums(sums, query_sums, HALF, COLUMNS)
-        _store_sums(sums + WIDTH, key_sums, HALF, COLUMNS)
+        if key is not None:
+            _store_sums(sums + WIDTH, key_sums, HALF, COLUMNS)
 
 
 _ROTATE = Launcher(rotate_heads)
@@ -185,29 +188,40 @@ def _launch(
     sums_dtype: torch.dtype | None,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """`unnormed` is None in forward, and empty in a backward without norms."""
-    query, key, value = heads[0], heads[1], heads[2] if len(heads) == 3 else None
+    query = heads[0]
+    key, value = (*heads[1:], None, None)[:2]
     rows, query_heads, length, width = query.shape
-    counts = query_heads, key.shape[1], 0 if value is None else value.shape[1]
+    counts = query_heads, 0 if key is None else key.shape[1], 0 if value is None else value.shape[1]
     total = sum(counts) * width
     shape, strides = (rows, sum(counts), length, width), (length * total, width, total, 1)
     out = torch.empty_strided(shape, strides, dtype=dtype, device=query.device)
 
     tokens = -(-rows * length // SUMMING_PROGRAMS) if sums_dtype else 1
     programs = -(-rows * length // tokens)
-    sums = query.new_empty((programs, 2 * width), dtype=torch.float32) if sums_dtype else None
+    sums = query.new_empty((programs, len(norms) * width), dtype=torch.float32) if sums_dtype else None
     heads_a_tile, columns = _tile(query_heads, width)
     warps = max(heads_a_tile * columns // WARP_VALUES, 1)
-    weights = (norms[0].weight, norms[1].weight) if norms else (None, None)
+    weights = (norms[0].weight, norms[-1].weight) if norms else (None, None)
     eps, offset = (norms[0].eps, norms[0].offset) if norms else (0.0, 0.0)
     scalars = (
         *query.stride()[:3],
-        *key.stride()[:3],
+        *((0, 0, 0) if key is None else key.stride()[:3]),
         *((0, 0, 0) if value is None else value.stride()[:3]),
-        *((unnormed[0].stride(2), unnormed[1].stride(2)) if unnormed else (0, 0)),
+        *((unnormed[0].stride(2), unnormed[-1].stride(2)) if unnormed else (0, 0)),
         *(rows * length, tokens, length, cos.numel() // width, eps),
         *(*counts, width // 2, heads_a_tile, columns, offset, unnormed is not None),
     )
-    tensors = query, key, value, *(unnormed or (None, None)), *weights, cos, sin, out, sums
+    tensors = (
+        query,
+        key,
+        value,
+        *((unnormed[0], unnormed[-1]) if unnormed else (None, None)),
+        *weights,
+        cos,
+        sin,
+        out,
+        sums,
+    )
     _ROTATE.launch(query.device, (programs, 1, 1), warps, tensors, scalars)
     return out, summed(sums, sums_dtype) if sums is not None and sums_dtype else None
 

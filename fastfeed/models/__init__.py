@@ -9,7 +9,7 @@ from fastfeed.models.attention import varlen  # noqa: F401
 from fastfeed.models.fusion import inside_peft, is_fused
 from fastfeed.models.head import targets  # noqa: F401
 from fastfeed.models.linear import function  # noqa: F401
-from fastfeed.models.ops import experts, gate, norm, rotary  # noqa: F401
+from fastfeed.models.ops import convolution, experts, gate, norm, rotary  # noqa: F401
 
 __all__ = ["fuse", "inside_peft", "is_fused", "unfuse"]
 

@@ -4,9 +4,11 @@
 windows and the like stay as they were.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from transformers import AttentionMaskInterface, PreTrainedModel
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
@@ -17,12 +19,16 @@ from fastfeed.models import fusion
 from fastfeed.models.attention import documents, varlen
 from fastfeed.models.attention.function import NAME, DocumentLayout, DocumentMask, Renamed
 from fastfeed.models.fusion import Call, record, untraced
-from fastfeed.models.stand_in import view
-from fastfeed.models.traits import Traits
+from fastfeed.models.rebinding import rebound
+from fastfeed.models.stand_in import StandIn, view
+from fastfeed.models.traits import RECURRENT_MASK, Traits, words_in
 from fastfeed.upstream.transformers import implementation_of
 
 INPUTS = {"input_ids", "inputs_embeds", fusion.AUDIO}
+WRAPPERS_MASKS = "create_masks_for_generate"  # with which a vision-language model makes its backbone's masks
+PLAIN_MASK_ARGUMENTS = {"config", "inputs_embeds", "attention_mask", "position_ids"}
 PACKED_PLANES = 4  # a packed batch has this many tensors, which share one storage
+IGNORES_DOCUMENTS = "a recurrent layer that is patched or of an unknown kind cannot take packed rows; pass pack=False"
 NO_SKIP = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 
 
@@ -34,6 +40,25 @@ class MaskPlan(NamedTuple):
     is_unpadded: bool  # whether the caller passed no attention mask, so that `run` made up one of ones
     positions: torch.Tensor | None = None  # [B, T], if they mark documents
     layout: DocumentLayout | None = None
+
+
+class RecurrentMask(StandIn):
+    """Stands for the recurrent layers' padding mask in a packed batch, and tells them where the documents start.
+
+    As an argument of each layer, it reaches a checkpoint's second forward too. Code that would ignore the documents
+    cannot use it.
+    """
+
+    def __init__(self, padding: torch.Tensor | None, starts: torch.Tensor) -> None:
+        """starts: bool [B, T], which marks the first token of each document but a row's first."""
+        self.shape, self.dtype, self.device = starts.shape, torch.bool, starts.device
+        self.padding = padding
+        self.starts = starts
+        columns = torch.arange(starts.shape[1], dtype=torch.int32, device=starts.device)
+        self.places = columns - (columns * starts).cummax(1).values  # of each token in its document
+
+    def value(self) -> torch.Tensor:
+        raise ValueError(IGNORES_DOCUMENTS)
 
 
 def find(model: PreTrainedModel) -> list[Any]:
@@ -56,6 +81,8 @@ def run(backbone: Any, traits: Traits, kwargs: dict[str, Any], call: Call) -> An
     if plan.is_unpadded:  # without a mask, transformers would sync to look for documents. This one hides nothing
         rows = kwargs[name]
         kwargs["attention_mask"] = torch.ones((), dtype=torch.bool, device=rows.device).expand(rows.shape[:2])
+    if traits.is_hybrid and (plan.positions is not None or not torch.compiler.is_compiling()):
+        return _run_hybrid(traits, kwargs, plan)
     if not torch.compiler.is_compiling():
         return traits.unmodified.forward(view(backbone, config=Renamed(config, plan)), **kwargs)
 
@@ -65,6 +92,65 @@ def run(backbone: Any, traits: Traits, kwargs: dict[str, Any], call: Call) -> An
         return traits.unmodified.forward(backbone, **kwargs)
     finally:
         backbone.config = config
+
+
+@torch.compiler.disable
+def _run_hybrid(traits: Traits, kwargs: dict[str, Any], plan: MaskPlan) -> Any:
+    """Also makes the recurrent layers' mask, which is outside the mask interface, and for which transformers syncs."""
+    padding = None if plan.is_unpadded else kwargs["attention_mask"]
+    mask = padding
+    if plan.positions is not None and plan.call.boundary:
+        starts = documents.starts(plan.positions, plan.call.boundary, padding)
+        if (numbers := kwargs.get("seq_idx")) is not None:
+            starts |= F.pad(numbers.diff() != 0, (1, 0))
+        if (offsets := kwargs.get("cu_seq_lens_q")) is not None:
+            marks = starts.new_zeros(starts.numel() + 1).index_fill_(0, offsets.long(), True)
+            starts[:, 1:] |= marks[:-1].view_as(starts)[:, 1:]
+        mask = RecurrentMask(padding, starts)
+    forward = rebound(traits.unmodified.forward, {RECURRENT_MASK: lambda *_, **__: mask})
+    return forward(view(plan.backbone, config=Renamed(plan.backbone.config, plan)), **kwargs)
+
+
+def with_real_config(method: Any) -> Any:
+    """Wraps a method of a backbone, so that it does not see the config that `run` has renamed."""
+
+    @functools.wraps(method)
+    def wrapped(self: Any, *args: Any, **kwargs: Any) -> Any:
+        config = self.config
+        if not isinstance(config, Renamed):
+            return method(self, *args, **kwargs)
+        self.config = config.real_config
+        try:
+            return method(self, *args, **kwargs)
+        finally:
+            self.config = config
+
+    return wrapped
+
+
+def is_wrapper(module: Any) -> bool:
+    """True for a model that makes the masks of the one fused backbone in it, as a vision-language model may."""
+    if (
+        not isinstance(module, PreTrainedModel)
+        or fusion.is_fused(module)
+        or WRAPPERS_MASKS not in words_in(module.__class__)
+    ):
+        return False
+    inner = [each for each in find(module) if each.config is module.config.get_text_config() and fusion.is_fused(each)]
+    return len(inner) == 1 and has_causal_layer(inner[0]) and not Traits.of(inner[0].__class__).is_hybrid
+
+
+def run_wrapper(forward: Any, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Leaves masks with no image in them to the backbone. A compiled call cannot, and must give the same result."""
+    call = fusion.this_thread.call
+    if call and call.boundary != "restart" and not torch.compiler.is_compiling():
+        forward = rebound(forward, {WRAPPERS_MASKS: _only_padding})
+    return forward(model, *args, **kwargs)
+
+
+def _only_padding(theirs: Any, *args: Any, **arguments: Any) -> Any:
+    is_plain = not args and all(value is None or name in PLAIN_MASK_ARGUMENTS for name, value in arguments.items())
+    return arguments.get("attention_mask") if is_plain else theirs(*args, **arguments)
 
 
 def _plan(backbone: Any, traits: Traits, kwargs: dict[str, Any], call: Call, name: str) -> MaskPlan | None:

@@ -19,7 +19,7 @@ from fastfeed.models.fusion import is_fused, this_thread
 from fastfeed.models.graphs import cache
 from fastfeed.models.head import layer, targets
 from fastfeed.models.layers import swapping, weights
-from fastfeed.models.traits import Traits, is_written_in
+from fastfeed.models.traits import Traits, is_written_in, methods_that_test_the_name
 from fastfeed.notices import notice
 from fastfeed.upstream import trl
 from fastfeed.upstream.torch import MOVE, remove_pre_hook
@@ -248,6 +248,11 @@ def fused_class(unmodified: Any) -> type:
         "__module__": unmodified.__module__,
         "__qualname__": unmodified.__qualname__,
     }
+    if traits.with_masks:
+        members |= {
+            name: backbone.with_real_config(getattr(unmodified, name))
+            for name in methods_that_test_the_name(unmodified)
+        }
     if unmodified.loss_function is transformers.PreTrainedModel.loss_function:
         members["loss_function"] = unmodified.loss_function.getter(_loss_function)
     bases = (unmodified,) if traits.parent is None else (unmodified, _below_subclass(traits.parent.unmodified))

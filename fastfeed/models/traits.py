@@ -14,6 +14,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 
 TRANSFORMERS = ("transformers.", "kernels.")  # transformers decorates its layers with the `kernels` package
 LIBRARIES = (*TRANSFORMERS, "torch.nn.")
+MASKS = "ALL_MASK_ATTENTION_FUNCTIONS"
+RECURRENT_MASK = "create_recurrent_attention_mask"
 KEPT_FUNCTIONS = 4096  # the size of the caches that are keyed by function. Every step asks about the same few
 CONTEXT_SETTINGS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
 
@@ -30,6 +32,7 @@ class Traits:
     is_language_model: bool
     home: ModuleType  # the module that defines forward
     with_masks: tuple[str, ...]  # the attention implementations under which forward can take our masks
+    is_hybrid: bool  # whether forward makes a mask for recurrent layers
     parent: "Traits | None"  # for a user's subclass, the traits of the transformers class whose forward it overrides
 
     @staticmethod
@@ -53,6 +56,7 @@ class Traits:
             is_language_model=generates or any(base.__name__.endswith("ForMaskedLM") for base in models),
             home=sys.modules.get(kind.forward.__module__) or sys.modules[kind.__module__],
             with_masks=implementations_with_masks(kind) if "attention_mask" in keywords else (),
+            is_hybrid=RECURRENT_MASK in words_in(kind),
             parent=Traits.of(parents[0]) if parents and not _is_from_transformers(kind.forward) else None,
         )
 
@@ -91,10 +95,20 @@ def _is_from_transformers(code: Any) -> bool:
 def implementations_with_masks(kind: type) -> tuple[str, ...]:
     """Returns the attention implementations under which a backbone of this class can be given our mask function.
 
-    It must take its masks from transformers' mask interface, and must never test for the implementation's name.
+    It must take its masks from transformers' mask interface, and must never test for the implementation's name, except
+    in a method that is shown the real name.
     """
-    words = words_in(kind)
-    return tuple(name for name in ("sdpa", "eager") if "ALL_MASK_ATTENTION_FUNCTIONS" in words and name not in words)
+    words = words_in(kind, without=methods_that_test_the_name(kind))
+    return tuple(name for name in ("sdpa", "eager") if MASKS in words and name not in words)
+
+
+def methods_that_test_the_name(kind: Any) -> tuple[str, ...]:
+    """Returns the methods that a forward calls which test for the attention implementation's name, and make no mask."""
+    methods = [name for name in words_in(kind) if inspect.isfunction(inspect.getattr_static(kind, name, None))]
+    words = {name: words_in(kind, name) for name in methods}
+    return tuple(
+        name for name, own in words.items() if own & {"sdpa", "eager"} and MASKS not in own and name != "forward"
+    )
 
 
 def context_of(model: Any) -> int | None:
@@ -138,15 +152,15 @@ def is_written_in(libraries: tuple[str, ...], function: Any) -> bool:
 
 
 @functools.cache
-def words_in(kind: Any) -> frozenset[str]:
-    """Returns the names and strings in a class's forward, and in all of transformers' code that the forward calls."""
+def words_in(kind: Any, method: str = "forward", without: tuple[str, ...] = ()) -> frozenset[str]:
+    """Returns the names and strings in a class's method, and in all of transformers' code that the method calls."""
     words: set[str] = set()
-    functions = [kind.forward]
+    functions = [getattr(kind, method)]
     for function in functions:
         function = inspect.unwrap(function)
         if is_written_in(TRANSFORMERS, function):
             own = set(_words(function.__code__))
-            named = [function.__globals__.get(word) or getattr(kind, word, None) for word in own]
+            named = [function.__globals__.get(word) or getattr(kind, word, None) for word in own.difference(without)]
             functions += [each for each in named if inspect.isfunction(each) and each not in functions]
             words |= own
     return frozenset(words)

@@ -28,6 +28,7 @@ from fastfeed.feed.tokens.gather import PACKED, PAIR, UNPACKED
 from fastfeed.kernels import (
     adamw,
     columns,
+    convolution,
     dropout,
     experts,
     fp8,
@@ -210,6 +211,22 @@ def rotations(count=8192):
         rotary.backward(given, angles, angles, norms, dtype, given[: len(norms)], dtype if is_normed else None)
 
 
+def wide_rotations(count=8192):
+    query, angles = (
+        meta(2, count, 8, 512, dtype=torch.bfloat16).transpose(1, 2),
+        meta(1, count, 512, dtype=torch.bfloat16),
+    )
+    norms = [Norm(meta(512, dtype=torch.bfloat16), None, 1e-6, False, 0.0, torch.bfloat16)]
+    rotary.backward([query], angles, angles, norms, torch.bfloat16, [query], torch.bfloat16)
+
+
+def convolutions(count=8192):
+    x, weight, bias = (meta(*shape, dtype=torch.bfloat16) for shape in ((2, count, 6144), (6144, 4), (6144,)))
+    case = x, weight, bias, meta(2, count, dtype=torch.int32), True
+    convolution.forward(*case)
+    convolution.backward(*case, x, torch.bfloat16)
+
+
 def adapter_dropouts(count=8192):
     branch, rows = Branch(torch.bfloat16, None, 0.05, meta(1)), meta(count, 576, dtype=torch.bfloat16)
     dropout.run(rows, branch, 3, None)
@@ -261,7 +278,15 @@ def test_every_kernel_compiles(target):
     """Each kernel in its most demanding variant. The tests below compile the other variants, for sm_90."""
     tiles = {90: softmax_matmul.LARGE, 100: softmax_matmul.LARGE, 120: softmax_matmul.SMALL}.get(target)
     has_fp8 = isinstance(target, int) and target >= 89
-    of_layers = [widest_norms, activations, rotations, adapter_dropouts, expert_rows, *[fp8_rows] * has_fp8]
+    of_layers = [
+        widest_norms,
+        activations,
+        rotations,
+        convolutions,
+        adapter_dropouts,
+        expert_rows,
+        *[fp8_rows] * has_fp8,
+    ]
     layers = kernels_of(*of_layers, target=target)
     others = [packs, interleaving, masked_columns, head_fp16_with_options, lambda: merged_targets([meta(16, 512)])]
     others += [lambda: adamw_steps(kinds=[torch.float32])]
@@ -275,7 +300,7 @@ def test_every_kernel_compiles(target):
     assert [kernel.name for kernel in layers if spilled_bytes(kernel)] == []
 
 
-@pytest.mark.parametrize("call", [*GATHERS, *LOSSES, norms, merged_targets, adamw_steps, folded_head])
+@pytest.mark.parametrize("call", [*GATHERS, *LOSSES, norms, wide_rotations, merged_targets, adamw_steps, folded_head])
 def test_nothing_spills_on_an_h100(call):
     assert {spilled_bytes(kernel) for kernel in kernels_of(call)} == {0}
 
@@ -293,6 +318,13 @@ def test_the_layers_move_their_rows_128_bits_at_a_time_and_no_row_count_compiles
         assert set(access_widths(kernel, "ld", True) + access_widths(kernel, "st", True)) == {128}, kernel.name
     counts = (2, 16, 8191, 50_000)
     assert len(kernels_of(*(lambda count=count: call(count) for count in counts))) == len(kernels_of(call))
+
+
+def test_the_convolution_moves_all_but_each_rows_place_128_bits_at_a_time():
+    kernels = kernels_of(*(lambda count=count: convolutions(count) for count in (2, 16, 8191)))
+    kernels = [kernel for kernel in kernels if kernel.name == "convolve_rows"]
+    assert [set(access_widths(kernel, "st", True)) for kernel in kernels] == [{128}] * 3
+    assert [access_widths(kernel, "ld", True).count(128) for kernel in kernels] == [4, 5, 4]  # each tap, and `d_out`
 
 
 def test_the_experts_rows_are_written_128_bits_at_a_time_and_no_row_count_compiles_again():

@@ -36,6 +36,7 @@ def train(command, tokenizer, tmp_path):
     [
         ("Gemma2ForCausalLM", True, True),
         ("Gemma3ForConditionalGeneration", True, True),
+        ("Lfm2ForCausalLM", True, True),
         ("MambaForCausalLM", True, False),
         ("BartForCausalLM", True, False),
         ("ProphetNetForCausalLM", False, False),
@@ -65,7 +66,7 @@ def test_a_vision_language_model_learns_text_and_keeps_its_vision_tower(train, t
     first = census.one_by_one(model, HELD_OUT).item()
     status, out, _ = train(model, *options)
     before, after = map(float, re.search(r"validation loss (\S+) -> (\S+);", out).groups())
-    assert status == 0 and before == pytest.approx(first, abs=1e-3) and after < before
+    assert status == 0 and before == pytest.approx(first, abs=1e-3) and after < before and "packed rows" in out
 
     trained = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / ("model" if options else "run"))
     trained = peft.PeftModel.from_pretrained(trained, tmp_path / "run").merge_and_unload() if options else trained

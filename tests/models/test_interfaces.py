@@ -12,7 +12,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from fastfeed import fuse
 from fastfeed.models.attention import documents, function
-from fastfeed.models.traits import implementations_with_masks
+from fastfeed.models.traits import implementations_with_masks, methods_that_test_the_name
 from tests.support import census, toys
 from tests.support.census import one_by_one, packed
 from tests.support.model_calls import IDS
@@ -90,9 +90,19 @@ def test_code_that_tests_for_the_name_is_never_shown_ours():
 
     members = {each.__name__: type(each)(each.__code__, vars(llama)) for each in (forward, helper)}
     testing = type("Testing", (), members)
-    assert not function.calls_attention(testing) and implementations_with_masks(testing) == ("eager",)
+    assert not function.calls_attention(testing) and methods_that_test_the_name(testing) == ("helper",)
+    testing = type("Testing", (), members | {"helper": staticmethod(members["helper"])})  # which cannot be wrapped
+    assert implementations_with_masks(testing) == ("eager",)
     assert function.calls_attention(llama.LlamaAttention) and not function.calls_attention(llama.LlamaMLP)
     assert implementations_with_masks(llama.LlamaModel) == ("sdpa", "eager")
+
+
+def test_a_backbones_method_that_tests_for_the_name_sees_the_real_one():
+    """Under sdpa with no mask, Gemma 4 must not drop the queries that `logits_to_keep` makes needless."""
+    stock = toys.toy("Gemma4ForCausalLM", depth=4, num_kv_shared_layers=2)
+    rows = {"input_ids": toys.inputs(stock)["input_ids"], "use_cache": False}
+    for keep in (1, 3):
+        assert error(*(each(**rows, logits_to_keep=keep).logits for each in (fuse(copy.deepcopy(stock)), stock))) < 1e-5
 
 
 @pytest.fixture

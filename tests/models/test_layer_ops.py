@@ -6,7 +6,15 @@ import torch.nn.functional as F
 
 from fastfeed.backends.operands import Activation, Branch, Norm
 from fastfeed.models.ops import gate, norm
-from tests.support.layer_checks import check, check_gate, check_gpt2s_block, check_rotation, kept, results
+from tests.support.layer_checks import (
+    check,
+    check_gate,
+    check_gpt2s_block,
+    check_lone_rotation,
+    check_rotation,
+    kept,
+    results,
+)
 from tests.support.oracles import error, no_waits
 
 DTYPES = pytest.mark.parametrize(
@@ -63,6 +71,11 @@ def test_activations_stay_finite_far_from_zero(device):
 @pytest.mark.parametrize(("heads", "width", "angle_rows"), [(9, 64, 1), (33, 128, 2), (2, 6, 2)])
 def test_rotation(device, dtype, heads, width, angle_rows):
     check_rotation(device, dtype, heads, width, angle_rows)
+
+
+@pytest.mark.slow_when_simulated
+def test_rotation_of_one_tensor_with_wide_heads(device):
+    check_lone_rotation(device, torch.bfloat16, 512)
 
 
 @pytest.mark.slow

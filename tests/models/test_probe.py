@@ -17,7 +17,7 @@ from tests.support.oracles import error, gradients, tiny_gpt2, tiny_llama
 pytestmark = [pytest.mark.model, pytest.mark.filterwarnings("ignore::FutureWarning")]
 
 
-@pytest.mark.parametrize("name", ["Bloom", "Mpt", "Mamba", "Lfm2", "Qwen3_5", "Roberta"])
+@pytest.mark.parametrize("name", ["Bloom", "Mpt", "Mamba", "Mamba2", "Roberta"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_model_that_mixes_documents_is_refused_and_the_cure_works(name, dtype):
     stock = toys.toy(f"{name}ForCausalLM")

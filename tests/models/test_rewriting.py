@@ -27,6 +27,7 @@ BODIES = {
     + "h = self.mlp(h)\nh = residual + h\nx = h\n"
     + ENTRY
     + "return h + x",
+    "an if chooses the layer": ENTRY + "if h.ndim: h = self.mlp(h)\nh = h + residual\n" + ENTRY + "return h + residual",
     "the branch is broadcast": ENTRY + "h = self.mlp(h[:1])\nh = residual + h\n" + ENTRY + "return h + residual",
     "a closure reads it later": "late = lambda: h\n"
     + ENTRY
@@ -36,6 +37,7 @@ BRANCHES = {  # what `entered` holds, where that is not one branch with no pendi
     "two branches": [False, True],
     "the residual is changed in place": [],
     "the sum is read before the next norm": [False, False],
+    "an if chooses the layer": [False, True],
     "the branch is broadcast": [False, True],
     "a closure reads it later": [],
 }

@@ -30,7 +30,10 @@ FAMILIES = {
     "CohereForCausalLM": {"norm": 3, "gate": 2},  # its rotation pairs neighbours
     "Gemma3ForCausalLM": {"norm": 9, "gate": 2, "rotary": 2},  # its heads are normed after their transpose
     "BertForMaskedLM": {"norm": 4, "gate": 3},
+    "Gemma4ForCausalLM": {"norm": 14, "gate": 2, "rotary": 4},  # it rotates one tensor at a time
 }
+GEMMA4_WITH_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
+GEMMA4_WITH_EXPERTS |= {"attention_k_eq_v": True, "experts_implementation": "eager"}
 CASES = [name if at < 2 else pytest.param(name, marks=pytest.mark.slow) for at, name in enumerate(FAMILIES)]
 
 
@@ -166,6 +169,29 @@ def test_only_a_layer_that_computes_our_function_is_recognised():
     assert not known & {"gelu_10", "quick_gelu", "relu", "mish"}
     assert [recognition.norm_kind(kind(8)).offset for kind in (modeling_llama.LlamaRMSNorm, GemmaRMSNorm)] == [0, 1]
     assert not any(map(recognition.norm_kind, (OlmoLayerNorm(8), torch.nn.GroupNorm(2, 8), torch.nn.PReLU(8))))
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "kernels"),
+    [
+        ("Gemma4ForCausalLM", {"depth": 4, "num_kv_shared_layers": 2}, "4 residual adds, 6 rotary embeddings"),
+        ("Gemma4ForCausalLM", GEMMA4_WITH_EXPERTS, "2 residual adds, 4 rotary embeddings"),
+        ("Qwen3_5ForCausalLM", {}, "2 residual adds, 3 activations, 1 short convolutions, 8 RMS norms"),
+    ],
+)
+def test_shared_keys_weightless_norms_and_gated_norms_match_the_unmodified_model(references, name, options, kernels):
+    model, original = pair(toy(name, **options))
+    assert gap(step(model), step(original)) < 1e-5 and kernels in repr(model)
+    for each in (model, original):  # a hook, and dtypes that the kernels do not take
+        each.model.layers[1].self_attn.q_norm.register_forward_hook(lambda module, args, output: 2 * output)
+    assert gap(step(model), step(original)) < 1e-5
+    assert gap(step(model.double()), step(original.double())) < 1e-5
+
+
+def test_a_gated_norm_leaves_a_gate_of_another_shape_to_its_own_code(references, calls):
+    model, original = pair(toy("Qwen3_5ForCausalLM"))
+    x, opening = torch.randn(3, 16), torch.randn(1, 16)
+    assert torch.equal(*(each.model.layers[0].linear_attn.norm(x, opening) for each in (model, original))) and not calls
 
 
 @pytest.mark.parametrize("make", [tiny_gpt2, tiny_llama])

@@ -69,6 +69,37 @@ def test_long_rows_take_it_with_no_sync_and_match_the_documents(gpu, name, check
     assert_close(actual, stock)
 
 
+@pytest.mark.slow
+def test_layers_with_windows_take_it_beside_heads_too_wide_for_it_and_are_replayed(gpu, monkeypatch):
+    """The later layers share the keys of the first two, and a model around the backbone would make its masks."""
+    text = {"num_kv_shared_layers": 2, "global_head_dim": 264, "max_position_embeddings": 384, "sliding_window": 20}
+    text |= {"num_attention_heads": 1, "num_key_value_heads": 1}
+    stock = toys.toy("Gemma4ForConditionalGeneration", "sdpa", depth=4, text_config=text)
+    for layer in stock.get_decoder().layers:
+        layer.self_attn.q_norm.weight.detach().mul_(0.1)  # its scores are not scaled, and fp16 would round them
+    model, batch = fuse(copy.deepcopy(stock), graphs=True).to(gpu), census.packed(gpu, DOCUMENTS, 384)
+    with counting(monkeypatch) as calls, no_waits():
+        eager = half_step(model, batch)
+    assert [window for *_, window in calls] == [20, 20]
+    assert_close(eager, stock)
+    with no_warnings():
+        *_, replayed = (half_step(model, batch) for _ in range(2))
+    assert_close(replayed, stock)
+    assert "1 of 3 training steps replayed" in repr(model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Gemma4ForCausalLM", "Gemma4ForConditionalGeneration"])
+def test_a_model_that_cuts_or_makes_its_backbones_masks_is_exact_compiled_or_not(name):
+    shared = {"num_kv_shared_layers": 2}
+    stock = toys.toy(name, depth=4, **{"text_config": shared} if "Conditional" in name else shared)
+    model, batch = fuse(copy.deepcopy(stock)), census.packed()
+    for each in (model, torch.compile(model, fullgraph=True, backend="eager")):
+        assert error(each(**batch).loss, census.one_by_one(stock)) < 1e-5
+    rows = {"input_ids": batch["input_ids"], "position_ids": batch["position_ids"], "use_cache": False}
+    assert error(*(each(**rows, logits_to_keep=3).logits for each in (model, stock))) < 1e-5
+
+
 @pytest.mark.kernels
 @pytest.mark.parametrize(
     "obstacle", ["fp32", "an old GPU", "no hint", "an odd head", "short documents", "another use", "the switch"]

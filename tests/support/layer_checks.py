@@ -101,6 +101,22 @@ def check_rotation(device, dtype, heads, width, angle_rows, length=5, twice=Fals
         check(ours, exact, [each.to(dtype) for each in inputs], device, dtype, twice)
 
 
+def check_lone_rotation(device, dtype, width):
+    cos, sin = torch.randn(2, 2, 5, width)
+
+    def ours(x, *weight):
+        norms = [Norm(each, None, 1e-3, False, 0.0, dtype) for each in weight]
+        return rotary.rotate([x], cos.to(device), sin.to(device), norms, dtype)
+
+    def exact(x, *weight):
+        x = F.rms_norm(x, [width], *weight, 1e-3) if weight else x
+        return [x * cos[:, None] + torch.cat([-x[..., width // 2 :], x[..., : width // 2]], -1) * sin[:, None]]
+
+    inputs = [torch.randn(2, 5, 3, width).transpose(1, 2).to(dtype), torch.randn(width).to(dtype)]
+    check(ours, exact, inputs, device, dtype)
+    check(ours, exact, inputs[:1], device, dtype)
+
+
 def check_dropouts(device):
     seed = torch.tensor([7], device=device)
     x, upstream = torch.ones(50, 70, device=device), torch.randn(3, 50, 70).to(device)

@@ -77,6 +77,13 @@ class DocumentMask(StandIn):
         self.build = build
         self.tensor: torch.Tensor | None = None
 
+    def use(self, name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A slice that keeps every query is the mask itself. Models take one where later layers may need fewer."""
+        index = args[1] if name == "getitem" and isinstance(args[1], tuple) else (None,)
+        if all(isinstance(each, slice) and not each.start and each.stop is None and not each.step for each in index):
+            return self
+        return super().use(name, function, args, kwargs)
+
     def value(self) -> torch.Tensor:
         if not torch.compiler.is_compiling():
             self.call.unknown_mask_uses += 1

@@ -16,6 +16,9 @@
     q = self.q_norm(q); k = ...        q, k, v = _steps.heads(apply_rotary_pos_emb, q, k, v, c, s, self.q_norm, ...)
     q, k = apply_rotary_pos_emb(...)
 
+    q = self.q_norm(q)                 q = _steps.rotated_alone(apply_rotary_pos_emb, q, c, s, self.q_norm)
+    q = apply_rotary_pos_emb(q, c, s, unsqueeze_dim=2)
+
     self.q(h), self.k(h)               _shared = _steps.project_together(h, self.q, self.k)
                                        _steps.project(self.q, h, _shared[0]), _steps.project(self.k, h, _shared[1])
     self.any_other(x)                  _steps.project(self.any_other, x)
@@ -48,6 +51,7 @@ class Part(StrEnum):
     ADD = "residual adds"
     ROTATION = "rotary embeddings"
     ACTIVATION = "activations"
+    CONVOLUTION = "short convolutions"
     RMS_NORM = "RMS norms"
     LAYER_NORM = "layer norms"
     LORA = "LoRA layers"
@@ -70,6 +74,7 @@ def rewrite(forward: ast.FunctionDef, first_argument: str) -> tuple[list[Site], 
     _rewrite_norms_after_adds(forward.body, sites)
     _rewrite_activations(forward.body, sites)
     _rewrite_heads(forward.body, sites)
+    _rewrite_lone_rotations(forward.body, sites)
     _Expressions(sites).visit(forward)
     return sites, _rewrite_projections(forward, first_argument), has_tail
 
@@ -165,9 +170,18 @@ def _entry(lines: Sequence[ast.stmt]) -> tuple[str, str, str] | None:
 
 
 def _is_only_an_operand(name: str, lines: Lines) -> bool:
-    """Whether only operators such as `+` read it. Our op returns it as a view, which may not be changed in place."""
-    operations = [node for line in lines for node in ast.walk(line) if isinstance(node, ast.BinOp)]
-    return _reads(name, *lines) == sum(_is_name(node.left, name) + _is_name(node.right, name) for node in operations)
+    """Whether only operators such as `+` read it, apart from its shape and a reshaping for a router.
+
+    Our op returns it as a view, which may not be changed in place.
+    """
+    reads = 0
+    for node in (node for line in lines for node in ast.walk(line)):
+        match node:
+            case ast.BinOp(left, _, right):
+                reads += _is_name(left, name) + _is_name(right, name)
+            case ast.Attribute(value, attribute) if attribute in (*SHAPE_ONLY, "reshape"):
+                reads += _is_name(value, name)
+    return reads == _reads(name, *lines)
 
 
 def _sole_reader(name: str, lines: Sequence[ast.stmt]) -> tuple[str, str | None] | None:
@@ -205,12 +219,30 @@ def _addends(node: ast.AST) -> set[str]:
     return set()
 
 
+def _added(line: ast.stmt, stream: str, residual: str) -> str | None:
+    """Matches `stream = residual + out`, as after an `if` that chose the layer, and returns `out`."""
+    match line:
+        case ast.Assign([ast.Name(target)], total) if target == stream and residual in _addends(total):
+            return min(_addends(total) - {residual}, default=None)
+    return None
+
+
 def _rotation(line: ast.stmt) -> list[str]:
     """Matches `q, k = apply_rotary_pos_emb(q, k, cos, sin)`, and returns the four variables."""
     match line:
         case ast.Assign([ast.Tuple([ast.Name(q), ast.Name(k)])], ast.Call(function, arguments, [])):
             names = [each.id for each in arguments if isinstance(each, ast.Name)]
             if _is_name(function, ROTATION) and len(set(names)) == len(arguments) == 4 and names[:2] == [q, k]:
+                return names
+    return []
+
+
+def _lone_rotation(line: ast.stmt) -> list[str]:
+    """Matches `x = apply_rotary_pos_emb(x, cos, sin, unsqueeze_dim=2)`, and returns the three variables."""
+    match line:
+        case ast.Assign([ast.Name(x)], ast.Call(function, arguments, [ast.keyword("unsqueeze_dim", ast.Constant(2))])):
+            names = [each.id for each in arguments if isinstance(each, ast.Name)]
+            if _is_name(function, ROTATION) and len(set(names)) == len(arguments) == 3 and names[0] == x:
                 return names
     return []
 
@@ -303,6 +335,9 @@ def _rewrite_residuals(lines: Lines, sites: list[Site]) -> None:
             else:
                 rewritten.append(apply)
             at += 2
+        elif residual and (following := entries.get(at + 1)) and (added := _added(lines[at], following[1], residual)):
+            rewritten.append(_line(f"{following[1]} = {STEPS}.PendingResidual({residual}, {added})", lines[at]))
+            at += 1
         else:
             rewritten.append(lines[at])
             at += 1
@@ -340,6 +375,21 @@ def _rewrite_heads(lines: Lines, sites: list[Site]) -> None:
         heads = f"{query}, {key}, {values[0]}"
         arguments = ", ".join([ROTATION, heads, cos, sin, *(f"self.{norm}" for norm in norms)])
         lines[at] = _line(f"{heads} = {STEPS}.heads({arguments}, by_token={by_token})", line)
+
+
+def _rewrite_lone_rotations(lines: Lines, sites: list[Site]) -> None:
+    """Rewrites each rotation of one tensor, in any branch. It takes over a norm in the line before."""
+    for at in reversed(range(len(lines))):
+        match lines[at : at + 1]:
+            case [ast.If(_, body, orelse)]:
+                _rewrite_lone_rotations(body, sites)
+                _rewrite_lone_rotations(orelse, sites)
+            case [line] if names := _lone_rotation(line):
+                update = _update(lines[at - 1]) if at else None
+                norms = [f"self.{update[1]}"] if update and update[0] == names[0] and "norm" in update[1] else []
+                sites.append((Part.ROTATION, ROTATION))
+                text = f"{names[0]} = {STEPS}.rotated_alone({', '.join([ROTATION, *names, *norms])})"
+                lines[at - len(norms) : at + 1] = [_line(text, line)]
 
 
 def _take_out_norms(lines: list[Any]) -> tuple[list[str], bool]:

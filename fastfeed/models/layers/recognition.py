@@ -26,6 +26,7 @@ Found = TypeVar("Found")
 TOLERANCE = 1e-5  # fp32's rounding stays below it. The two GELUs differ by 50 times this
 SCALES = (1e-6, 1e-3, 1.0, 1e4)
 ANY_HEAD_WIDTH = 8  # to probe a rotation with, before a call has shown the real width
+ANY_ROWS = ((2, 3, 24), (2, 2, 3, 40))  # to probe a norm with, if it has no weight to tell its width
 EPS_NAMES = ("variance_epsilon", "eps")
 WEIGHTS = ("weight", "bias")  # FSDP and DataParallel set these as plain attributes, anew in each step
 PLAIN_VALUES = frozenset({bool, int, float, str, torch.dtype, type(None)})
@@ -39,10 +40,11 @@ class NormKind(NamedTuple):
     offset: float
     # Whether the result is fp32 when only the weight is, and when only the input is. None for torch's LayerNorm.
     widens: tuple[bool, bool] | None
+    has_weight: bool = True
 
     def operands(self, module: Any, x: torch.Tensor) -> Norm | None:
         """Returns None if it is not known which dtype the module would return for `x`."""
-        weight = module.weight
+        weight = module.weight if self.has_weight else x.new_ones(x.shape[-1:])
         dtype = x.dtype
         if self.widens is None and autocast_dtype(x):
             dtype = torch.float32
@@ -126,32 +128,47 @@ def _cached(probe: Callable[[Any], Found | None]) -> Callable[[Any], Found | Non
 
 @_cached
 def norm_kind(module: Any) -> NormKind | None:
-    weight = getattr(module, "weight", None)
-    if not isinstance(weight, torch.Tensor) or weight.ndim != 1:
-        return None
+    if unmodified_forward(module) is not torch.nn.LayerNorm.forward:
+        return _probe_norm(module, gates=0)
+    return NormKind(module.eps, True, 0.0, None) if getattr(module.weight, "ndim", None) == 1 else None
+
+
+@_cached
+def gated_norm_kind(module: Any) -> NormKind | None:
+    """Returns the norm's kind, if the module computes `norm(x) * silu(gate)` from two inputs."""
+    return _probe_norm(module, gates=1)
+
+
+def _probe_norm(module: Any, gates: int) -> NormKind | None:
+    own = getattr(module, "weight", None)
     forward = unmodified_forward(module)
-    if forward is torch.nn.LayerNorm.forward:
-        return NormKind(module.eps, True, 0.0, None)
     eps = next((vars(module)[name] for name in EPS_NAMES if name in vars(module)), None)
-    has_one_input = len(inspect.signature(forward).parameters) == 2
-    if not isinstance(eps, float) or not has_one_input or set(vars(module)[PARAMETERS]) - {"weight"}:
+    if not isinstance(eps, float) or not (own is None or getattr(own, "ndim", None) == 1):
+        return None
+    if len(inspect.signature(forward).parameters) != 2 + gates or set(vars(module)[PARAMETERS]) - {"weight"}:
         return None
 
-    def theirs(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    def theirs(x: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
         twin = object.__new__(type(module))
-        vars(twin).update(vars(module) | {PARAMETERS: {}, "weight": weight})
-        return forward(twin, x)
+        vars(twin).update(vars(module) | {PARAMETERS: {}, "weight": None if own is None else others[-1]})
+        return forward(twin, x, *others[:gates])
 
-    def ours(centres: bool, offset: float, x: torch.Tensor, weight: torch.Tensor) -> Any:
-        return norm.forward_with_torch(x, None, None, Norm(weight, None, eps, centres, offset, x.dtype))[1]
+    def ours(centres: bool, offset: float, x: torch.Tensor, *others: torch.Tensor) -> Any:
+        weight = x.new_ones(x.shape[-1]) if own is None else others[-1]
+        normed: Any = norm.forward_with_torch(x, None, None, Norm(weight, None, eps, centres, offset, x.dtype))[1]
+        return normed * gate.activate(Activation.SILU, others[0]) if gates else normed
 
-    x = sample(CPU, 0, 2, 3, len(weight)) + 0.5
-    weight = sample(CPU, 1, len(weight))
+    weights = [] if own is None else [sample(CPU, 1, len(own))]
+    shapes = ANY_ROWS if own is None else [(2, 3, len(own))]
+    cases = [
+        [scale * (sample(CPU, at, *shape) + 0.5) for at in (0, 2)[: 1 + gates]] for shape in shapes for scale in SCALES
+    ]
     for form in itertools.product((False, True), (0.0, 1.0)):
-        if all(_is_same(theirs, functools.partial(ours, *form), x * scale, weight) for scale in SCALES):
+        if all(_is_same(theirs, functools.partial(ours, *form), *inputs, *weights) for inputs in cases):
             with differentiating(CPU), contextlib.suppress(RuntimeError):  # torch's own ops take no mixed dtypes
-                dtypes = theirs(x.bfloat16(), weight).dtype, theirs(x, weight.bfloat16()).dtype
-                return NormKind(eps, *form, (dtypes[0] == torch.float32, dtypes[1] == torch.float32))
+                by_weight = theirs(*(each.bfloat16() for each in cases[0]), *weights).dtype == torch.float32
+                by_input = theirs(*cases[0], *(each.bfloat16() for each in weights)).dtype == torch.float32
+                return NormKind(eps, *form, (by_weight, by_input), bool(weights)) if weights or not by_weight else None
     return None
 
 
@@ -167,20 +184,25 @@ def activation_kind(module: Any) -> Activation | None:
     return None
 
 
-def is_rotation(function: Any, width: int = ANY_HEAD_WIDTH) -> bool:
-    """Whether `function(query, key, cos, sin)` is our rotary op, for heads of this width."""
+def is_rotation(function: Any, width: int = ANY_HEAD_WIDTH, is_alone: bool = False) -> bool:
+    """Whether `function(query, key, cos, sin)` is our rotary op, for heads of this width.
+
+    With `is_alone`, the call is `function(x, cos, sin, unsqueeze_dim=2)`, and x has its tokens before its heads.
+    """
     code = type(function).forward if isinstance(function, torch.nn.Module) else function
-    return is_written_in(LIBRARIES, code) and _probe_rotation(function, width, _helpers(code))
+    return is_written_in(LIBRARIES, code) and _probe_rotation(function, width, is_alone, _helpers(code))
 
 
 @functools.cache
-def _probe_rotation(function: Any, width: int, helpers: tuple[Any, ...]) -> bool:
+def _probe_rotation(function: Any, width: int, is_alone: bool, helpers: tuple[Any, ...]) -> bool:
     """`helpers` is only part of the cache's key."""
     with differentiating(CPU):  # tensors that are made under inference_mode cannot be saved for backward
         cos, sin = sample(CPU, 0, 2, 2, 5, width)
 
-    def ours(query: torch.Tensor, key: torch.Tensor) -> Any:
-        return rotary.turned(query, cos, sin), rotary.turned(key, cos, sin)
+    def theirs(query: torch.Tensor, *key: torch.Tensor) -> Any:
+        if is_alone:
+            return function(query.transpose(1, 2), cos, sin, unsqueeze_dim=2).transpose(1, 2)
+        return function(query, *key, cos, sin)
 
     heads = sample(CPU, 1, 2, 3, 5, width), sample(CPU, 2, 2, 1, 5, width)
-    return _is_same(lambda query, key: function(query, key, cos, sin), ours, *heads)
+    return _is_same(theirs, lambda *given: [rotary.turned(each, cos, sin) for each in given], *heads[: 2 - is_alone])

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from fastfeed.backends.operands import Norm
+from fastfeed.backends.operands import Activation, Norm
 from fastfeed.models.layers import linear, recognition, rewriting
 from fastfeed.models.layers.binding import bound, count
 from fastfeed.models.layers.linear import project
@@ -133,6 +133,17 @@ def add_norm(stream: torch.Tensor, form: Norm | None, *output: Any) -> tuple[Any
     return norm.add_norm(stream, form, *output)
 
 
+def gated_norm(layer: Any, x: Any, opening: Any) -> torch.Tensor | None:
+    """Returns `layer(x, opening)` if that is `norm(x) * silu(opening)` and the kernels can compute it."""
+    form = norm_for(recognition.gated_norm_kind(layer), layer, x)
+    if not form or opening is None or not running.takes(gate.FORWARD, x, opening):
+        return None
+    if (opening.shape, opening.dtype, form.dtype) != (x.shape, x.dtype, x.dtype):
+        return None
+    count(Part.ACTIVATION)
+    return gate.gate(Activation.SILU, opening, None, add_norm(x, form)[1])
+
+
 def gated(layer: Any, x: Any, up: Any) -> Any:
     """Returns `layer(x) * up`."""
     activation = bound(recognition.activation_kind, layer)
@@ -155,10 +166,24 @@ def activated(projection: Any, layer: Any, x: Any) -> Any:
 
 def rotated(function: Any, query: Any, key: Any, cos: Any, sin: Any) -> Any:
     """Returns `function(query, key, cos, sin)`. Under autocast it has autocast's dtype, which attention casts to."""
-    if dtype := _rotation_dtype(function, query, key, cos, sin):
+    if dtype := _rotation_dtype(function, (query, key), cos, sin):
         count(Part.ROTATION)
         return rotary.rotate((query, key), cos, sin, (), dtype)
     return function(query, key, cos, sin)
+
+
+def rotated_alone(function: Any, x: Any, cos: Any, sin: Any, *norms: Any) -> Any:
+    """Returns `function(x, cos, sin, unsqueeze_dim=2)`, after any norm in `norms`. x: [B, T, heads, D]."""
+    forms = _head_norms(norms, x)
+    if norms and not forms:
+        return rotated_alone(function, norms[0](x), cos, sin)
+    by_head: Any = (x.transpose(1, 2),) if type(x) in running.PLAIN and x.ndim == 4 else (None,)
+    if not (dtype := _rotation_dtype(function, by_head, cos, sin, forms[0].dtype if forms else None)):
+        return function(norms[0](x) if norms else x, cos, sin, unsqueeze_dim=2)
+    count(Part.ROTATION)
+    for _ in forms:
+        count(Part.RMS_NORM)
+    return rotary.rotate(by_head, cos, sin, forms, dtype)[0].transpose(1, 2)
 
 
 def heads(function: Any, query: Any, key: Any, value: Any, cos: Any, sin: Any, *norms: Any, by_token: bool) -> Any:
@@ -167,12 +192,12 @@ def heads(function: Any, query: Any, key: Any, value: Any, cos: Any, sin: Any, *
     With `by_token`, the norms were called before the heads and the tokens were transposed.
     """
     forms = _head_norms(norms, query)
-    dtype = _rotation_dtype(function, query, key, cos, sin, forms[0].dtype) if forms else None
+    dtype = _rotation_dtype(function, (query, key), cos, sin, forms[0].dtype) if forms else None
     if norms and not dtype:
         forms = []
         turn = (lambda x: x.transpose(1, 2)) if by_token else (lambda x: x)
         query, key = turn(norms[0](turn(query))), turn(norms[1](turn(key)))
-    if not (dtype := dtype or _rotation_dtype(function, query, key, cos, sin)):
+    if not (dtype := dtype or _rotation_dtype(function, (query, key), cos, sin)):
         return *function(query, key, cos, sin), value
     count(Part.ROTATION)
     for _ in forms:
@@ -186,20 +211,21 @@ def heads(function: Any, query: Any, key: Any, value: Any, cos: Any, sin: Any, *
 def _head_norms(layers: tuple[Any, ...], query: Any) -> list[Norm]:
     """Returns the kernel's operands for these layers, or none unless they are RMS norms of one kind over each head."""
     kinds = [bound(recognition.norm_kind, layer) for layer in layers]
-    if not kinds or kinds[0] != kinds[1] or not kinds[0] or kinds[0].centres:
+    if not kinds or kinds[0] != kinds[-1] or not kinds[0] or kinds[0].centres:
         return []
-    first, second = (norm_for(kinds[0], layer, query) for layer in layers)
-    return [first, second] if first and second and first.dtype == second.dtype else []
+    forms = [form for layer in layers if (form := norm_for(kinds[0], layer, query))]
+    return forms if len(forms) == len(layers) and forms[0].dtype == forms[-1].dtype else []
 
 
 def _rotation_dtype(
-    function: Any, query: Any, key: Any, cos: Any, sin: Any, normed: torch.dtype | None = None
+    function: Any, rotating: tuple[Any, ...], cos: Any, sin: Any, normed: torch.dtype | None = None
 ) -> torch.dtype | None:
     """Returns the dtype of the rotated heads, or None if the kernel cannot rotate them. A norm may change theirs."""
-    if not running.takes(rotary.FORWARD, query, key, cos, sin) or not rotary.takes_shapes(query, key, cos, sin):
+    query = rotating[0]
+    if not running.takes(rotary.FORWARD, *rotating, cos, sin) or not rotary.takes_shapes(query, rotating[-1], cos, sin):
         return None
     if isinstance(function, torch.nn.Module) and not bound(callable, function):  # it has a hook
         return None
-    if not recognition.is_rotation(function, query.shape[-1]):
+    if not recognition.is_rotation(function, query.shape[-1], len(rotating) == 1):
         return None
     return running.autocast_dtype(query) or (cos.dtype if (normed or query.dtype) == cos.dtype == sin.dtype else None)

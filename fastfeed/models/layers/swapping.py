@@ -2,7 +2,8 @@
 
 A swapped layer is the same object, with a subclass of its own class. On a CUDA GPU, a norm then runs our kernel, and a
 block, an attention layer or an MLP runs a rewritten forward. Anywhere else they run their original code. On every
-device, `gelu_new` becomes one op, and an attention layer calls fastfeed's attention function in place of sdpa.
+device, `gelu_new` becomes one op, an attention layer calls fastfeed's attention function in place of sdpa, a recurrent
+layer keeps packed documents apart, and a model around a backbone leaves the masks to it.
 """
 
 import collections
@@ -15,9 +16,10 @@ import torch
 import transformers
 
 from fastfeed.backends.operands import Activation
+from fastfeed.models import backbone
 from fastfeed.models.attention import function
 from fastfeed.models.fusion import Call
-from fastfeed.models.layers import binding, recognition, steps
+from fastfeed.models.layers import binding, recognition, recurrent, steps
 from fastfeed.models.layers.patterns import Part
 from fastfeed.models.ops import gate, running
 from fastfeed.models.traits import unmodified_forward, words_in
@@ -31,7 +33,7 @@ STAYS_UNMODIFIED = "_stays_stock"  # marks a layer that `restore` could not give
 def swap(model: torch.nn.Module) -> None:
     """Swaps all layers of a class or none, since FSDP and others choose the layers to wrap by one class."""
     candidates = [module for module in model.modules() if _may_swap(module)]
-    classes = {type(module) for module in candidates if _parts(module) or _calls_attention(module)}
+    classes = {type(module) for module in candidates if _is_model(module) or _parts(module) or _calls_attention(module)}
     for module in candidates:
         if type(module) in classes:
             module.__class__ = _swapped_class(type(module))  # type: ignore[arg-type]
@@ -56,8 +58,12 @@ def new_swapped(original: type) -> Any:
 
 def _may_swap(module: torch.nn.Module) -> bool:
     cls = type(module)
-    is_a_layer = cls.__module__.startswith("transformers.") and not issubclass(cls, transformers.PreTrainedModel)
+    is_a_layer = cls.__module__.startswith("transformers.") and (not _is_model(module) or backbone.is_wrapper(module))
     return is_a_layer and not hasattr(cls, "_unswapped") and "forward" not in vars(module)
+
+
+def _is_model(module: torch.nn.Module) -> bool:
+    return isinstance(module, transformers.PreTrainedModel)
 
 
 def _calls_attention(module: torch.nn.Module) -> bool:
@@ -80,6 +86,10 @@ def _parts(module: torch.nn.Module) -> list[Part]:
         return [Part.GELU]
     if (kind := recognition.norm_kind(module)) and kind.widens is not None:  # a LayerNorm alone is one op already
         return [Part.RMS_NORM]
+    if recurrent.is_known(unmodified_forward(module)):
+        return [Part.CONVOLUTION]
+    if recognition.gated_norm_kind(module):
+        return [Part.RMS_NORM, Part.ACTIVATION]
     if not (vars(module)[CHILDREN] and (rewriting := steps.rewriting_of(module))):
         return []
 
@@ -91,7 +101,9 @@ def _parts(module: torch.nn.Module) -> list[Part]:
     is_known: dict[Part, Callable[[str], Any]] = {
         Part.BRANCH: lambda name: recognition.norm_kind(child(name)),
         Part.ACTIVATION: lambda name: recognition.activation_kind(child(name)),
-        Part.ROTATION: lambda name: recognition.is_rotation(scope.get(name)),
+        Part.ROTATION: lambda name: any(
+            recognition.is_rotation(scope.get(name), is_alone=each) for each in (False, True)
+        ),
     }
     return [part for part, name in rewriting.sites if is_known[part](name)]
 
@@ -121,7 +133,20 @@ def _swapped_class(original: Any) -> type:
                 return binding.call(rewriting.forward, self, first, args, kwargs)
             if len(args) == 1 and not kwargs and (form := steps.norm_for(recognition.norm_kind(self), self, first)):
                 return steps.add_norm(first, form)[1]
+            if len(args) == 2 and not kwargs and (output := steps.gated_norm(self, *args)) is not None:
+                return output
         return original.forward(self, *args, **kwargs)
+
+    def within_documents(self: Any, *args: Any, **kwargs: Any) -> Any:
+        first = _kernel_input(self, args, kwargs)
+        if (first is None and not recurrent.mask_in(args, kwargs)) or not recurrent.is_known(original.forward):
+            return original.forward(self, *args, **kwargs)
+        if first is None or not (rewriting := steps.rewritten(original.forward)):
+            return recurrent.run(original.forward, self, *args, **kwargs)
+        return binding.call(functools.partial(recurrent.run, rewriting.forward), self, first, args, kwargs)
+
+    def around_backbone(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return backbone.run_wrapper(original.forward, self, args, kwargs)
 
     def gelu_in_one_op(self: Any, input: torch.Tensor) -> torch.Tensor:
         if original.forward is not unpatched_forward:
@@ -147,7 +172,12 @@ def _swapped_class(original: Any) -> type:
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         return new_swapped, (original,), self.__getstate__()  # by name, pickle would find the original class
 
-    forward = functools.wraps(original.forward)(gelu_in_one_op if original.__name__ == GELU_CHAIN else with_kernels)
+    ours: Callable[..., Any] = gelu_in_one_op if original.__name__ == GELU_CHAIN else with_kernels
+    if recurrent.is_known(original.forward):
+        ours = within_documents
+    elif issubclass(original, transformers.PreTrainedModel):
+        ours = around_backbone
+    forward = functools.wraps(original.forward)(ours)
     vars(forward)["unswapped"] = original
     members = {"forward": forward, "__reduce_ex__": reduce, "_unswapped": original, "__module__": original.__module__}
     if function.calls_attention(original) and "config" in words_in(original):

@@ -16,11 +16,11 @@ from fastfeed.models.ops.running import gradient_dtype, run, wide
 
 WIDEST = 1024  # values in a head
 
-Heads = Sequence[torch.Tensor]  # the queries, the keys and perhaps the values, each [B, heads, T, D] in one dtype
+Heads = Sequence[torch.Tensor]  # queries, perhaps keys, and then perhaps values, each [B, heads, T, D] in one dtype
 
 
 def rotate(heads: Heads, cos: torch.Tensor, sin: torch.Tensor, norms: Sequence[Norm], dtype: torch.dtype) -> Heads:
-    """cos, sin: [B or 1, T, D], with no gradient. `norms` is empty, or has the queries' and the keys', of one kind."""
+    """cos, sin: [B or 1, T, D], with no gradient. `norms` is empty, or has the queries' and any keys', of one kind."""
     heads = [each if _is_dense(each, bool(norms)) else _by_token(each) for each in heads]
     return _Rotate.apply(cos.contiguous(), sin.contiguous(), norms, dtype, *[each.weight for each in norms], *heads)
 
@@ -76,7 +76,7 @@ class _Rotate(torch.autograd.Function):
         dense = [each if _is_dense(each) else _by_token(each) for each in d_heads]
         d_all, d_weights = run(BACKWARD, cos.device, dense, cos, sin, norms, ctx.dtype, unnormed, ctx.sums_dtype)
         d_inputs = d_all.split_with_sizes([each.shape[1] for each in d_heads], 1)
-        return None, None, None, None, *([None] * count if d_weights is None else d_weights.chunk(2)), *d_inputs
+        return None, None, None, None, *([None] * count if d_weights is None else d_weights.chunk(count)), *d_inputs
 
 
 def turned(heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, is_backward: bool = False) -> torch.Tensor:
@@ -110,7 +110,7 @@ def backward_with_torch(
     unnormed: Heads,
     sums_dtype: torch.dtype | None,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Given `sums_dtype`, it also returns the gradients of both norms' weights, end to end."""
+    """Given `sums_dtype`, it also returns the gradients of the norms' weights, end to end."""
     d_inputs = [turned(each, cos, sin, True) for each in d_heads[:2]]
     d_weights: list[Any] = []
     for at, form in enumerate(norms):

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from fastfeed.backends.fast_paths import checking, keeping_random_state
 from fastfeed.models.attention import varlen
 from fastfeed.models.fusion import inside_peft
+from fastfeed.models.layers import recurrent
 from fastfeed.upstream.transformers import implementation_of
 
 LENGTHS = (5, 4, 7)  # each row holds three documents of these lengths
@@ -34,12 +35,14 @@ def fault(model: torch.nn.Module, run: Run, device: torch.device) -> str | None:
     """Returns what goes wrong with packed rows, or None. The model's modes stay as they were.
 
     Each call has two rows, since transformers treats a single one differently, and all have one shape, so that they
-    round alike.
+    round alike. For that too, a hybrid's last document starts a new chunk of its recurrent layers.
     """
     first, middle, last = LENGTHS
+    if chunk := recurrent.chunk_of(model):
+        middle = chunk - first
     with checking(device), _undisturbed(model, device):
-        ids = _ids(model, device)
-        positions = torch.cat([torch.arange(length, device=device) for length in LENGTHS]).repeat(2, 1)
+        ids = _ids(model, device, first + middle + last)
+        positions = torch.cat([torch.arange(length, device=device) for length in (first, middle, last)]).repeat(2, 1)
         changed = ids.clone()
         changed[:, first : first + middle] = ids[:, :middle]
         packed = run(input_ids=ids, position_ids=positions)
@@ -90,7 +93,7 @@ def adapter_fault(model: Any) -> str | None:
 def sees_the_future(model: Any, device: torch.device) -> bool:
     """True if a later token moves an earlier one's logits, as in an encoder that was loaded as a causal model."""
     with checking(device), _undisturbed(model, device):
-        return _looks_ahead(lambda **rows: model(**rows).logits, _ids(model, device))
+        return _looks_ahead(lambda **rows: model(**rows).logits, _ids(model, device, sum(LENGTHS)))
 
 
 def arguments(forward: Any, config: Any, rows: dict[str, Any]) -> dict[str, Any]:
@@ -114,12 +117,12 @@ def refusal(model: Any, fault: str) -> str:
     return f"this {type(model).__name__}{attention} {fault}; build the feed with pack=False{other}"
 
 
-def _ids(model: Any, device: torch.device) -> torch.Tensor:
+def _ids(model: Any, device: torch.device, length: int) -> torch.Tensor:
     """Returns two rows of low ids, which are in every vocabulary and stand for no image or sound."""
     sizes = [module.num_embeddings for module in model.modules() if isinstance(module, torch.nn.Embedding)]
     config = getattr(model, "config", None)
     vocab = getattr(config, "vocab_size", None) or max(sizes, default=2)
-    return (torch.arange(2 * sum(LENGTHS), device=device).view(2, -1) * 5 + 3) % min(vocab, 61)
+    return (torch.arange(2 * length, device=device).view(2, -1) * 5 + 3) % min(vocab, 61)
 
 
 def _gap(logits: torch.Tensor, expected: torch.Tensor) -> float:

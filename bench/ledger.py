@@ -18,6 +18,7 @@ from transformers import (
 
 from bench import graphs, models, peers, report, sft, training, variants
 from fastfeed import FastFeed, fuse, masked, mix
+from fastfeed.models import layers as fused_layers
 from fastfeed.models.graphs.cache import CAPTURE_AT
 from tests.gpusim.ledger import Counts, Ledger
 from tests.support.oracles import bert_tokenizer
@@ -41,6 +42,7 @@ LORA_STEPS = [
     (models.LLAMA_1B, models.LORA, 8),
     (models.LLAMA_8B, models.LORA, 8),
 ]  # and their rows
+MIXTURE_ROWS = 8
 PATH = report.RESULTS / "ledger.md"
 PAGE = """\
 # The cost ledger
@@ -60,6 +62,12 @@ others torch's fused one. *Fused, graphs* is the default, and a replay is one la
 ## More with LoRA
 
 Two and three layers are counted, and each further one counts as the third. No row loses updates.
+
+{}
+## A mixture of experts
+
+Forward and backward in bf16 at 8 x 512, with the router's loss. The unmodified model runs transformers' grouped \
+matmuls. Attention counts as a matmul.
 
 {}
 ## Under TRL
@@ -136,7 +144,8 @@ def step(
         model, scope = variants.without_values(name, variant, weights, "cuda", **changes)
         update = training.warm_updater(model, variant in variants.WITH_FUSE) if with_optimizer else model.zero_grad
         ids = torch.randint(0, model.config.vocab_size, (rows, SEQ_LEN), device="cuda")
-        for _ in range(1 + CAPTURE_AT * (variant == variants.GRAPHED)):
+        earlier = CAPTURE_AT + (name == models.MIXTURE)  # in its first step, transformers adds hooks to the routers
+        for _ in range(1 + earlier * (variant == variants.GRAPHED)):
             with scope(), card.counting() as counts:
                 with torch.autocast("cuda", torch.bfloat16):
                     result = model(input_ids=ids, labels=ids).loss
@@ -171,6 +180,36 @@ def lora_step(variant: str, name: str, weights: str, rows: int, with_optimizer: 
     return _at_full_depth(
         name, lambda layers: step(variant, name, weights, with_optimizer, rows, num_hidden_layers=layers)
     )
+
+
+def experts(is_fused: bool) -> Counts:
+    """Forward and backward of the experts of one layer of the mixture."""
+    with Ledger() as card:
+        model, _ = variants.without_values(models.MIXTURE, variants.STOCK, models.BF16, "meta", num_hidden_layers=1)
+        layer = model.model.layers[0].mlp.experts.to_empty(device="cuda")
+        if is_fused:
+            fused_layers.swap(layer)
+        choices = MIXTURE_ROWS * SEQ_LEN, model.config.num_experts_per_tok
+        chosen = torch.randint(0, layer.num_experts, choices, device="cuda")
+        weights = torch.empty(choices, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+        x = torch.empty(len(chosen), layer.hidden_dim, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+        upstream = torch.empty_like(x)
+        with card.counting() as counts:
+            layer(x, chosen, weights).backward(upstream)
+    return counts
+
+
+def mixture_table() -> str:
+    counted = {
+        f"one layer's experts, {each}": experts(each == variants.FUSED) for each in (variants.STOCK, variants.FUSED)
+    }
+    for variant in (variants.STOCK, variants.FUSED, variants.GRAPHED):
+        counted[f"whole model, {variant}"] = step(variant, models.MIXTURE, models.BF16, rows=MIXTURE_ROWS)
+    rows = [
+        [name, f"{c.launches:,}", *(f"{each / 1e9:.2f}" for each in (c.bytes, c.bytes_outside_matmuls)), str(c.waits)]
+        for name, c in counted.items()
+    ]
+    return report.table([models.MIXTURE, "launches", "GB moved", "outside matmuls", "host waits"], rows)
 
 
 def sft_table() -> str:
@@ -307,6 +346,7 @@ def tables() -> Iterator[str]:
     yield table(
         "step", {"{}, {}, {} x 512, {}".format(*case, each): lora_step(each, *case, True) for case, each in cases}
     )
+    yield mixture_table()
     yield sft_table()
     yield graphs.table()
     feeds = ("fastfeed", "fastfeed, a mixture of 8", "indexing")

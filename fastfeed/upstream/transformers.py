@@ -5,12 +5,20 @@ from typing import Any
 import torch
 
 IMPLEMENTATION = "_attn_implementation"  # a config's key into the attention and mask interfaces
+EXPERTS_IMPLEMENTATION = "_experts_implementation"  # and its key into the interface for experts
 HUB_FUNCTIONS = "_kernel_funcs"  # where a layer keeps the functions that `use_kernels` may replace
 HUB_REPOSITORY = "_kernel_repo"  # the `kernels` package sets this on a layer whose forward it has replaced
 
 
 def implementation_of(config: Any) -> str | None:
     return getattr(config, IMPLEMENTATION, None)
+
+
+def has_default_gate(experts: Any) -> bool:
+    """Returns whether these experts multiply the activation of a row's first half by its second, and do no more."""
+    from transformers.integrations.moe import _default_apply_gate
+
+    return getattr(experts._apply_gate, "__func__", None) is _default_apply_gate
 
 
 def has_assigned_loss(model: Any) -> bool:

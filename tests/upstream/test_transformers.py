@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from fastfeed.upstream import transformers as names
+from tests.support import toys
 from tests.support.oracles import tiny_llama
 from tests.support.overrides import TRAINER_METHODS
 
@@ -18,6 +19,12 @@ def test_a_config_names_its_attention_and_the_interfaces_read_that_name():
     attention = type(tiny_llama().model.layers[0].self_attn)
     assert f"config.{names.IMPLEMENTATION}" in inspect.getsource(attention)
     assert f"[config.{names.IMPLEMENTATION}]" in inspect.getsource(transformers.masking_utils)
+
+
+def test_experts_read_their_implementations_name_and_have_a_default_gate():
+    plain, own = (toys.toy(f"{name}ForCausalLM").model.layers[0].mlp.experts for name in ("Qwen3Moe", "GptOss"))
+    assert names.has_default_gate(plain) and not names.has_default_gate(own)
+    assert names.EXPERTS_IMPLEMENTATION in type(plain).forward.__code__.co_names
 
 
 def test_an_assigned_loss_is_noticed():

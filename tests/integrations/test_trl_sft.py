@@ -53,8 +53,11 @@ def test_our_loss_gives_trls_logs_and_weights(settings, options, data, tmp_path)
 
 @pytest.mark.slow
 def test_in_bf16_a_step_is_trls_and_a_second_trainer_takes_over_the_wrapped_model(tmp_path):
+    """At this width, no target's logit is so near the largest other one that bf16 could turn their order."""
     with runs.fresh_accelerate():
-        actual, expected, trainer, said = both(tmp_path, bf16=True, max_steps=1, logging_steps=1)
+        actual, expected, trainer, said = both(
+            tmp_path, lambda: llama(hidden_size=48), bf16=True, max_steps=1, logging_steps=1
+        )
         assert_same(actual, expected, tolerance=3e-2)
         with warned() as said_later:
             run(build(SFTTrainer, trainer.model, config(tmp_path, bf16=True, max_steps=1), feed()))

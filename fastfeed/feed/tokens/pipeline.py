@@ -183,6 +183,8 @@ def load_tokens(data: Tokens | Mixture[Tokens], options: Options, seed: int, kee
 
 def _with_checksum(fingerprint: dict[str, Any], tokens: Corpus | Tokens) -> dict[str, Any]:
     """Cover every id and mask bit, unless that would read a large file that is otherwise read only as it is served."""
+    if isinstance(tokens, Corpus) and tokens.tokens.is_meta:
+        return fingerprint
     if isinstance(tokens, Corpus):
         bits = tokens.loss_mask_on_host
         loss_mask = None if bits is None else _Bits(bits.numpy(), len(tokens.tokens))

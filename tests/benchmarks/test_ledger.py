@@ -222,3 +222,11 @@ def test_no_packed_shape_takes_more_tiles_than_a_mask_and_long_rows_take_a_quart
     if shape == (2, 4096, 300):
         assert 24 * 8192 // 128 < chosen.tiles <= masked.tiles / 4  # 24 heads in all, and each tile on the diagonal
         assert chosen.largest_square < 4096 == masked.largest_square
+
+
+def test_experts_move_under_half_of_transformers_bytes_outside_the_same_matmuls():
+    ours, stock = ledger.experts(is_fused=True), ledger.experts(is_fused=False)
+    assert ours.flops == stock.flops == 3 * 2 * (4096 * 8) * (3 * 768 * 2048)
+    each_row_once = 2 * (4096 * 8) * (4 * 2048 + 8 * 768)  # what the matmuls read and write has to be moved again
+    assert each_row_once < ours.bytes_outside_matmuls < stock.bytes_outside_matmuls / 2
+    assert ours.waits == 0

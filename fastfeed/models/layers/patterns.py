@@ -57,6 +57,7 @@ class Part(StrEnum):
     LORA = "LoRA layers"
     MERGED = "merged matmuls"
     FP8 = "fp8 matmuls"
+    EXPERTS = "layers of experts"
     GELU = "gelu_new made one op each"
 
 

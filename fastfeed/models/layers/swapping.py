@@ -19,7 +19,7 @@ from fastfeed.backends.operands import Activation
 from fastfeed.models import backbone
 from fastfeed.models.attention import function
 from fastfeed.models.fusion import Call
-from fastfeed.models.layers import binding, recognition, recurrent, steps
+from fastfeed.models.layers import binding, experts, recognition, recurrent, steps
 from fastfeed.models.layers.patterns import Part
 from fastfeed.models.ops import gate, running
 from fastfeed.models.traits import unmodified_forward, words_in
@@ -90,6 +90,8 @@ def _parts(module: torch.nn.Module) -> list[Part]:
         return [Part.CONVOLUTION]
     if recognition.gated_norm_kind(module):
         return [Part.RMS_NORM, Part.ACTIVATION]
+    if experts.activation_of(module):
+        return [Part.EXPERTS]
     if not (vars(module)[CHILDREN] and (rewriting := steps.rewriting_of(module))):
         return []
 
@@ -129,6 +131,8 @@ def _swapped_class(original: Any) -> type:
 
     def with_kernels(self: Any, *args: Any, **kwargs: Any) -> Any:
         if (first := _kernel_input(self, args, kwargs)) is not None:
+            if experts.uses_interface(original.forward):
+                return binding.call(functools.partial(experts.forward, original.forward), self, first, args, kwargs)
             if self.__dict__[CHILDREN] and (rewriting := steps.rewritten(original.forward)):
                 return binding.call(rewriting.forward, self, first, args, kwargs)
             if len(args) == 1 and not kwargs and (form := steps.norm_for(recognition.norm_kind(self), self, first)):

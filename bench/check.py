@@ -49,7 +49,7 @@ def parts(rehearse: bool) -> dict[str, list[Stage]]:
         "tests": [Stage("tests", 460, ["tests", *chosen, "-n", workers, "--dist", "worksteal"])],
         "step": [
             _benchmarks("usual", 130, "card_step", "usual_batch"),
-            _benchmarks("jobs", 70, "jobs"),
+            _benchmarks("jobs", 90, "jobs"),
             _benchmarks("kernels", 40, "card_step", "device_time"),
             _benchmarks("compiled", 200, "card_step", "test_compiled"),
             _benchmarks("others", 90, "card_step", "other_cases"),

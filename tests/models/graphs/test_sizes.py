@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from transformers.models.llama import modeling_llama
 
 from fastfeed import FastFeed, fuse
 from fastfeed.backends.devices import is_capturing
@@ -171,8 +172,35 @@ def test_a_size_that_cannot_be_captured_unprepared_gets_an_eager_run_first(gpu, 
         return embed(ids, *args, **options)
 
     monkeypatch.setattr(torch.nn.functional, "embedding", embed_known_shapes)
-    run = same_as_eager(llama(), gpu, lambda model: train(model, [rows(gpu, width) for width in (4, 4, 4, 14)]))
-    assert (run.replays, run.said) == (2, [])
+    run = same_as_eager(
+        llama(), gpu, lambda model: known.clear() or train(model, [rows(gpu, n) for n in (4, 4, 4, 14)])
+    )
+    assert (run.replays, run.said, run.model.model._fusion.graphs.tally.attempts) == (2, [], 3)
+
+
+@slow
+def test_a_model_that_takes_only_some_lengths_gets_no_filler(gpu, monkeypatch):
+    embed = torch.nn.functional.embedding
+
+    def embed_pairs(ids, *args, **options):
+        return embed(ids.unflatten(1, (-1, 2)), *args, **options).flatten(1, 2)
+
+    monkeypatch.setattr(torch.nn.functional, "embedding", embed_pairs)
+    run = same_as_eager(llama(), gpu, lambda model: train(model, [rows(gpu, width) for width in (8, 8, 8, 6)]))
+    assert run.replays == 1
+
+
+@slow
+def test_a_layerdrop_of_zero_that_draws_all_the_same_is_replayed_with_its_draws(gpu):
+    """As Whisper's does in transformers 5.17."""
+
+    def forward(self, x):
+        return x if torch.rand([]) < 0.0 else x.sin()
+
+    members = {"forward": type(forward)(forward.__code__, vars(modeling_llama)), "__module__": modeling_llama.__name__}
+    start = llama()
+    start.model.layers[0].mlp = type("Dropping", (torch.nn.Module,), members)()
+    assert same_as_eager(start, gpu, lambda model: train(model, [rows(gpu)] * 4)).replays == 2
 
 
 @slow

@@ -70,6 +70,12 @@ Forward and backward in bf16 at 8 x 512, with the router's loss. The unmodified 
 matmuls. Attention counts as a matmul.
 
 {}
+## A hybrid, and Gemma 4
+
+Forward and backward in bf16 at 8 x 512. Packed rows hold documents of about 128 tokens. The gated delta rule runs in \
+torch, as it does without flash-linear-attention.
+
+{}
 ## Under TRL
 
 `compute_loss`, backward, clipping and AdamW of TRL's SFTTrainer, with its gradient checkpointing and no graphs, on \
@@ -134,6 +140,7 @@ def step(
     weights: str = models.FP32,
     with_optimizer: bool = False,
     rows: int = BATCH,
+    is_packed: bool = False,
     **changes: int,
 ) -> Counts:
     """Forward and backward under bf16 autocast, and perhaps clipping and AdamW. With graphs, of a replayed step."""
@@ -144,11 +151,12 @@ def step(
         model, scope = variants.without_values(name, variant, weights, "cuda", **changes)
         update = training.warm_updater(model, variant in variants.WITH_FUSE) if with_optimizer else model.zero_grad
         ids = torch.randint(0, model.config.vocab_size, (rows, SEQ_LEN), device="cuda")
+        batch = packed_batch(rows, SEQ_LEN, 128) if is_packed else {"input_ids": ids, "labels": ids}
         earlier = CAPTURE_AT + (name == models.MIXTURE)  # in its first step, transformers adds hooks to the routers
-        for _ in range(1 + earlier * (variant == variants.GRAPHED)):
+        for _ in range(1 + (earlier if variant == variants.GRAPHED else is_packed)):  # a first packed call is probed
             with scope(), card.counting() as counts:
                 with torch.autocast("cuda", torch.bfloat16):
-                    result = model(input_ids=ids, labels=ids).loss
+                    result = model(**batch).loss
                 result.backward()
                 update()
     return counts
@@ -210,6 +218,15 @@ def mixture_table() -> str:
         for name, c in counted.items()
     ]
     return report.table([models.MIXTURE, "launches", "GB moved", "outside matmuls", "host waits"], rows)
+
+
+def family_table() -> str:
+    cases = [(variants.STOCK, False), (variants.FUSED, False), (variants.FUSED, True), (variants.GRAPHED, True)]
+    counted = {
+        f"{name}, {variant}{', packed' * is_packed}": step(variant, name, models.BF16, rows=8, is_packed=is_packed)
+        for name, (variant, is_packed) in itertools.product((models.HYBRID, models.GEMMA4), cases)
+    }
+    return table("step", counted)
 
 
 def sft_table() -> str:
@@ -285,20 +302,21 @@ def grid_table() -> str:
     return report.table(["rows x width x vocabulary", "head", "eager, GB", *names], rows)
 
 
+def packed_batch(rows: int, seq_len: int, length: int) -> dict[str, torch.Tensor]:
+    """Documents of about `length` tokens."""
+    count, generator = 8 * rows * seq_len // length, torch.Generator().manual_seed(0)
+    lengths = torch.randint(length * 2 // 3, length * 4 // 3 + 1, (count,), generator=generator)
+    return next(iter(FastFeed([[1] * size for size in lengths.tolist()], rows, seq_len=seq_len, pack=True)))
+
+
 def packed_step(rows: int, seq_len: int, length: int, hinted: bool = True) -> Counts:
     """Two layers of Llama on documents of about `length` tokens. With no hint, a batch takes the masked path."""
     sizes = {"hidden_size": DEPTH, "intermediate_size": 2048, "num_attention_heads": 12, "num_hidden_layers": 2}
     with torch.device("meta"):
         model = LlamaForCausalLM(LlamaConfig(**sizes, max_position_embeddings=seq_len))
-    lengths = torch.randint(
-        length * 2 // 3,
-        length * 4 // 3 + 1,
-        (8 * rows * seq_len // length,),
-        generator=torch.Generator().manual_seed(0),
-    )
     with Ledger() as card:
         fuse(model.to_empty(device="cuda"))
-        batch = next(iter(FastFeed([[1] * size for size in lengths.tolist()], rows, seq_len=seq_len, pack=True)))
+        batch = packed_batch(rows, seq_len, length)
         if not hinted:
             batch["position_ids"] = batch["position_ids"].clone()
         with card.counting() as counts:
@@ -347,6 +365,7 @@ def tables() -> Iterator[str]:
         "step", {"{}, {}, {} x 512, {}".format(*case, each): lora_step(each, *case, True) for case, each in cases}
     )
     yield mixture_table()
+    yield family_table()
     yield sft_table()
     yield graphs.table()
     feeds = ("fastfeed", "fastfeed, a mixture of 8", "indexing")

@@ -87,6 +87,10 @@ def train(
         bool | None,
         Option("--checkpointing/--no-checkpointing", help="Recompute activations.  [default: if nothing else fits]"),
     ] = None,
+    shard: Annotated[
+        bool | None,
+        Option("--shard/--no-shard", help="Spread the model over torchrun's GPUs.  [default: if a copy does not fit]"),
+    ] = None,
     memory: Annotated[
         float | None, Option(metavar="GB", help="Plan for a GPU with this much free.  [default: the device's own]")
     ] = None,

@@ -27,7 +27,8 @@ class Ranks:
 
     def averaging(self, wrapped: Any, enabled: bool) -> contextlib.AbstractContextManager[Any]:
         """Returns a context in which DDP averages the gradients only if `enabled`."""
-        return wrapped.no_sync() if self.world_size > 1 and not enabled else contextlib.nullcontext()
+        is_replicated = isinstance(wrapped, torch.nn.parallel.DistributedDataParallel)
+        return wrapped.no_sync() if is_replicated and not enabled else contextlib.nullcontext()
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """Sums a tensor over the ranks, in place."""
@@ -36,16 +37,22 @@ class Ranks:
         return tensor
 
     def average(self, gradients: list[torch.Tensor]) -> None:
-        """Averages gradients in place. DDP cannot, if they have another dtype than their weights."""
+        """Averages gradients in place. It is for those that neither DDP nor FSDP2 can take."""
         if self.world_size > 1:
             for work in [dist.all_reduce(each.div_(self.world_size), async_op=True) for each in gradients]:
                 work.wait()
 
     def min(self, value: int) -> int:
+        return self._reduced(value, "MIN")
+
+    def total(self, value: int) -> int:
+        return self._reduced(value, "SUM")
+
+    def _reduced(self, value: int, operation: str) -> int:
         if self.world_size == 1:
             return value
         values = torch.tensor([value])
-        dist.all_reduce(values, dist.ReduceOp.MIN, group=self.host_group)
+        dist.all_reduce(values, getattr(dist.ReduceOp, operation), group=self.host_group)
         return int(values)
 
     def any(self, flag: bool) -> bool:
@@ -81,14 +88,17 @@ def own_device(name: str | None) -> torch.device:
 
 
 @contextlib.contextmanager
-def joined(device: torch.device) -> Iterator[Ranks]:
-    """Joins the process group that torchrun has set up, if there is one, for the length of the block."""
-    if launcher.rank_and_world_size()[1] == 1:
+def joined(device: torch.device, even_alone: bool = False) -> Iterator[Ranks]:
+    """Joins the process group that torchrun has set up for the length of the block. One process needs none."""
+    is_alone = launcher.rank_and_world_size()[1] == 1
+    if is_alone and not even_alone:
         yield Ranks()
         return
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo")  # not on Windows
+    backend = "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"  # Windows has no NCCL
+    alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if is_alone else {}
+    dist.init_process_group(backend, **alone)
     ranks = Ranks(dist.new_group(backend="gloo"))
     try:
         yield ranks

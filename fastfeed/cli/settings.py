@@ -84,6 +84,7 @@ class Settings:
     weight_decay: Annotated[float, Field(ge=0)] = 0.01
     warmup: Annotated[float, Field(ge=0)] = 0.05  # steps or, below 1, their share of the run
     fp8: bool = False  # passed to `fuse`
+    shard: bool | None = None  # None leaves it to the plan
 
     @property
     def columns_by_role(self) -> dict[str, str]:

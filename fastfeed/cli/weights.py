@@ -119,7 +119,8 @@ class Adapters:
         peft.set_peft_model_state_dict(self.model, state)
 
 
-def save(model: PreTrainedModel | Adapters, folder: Path, shard_size: int | str) -> None:
+def save(model: PreTrainedModel | Adapters, folder: Path, shard_size: int | str, state: Any = None) -> None:
+    """`state` takes the place of a sharded model's own weights."""
     if isinstance(model, Adapters):
         model.model.save_pretrained(folder, save_embedding_layers=model.with_embeddings)
         (folder / "README.md").unlink(missing_ok=True)  # an empty model card, which might replace the user's own
@@ -127,7 +128,7 @@ def save(model: PreTrainedModel | Adapters, folder: Path, shard_size: int | str)
     # `save_pretrained` refuses some generation configs that load well, such as a temperature with no sampling.
     generation, model.generation_config = model.generation_config, GenerationConfig()
     try:
-        model.save_pretrained(folder, max_shard_size=shard_size)
+        model.save_pretrained(folder, state_dict=state, max_shard_size=shard_size)
     finally:
         model.generation_config = generation
     generation.to_json_file(folder / GENERATION_CONFIG)

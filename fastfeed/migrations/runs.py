@@ -6,7 +6,7 @@ from typing import Any
 from fastfeed.migrations.states import EARLY_CORRECTIONS, LATE_CORRECTIONS
 
 RUN_SETTINGS = 9
-RUN_CHECKPOINT = 4
+RUN_CHECKPOINT = 5
 
 # The traits that were misread under each of the `rules` that runs recorded: c21d359's, and 67afed9's.
 MISREAD_UNDER = {1: frozenset(EARLY_CORRECTIONS), 2: frozenset({"chats"})}
@@ -35,7 +35,7 @@ ADDED_SETTINGS: dict[int, dict[str, Any]] = {
         "warmup": 0.05,
         "fp8": False,
     },
-    9: {},  # it says only that the data was read with the late corrections
+    9: {"shard": None},  # it also says that the data was read with the late corrections
 }
 CPU_HELD_OUT_TOKENS = 1 << 11  # the `most_held_out` of every run that began on a CPU
 LARGE_BATCH = 2 * 16 * 512  # tokens: before version 4, chats in larger batches were checkpointed unasked
@@ -62,5 +62,6 @@ def run_settings(version: int, saved: Mapping[str, Any]) -> tuple[dict[str, Any]
 
 
 def run_checkpoint(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """Upgrade checkpoint.pt. Version 1 has no checksum of the data."""
-    return {"data_checksum": None, **saved} if saved["version"] == 1 else dict(saved)
+    """Upgrade checkpoint.pt. Version 1 has no checksum of the data, and none before 5 has shards."""
+    added = {"data_checksum": 2, "shards_checksum": 5}
+    return {name: None for name, version in added.items() if saved["version"] < version} | dict(saved)

@@ -2,6 +2,7 @@
 
 import contextlib
 import operator
+import re
 import sys
 from datetime import timedelta
 from typing import Any
@@ -19,6 +20,12 @@ CHILDREN = "_modules"
 PARAMETERS = "_parameters"
 BUFFERS = "_buffers"
 MOVE = "_apply"  # the method of a module that `to`, `cpu`, `half` and the like all call
+
+# Each "module:name" that the pickled metadata of a distributed checkpoint needs, if that holds only tensors.
+IN_CHECKPOINT_METADATA = re.compile(
+    r"torch\.distributed\.checkpoint\.(metadata:(?!Bytes)[A-Z_]\w+|filesystem:_StorageInfo)"
+    r"|torch\.serialization:_get_layout|torch:(Size|bool|(b?float|u?int)\d+)|pathlib(\._local)?:\w*Path"
+)
 
 
 def hooks_of(module: torch.nn.Module) -> list[Any]:

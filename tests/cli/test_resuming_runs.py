@@ -90,6 +90,10 @@ def test_a_changed_loss_mask_is_refused(train, resume, tmp_path):
     labels = ids.index_fill(1, torch.tensor(0), -100)
     torch.save({"input_ids": ids, "labels": labels}, tmp_path / "a.pt")
     assert train("--steps", 1, "--batch-size", 64, data="a.pt")[0] == 0
+    content = checkpoint(tmp_path / "run")
+    state = content["feed"]["data"]
+    state["sample"] = state["sample"].rpartition("-")[0]  # as for a large file, which the feed does not hash whole
+    torch.save(content, tmp_path / "run/checkpoint.pt")
     labels[8, -3] = -100  # between two of the runs that the feed samples
     torch.save({"input_ids": ids, "labels": labels}, tmp_path / "a.pt")
     assert "another checksum" in refusal(resume(tmp_path / "run"))

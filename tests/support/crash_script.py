@@ -51,10 +51,10 @@ def kill_at_line(count):
     sys.settrace(trace)
 
 
-def kill_at_rename(count):
+def kill_at_rename(count, to=""):
     def audit(event, arguments):
         nonlocal count
-        if event == "os.rename" and (count := count - 1) == 0:
+        if event == "os.rename" and str(arguments[1]).endswith(to) and (count := count - 1) == 0:
             os.kill(os.getpid(), signal.SIGKILL)
 
     sys.addaudithook(audit)

@@ -2,17 +2,17 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from transformers import GenerationConfig
 
 from fastfeed import atomic
-from fastfeed.cli import weights
+from fastfeed.cli import sharding, weights
 from fastfeed.cli.distributed import Ranks
-from fastfeed.cli.run import formats
-from fastfeed.cli.run.formats import BASE, CHECKPOINT, SETTINGS
+from fastfeed.cli.run import formats, shards
+from fastfeed.cli.run.formats import BASE, CHECKPOINT, SETTINGS, SHARDED_TENSORS
 from fastfeed.cli.settings import History, Settings
 from fastfeed.cli.weights import ADAPTER_CONFIG, ADAPTER_WEIGHTS, GENERATION_CONFIG
 from fastfeed.notices import quoted
@@ -26,7 +26,7 @@ WEIGHTS = (MODEL, ADAPTER_WEIGHTS, "model.safetensors.index.json", "pytorch_mode
 SHARDS = ("model-?????-of-?????.safetensors", "pytorch_model-?????-of-?????.bin")
 # What --overwrite replaces: a run's own files, and all that from_pretrained would read along with the new ones.
 REPLACED = (
-    *(SETTINGS, CHECKPOINT, PLOT, EVENTS, *WEIGHTS, *SHARDS),
+    *(SETTINGS, CHECKPOINT, SHARDED_TENSORS, PLOT, EVENTS, *WEIGHTS, *SHARDS),
     *("config.json", GENERATION_CONFIG, ADAPTER_CONFIG, BASE),
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "merges.txt", "chat_template.jinja", "chat_template.json", "additional_chat_templates"),
@@ -40,7 +40,7 @@ def has_model(folder: Path) -> bool:
 class RunFolder:
     """Holds the folder's lock while it is entered, and makes each change to it atomic.
 
-    Every rank calls every method, and all get the same result or error. Only rank 0 locks and writes.
+    Every rank calls every method, and all get the same result or error. Only rank 0 locks and commits.
     """
 
     def __init__(self, path: Path, resume: bool, overwrite: bool, ranks: Ranks, dry_run: bool) -> None:
@@ -117,6 +117,12 @@ class RunFolder:
             self._ranks.on_rank_zero(lambda: formats.verify_checkpoint(holder))
             return formats.read_checkpoint(holder)
 
+    def read_shards(self, checkpoint: formats.Checkpoint) -> None:
+        """Fills the checkpoint's tensors, if it keeps them in shards."""
+        if checkpoint.shards_checksum is not None:
+            with self._reading(SHARDED_TENSORS):
+                shards.fill(self.path / SHARDED_TENSORS, checkpoint.states, checkpoint.shards_checksum, self._ranks)
+
     def is_new_best(self, history: History, loss: float) -> bool:
         """Whether a model with this validation loss replaces the saved one.
 
@@ -129,19 +135,28 @@ class RunFolder:
     def save(self, parts: dict[str, Any], history: History, loss: float) -> None:
         """Writes the checkpoint and, if its validation `loss` is the best yet, the model: both, or neither."""
         is_best = self.is_new_best(history, loss)
+        states = {name: part.state_dict() for name, part in parts.items()}
+        written = self.path / f"{atomic.PARTIAL}{SHARDED_TENSORS}"  # all ranks write here, and rank 0 then stages it
+        whole = checksum = None
+        if self.settings.shard and not self.settings.lora:
+            whole = sharding.gathered(parts["model"], self._ranks.rank == 0) if is_best else None
+            with self._writing(removing=written):
+                states = shards.write(written, states, self._ranks)
+                checksum = shards.checksum(written, self._ranks)
 
         def write(staged: Path) -> None:
+            if checksum is not None:
+                written.rename(staged / SHARDED_TENSORS)
             if is_best:
-                weights.save(parts["model"], staged, UNSHARDED)
+                weights.save(parts["model"], staged, UNSHARDED, whole)
                 self._tokenizer.save_pretrained(staged)
-            states = {name: part.state_dict() for name, part in parts.items()}
-            formats.write_checkpoint(staged, formats.Checkpoint(history, states, self.data_checksum))
+            formats.write_checkpoint(staged, formats.Checkpoint(history, states, self.data_checksum, checksum))
             self._write_records(staged, beside_model=True)
 
         if is_best and self.is_in_place and not self.settings.lora:  # the first model may be in other files
             others = self._files_like(*WEIGHTS, *SHARDS, ADAPTER_CONFIG, BASE)
             self._obsolete = [*(self._obsolete or []), *(path for path in others if path.name != MODEL)]
-        self.update(write)
+        self.update(write, self._files_like(SHARDED_TENSORS))
         self._obsolete = []
         self.saved_step = history.step
         self.checkpoint_loss = loss
@@ -159,19 +174,25 @@ class RunFolder:
         if beside_model and self._base_checksum is not None:
             formats.write_base_checksum(staged, self._base_checksum)
 
-    def update(self, write: Callable[[Path], None]) -> None:
-        """Has `write` fill a staging folder, whose files then replace their namesakes all at once."""
+    def update(self, write: Callable[[Path], None], obsolete: Sequence[Path] = ()) -> None:
+        """Has `write` fill a staging folder, whose files then replace `obsolete` and their namesakes all at once."""
 
         def commit() -> None:
-            try:
-                with atomic.updating(self.path, self._obsolete or []) as staged:
-                    write(staged)
-            except Exception as error:  # on a full disk, tokenizers raises a bare Exception, and torch a RuntimeError
-                cause = error.__context__ if isinstance(error.__context__, OSError) else error
-                cure = "pass --resume" if self.holds_this_run else "run the command again"
-                raise OSError(f"cannot write to {self.path} ({cause}); make room, then {cure}") from error
+            with self._writing(), atomic.updating(self.path, [*(self._obsolete or []), *obsolete]) as staged:
+                write(staged)
 
         self._ranks.on_rank_zero(commit)
+
+    @contextlib.contextmanager
+    def _writing(self, removing: Path | None = None) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # on a full disk, tokenizers raises a bare Exception, and torch a RuntimeError
+            if removing and self._ranks.rank == 0:
+                atomic.remove(removing)
+            cause = error.__context__ if isinstance(error.__context__, OSError) else error
+            cure = "pass --resume" if self.holds_this_run else "run the command again"
+            raise OSError(f"cannot write to {self.path} ({cause}); make room, then {cure}") from error
 
     def _open(self) -> tuple[Settings, frozenset[str], bool] | None:
         """Returns `saved_settings`, `misread` and `has_checkpoint`, or None if there is no run to resume."""

@@ -19,6 +19,7 @@ from fastfeed.migrations import runs
 
 SETTINGS = "run.json"
 CHECKPOINT = "checkpoint.pt"
+SHARDED_TENSORS = "checkpoint.shards"  # a folder
 BASE = "base.json"  # adapters are saved without their base model, so this holds its checksum
 BASE_VERSION = 1
 PARTS = ("model", "optimizer", "scaler", "feed")
@@ -33,6 +34,7 @@ class Checkpoint:
     history: History
     states: dict[str, Any]  # the state_dict of each of PARTS
     data_checksum: int | None  # None if the run recorded none
+    shards_checksum: int | None = None  # None unless the tensors are in SHARDED_TENSORS
 
 
 def write_json(path: Path, version: int, **content: Any) -> None:
@@ -88,6 +90,7 @@ def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
         "version": runs.RUN_CHECKPOINT,
         "history": asdict(checkpoint.history),
         "data_checksum": checkpoint.data_checksum,
+        "shards_checksum": checkpoint.shards_checksum,
     }
     with (folder / CHECKPOINT).open("wb") as file:
         torch.save(header | checkpoint.states, file)
@@ -112,7 +115,8 @@ def read_checkpoint(folder: Path) -> Checkpoint:
             raise DamagedError("torch cannot load it") from error
     saved = runs.run_checkpoint(_versioned(saved, folder / CHECKPOINT, runs.RUN_CHECKPOINT))
     try:
-        return Checkpoint(History(**saved["history"]), {name: saved[name] for name in PARTS}, saved["data_checksum"])
+        states = {name: saved[name] for name in PARTS}
+        return Checkpoint(History(**saved["history"]), states, saved["data_checksum"], saved["shards_checksum"])
     except (KeyError, TypeError) as error:
         raise DamagedError(f"it lacks a part: {error}") from error
 

@@ -11,6 +11,7 @@ import torch
 
 from fastfeed import FastFeed
 from fastfeed.backends.devices import CPU
+from fastfeed.cli import sharding
 from fastfeed.cli.run.folder import MODEL, RunFolder, has_model
 from fastfeed.cli.run.formats import CHECKPOINT, Checkpoint
 from fastfeed.cli.run.opening import SavedModel
@@ -96,13 +97,24 @@ def _load_and_measure(
     first = validate()
     best = math.inf
     if has_model(folder.path):  # the checkpoint may be older than this model, so its history cannot be trusted for it
-        _load(folder, parts["model"], best_weights(folder))
+        _load(folder, parts["model"], _placed(best_weights(folder), parts["model"]))
         best = validate()
+    checkpoint.states["model"] = _placed(checkpoint.states["model"], parts["model"])
+    trained = dict(enumerate(weight for group in parts["optimizer"].param_groups for weight in group["params"]))
+    moments = checkpoint.states["optimizer"]["state"]
+    for at, state in moments.items():
+        state.update({name: sharding.placed_like(tensor, trained.get(at)) for name, tensor in state.items()})
+    folder.read_shards(checkpoint)
     for name in ("model", "optimizer", "scaler"):
         if checkpoint.states[name]:  # a run that began without fp16 has no scaler state
             _load(folder, parts[name], checkpoint.states[name])
-    _restore_low_bits(parts["optimizer"], checkpoint.states["optimizer"])
+    _restore_low_bits(trained, moments)
     return Losses(first, best if math.isfinite(best) else math.inf, validate())
+
+
+def _placed(saved: dict[str, torch.Tensor], model: Any) -> dict[str, torch.Tensor]:
+    own = model.state_dict()
+    return {name: sharding.placed_like(tensor, own.get(name)) for name, tensor in saved.items()}
 
 
 def _load(folder: RunFolder, part: Any, state: dict[str, Any]) -> None:
@@ -124,12 +136,13 @@ def best_weights(folder: RunFolder) -> dict[str, Any]:
         ) from error
 
 
-def _restore_low_bits(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+@torch.no_grad()
+def _restore_low_bits(weights: dict[int, torch.Tensor], saved: dict[int, Any]) -> None:
     """Gives fp32 weights the low bits that the optimizer kept for them while the run held them in bf16."""
-    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-    for at, state in saved["state"].items():
+    for at, state in saved.items():
         if "rest" in state and weights[at].dtype == torch.float32:
-            weights[at].data = joined(weights[at].detach().bfloat16(), state["rest"].to(weights[at].device))
+            weight = sharding.local(weights[at])
+            weight.copy_(joined(weight.bfloat16(), sharding.local(state["rest"]).to(weight.device)))
 
 
 def _supersede_validations(history: History, losses: Losses) -> None:

@@ -24,6 +24,7 @@ from fastfeed.cli.train.model import (
     enable_fp8,
     keeps_documents_apart,
     load_model,
+    shard_if_exact,
     with_trained_adapters,
 )
 from fastfeed.cli.train.plan import flags_of
@@ -44,7 +45,7 @@ def run(options: dict[str, Any]) -> int:
     is_switched_to_torch()  # refuses a misspelt value before any work is done
     is_dry = options["dry_run"]
     with (
-        joined(device) as ranks,
+        joined(device, even_alone=options.get("shard", False)) as ranks,
         RunFolder(
             options["out"], options.get("resume", False), options.get("overwrite", False), ranks, is_dry
         ) as folder,
@@ -111,11 +112,7 @@ def _train_within_memory(job: Job, plan: Settings, display: report.Display) -> t
 def _train(job: Job, settings: Settings, display: report.Display) -> tuple[PreTrainedModel, loop.Outcome]:
     folder, tokenizer, tokens = job.folder, job.tokenizer, job.training_data.tokens
     try:
-        model = load_model(settings, job.device, job.trained_before)
-        if settings.lora:
-            model, settings = _with_adapters(job, settings, model)
-        if settings.fp8:
-            enable_fp8(model, settings)
+        model, settings = _build(job, settings)
     except torch.OutOfMemoryError as error:
         advice = job.planner.advice(settings, in_loading=True)
         raise ValueError(f"the weights of {settings.model} do not fit {job.device}; {advice}") from error
@@ -136,6 +133,19 @@ def _train(job: Job, settings: Settings, display: report.Display) -> tuple[PreTr
             display.say(f"the model never learnt {', '.join(settings.trained_tokens)}, so those rows are trained too")
         display.say(f"validating on {len(job.held_out.ids):,} held-out tokens")
         return model, loop.train(model, feed, held_out, folder, display, job.ranks)
+
+
+def _build(job: Job, settings: Settings, fused: bool = True) -> tuple[PreTrainedModel, Settings]:
+    model = load_model(settings, job.device, job.trained_before)
+    if settings.lora:
+        model, settings = _with_adapters(job, settings, model)
+    if settings.fp8:
+        enable_fp8(model, settings)
+    if settings.shard and not shard_if_exact(model, settings, job.device, fused):
+        del model
+        gc.collect()
+        return _build(job, settings, fused=False)  # a sharded model cannot be unfused
+    return model, settings
 
 
 def _with_adapters(job: Job, settings: Settings, base: PreTrainedModel) -> tuple[PreTrainedModel, Settings]:
@@ -223,10 +233,11 @@ def _conclude(job: Job, model: PreTrainedModel, outcome: loop.Outcome, display: 
         saved = "no step did better, so the first model"
     display.say(f"validation loss {before:.4f} -> {after:.4f}; {saved} and {PLOT} are in {folder.path}")
     display.say(f"perplexity {report.perplexity(before):,.1f} -> {report.perplexity(after):,.1f}")
-    if best_step != history.step:
-        best = weights.Adapters(model) if job.settings.lora else model
-        best.load_state_dict(resuming.best_weights(folder))  # in place, since a second model may not fit
-    display.say(f"sample:\n{_sample(job, model)}")
+    if not folder.settings.shard:  # one rank cannot run a sharded model alone
+        if best_step != history.step:
+            best = weights.Adapters(model) if job.settings.lora else model
+            best.load_state_dict(resuming.best_weights(folder))  # in place, since a second model may not fit
+        display.say(f"sample:\n{_sample(job, model)}")
     place = quoted(folder.path)
     if job.training_data.prompting:
         display.say(f"to talk to it: fastfeed chat {place}")

@@ -9,7 +9,7 @@ import torch
 
 from fastfeed import pretrained
 from fastfeed.backends.devices import precision_for
-from fastfeed.cli import data, weights
+from fastfeed.cli import data, sharding, weights
 from fastfeed.cli.distributed import Ranks
 from fastfeed.cli.run.folder import RunFolder, has_model
 from fastfeed.cli.run.opening import SavedModel
@@ -73,10 +73,14 @@ def prepare(options: dict[str, Any], device: torch.device, folder: RunFolder, ra
     tokenizer = model.tokenizer()
     config = model.config()
     weights.check_trainable(settings, config)
+    sizes, context = ModelSizes(config, settings), context_in(config)
+    if settings.shard and ranks.world_size == 1 and "shard" not in options:  # a sharded run goes on in one process
+        settings = replace(settings, shard=None)
+    if settings.shard and (obstacle := sharding.obstacle(settings, sizes.is_quantized)):
+        raise ValueError(f"--shard does not work with {obstacle}; do without that, or pass --no-shard")
     if settings.fp8 and not fp8.suits(device) and not (options["dry_run"] and "memory" in options):
         needed = "fastfeed's Triton kernels on an NVIDIA GPU of compute capability 8.9 or more"
         raise ValueError(f"--fp8 needs {needed}, which {device} lacks; pass --no-fp8")
-    sizes, context = ModelSizes(config, settings), context_in(config)
     if settings.first_adapters and settings.lora:
         sizes.adapter_weights = sum(each.numel() for each in model.adapter_weights().values()) // settings.lora
     if settings.four_bit and sizes.expert_weights:

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from fastfeed import AdamW, FastFeed
 from fastfeed.backends.devices import precision_for
+from fastfeed.cli import sharding
 from fastfeed.cli.distributed import Ranks
 from fastfeed.cli.run import resuming
 from fastfeed.cli.run.folder import RunFolder
@@ -40,7 +41,8 @@ def train(
 ) -> Outcome:
     settings, device = folder.settings, feed.device
     precision = precision_for(device)
-    autocast = torch.autocast(device.type, precision, enabled=precision != torch.float32)
+    # Autocast's cache would collect a copy of every weight that FSDP2 gathers.
+    autocast = torch.autocast(device.type, precision, precision != torch.float32, cache_enabled=not settings.shard)
     scaler = torch.amp.GradScaler(device.type, enabled=precision == torch.float16)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = AdamW([p for p in trained if p.ndim > 1], max_grad_norm=MAX_GRAD_NORM)
@@ -56,7 +58,7 @@ def train(
     def save_unless_diverged(loss: float, last_batches: list[Batch]) -> str | None:
         """Returns why nothing was saved, if so. A run can recover from a finite loss, so it goes on."""
         _check_finite("the loss", loss, folder)
-        _check_finite("a weight", _largest_weight(model), folder)
+        _check_finite("a weight", _largest_weight(model, ranks), folder)
         lowest = min(folder.best_loss, folder.checkpoint_loss, *(each for _, each in history.validation))
         if loss > lowest + DIVERGED:
             # Overfitting raises only the validation loss. Divergence also raises that of the batches just trained on.
@@ -84,9 +86,11 @@ def train(
 
     # A sum in bf16 would drop the small parts of later batches.
     sums_in_fp32 = settings.bf16_weights and settings.accumulate > 1
+    sharded = list(filter(sharding.is_sharded, trained))
+    whole = [parameter for parameter in trained if not sharding.is_sharded(parameter)]
     for parameter in trained if sums_in_fp32 else ():
-        parameter.grad_dtype = torch.float32
-    wrapped = ranks.wrap(model.train())
+        parameter.grad_dtype = None if sharding.is_sharded(parameter) else torch.float32
+    wrapped = model.train() if settings.shard else ranks.wrap(model.train())
     forward = torch.compile(wrapped) if settings.compile else wrapped
     batches_by_step = _batches_by_step(feed, settings.accumulate)
     totals = torch.zeros(4, device=device)  # the loss, the targets, the tokens and the skipped steps since the last log
@@ -104,17 +108,19 @@ def train(
         # Forward and backward. Each batch divides by the whole step's targets, since a mean of means is another loss.
         batches = next(batches_by_step)
         targets = torch.stack([count_targets(batch) for batch in batches]).sum()
-        items = ranks.sum(targets.clone()).clamp(min=1) / ranks.world_size  # DDP divides by the ranks
+        items = ranks.sum(targets.clone()).clamp(min=1) / ranks.world_size  # the gradients are averaged over the ranks
         for batch in batches:
             with ranks.averaging(wrapped, enabled=batch is batches[-1] and not sums_in_fp32):
                 with autocast:
                     loss = batch_loss(model, forward, batch, items)
                 scaler.scale(loss).backward()
+            for parameter in sharded if sums_in_fp32 else ():  # FSDP2 makes it in bf16, and then adds to what it finds
+                parameter.grad = None if parameter.grad is None else parameter.grad.float()
             totals[0] += loss.detach() * items
             totals[2] += _count_tokens(batch)
         totals[1] += targets
-        if sums_in_fp32:
-            ranks.average([parameter.grad for parameter in trained if parameter.grad is not None])
+        if sums_in_fp32 or settings.shard:
+            ranks.average([parameter.grad for parameter in whole if parameter.grad is not None])
 
         # Update the weights.
         scaler.step(optimizer)
@@ -183,9 +189,11 @@ def _count_tokens(batch: Batch) -> torch.Tensor:
 
 
 @torch.no_grad()
-def _largest_weight(model: PreTrainedModel) -> float:
-    """Returns NaN if any weight is NaN, even one that the validation set does not reach."""
-    return torch.stack([parameter.abs().max() for parameter in model.parameters()]).max().item()
+def _largest_weight(model: PreTrainedModel, ranks: Ranks) -> float:
+    """Returns NaN if any weight on any rank is NaN, even one that the validation set does not reach."""
+    parts = [part for part in map(sharding.local, model.parameters()) if part.numel()]
+    largest = torch.stack([part.abs().max() for part in parts]).max()
+    return ranks.sum(largest.float() / ranks.world_size).item()
 
 
 def _check_finite(name: str, value: float, folder: RunFolder) -> None:

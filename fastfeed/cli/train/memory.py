@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from fastfeed import pretrained
 from fastfeed.backends import is_switched_to_torch, toolchain
 from fastfeed.backends.devices import free_bytes, precision_for
-from fastfeed.cli import lora, weights
+from fastfeed.cli import lora, sharding, weights
 from fastfeed.cli.distributed import Ranks
 from fastfeed.cli.settings import Settings
 from fastfeed.loss.plan import GPU_SHARE
@@ -70,7 +70,10 @@ class ModelSizes:
         self.layers = _largest(text, "num_hidden_layers")
         self.can_checkpoint: bool = model.supports_gradient_checkpointing
         self.stored_bits = weights.stored_bits(config)
+        self.is_quantized = bool(getattr(config, "quantization_config", None))
         self.parameters = sum(each.numel() for each in model.parameters())
+        blocks = [sum(each.numel() for each in block.parameters()) for block in sharding.blocks_of(model)]
+        self.largest_block, self.outside_blocks = max(blocks, default=0), self.parameters - sum(blocks)
         reached = {*lora.language_model(model).parameters(), *(head.parameters() if head else ())}
         self.text_weights = sum(each.numel() for each in reached)  # a vision tower gets no gradients
         self.linear_weights = sum(each.numel() for each in linears_in(model))  # these are what can be quantized
@@ -121,7 +124,8 @@ def need_of(sizes: ModelSizes, settings: Settings, machine: Machine) -> Need:
         held -= int(sizes.linear_weights * (weight_bytes - (bits + SCALE_BITS) / 8))
     if settings.fp8:  # one copy for forward, and one for backward
         held += 2 * sizes.linear_weights
-    gradients = trained * (FP32 if settings.lora or settings.accumulate > 1 else weight_bytes)
+    gradient_bytes = FP32 if settings.lora or settings.accumulate > 1 else weight_bytes
+    gradients = trained * gradient_bytes
     optimizer = trained * (2 * FP32 + LOW_BITS * settings.bf16_weights)
 
     # A layer keeps its own input, and the input and output of each matmul. Its backward takes as much again.
@@ -133,11 +137,25 @@ def need_of(sizes: ModelSizes, settings: Settings, machine: Machine) -> Need:
     if settings.lora:  # peft adds the adapters into a copy of the experts
         layer += sizes.expert_weights * value_bytes // sizes.layers
     activations = layer + (sizes.layers * layer_input + layer if settings.checkpointing else sizes.layers * layer)
-    if value_bytes < FP32 and not settings.bf16_weights:  # autocast copies the trained weights
-        activations += trained * value_bytes
+    if value_bytes < FP32 and not settings.bf16_weights and not (settings.shard and settings.checkpointing):
+        activations += trained * value_bytes  # autocast copies the trained weights
     if settings.graphs and settings.accumulate > 1:  # a graph has a batch's gradients beside their sum
         activations += gradients
     # The loss holds a chunk of logits. A trained head's gradient, a tied embedding's and their sum are held at once.
     activations += min(tokens * sizes.vocab * value_bytes, machine.free // GPU_SHARE)
-    activations += 0 if settings.lora else sizes.vocab * sizes.hidden * 3 * FP32
-    return Need(held, gradients * (2 if machine.ranks > 1 else 1), optimizer, activations)  # DDP copies the gradients
+    head = 0 if settings.lora else sizes.vocab * sizes.hidden
+    if not settings.shard:
+        copies = 2 if machine.ranks > 1 else 1  # DDP copies the gradients
+        return Need(held, gradients * copies, optimizer, activations + head * 3 * FP32)
+
+    # A rank holds its share. It gathers the block that runs, the next one, and all weights outside the blocks.
+    gathered = sizes.outside_blocks + 2 * sizes.largest_block
+    held += weight_bytes * (sizes.parameters // machine.ranks + gathered - sizes.parameters)
+    if settings.lora:  # adapters stay whole
+        return Need(held, gradients, optimizer, activations)
+    # A whole gradient is copied to be scattered. Those outside the blocks go last, when the activations are gone.
+    scattered = weight_bytes + gradient_bytes
+    activations = max(activations, scattered * sizes.outside_blocks) + scattered * sizes.largest_block
+    return Need(
+        held, gradients // machine.ranks, optimizer // machine.ranks, activations + head * (FP32 + weight_bytes)
+    )

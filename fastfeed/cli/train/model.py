@@ -9,8 +9,8 @@ import torch
 from transformers import PreTrainedModel
 
 from fastfeed import cross_entropy, fuse, unfuse
-from fastfeed.backends.devices import precision_for
-from fastfeed.cli import lora, weights
+from fastfeed.backends.devices import CPU, precision_for
+from fastfeed.cli import lora, sharding, weights
 from fastfeed.cli.distributed import Ranks
 from fastfeed.cli.run.opening import SavedModel
 from fastfeed.cli.settings import Settings
@@ -23,28 +23,47 @@ Batch = dict[str, Any]
 
 
 def load_model(settings: Settings, device: torch.device, like: SavedModel | None = None) -> PreTrainedModel:
-    """Returns the model that is trained, or the base of the adapters that are. `like` is as for `load_base`."""
+    """Returns the model that is trained, or the base of the adapters that are. `like` is as for `load_base`.
+
+    A model that is to be sharded stays on the host, unfused.
+    """
     saved = SavedModel(settings.model)
-    model = saved.load_base(settings.weights_dtype(precision_for(device)), device, settings.four_bit, like)
+    dtype = settings.weights_dtype(precision_for(device))
+    model = saved.load_base(dtype, CPU if settings.shard else device, settings.four_bit, like)
     if getattr(model, "is_quantized", False) and not settings.lora:
         raise weights.needs_adapters(settings.model)
     if saved.has_adapters:  # of another kind than LoRA
         model = weights.merged(saved.with_adapters(model)).requires_grad_()
-    fuse_if_exact(model, settings.model, device, settings.graphs)
+    if not settings.shard:
+        fuse_if_exact(model, settings.model, device, settings.graphs)
     return model
 
 
 def fuse_if_exact(model: Any, name: str, device: torch.device, graphs: bool | None) -> None:
     """Fuses a causal model, unless its loss would then not be the feed's. Refuses any other model."""
     inner: Any = inside_peft(model)
-    if probe.sees_the_future(inner, device):
-        raise ValueError(f"{name} looks at later tokens, so it cannot learn to predict them; pass a causal --model")
+    _check_causal(inner, name, device)
     with contextlib.suppress(TypeError):
         fuse(model, graphs=graphs)
     if is_fused(inner) and not _loss_follows_the_feed(model):
         unfuse(model)
     if graphs and not is_fused(inner):
         notice(f"--graphs has no effect, since {name} cannot be fused")
+
+
+def shard_if_exact(model: Any, settings: Settings, device: torch.device, fused: bool) -> bool:
+    """Shards a model, and only then probes it as `fuse_if_exact` does. Returns False if it must not be fused."""
+    if fused:
+        with contextlib.suppress(TypeError):
+            fuse(model, graphs=settings.graphs)
+    sharding.shard(model, settings, device)
+    _check_causal(model, settings.model, device)
+    return not is_fused(inside_peft(model)) or _loss_follows_the_feed(model)
+
+
+def _check_causal(model: Any, name: str, device: torch.device) -> None:
+    if probe.sees_the_future(model, device):
+        raise ValueError(f"{name} looks at later tokens, so it cannot learn to predict them; pass a causal --model")
 
 
 def with_trained_adapters(base: PreTrainedModel, first: SavedModel, config: Any, token_ids: list[int]) -> Any:
@@ -101,6 +120,7 @@ def keeps_documents_apart(model: PreTrainedModel) -> bool:
     try:
         model(input_ids=positions + 3, position_ids=positions, use_cache=False)
     except ValueError:
+        model(input_ids=positions + 3, use_cache=False)  # FSDP2 takes back gathered weights only when a call returns
         return False
     return True
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
+from fastfeed.cli import sharding
 from fastfeed.cli.settings import Settings
 from fastfeed.cli.train.memory import GB, Machine, ModelSizes, Need, need_of
 
@@ -15,7 +16,7 @@ LARGEST_BATCH = 4096  # rows, in a plan that is chosen or advised
 
 @dataclass(frozen=True)
 class Planner:
-    """A plan is a copy of the settings with a batch size, an accumulation and a choice of checkpointing."""
+    """A plan is a copy of the settings with a batch size, an accumulation, and whether to checkpoint and shard."""
 
     sizes: ModelSizes
     machine: Machine
@@ -39,8 +40,19 @@ class Planner:
     def choose(self, settings: Settings) -> Settings:
         """Returns the fastest plan that leaves room to spare, or else the smallest, which may not fit."""
         plans = self._plans(settings)
+        if settings.shard is None and self._can_shard(settings):
+            plans += self._plans(replace(settings, shard=True))
         smallest = min(plans, key=lambda plan: (self.cannot_fit(plan), self.need(plan).peak))
         return next((plan for plan in plans if self.room(plan) >= 0), smallest)
+
+    def _can_shard(self, settings: Settings) -> bool:
+        return self.machine.ranks > 1 and not sharding.obstacle(settings, self.sizes.is_quantized)
+
+    def _copies_weights(self, settings: Settings) -> bool:
+        """Whether backward needs copies of the weights: autocast's, or experts with their adapters added."""
+        if settings.lora:
+            return self.sizes.expert_weights > 0
+        return settings.weights_dtype(self.machine.precision) != self.machine.precision
 
     def smaller(self, failed: Settings) -> Settings | None:
         """Returns the plan to try after one has run out of memory, if there is one."""
@@ -51,6 +63,8 @@ class Planner:
         """Lists the plans from the fastest. Smaller batches come before checkpointing, which repeats the forward."""
         if "checkpointing" in self.stated:
             choices = [settings.checkpointing]
+        elif settings.shard and self.sizes.can_checkpoint and self._copies_weights(settings):
+            choices = [True]  # or else every rank would keep the copies of the whole model
         else:
             choices = [False, True] if self.sizes.can_checkpoint else [False]
         if "batch_size" in self.stated:
@@ -59,11 +73,13 @@ class Planner:
         batches = [size for size in range(min(settings.batch_size, LARGEST_BATCH), 0, -1) if rows % size == 0]
         if "accumulate" in self.stated:  # a smaller batch then makes a smaller step, so it is the last resort
             return [replace(settings, batch_size=size, checkpointing=choice) for size in batches for choice in choices]
-        return [
+        plans = [
             replace(settings, batch_size=size, accumulate=rows // size, checkpointing=choice)
             for choice in choices
             for size in batches
         ]
+        # Each batch of a sharded model gathers all weights again, which costs more than checkpointing does.
+        return sorted(plans, key=lambda plan: plan.accumulate) if settings.shard else plans
 
     def describe(self, plan: Settings) -> str:
         need = self.need(plan)
@@ -106,6 +122,8 @@ class Planner:
     def _lighter(self, settings: Settings) -> Iterator[tuple[str, Settings]]:
         """Yields the options that shrink the weights and the optimizer. A run cannot take up most halfway."""
         flags = ""
+        if not settings.shard and self._can_shard(settings):
+            yield "--shard", replace(settings, shard=True)
         if settings.fp8:
             flags, settings = "--no-fp8", replace(settings, fp8=False)
             yield flags, settings
@@ -116,7 +134,8 @@ class Planner:
             settings = replace(settings, lora=ADVISED_RANK, bf16_weights=False)
             yield flags, settings
         if not (settings.four_bit or self.sizes.stored_bits):
-            yield f"{flags} --4bit".strip(), replace(settings, four_bit=True)
+            flags += " --4bit --no-shard" if settings.shard else " --4bit"
+            yield flags.strip(), replace(settings, four_bit=True, shard=False)
 
     def advice(self, failed: Settings, in_loading: bool = False) -> str:
         """Says what to change after the device has run out of memory, in a step or while the weights were loaded."""
@@ -130,7 +149,8 @@ class Planner:
 
 def flags_of(plan: Settings) -> str:
     checkpointing = "--checkpointing" if plan.checkpointing else "--no-checkpointing"
-    return f"--batch-size {plan.batch_size} --accumulate {plan.accumulate} {checkpointing}"
+    shard = " --shard" if plan.shard else ""
+    return f"--batch-size {plan.batch_size} --accumulate {plan.accumulate} {checkpointing}{shard}"
 
 
 def _in_gb(size: float) -> str:

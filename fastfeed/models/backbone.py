@@ -144,6 +144,7 @@ def run_wrapper(forward: Any, model: Any, args: tuple[Any, ...], kwargs: dict[st
     """Leaves masks with no image in them to the backbone. A compiled call cannot, and must give the same result."""
     call = fusion.this_thread.call
     if call and call.boundary != "restart" and not torch.compiler.is_compiling():
+        call.made_up_positions = not args and kwargs.get("position_ids") is None
         forward = rebound(forward, {WRAPPERS_MASKS: _only_padding})
     return forward(model, *args, **kwargs)
 
@@ -159,7 +160,7 @@ def _plan(backbone: Any, traits: Traits, kwargs: dict[str, Any], call: Call, nam
     positions = kwargs.get("position_ids")
     if fusion.has_any(kwargs, fusion.CACHES) or fusion.has_own_mask(kwargs):
         return None
-    if positions is None or "position_ids" not in traits.keywords:
+    if positions is None or call.made_up_positions or "position_ids" not in traits.keywords:
         return MaskPlan(backbone, call, padding is None)
     if call.boundary is None or positions.ndim != 2:
         return None if padding is None else MaskPlan(backbone, call, False)

@@ -106,8 +106,15 @@ def record(model: Any, part: str, outcome: str) -> None:
 class Call:
     """What the outermost fused forward has decided. The forwards inside it read that from `this_thread.call`."""
 
-    def __init__(self, owner: str, takes_stand_in: bool = False, boundary: Boundary | None = None) -> None:
+    def __init__(
+        self,
+        owner: str,
+        takes_stand_in: bool = False,
+        boundary: Boundary | None = None,
+        made_up_positions: bool = False,
+    ) -> None:
         self.owner = owner
+        self.made_up_positions = made_up_positions  # whether the backbone gets positions that the caller never gave
         self.boundary = boundary  # how the positions mark the start of a document. None if they mark none
         self.takes_stand_in = takes_stand_in  # whether the layers may get a `DocumentMask` as their attention mask
         self.most_documents: int | None = None  # in a capture, the most documents that a replayed batch can hold

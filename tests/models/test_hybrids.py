@@ -16,7 +16,7 @@ from fastfeed.models.ops import convolution
 from tests.support import census, graph_runs, toys
 from tests.support.layer_checks import check
 from tests.support.layer_steps import pair, step, toy
-from tests.support.oracles import error, gap, no_waits
+from tests.support.oracles import error, gap, no_waits, swapped_layers_on_the_cpu
 
 pytestmark = pytest.mark.model
 
@@ -94,6 +94,15 @@ def test_on_a_gpu_it_takes_the_kernels_with_no_sync_packed_or_not(gpu, name):
 def test_one_graph_replays_batches_with_other_documents(gpu):
     batches = graph_runs.packed(gpu, 6)
     assert graph_runs.same_as_eager(hybrid(), gpu, lambda model: graph_runs.train(model, batches)).replays == 4
+
+
+@pytest.mark.slow
+def test_adapters_on_a_recurrent_layer_are_fused_and_keep_documents_apart():
+    from peft import LoraConfig, get_peft_model
+
+    model, original = pair(get_peft_model(hybrid(), LoraConfig(target_modules="all-linear", init_lora_weights=False)))
+    with swapped_layers_on_the_cpu():
+        assert gap(together(model), alone(original)) < 1e-4 and "15 LoRA layers" in repr(model)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -101,6 +101,8 @@ def test_a_backbones_method_that_tests_for_the_name_sees_the_real_one():
     """Under sdpa with no mask, Gemma 4 must not drop the queries that `logits_to_keep` makes needless."""
     stock = toys.toy("Gemma4ForCausalLM", depth=4, num_kv_shared_layers=2)
     rows = {"input_ids": toys.inputs(stock)["input_ids"], "use_cache": False}
+    texts = [each.generate(rows["input_ids"], max_new_tokens=2) for each in (fuse(copy.deepcopy(stock)), stock)]
+    assert torch.equal(*texts)
     for keep in (1, 3):
         assert error(*(each(**rows, logits_to_keep=keep).logits for each in (fuse(copy.deepcopy(stock)), stock))) < 1e-5
 

@@ -49,7 +49,7 @@ SPARE_DOCUMENTS = 1.5  # and for this multiple of its first batch's. An empty on
 POOL_GROWTH = 1.25  # a pool's size over its activations and gradients, for backward's temporaries and gaps
 STATE_BYTES = 10  # an optimizer's state, for each weight
 
-FOR_THE_LOSS = ("shift_labels", targets.COUNT)  # the head passes these to the backbone, which does not read them
+FOR_THE_LOSS = (*fusion.TARGETS, targets.COUNT)  # the head passes these to the backbone, which does not read them
 KEEPS_CHANGING = "the model, its batches or the free memory keep changing"
 NO_ROOM = "an eager step would no longer fit beside them; graphs=True captures them anyway"
 BUSY = "the GPU is busy without them"
@@ -312,7 +312,9 @@ class Graphs:
 
 
 def _batch_of(model: Any, traits: Traits, kwargs: dict[str, Any], call: Call, name: str) -> Batch:
-    given = {each: value for each, value in kwargs.items() if each not in FOR_THE_LOSS}
+    given = {each: value for each, value in kwargs.items() if each in traits.keywords or each not in FOR_THE_LOSS}
+    if call.made_up_positions and getattr(given.get("position_ids"), "ndim", None) == 2:  # so that they can be padded
+        given["position_ids"] = given["position_ids"].expand(len(given[name]), -1)
     mask = given.get("attention_mask")
     if getattr(mask, "ndim", None) == 2 and implementation_of(model.config) == "eager" and traits.is_causal(model):
         given[sizes.IS_REAL] = torch.ones_like(given["attention_mask"], dtype=torch.bool)

@@ -56,7 +56,7 @@ def key_of(kwargs: dict[str, Any], axes: Axes, call: Call, device: torch.device)
     if fusion.has_any(kwargs, fusion.CACHES):
         raise NotReplayable("the call brings a key-value cache, as under prefix tuning")
     given = tuple((name, _of_argument(name, value, axes.get(name, ()), device)) for name, value in kwargs.items())
-    return given, device, call.boundary, call.takes_stand_in, _switches(device)
+    return given, device, call.boundary, call.takes_stand_in, call.made_up_positions, _switches(device)
 
 
 def _of_argument(name: str, value: Any, axes: tuple[int, ...], device: torch.device) -> Hashable:

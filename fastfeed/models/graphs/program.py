@@ -47,7 +47,7 @@ class Program:
         self.model = twin(model, {id(model._fusion): dataclasses.replace(model._fusion, graphs=None)})
         self._traits = traits
         self._constants = {name: value for name, value in kwargs.items() if name not in self.names}
-        self._call = call.owner, call.takes_stand_in, call.boundary
+        self._call = call.owner, call.takes_stand_in, call.boundary, call.made_up_positions
         self._autocast_dtype = torch.get_autocast_dtype(self.device.type)
 
     def changed(self, **attributes: Any) -> "Program":

@@ -17,7 +17,15 @@ from fastfeed.models.traits import context_in
 ROWS, LENGTH, SOURCE = range(3)  # the axes of a `Size`
 IS_REAL = "is_real"  # an input of ones, in which filler shows as zeros. See `Call.is_real`
 ALONG = {
-    LENGTH: ("input_ids", "inputs_embeds", "attention_mask", "token_type_ids", "position_ids", IS_REAL),
+    LENGTH: (
+        "input_ids",
+        "inputs_embeds",
+        "attention_mask",
+        "token_type_ids",
+        "position_ids",
+        "per_layer_inputs",
+        IS_REAL,
+    ),
     SOURCE: ("encoder_hidden_states", "encoder_attention_mask"),
 }
 KNOWN = {fusion.AUDIO, *ALONG[LENGTH], *ALONG[SOURCE]}

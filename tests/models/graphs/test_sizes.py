@@ -48,6 +48,20 @@ def test_padded_batches_of_any_length_and_any_number_of_rows_are_replayed(gpu, b
 
 
 @slow
+@pytest.mark.parametrize(
+    ("name", "side"),
+    [
+        ("Qwen3_5ForCausalLM", "left"),
+        ("Gemma4ForConditionalGeneration", "left"),
+        ("Gemma4ForConditionalGeneration", None),
+    ],
+)
+def test_a_hybrid_and_a_backbone_whose_positions_are_made_up_for_it_are_replayed(gpu, name, side):
+    batches = [padded(2, length, side) for length in ((24, 23, 22, 21) if side else [24] * 4)]
+    assert replays(like_stock(toys.toy(name), gpu, batches, 1e-3)) == 2
+
+
+@slow
 def test_a_step_with_filler_does_not_synchronize(gpu):
     model = fuse(llama().to(gpu))
     batches = [padded(*shape, "right", gpu) for shape in SHAPES[:5]]

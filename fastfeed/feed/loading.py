@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
 from fastfeed import source
 from fastfeed.backends.devices import free_bytes
@@ -46,6 +46,7 @@ class Given:
     obstacle: str | None = None  # why the arguments alone rule out storing the data
     is_sampled: bool = False
     built_with: dict[str, Any] = field(default_factory=dict)  # what a builder around the dataset sets in its table
+    is_built: bool = False  # whether a builder is around the dataset
     is_side: bool = False  # whether the data is one side of a split
 
     @property
@@ -70,7 +71,7 @@ def with_dataset(given: Given) -> Given:
         raise TypeError(f"collate_fn={collate_fn!r:.40} is not callable; pass a function from samples to a batch")
     found = replace(given, is_side=isinstance(data, Side))
     if isinstance(data, TableDescription):
-        found = replace(found, dataset=data.dataset, built_with=data.built_with)
+        found = replace(found, dataset=data.dataset, built_with=data.built_with, is_built=True)
     dataset = found.dataset
     if isinstance(dataset, IterableDataset) and found.row_options and collate_fn is None:
         return replace(found, dataset=None)  # reading it then points to StreamFeed
@@ -142,9 +143,10 @@ def through_dataloader(given: Given, options: Options, reason: str) -> LoaderPip
 
 
 def watched(given: Given, pipeline: Pipeline) -> list[Part]:
-    """Return the state of the user's code that the stored batches depend on."""
+    """Return the state of the user's dataset and code that the stored batches depend on."""
     is_built = given.built_with and given.collate_fn is None  # a builder holds its own reading of the data
-    if isinstance(pipeline, LoaderPipeline) or not given.runs_code or is_built:
+    is_table = isinstance(pipeline, ColumnPipeline) and isinstance(given.dataset, list | TensorDataset)
+    if isinstance(pipeline, LoaderPipeline) or not (given.runs_code or is_table) or is_built:
         return []
     make = Collation(given.dataset, given.collate_fn).alone if given.collate_fn else given.dataset.__getitem__
     return trial.watch(make, given.dataset, given.collate_fn)

@@ -19,6 +19,7 @@ from fastfeed.feed.permutation import hash_key
 from fastfeed.feed.pipeline import Pipeline
 from fastfeed.feed.prefetch import Inline, prefetcher
 from fastfeed.feed.schedule import Epoch, Tail
+from fastfeed.source.builders import as_columns
 from fastfeed.source.collated.snapshot import Part, preserved_generators
 from fastfeed.source.options import Reading
 
@@ -74,7 +75,9 @@ class Supply:
             return self
         table = self.pipeline.table if isinstance(self.pipeline, ColumnPipeline) else None
         if not (table and (table.positional or table.layout)):  # DataLoader would not give the feed's own dicts
-            return Supply.load(self.given.dataset, self.given, self.options, seed)
+            dataset = self.given.dataset
+            is_wrapped = self.given.is_built and self.given.collate_fn is None  # no other builder's data is watched
+            return Supply.load(as_columns(dataset) if is_wrapped else dataset, self.given, self.options, seed)
         pipeline = loading.through_dataloader(self.given, self.options, f"`{changed.name}` has been changed")
         return replace(self.using(pipeline), watched=())
 

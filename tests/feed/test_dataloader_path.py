@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate, get_worker_info
 
-from fastfeed import FastFeed, by_length, in_16_bits, mix, split, windows
+from fastfeed import FastFeed, as_columns, by_length, in_16_bits, mix, split, windows
 from fastfeed.feed import dataloader, prefetch
 from fastfeed.source.collated import trial
 from tests.support.collation import ROWS, Made, assert_same, lengths, padded, samples_of, seeded
@@ -258,6 +258,30 @@ def test_a_change_between_epochs_takes_effect(change, wrap):
     assert feed.nbytes
     change(dataset)
     assert_same(list(feed), list(DataLoader(dataset, 2)))
+
+
+def test_a_tensor_datasets_labels_may_change_between_epochs():
+    dataset = TensorDataset(torch.rand(5, 2), labels := torch.zeros(5))
+    feed = FastFeed(dataset, 2, shuffle=False, device="cpu")
+    labels[4] = 1
+    assert_same(list(feed), list(DataLoader(dataset, 2)))
+
+
+@pytest.mark.parametrize("collate_fn", [None, default_collate])
+def test_any_record_of_a_long_list_may_be_relabelled_between_epochs(collate_fn):
+    records = [{"x": number, "labels": 0} for number in range(300)]
+    feed = FastFeed(records, 100, shuffle=False, collate_fn=collate_fn, device="cpu")
+    assert_same(list(feed), list(DataLoader(records, 100)))
+    assert feed.nbytes
+    records[-1]["labels"] = 1
+    assert_same(list(feed), list(DataLoader(records, 100)))
+
+
+def test_ids_under_as_columns_stay_columns_after_a_change():
+    records = [{"input_ids": torch.arange(3)} for _ in range(4)]
+    feed = FastFeed(as_columns(records), 2, shuffle=False, device="cpu")
+    records[3]["input_ids"] = torch.arange(5, 8)
+    assert_same(list(feed), list(DataLoader(records, 2)))
 
 
 def test_a_collators_setting_may_change_between_epochs_and_states_pass_between_the_paths():

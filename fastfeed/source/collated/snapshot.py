@@ -87,7 +87,7 @@ class Part(NamedTuple):
 
     name: str
     read: Callable[[], Any]
-    write: Callable[[Any], Any] | None  # None for an array, of which only a checksum is kept
+    write: Callable[[Any], Any] | None  # None for what cannot be put back, as an array from its checksum
     saved: Any
     is_generator: bool = False
 
@@ -119,6 +119,7 @@ class Snapshot:
         self.parts: list[Part] = []
         self.iterator: str | None = None  # the name of one that it found. Nothing can put an iterator back
         self._array_bytes = ARRAY_BYTES
+        self._long_lists: list[tuple[str, Iterable[Any]]] = []
         self._queue = collections.deque((type(root).__name__, root) for root in roots)
         self._roots = set(map(id, roots))
         seen: dict[int, Any] = {}
@@ -135,6 +136,11 @@ class Snapshot:
     def restore(self) -> None:
         for part in self.parts:
             part.restore()
+
+    def add_all_records(self) -> None:
+        """Also record the fields of each dict in a long list, as its labels. Comparing those takes a pass over it."""
+        for name, members in self._long_lists:
+            self._add(name, functools.partial(_fields_of, members), None)
 
     def advance_counters(self) -> None:
         """Move each number that has changed much further the same way, as a long run would."""
@@ -154,6 +160,8 @@ class Snapshot:
         elif isinstance(thing, list | set | collections.deque | tuple):
             if not isinstance(thing, tuple):
                 self._add(name, lambda: _Members(thing), functools.partial(_refill, thing))
+            if len(thing) > MEMBERS and isinstance(next(iter(thing)), dict):
+                self._long_lists.append((name, thing))
             self._follow(name, itertools.islice(thing, MEMBERS))
         elif isinstance(thing, types.FunctionType):
             self._visit_function(thing)
@@ -222,6 +230,10 @@ def _attribute(owner: Any, key: str) -> Any:
         return vars(owner)[key] if isinstance(owner, type) else getattr(owner, key)
     except (KeyError, AttributeError, ValueError):
         return MISSING
+
+
+def _fields_of(members: Iterable[Any]) -> _Members:
+    return _Members(itertools.chain.from_iterable(each.values() for each in members if isinstance(each, dict)))
 
 
 def _refill(container: Any, members: list[Any]) -> None:

@@ -105,6 +105,7 @@ def differs(sample: int) -> str:
 def watch(make: Callable[[int], Any], *code: Any) -> list[Part]:
     """Return the state on which stored samples may depend. What making one changes has been shown not to matter."""
     snapshot = Snapshot(*code)
+    snapshot.add_all_records()
     with preserved_generators():
         make(0)
     watched = [part for part in snapshot.parts if not (part.is_generator or part.has_changed())]

@@ -10,6 +10,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint
 import torch.distributed.fsdp
 import torch.nn.functional as F
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from transformers.models.llama.modeling_llama import LlamaForCausalLM, LlamaRMSNorm
 
 from fastfeed import fuse
@@ -39,11 +40,17 @@ def never_whole(*words):
 
 
 def with_a_norm_in_fp32(*words):
-    """As some families have. FSDP2 takes only one dtype of trained weights."""
+    """As some families have, though FSDP2 takes only one dtype of trained weights. All gradients add up in fp32."""
+    dtypes = set()
+    register_optimizer_step_pre_hook(
+        lambda optimizer, *_: dtypes.update(each.grad.dtype for each in optimizer.param_groups[0]["params"])
+    )
     LlamaForCausalLM._keep_in_fp32_modules_strict = ["input_layernorm"]
     forward = LlamaRMSNorm.forward
     LlamaRMSNorm.forward = lambda self, hidden: forward(self, hidden).to(hidden.dtype)
-    return command(*words)
+    result = command(*words)
+    assert dtypes == {torch.float32}, result
+    return result
 
 
 def killed_at_rename(count, to, *words):

@@ -155,7 +155,6 @@ def need_of(sizes: ModelSizes, settings: Settings, machine: Machine) -> Need:
         return Need(held, gradients, optimizer, activations)
     # A whole gradient is copied to be scattered. Those outside the blocks go last, when the activations are gone.
     scattered = weight_bytes + gradient_bytes
-    activations = max(activations, scattered * sizes.outside_blocks) + scattered * sizes.largest_block
-    return Need(
-        held, gradients // machine.ranks, optimizer // machine.ranks, activations + head * (FP32 + weight_bytes)
-    )
+    activations = max(activations, scattered * sizes.outside_blocks)
+    activations += scattered * sizes.largest_block + head * (FP32 + weight_bytes)
+    return Need(held, gradients // machine.ranks, optimizer // machine.ranks, activations)

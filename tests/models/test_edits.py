@@ -261,6 +261,46 @@ def test_a_loop_that_edits_every_entry_edits_the_targets_once(change):
     assert torch.equal(batch["shift_labels"][:, :-1], plain["shift_labels"][:, :-1])
 
 
+CUTS = {
+    "rows by a mask": lambda rows: rows[torch.tensor([True, False, True])],
+    "rows by number": lambda rows: rows[[2, 0]],
+    "the first columns": lambda rows: rows[:, :5],
+    "the last columns": lambda rows: rows[:, 2:],
+    "columns by a mask": lambda rows: rows[:, torch.arange(8) < 5],
+}
+
+
+@pytest.mark.parametrize("how", CUTS)
+@torch.no_grad()
+def test_cutting_every_entry_in_any_order_gives_what_it_gives_in_a_plain_dict(how):
+    ids = CUTS[how](stream_batch()["input_ids"])
+    expected = F.cross_entropy(models(tiny_llama)[0](ids).logits.mT, ids + 1)
+    for order in itertools.permutations(range(3)):
+        looped, updated = stream_batch(), stream_batch()
+        names = ("input_ids", "labels", "shift_labels") if "rows" in how else list(looped)
+        for at in order:
+            looped[names[at]] = CUTS[how](looped[names[at]])
+        updated.update({names[at]: CUTS[how](updated[names[at]]) for at in order})
+        for model, batch in itertools.product(models(tiny_llama), (looped, updated)):
+            assert error(model(**batch).loss, expected) < 1e-6
+
+
+@pytest.mark.parametrize("how", CUTS)
+def test_the_targets_follow_an_update_that_cuts_the_other_entries(how):
+    batch = stream_batch()
+    batch.update({name: CUTS[how](rows) for name, rows in batch.items() if name != "shift_labels"})
+    assert torch.equal(batch["shift_labels"], F.pad(batch["input_ids"][:, 1:], (0, 1), value=IGNORE))
+
+
+@torch.no_grad()
+def test_labels_that_are_popped_and_masked_in_place_take_effect_in_an_unmodified_model():
+    stock, batch = models(tiny_llama)[0], stream_batch()
+    labels = batch.pop("labels")
+    for columns in (4, 6):
+        labels[:, :columns] = IGNORE
+        assert error(stock(**batch, labels=labels).loss, stock(batch["input_ids"], labels=labels).loss) < 1e-6
+
+
 def test_an_unedited_batch_keeps_its_last_targets_and_its_hint(device):
     batch = stream_batch(device)
     served = batch["shift_labels"]

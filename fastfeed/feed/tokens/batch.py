@@ -23,13 +23,14 @@ from fastfeed.upstream.torch import edits_of, pytree
 class Batch(dict[str, Any]):
     """An edit of `shift_labels` reaches `labels` too. If both were edited, both masks hold, and `labels`' tokens."""
 
-    __slots__ = ("_is_lent", "_labels", "_labels_edits", "_shifted", "_shifted_edits")
+    __slots__ = ("_is_lent", "_is_listed", "_labels", "_labels_edits", "_shifted", "_shifted_edits")
 
     ignore_index = IGNORE_INDEX
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._is_lent = True  # whether anyone else may hold `labels`
+        self._is_listed = False  # whether it has been read as a whole, as a loop over its names does
         self._remember()
 
     @classmethod
@@ -40,7 +41,7 @@ class Batch(dict[str, Any]):
         batch["labels"] = batch._labels = labels
         batch["shift_labels"] = batch._shifted = shifted
         batch._labels_edits = batch._shifted_edits = 0
-        batch._is_lent = False
+        batch._is_lent = batch._is_listed = False
         return batch
 
     def _remember(self) -> None:
@@ -50,7 +51,7 @@ class Batch(dict[str, Any]):
         self._shifted_edits = edits_of(shifted)
 
     def __getitem__(self, name: str) -> Any:
-        if name == "shift_labels":
+        if name == "shift_labels" and not self._is_being_cut():
             self._follow_labels()
         elif name == "labels":
             self._is_lent = True
@@ -62,6 +63,11 @@ class Batch(dict[str, Any]):
     def pop(self, name: str, *default: Any) -> Any:
         self._settle()
         return super().pop(name, *default)
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        super().update(*args, **kwargs)
+        if self._is_being_cut():  # it was cut at once, so no loop will come to `shift_labels`
+            self._follow_labels()
 
     def __iter__(self) -> Iterator[str]:
         """Because this is overridden, `dict(batch)` and `**batch` call `keys`, and do not copy the entries directly."""
@@ -102,17 +108,23 @@ class Batch(dict[str, Any]):
         """A saved batch opens without fastfeed, and `torch.load` trusts this class of dict."""
         return collections.OrderedDict, (), None, None, iter(self.items())
 
+    def _is_being_cut(self) -> bool:
+        """Whether a loop that cuts each entry may be past `labels`. It then needs `shift_labels` in the old shape."""
+        labels, shifted = super().get("labels"), super().get("shift_labels")
+        compared = slice(2 if self._is_listed else 1)  # with no sign of a loop, only a change of rows counts
+        return _are_rows(labels) and _are_rows(shifted) and labels.shape[compared] != shifted.shape[compared]
+
     def _follow_labels(self) -> bool:
         """Make `shift_labels` again if `labels` has been edited, and return whether it has.
 
         `labels` counts as edited until `_settle`. So a loop that replaces one entry after another by a function of it
         ends right, although it applies that function to `shift_labels` that have followed already.
         """
-        labels: Any = super().get("labels")
         shifted = super().get("shift_labels")
+        is_shifted_edited = shifted is not self._shifted or _was_written(shifted, self._shifted_edits)
+        labels: Any = super().get("labels", None if is_shifted_edited else self._labels)  # also after a `pop`
         if not (_are_rows(labels) and _are_rows(shifted)):
             return False
-        is_shifted_edited = shifted is not self._shifted or _was_written(shifted, self._shifted_edits)
         is_edited = labels is not self._labels or _was_written(labels, self._labels_edits)
         if not is_edited and (is_shifted_edited or not (self._is_lent and _may_hide_an_edit(labels, shifted))):
             return False
@@ -137,9 +149,9 @@ class Batch(dict[str, Any]):
         is_shifted_edited = shifted is not self._shifted or _was_written(shifted, self._shifted_edits)
         if is_shifted_edited and _are_rows(labels) and _are_rows(shifted) and labels.shape == shifted.shape:
             self["labels"] = torch.cat([labels[:, :1], shifted[:, :-1].to(labels.device)], 1)
-        if has_followed or is_shifted_edited:
+        if is_shifted_edited or (has_followed and labels is not None):
             self._remember()
-        self._is_lent = True
+        self._is_lent = self._is_listed = True
 
 
 def _are_rows(value: Any) -> TypeGuard[torch.Tensor]:

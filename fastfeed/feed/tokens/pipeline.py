@@ -101,7 +101,7 @@ class TokenPipeline(Pipeline):
         batches = list(map(batch_class(self._format.ignore_index).served, input_ids, labels, shift_labels))
         if positions:
             for batch, position_ids in zip(batches, positions, strict=True):
-                batch.update(position_ids=position_ids, use_cache=False)
+                batch["position_ids"], batch["use_cache"] = position_ids, False
         return batches
 
     def reseeded(self, seed: int) -> Self:

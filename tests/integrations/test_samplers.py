@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, WeightedRandomSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, WeightedRandomSampler
 
 pytest.importorskip("accelerate")
 
@@ -66,6 +66,25 @@ def test_a_subclasss_sampler_takes_effect_as_under_transformers_trainer(tmp_path
     assert actual.seen == reference.seen and error(weights(actual.model), weights(reference.model)) < 1e-6
     with pytest.raises(ValueError, match="_get_train_sampler cannot choose one"):
         trained(tmp_path, gpt2(), feed(RECORDS, sampler=[0]), kind=ours)
+
+
+@pytest.mark.parametrize("data_seed", [None, 7])
+def test_a_subclasss_random_sampler_is_seeded_as_under_transformers_trainer(data_seed, tmp_path):
+    class Shuffled:
+        def _get_train_sampler(self, dataset=None):
+            return RandomSampler(self.train_dataset, num_samples=8)
+
+    def seen(base, data, resume=None):
+        settings = {"data_seed": data_seed, "num_train_epochs": 2, "save_strategy": "steps", "save_steps": 3}
+        settings["per_device_train_batch_size"] = 4
+        kind = type("Own", (Shuffled, base), {})
+        return trained(
+            tmp_path, gpt2(), data, kind=kind, settings=settings, data_collator=padding(), resume=resume
+        ).seen
+
+    expected = seen(transformers.Trainer, RECORDS)
+    assert seen(Trainer, feed(RECORDS)) == expected
+    assert seen(Trainer, feed(RECORDS), str(tmp_path / "checkpoint-3")) == expected[3:]
 
 
 @pytest.mark.slow

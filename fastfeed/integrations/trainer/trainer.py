@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import transformers
+from accelerate.data_loader import SeedableRandomSampler
 
 from fastfeed.feed import FastFeed, Feed, StreamFeed
 from fastfeed.integrations.accelerate import Loader
@@ -121,6 +122,9 @@ class Trainer(transformers.Trainer):
             raise ValueError(f"this feed has an order of its own, so {method} cannot choose one; leave out either")
         with replaced(self, "train_dataset" if method == "_get_train_sampler" else "eval_dataset", feed.dataset):
             sampler = getattr(self, method)(feed.dataset)
+        if isinstance(sampler, torch.utils.data.RandomSampler) and self.accelerator.use_seedable_sampler:
+            drawn = sampler.data_source, sampler.replacement, sampler.num_samples, sampler.generator
+            sampler = SeedableRandomSampler(*drawn, data_seed=self.args.data_seed)  # as `prepare` does to a DataLoader
         return feed if sampler is None else feed.with_sampler(sampler)
 
     def _for_training(self, feed: Feed) -> Feed:

@@ -82,6 +82,11 @@ def read_text(data: Any, options: ReadOptions, reading: Reading, system: str | N
     try:
         found = read_plain(data, options, reading)
     except _HoldsChats:
+        if "prompts" in options.decided:
+            raise ValueError(
+                "the source has conversations after prompts that have been served as plain text; "
+                "to read them all in the model's chat template, as a FastFeed does, pass chats(source, tokenizer)"
+            ) from None
         reading.on_no_text, reading.unused_fields, reading.bad_examples = before
         return chats(data, options.tokenizer, system=system).read(options, reading)
     except ValueError as error:
@@ -90,7 +95,8 @@ def read_text(data: Any, options: ReadOptions, reading: Reading, system: str | N
             raise
         raise ValueError(f"{error}. For conversations, {layouts.advice_for(cause.record, {})}") from cause
     reading.on_no_text = before[0]
-    reading.decided.add("text")
+    has_prompts = getattr(found, "loss_mask", None) is not None or roles.is_layout(reading.unused_fields)
+    reading.decided.add("prompts" if has_prompts else "text")  # beside conversations, prompts would be some too
     if kind and options.suggests_chats and (kind is not Kind.PROMPTS or options.tokenizer.chat_template):
         speaker = ", me=NAME" if kind is Kind.EXPORT else ""
         notice(
@@ -118,7 +124,7 @@ class Chats(Description):
         stats = reading.chats = ChatStats()
         account = stats.account
         listings, exported = self._load(options, reading, account)
-        found = layouts.conversations_of(listings, self.fields, account, "chats" in options.decided)
+        found = layouts.conversations_of(listings, self.fields, account, options)
         only_exports = bool(exported) and not found
         if exported:
             found += sessions.conversations(exported, self.me, self.gap_hours, account)
@@ -128,7 +134,7 @@ class Chats(Description):
             notice("`fields` and --field have no effect, since a chat export has no columns; leave them out")
         if self.system is not None:
             found = [_with_system(conversation, self.system, account) for conversation in found]
-        reading.decided.add("chats")
+        reading.decided |= {"chats"} if any(each.messages for each in found) else set()
         reading.traits |= {"filled nulls"} if options.from_arrow else set()
         tokens = to_tokens(found, only_exports, options, reading, stats)
         reading.traits |= account.traits

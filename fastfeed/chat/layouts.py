@@ -8,6 +8,7 @@ from fastfeed.chat.conversation import Account, Conversation, Message, Reason
 from fastfeed.chat.fields import Fields, Origin, Unread, as_list, parsed, shown
 from fastfeed.chat.records import Listing
 from fastfeed.chat.roles import ESSENTIAL, NAMES, RecordFields, is_layout
+from fastfeed.source.options import ReadOptions
 from fastfeed.source.text.passages import (
     LABELS,
     as_bool,
@@ -34,13 +35,14 @@ READ_AS_TEXT = Reason(
 
 
 def conversations_of(
-    listings: list[Listing], fields: Mapping[str, str], account: Account, follows_chats: bool
+    listings: list[Listing], fields: Mapping[str, str], account: Account, options: ReadOptions
 ) -> list[Conversation]:
-    """`follows_chats` says that earlier windows of a stream held conversations, and had the columns in `fields`."""
+    """Plain texts need conversations beside them. In a stream, those may lie in other windows."""
     records = [record for listing in listings for _, record in listing.records]
-    if not follows_chats:
+    awaits_chats = options.awaits_records and all(_text_field(each, fields) is not None for each in records)
+    if not (has_chats := awaits_chats or "chats" in options.decided):
         _check_columns(records, fields)
-    has_chats = follows_chats or any(not isinstance(each, Mapping) or is_layout(each, fields) for each in records)
+        has_chats = any(not isinstance(each, Mapping) or is_layout(each, fields) for each in records)
     unread = Unread()
     found = []
     for listing in listings:
@@ -62,15 +64,20 @@ def _check_columns(records: list[Any], fields: Mapping[str, str]) -> None:
             )
 
 
-def _plain_text(given: Any, fields: Mapping[str, str], origin: Origin) -> Conversation | None:
-    """Read a record that has a text and no conversation, as where two datasets were interleaved."""
+def _text_field(given: Any, fields: Mapping[str, str]) -> Any:
+    """Name the text of a record that has no conversation, as where two datasets were interleaved. Else return None."""
     present = filled(given) if isinstance(given, Mapping) else {}
     names = text_columns(present, None)
     spoken = {*(name for role in ESSENTIAL for name in NAMES[role]), *map(plain_name, fields.values())}
     if len(names) != 1 or not spoken.isdisjoint(by_plain_name(present)) or turns.is_turn(present):
         return None
-    if not isinstance(text := present.pop(names[0]), str):
+    return names[0] if isinstance(present[names[0]], str) else None
+
+
+def _plain_text(given: Any, fields: Mapping[str, str], origin: Origin) -> Conversation | None:
+    if (name := _text_field(given, fields)) is None:
         return None
+    text = (present := filled(given)).pop(name)
     if present:
         origin.unread.add("record", present.keys(), origin.place)
     origin.count(PLAIN_TEXT)

@@ -58,9 +58,10 @@ class ReadOptions:
     today: datetime.date | None = None  # from the commands: what a chat template prints as the date
     suggests_chats: bool = True  # whether to say so when text looks like conversations
     from_arrow: bool = False  # from a stream: whether its records were Arrow's structs, which are filled with nulls
+    awaits_records: bool = False  # from a stream: whether later windows may bring more of them
     decided: frozenset[str] = (
         frozenset()
-    )  # from a stream's earlier windows: "text", "chats", and the answers' end marks
+    )  # from its earlier windows: "text", "prompts", "chats", and answers' end marks
     # Reads a source that comes with a tokenizer. The feeds and commands pass one that recognizes chats.
     text_reader: "Callable[[Any, ReadOptions, Reading], Any] | None" = None
 

@@ -3,6 +3,7 @@
 import copy
 import gc
 import itertools
+import json
 import os
 import pickle
 import threading
@@ -78,6 +79,34 @@ def test_chats_of_a_stream_teach_what_chats_of_a_list_teach(in_arrow):
     expected = targets(FastFeed(chats(records, tokenizer, **arguments), 3, device="cpu"))
     feed = stream(chats(source, tokenizer, **arguments), seq_len=128, window=9)
     assert targets(feed) == targets(pickle.loads(pickle.dumps(feed))) == expected
+
+
+@pytest.mark.parametrize("in_files", [False, True])
+@pytest.mark.parametrize("fields", [None, {"messages": "talk"}])
+def test_chats_of_a_stream_may_begin_and_end_with_windows_of_plain_text(fields, in_files, tmp_path):
+    parts = [ITEMS["records"], [{"talk" if fields else "messages": turns} for turns in TURNS], ITEMS["records"]]
+    paths = [tmp_path / f"{at}.jsonl" for at in range(3)]
+    for path, part in zip(paths, parts, strict=True):
+        path.write_text("\n".join(map(json.dumps, part)))
+    given = chats(paths if in_files else [*itertools.chain(*parts)], chat_tokenizer(), fields=fields)
+    assert targets(stream(given, seq_len=64, window=30)) == targets(FastFeed(given, 3, seq_len=64, device="cpu"))
+
+
+def test_chats_of_a_stream_refuse_a_source_with_no_conversation_and_a_mistyped_field():
+    with pytest.raises(ValueError, match="is no conversation"):
+        list(stream(chats(ITEMS["records"], chat_tokenizer()), seq_len=64, window=30))
+    with pytest.raises(ValueError, match="the data has no field 'tlak'"):
+        next(iter(stream(chats([{"talk": TURNS[0]}] * 30, chat_tokenizer(), fields={"messages": "tlak"}), window=30)))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("prompts", [ITEMS["prompts"], [{"text": "q a", "messages": turns} for turns in TURNS]])
+def test_chats_after_prompts_that_were_served_as_text_are_refused_with_a_cure_that_works(prompts):
+    source, tokenizer = ITEMS["records"] + prompts + ITEMS["chats"], chat_tokenizer()
+    with pytest.raises(ValueError, match=r"pass chats\(source, tokenizer\)"):
+        list(stream(source, tokenizer=tokenizer, seq_len=160, window=30))
+    expected = targets(FastFeed(source, 3, tokenizer=tokenizer, seq_len=160, device="cpu"))
+    assert targets(stream(chats(source, tokenizer), seq_len=160, window=30)) == expected
 
 
 def test_interleaved_chats_and_text_are_both_learnt():

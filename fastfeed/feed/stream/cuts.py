@@ -30,6 +30,7 @@ class Cut(NamedTuple):
     checksum: int  # covers all items up to the window's end
     is_ragged: bool  # whether the stream's items of ids have had two lengths by now
     iterable: Any  # what they came from
+    is_full: bool  # whether more items may follow
 
 
 class Changed(ValueError):
@@ -128,7 +129,7 @@ class Cutter:
             data = items.gathered(taken, kind)
             del taken  # Python's integers take several times the memory of an array
             checksum = items.checksum(data, start.checksum)
-            yield Cut(start, data, checksum, width == RAGGED, reader.iterable)
+            yield Cut(start, data, checksum, width == RAGGED, reader.iterable, is_full)
             del data
             start = replace(start, number=start.number + 1, items=given, checksum=checksum)
             start = replace(start, width=width, lead=next_lead, bookmark=bookmark)

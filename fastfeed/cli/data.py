@@ -88,7 +88,7 @@ def read(
     reading = Reading()
     tokens = language_only(source.read(given, options, reading))
     if reading.chats:
-        prompting: Prompting | None = Prompting(settings.system, reading.chats.has_reasoning)
+        prompting: Prompting | None = Prompting(settings.system, reading.chats.has_reasoning, tokenizer.chat_template)
     else:
         prompting = None if tokens.loss_mask is None else _prepared_prompting(given)  # prepared chats have a mask
 
@@ -151,17 +151,20 @@ def files_under(given: list[Any]) -> list[Path]:
 
 
 def _prepared_prompting(given: list[Path]) -> Prompting | None:
-    found = set(filter(None, map(prepared.prompting_of, files_under(given))))
-    if len(found) > 1:
-        notice("the files were prepared with different --system or reasoning, so `fastfeed chat` will use none of them")
-    return found.pop() if len(found) == 1 else None
+    """Returns what all the files of prepared chats agree on."""
+    if not (found := list(filter(None, map(prepared.prompting_of, files_under(given))))):
+        return None
+    if found.count(found[0]) < len(found):
+        notice("the files were prepared with different --system, reasoning or templates; only what they share is kept")
+    shared: list[Any] = [each[0] if each.count(each[0]) == len(each) else None for each in zip(*found, strict=True)]
+    return Prompting(*shared)
 
 
 def fit_to_rows(data: Data, settings: Settings, device: torch.device, context: int | None) -> tuple[Data, Settings]:
     """Chooses the row length, unless the settings have one, and applies --overflow to the documents that exceed it."""
     tokens = data.tokens
-    usual = min(default_batch_shape(device)[1], context or MAX_SEQ_LEN)
-    seq_len = settings.seq_len or (tokens.row_length() if data.chats else tokens.width or usual)
+    usual = min(tokens.row_length(), LONGEST_CHAT_ROW) if data.prompting else default_batch_shape(device)[1]
+    seq_len = settings.seq_len or tokens.width or min(usual, context or MAX_SEQ_LEN)
     if settings.overflow:
         data = data._replace(tokens=_apply_overflow(tokens, settings.overflow, seq_len))
     return data, replace(settings, seq_len=seq_len)

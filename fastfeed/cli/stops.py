@@ -44,7 +44,7 @@ def of_template(tokenizer: Any) -> list[int] | None:
 
 
 def taught(tokenizer: Any, tokens: Tokens, is_read_as_chats: bool) -> list[int]:
-    """Returns the template's stops if the data is chats. Prepared chats are known by a stop that is learnt."""
+    """Returns the template's stops if the data is chats. Ids with a loss mask are chats if a stop is learnt."""
     if not is_read_as_chats and tokens.loss_mask is None:
         return []
     ids = of_template(tokenizer) or []

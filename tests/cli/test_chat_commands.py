@@ -233,3 +233,27 @@ def test_a_run_on_prepared_chats_has_their_system_prompt(folder, command, train)
     assert (settings["system"], settings["reasoning"]) == ("Be B.", False)
     status, _, err = command("train", "--resume", "--out", "run", "--device", "cpu", "--steps", 2)
     assert status == 0 and "--system" not in err
+
+
+@pytest.mark.parametrize("data", [("data.json", "--system", "Be B." * 4), ("Chat con A.zip", "--me", "B")])
+@pytest.mark.parametrize("model", ["gpt2", "llama"])
+def test_prepare_and_then_train_give_the_run_that_train_gives_alone(folder, command, train, model, data):
+    assert command("prepare", *data, "--model", model, "--out", "any.name")[0] == 0
+    assert (
+        train(*data, "--steps", 2, model=model, out="alone")[0] == train("any.name", "--steps", 2, model=model)[0] == 0
+    )
+    alone, run = (json.loads((folder / name / "run.json").read_text())["settings"] for name in ("alone", "run"))
+    assert {name for name in run if run[name] != alone[name]} <= {"data", "me"}
+    for name in ("chat_template.jinja", "generation_config.json", "model.safetensors"):
+        assert (folder / "run" / name).read_bytes() == (folder / "alone" / name).read_bytes(), name
+
+
+def test_a_run_has_the_template_of_its_prepared_chats_even_if_they_differ_in_their_system_prompt(
+    folder, command, train
+):
+    for system in "AB":
+        assert command("prepare", "data.json", "--model", "llama", "--system", system, "--out", system)[0] == 0
+    status, _, err = train("A", "B", "--steps", 1, model="gpt2")
+    assert status == 0 and "only what they share is kept" in err
+    assert (folder / "run/chat_template.jinja").read_text() == chat_tokenizer().chat_template
+    assert json.loads((folder / "run/run.json").read_text())["settings"]["system"] is None

@@ -234,6 +234,6 @@ def test_a_version_1_prepared_file_still_opens(tmp_path):
         return _bytes(tmp_path / "a.safetensors", struct.pack("<Q", len(text)) + text + body)
 
     assert served(file()) == [[8, 9], [65535, 1]]
-    header["__metadata__"]["version"] = "2"
+    header["__metadata__"]["version"] = "3"
     with pytest.raises(ValueError, match="upgrade"):
         served(file())

@@ -120,7 +120,7 @@ def _train(job: Job, settings: Settings, display: report.Display) -> tuple[PreTr
         enable_checkpointing(model)
     feed, held_out = _feeds(job, settings, model)
 
-    if stop_ids := stops.taught(tokenizer, tokens, bool(job.training_data.chats)):
+    if stop_ids := stops.taught(tokenizer, tokens, bool(job.training_data.prompting)):
         stops.add(model.generation_config, stop_ids, tokenizer)
     hashed = (tokens, job.held_out) if settings.validation else (tokens,)
     checksum = job.ranks.on_rank_zero(lambda: resuming.data_checksum(*hashed))

@@ -95,7 +95,7 @@ def _by_end(data: Data, seq_len: int, share: int, wanted: int) -> Split:
     edges = tokens.boundaries()
     if tokens.width == size:  # a single row has to be cut
         tokens = replace(tokens, width=None, offsets=edges)
-    if data.chats:
+    if data.prompting and tokens.numbering:
         cut = _start_of_held_out_chats(data.tokens, share)
     elif size < 2 * (seq_len + 1) and len(edges) < 3:
         raise ValueError(f"the data has {size} tokens, too few to train and validate at --seq-len {seq_len}; lower it")

@@ -9,6 +9,7 @@ import torch
 
 from fastfeed import pretrained
 from fastfeed.backends.devices import precision_for
+from fastfeed.chat.rendering import plain_template
 from fastfeed.cli import data, sharding, weights
 from fastfeed.cli.distributed import Ranks
 from fastfeed.cli.run.folder import RunFolder, has_model
@@ -92,6 +93,8 @@ def prepare(options: dict[str, Any], device: torch.device, folder: RunFolder, ra
 
     # The training data, and the defaults that depend on it.
     training, settings = fitted(data.read(settings, tokenizer, context), settings, machine.device, context)
+    if training.prompting:  # prepared chats bring their template
+        tokenizer.chat_template = training.prompting.template or tokenizer.chat_template or plain_template(tokenizer)
     if training.prompting and saved is None:
         settings = replace(settings, system=training.prompting.system, reasoning=training.prompting.reasoning)
 
@@ -158,7 +161,7 @@ def fitted(
         cure = f"pass --seq-len {context} or less"
         raise ValueError(f"rows of {settings.seq_len} tokens are longer than the model's context; {cure}")
     rows, seq_len = data.default_batch_shape(device)
-    if found.chats:  # longer rows make a smaller batch, so that a step takes about the usual memory
+    if found.prompting:  # longer rows make a smaller batch, so that a step takes about the usual memory
         rows = min(max(rows * seq_len // settings.seq_len, 1), rows)
     most_held_out = HELD_OUT_TOKENS_ON_CUDA if device.type == "cuda" else HELD_OUT_TOKENS_ELSEWHERE
     return found, replace(

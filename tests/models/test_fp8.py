@@ -96,6 +96,7 @@ def load_other_weights(model):
 CHANGES = {
     "load": load_other_weights,
     "merge, and adapt again": lambda model: adapted(model.merge_and_unload()),
+    "merge an adapter that no step saw": lambda model: adapted(adapted(model.unload()).merge_and_unload()),
     "move away and back": lambda model: model.cpu(),
     "pickle": lambda model: pickle.loads(pickle.dumps(model)),
 }

@@ -50,6 +50,7 @@ class Fp8Copies:
     def __init__(self) -> None:
         self._layers: list[Any] = []
         self._adapted: list[Any] = []
+        self._parents: list[torch.nn.Module] = []  # of the linear layers, where peft adds and removes its own
         self._state: Any = None  # of the weights when they were quantized
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -71,13 +72,14 @@ class Fp8Copies:
     def drop(self) -> None:
         for layer in self._layers:
             vars(layer).pop(IN_FP8, None)
-        self._layers, self._adapted, self._state = [], [], None
+        self._layers, self._adapted, self._parents, self._state = [], [], [], None
 
     def _read_state(self) -> Any:
-        """peft merges an adapter through `.data`, which torch does not count as an edit."""
+        """peft merges an adapter through `.data`, which torch does not count as an edit. It may be gone by now."""
         weights = [layer.weight for layer in self._layers]
         edits = [(weight.data_ptr(), edits_of(weight), weight.requires_grad) for weight in weights]
-        return edits, [len(layer.merged_adapters) for layer in self._adapted]
+        children = [list(parent.children()) for parent in self._parents]
+        return edits, children, [tuple(layer.merged_adapters) for layer in self._adapted]
 
     def _quantize(self, model: Any) -> None:
         self.drop()
@@ -100,6 +102,8 @@ class Fp8Copies:
                 for layer in group:
                     setattr(layer, IN_FP8, quantized)
         self._layers, self._adapted = [layer for group in groups for layer in group], adapted
+        linear = {*self._layers, *adapted}
+        self._parents = [module for module in model.modules() if module not in linear and linear & {*module.children()}]
         self._state = self._read_state()
 
 

@@ -251,7 +251,7 @@ def _arithmetic(name, values):
     return f" {OPERATORS[name]} ".join(values) if name in OPERATORS else f"{FUNCTIONS[name]}({', '.join(values)})"
 
 
-@rule(r"(add|sub|mul|fma|neg)(?:\.rn)?\.(b?f16)(x2)?")
+@rule(r"(add|sub|mul|fma|neg|abs|max)(?:\.rn)?\.(b?f16)(x2)?")
 def _short_float(c, o, name, kind, pair):
     def half(shift):
         values = [f"from_{kind}((u16)({c.value(operand)} >> {shift}))" for operand in o[1:]]

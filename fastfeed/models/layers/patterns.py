@@ -24,24 +24,45 @@
     self.any_other(x)                  _steps.project(self.any_other, x)
 
 A step does what the original lines did if it does not know the layers that it is given. So all that is decided here is
-whether any other line could see a value that a step holds back. A *child* is whatever is called as `self.name(...)`.
+whether any other line could see a value that a step holds back.
 """
 
 import ast
 import functools
 import itertools
-from collections.abc import Sequence
 from enum import StrEnum
 from typing import Any
+
+from fastfeed.models.layers.matching import (
+    ROTATION,
+    Lines,
+    added_in,
+    addends_of,
+    before_transpose,
+    binds,
+    child_of,
+    child_on,
+    entry_in,
+    exit_in,
+    is_activation,
+    is_name,
+    is_only_an_operand,
+    is_optional,
+    is_plain_call,
+    latest_assignments,
+    lone_rotation_in,
+    projections,
+    reads_of,
+    rotation_in,
+    sole_reader,
+    two_updates,
+    update_in,
+)
 
 STEPS = "_steps"  # a keyword argument that a rewritten forward gains: the module of steps
 DEFERS = "_defers"  # another: whether the caller will apply the last bias and dropout
 SHARED = "_shared"  # a variable that it gains: the results of `project_together`
-ROTATION = "apply_rotary_pos_emb"
 BRANCHING = (ast.IfExp, ast.BoolOp, ast.comprehension, ast.NamedExpr)
-SHAPE_ONLY = ("shape", "size", "device")
-
-Lines = list[ast.stmt]
 
 
 class Part(StrEnum):
@@ -80,206 +101,6 @@ def rewrite(forward: ast.FunctionDef, first_argument: str) -> tuple[list[Site], 
     return sites, _rewrite_projections(forward, first_argument), has_tail
 
 
-def projections(forward: ast.FunctionDef, name: str) -> tuple[str, ...] | None:
-    """Returns the children that are given the argument `name`, or None if anything else reads its values."""
-    children = []
-    for line in forward.body:
-        reads = _reads(name, line)
-        for node in ast.walk(line):
-            if (child := _child_on(name, node)) is not None:
-                children.append(child)
-                reads -= 1
-            elif isinstance(node, ast.Attribute) and _is_name(node.value, name) and node.attr in SHAPE_ONLY:
-                reads -= 1
-        if reads:
-            return None
-        if _binds(name, line):
-            break
-    return tuple(children)
-
-
-# Reading
-
-
-def _is_name(node: ast.AST, name: str) -> bool:
-    return isinstance(node, ast.Name) and node.id == name
-
-
-def _reads(name: str, *trees: ast.AST) -> int:
-    """Counts the reads of a variable. `name += ...` is one."""
-    nodes = [node for tree in trees for node in ast.walk(tree)]
-    in_place = sum(isinstance(node, ast.AugAssign) and _is_name(node.target, name) for node in nodes)
-    return in_place + sum(_is_name(node, name) and not isinstance(node.ctx, ast.Store) for node in nodes)  # type: ignore[attr-defined]
-
-
-def _binds(name: str, line: ast.stmt) -> bool:
-    match line:
-        case ast.Assign([ast.Tuple(targets)]) | ast.Assign(targets):
-            return any(_is_name(target, name) for target in targets)
-    return False
-
-
-def _is_dead(name: str, rest: Sequence[ast.stmt]) -> bool:
-    """Whether these lines never read the value that `name` has before them."""
-    for line in rest:
-        if _reads(name, line):
-            return False
-        if _binds(name, line):
-            break
-    return True
-
-
-def _child(node: ast.AST) -> str | None:
-    """Matches `self.name(...)`, and returns the name."""
-    match node:
-        case ast.Call(ast.Attribute(ast.Name("self"), name)):
-            return name
-    return None
-
-
-def _child_on(variable: str, node: ast.AST) -> str | None:
-    """Matches `self.name(variable)`, and returns the name."""
-    match node:
-        case ast.Call(args=[ast.Name(given)], keywords=[]) if given == variable:
-            return _child(node)
-    return None
-
-
-def _update(line: ast.stmt) -> tuple[str, str] | None:
-    """Matches `x = self.name(x)`, and returns `(x, name)`."""
-    match line:
-        case ast.Assign([ast.Name(variable)], value) if child := _child_on(variable, value):
-            return variable, child
-    return None
-
-
-def _two_updates(lines: Sequence[ast.stmt]) -> tuple[str, str, str] | None:
-    """Matches `x = self.first(x); x = self.second(x)`, and returns `(x, first, second)`."""
-    match [_update(line) for line in lines[:2]]:
-        case [(variable, first), (again, second)] if again == variable:
-            return variable, first, second
-    return None
-
-
-def _entry(lines: Sequence[ast.stmt]) -> tuple[str, str, str] | None:
-    """Matches `residual = h; h = self.norm(h)`, and returns `(residual, h, norm)`."""
-    match lines:
-        case [ast.Assign([ast.Name(residual)], ast.Name(stream)), second, *_] if residual != stream:
-            if (update := _update(second)) and update[0] == stream:
-                return residual, *update
-    return None
-
-
-def _is_only_an_operand(name: str, lines: Lines) -> bool:
-    """Whether only operators such as `+` read it, apart from its shape and a reshaping for a router.
-
-    Our op returns it as a view, which may not be changed in place.
-    """
-    reads = 0
-    for node in (node for line in lines for node in ast.walk(line)):
-        match node:
-            case ast.BinOp(left, _, right):
-                reads += _is_name(left, name) + _is_name(right, name)
-            case ast.Attribute(value, attribute) if attribute in (*SHAPE_ONLY, "reshape"):
-                reads += _is_name(value, name)
-    return reads == _reads(name, *lines)
-
-
-def _sole_reader(name: str, lines: Sequence[ast.stmt]) -> tuple[str, str | None] | None:
-    """Returns `(child, keyword)` if the first line gives `name` to one child and nothing else reads it.
-
-    The keyword is None if it is the child's first positional argument.
-    """
-    match lines:
-        case [ast.Assign(value=ast.Call() as call) as line, *rest] if child := _child(call):
-            keywords: list[str | None] = [None] if call.args and _is_name(call.args[0], name) else []
-            keywords += [each.arg for each in call.keywords if each.arg and _is_name(each.value, name)]
-            if keywords and _reads(name, line) == 1 and (_binds(name, line) or _is_dead(name, rest)):
-                return child, keywords[0]
-    return None
-
-
-def _exit(lines: Sequence[ast.stmt], residual: str) -> tuple[str, str] | None:
-    """Matches `out, ... = self.child(...); h = residual + out` if nothing else reads `out`. Returns `(out, h)`."""
-    match lines:
-        case [
-            ast.Assign([ast.Name(output) | ast.Tuple([ast.Name(output), *_])], call),
-            ast.Assign([ast.Name(stream)], ast.BinOp(ast.Name(left), ast.Add(), ast.Name(right))),
-            *rest,
-        ] if _child(call) and output != residual and {left, right} == {output, residual}:
-            if stream == output or _is_dead(output, rest):
-                return output, stream
-    return None
-
-
-def _addends(node: ast.AST) -> set[str]:
-    """Matches `a + b`, and returns the variables."""
-    match node:
-        case ast.BinOp(ast.Name(left), ast.Add(), ast.Name(right)):
-            return {left, right}
-    return set()
-
-
-def _added(line: ast.stmt, stream: str, residual: str) -> str | None:
-    """Matches `stream = residual + out`, as after an `if` that chose the layer, and returns `out`."""
-    match line:
-        case ast.Assign([ast.Name(target)], total) if target == stream and residual in _addends(total):
-            return min(_addends(total) - {residual}, default=None)
-    return None
-
-
-def _rotation(line: ast.stmt) -> list[str]:
-    """Matches `q, k = apply_rotary_pos_emb(q, k, cos, sin)`, and returns the four variables."""
-    match line:
-        case ast.Assign([ast.Tuple([ast.Name(q), ast.Name(k)])], ast.Call(function, arguments, [])):
-            names = [each.id for each in arguments if isinstance(each, ast.Name)]
-            if _is_name(function, ROTATION) and len(set(names)) == len(arguments) == 4 and names[:2] == [q, k]:
-                return names
-    return []
-
-
-def _lone_rotation(line: ast.stmt) -> list[str]:
-    """Matches `x = apply_rotary_pos_emb(x, cos, sin, unsqueeze_dim=2)`, and returns the three variables."""
-    match line:
-        case ast.Assign([ast.Name(x)], ast.Call(function, arguments, [ast.keyword("unsqueeze_dim", ast.Constant(2))])):
-            names = [each.id for each in arguments if isinstance(each, ast.Name)]
-            if _is_name(function, ROTATION) and len(set(names)) == len(arguments) == 3 and names[0] == x:
-                return names
-    return []
-
-
-def _before_transpose(node: ast.AST) -> ast.expr | None:
-    """Matches `x.transpose(1, 2)`, and returns x."""
-    match node:
-        case ast.Call(ast.Attribute(x, "transpose"), [ast.Constant(1), ast.Constant(2)], []):
-            return x
-    return None
-
-
-def _latest_assignments(lines: Lines) -> dict[str, ast.Assign]:
-    """Returns each variable's `name = ...`, if no later one of these lines names that variable."""
-    latest: dict[str, ast.Assign] = {}
-    for line in lines:
-        for node in ast.walk(line):
-            if isinstance(node, ast.Name):
-                latest.pop(node.id, None)
-        match line:
-            case ast.Assign([ast.Name(name)]):
-                latest[name] = line
-    return latest
-
-
-def _is_optional(name: str, line: ast.stmt) -> bool:
-    """Matches `if other is not None:`, as around GPT-2's cross-attention. That test cannot read `name`."""
-    match line:
-        case ast.If(ast.Compare(ast.Name(tested), [ast.IsNot()], [ast.Constant(None)]), orelse=[]):
-            return tested != name
-    return False
-
-
-# Writing
-
-
 def _line(text: str, like: ast.stmt) -> ast.stmt:
     """Parses a new line, and gives it the position of `like`, so that a traceback shows the original."""
     line = ast.parse(text).body[0]
@@ -295,9 +116,9 @@ def _step(name: str, *args: ast.expr, **keywords: ast.expr) -> ast.Call:
 
 def _rewrite_tail(lines: Lines) -> bool:
     """Rewrites a final `x = self.projection(x); x = self.dropout(x); return x, ...`. Returns whether it found one."""
-    match _two_updates(lines[-3:-1]), lines[-1]:
+    match two_updates(lines[-3:-1]), lines[-1]:
         case (x, projection, dropout), ast.Return(ast.Name(first) | ast.Tuple([ast.Name(first), *_])) if first == x:
-            if _reads(x, lines[-1]) == 1 and "drop" in dropout:
+            if reads_of(x, lines[-1]) == 1 and "drop" in dropout:
                 text = f"{x} = {STEPS}.tail(self.{projection}, self.{dropout}, {x}, {DEFERS})"
                 lines[-3:-1] = [_line(text, lines[-3])]
                 return True
@@ -306,8 +127,8 @@ def _rewrite_tail(lines: Lines) -> bool:
 
 def _rewrite_residuals(lines: Lines, sites: list[Site]) -> None:
     """Rewrites the start and the end of each residual branch. A sum stays pending if the next norm can take it."""
-    entries = {at: _entry(lines[at:]) for at in range(len(lines))}
-    entries = {at: entry for at, entry in entries.items() if entry and _is_only_an_operand(entry[0], lines)}
+    entries = {at: entry_in(lines[at:]) for at in range(len(lines))}
+    entries = {at: entry for at, entry in entries.items() if entry and is_only_an_operand(entry[0], lines)}
     rewritten: Lines = []
     residual = None
     at = 0
@@ -315,19 +136,19 @@ def _rewrite_residuals(lines: Lines, sites: list[Site]) -> None:
         rest = lines[at + 2 :]
         if entry := entries.get(at):
             residual, stream, norm = entry
-            reader = _sole_reader(stream, rest)
+            reader = sole_reader(stream, rest)
             to_whom = f", self.{reader[0]}, {reader[1]!r}" if reader else ""
             sites.append((Part.BRANCH, norm))
             text = f"{residual}, {stream} = {STEPS}.enter(self.{norm}, {stream}{to_whom})"
             rewritten.append(_line(text, lines[at + 1]))
             at += 2
-        elif residual and (found := _exit(lines[at:], residual)):
+        elif residual and (found := exit_in(lines[at:], residual)):
             output, stream = found
             line: Any = lines[at]
             line.value.func, line.value.args = _step("call_deferring").func, [line.value.func, *line.value.args]
             rewritten += line, _line(f"{stream} = {STEPS}.PendingResidual({residual}, {output})", lines[at + 1])
 
-            optional: list[Any] = list(itertools.takewhile(functools.partial(_is_optional, stream), rest))
+            optional: list[Any] = list(itertools.takewhile(functools.partial(is_optional, stream), rest))
             following = entries.get(at + 2 + len(optional))
             apply = _line(f"{stream} = {STEPS}.apply_pending_residual({stream})", lines[at + 1])
             if following and following[1] == stream:
@@ -336,7 +157,7 @@ def _rewrite_residuals(lines: Lines, sites: list[Site]) -> None:
             else:
                 rewritten.append(apply)
             at += 2
-        elif residual and (following := entries.get(at + 1)) and (added := _added(lines[at], following[1], residual)):
+        elif residual and (following := entries.get(at + 1)) and (added := added_in(lines[at], following[1], residual)):
             rewritten.append(_line(f"{following[1]} = {STEPS}.PendingResidual({residual}, {added})", lines[at]))
             at += 1
         else:
@@ -348,13 +169,13 @@ def _rewrite_residuals(lines: Lines, sites: list[Site]) -> None:
 def _rewrite_norms_after_adds(lines: Lines, sites: list[Site]) -> None:
     """Rewrites each `x = self.projection(x); x = self.dropout(x); x = self.norm(x + residual)`."""
     for at in range(len(lines)):
-        match _two_updates(lines[at:]), lines[at + 2 :]:
+        match two_updates(lines[at:]), lines[at + 2 :]:
             case (x, projection, dropout), [
                 ast.Assign([ast.Name(target)], ast.Call(args=[total], keywords=[]) as call),
                 *_,
             ]:
-                addends = _addends(total) - {x}
-                if target == x and (norm := _child(call)) and len(addends) == 1 and _reads(x, total):
+                addends = addends_of(total) - {x}
+                if target == x and (norm := child_of(call)) and len(addends) == 1 and reads_of(x, total):
                     sites.append((Part.BRANCH, norm))
                     layers = f"self.{projection}, self.{dropout}, self.{norm}"
                     text = f"{x} = {STEPS}.added_and_normed({layers}, {x}, {addends.pop()})"
@@ -364,11 +185,11 @@ def _rewrite_norms_after_adds(lines: Lines, sites: list[Site]) -> None:
 def _rewrite_heads(lines: Lines, sites: list[Site]) -> None:
     """Rewrites `q, k = rotation(q, k, cos, sin)` if the values are ready by then. It takes over both heads' norms."""
     for at, line in enumerate(lines):
-        if not (names := _rotation(line)):
+        if not (names := rotation_in(line)):
             continue
         query, key, cos, sin = names
-        latest = _latest_assignments(lines[:at])
-        values = [name for name, each in latest.items() if name not in names and _before_transpose(each.value)]
+        latest = latest_assignments(lines[:at])
+        values = [name for name, each in latest.items() if name not in names and before_transpose(each.value)]
         if len(values) != 1:
             continue
         norms, by_token = _take_out_norms([latest.get(query), latest.get(key)])
@@ -385,8 +206,8 @@ def _rewrite_lone_rotations(lines: Lines, sites: list[Site]) -> None:
             case [ast.If(_, body, orelse)]:
                 _rewrite_lone_rotations(body, sites)
                 _rewrite_lone_rotations(orelse, sites)
-            case [line] if names := _lone_rotation(line):
-                update = _update(lines[at - 1]) if at else None
+            case [line] if names := lone_rotation_in(line):
+                update = update_in(lines[at - 1]) if at else None
                 norms = [f"self.{update[1]}"] if update and update[0] == names[0] and "norm" in update[1] else []
                 sites.append((Part.ROTATION, ROTATION))
                 text = f"{names[0]} = {STEPS}.rotated_alone({', '.join([ROTATION, *names, *norms])})"
@@ -400,10 +221,10 @@ def _take_out_norms(lines: list[Any]) -> tuple[list[str], bool]:
     """
     if None in lines:
         return [], False
-    by_token = all(_before_transpose(line.value) for line in lines)
-    calls: list[Any] = [_before_transpose(line.value) if by_token else line.value for line in lines]
-    norms = [_child(call) or "" for call in calls]
-    if not all("norm" in norm and _is_plain_call(call, 1) for norm, call in zip(norms, calls, strict=True)):
+    by_token = all(before_transpose(line.value) for line in lines)
+    calls: list[Any] = [before_transpose(line.value) if by_token else line.value for line in lines]
+    norms = [child_of(call) or "" for call in calls]
+    if not all("norm" in norm and is_plain_call(call, 1) for norm, call in zip(norms, calls, strict=True)):
         return [], False
     for line, call in zip(lines, calls, strict=True):
         (line.value.func if by_token else line).value = call.args[0]
@@ -413,7 +234,7 @@ def _take_out_norms(lines: list[Any]) -> tuple[list[str], bool]:
 def _rewrite_activations(lines: Lines, sites: list[Site]) -> None:
     """Rewrites each `x = self.projection(x); x = self.act(x)`."""
     for at in range(len(lines)):
-        match _two_updates(lines[at:]):
+        match two_updates(lines[at:]):
             case x, projection, activation if "act" in activation:
                 sites.append((Part.ACTIVATION, activation))
                 text = f"{x} = {STEPS}.activated(self.{projection}, self.{activation}, {x})"
@@ -429,13 +250,13 @@ def _rewrite_projections(forward: ast.FunctionDef, name: str) -> tuple[str, ...]
     for at, line in enumerate(forward.body if projections(forward, name) else ()):
         nodes = list(ast.walk(line))
         if isinstance(line, ast.Assign | ast.Return) and not any(isinstance(node, BRANCHING) for node in nodes):
-            shared += [(at, node) for node in nodes if _child_on(name, node)]
-        elif shared and any(isinstance(node, ast.Return) or _is_name(node, name) for node in nodes):
+            shared += [(at, node) for node in nodes if child_on(name, node)]
+        elif shared and any(isinstance(node, ast.Return) or is_name(node, name) for node in nodes):
             break
-        if _binds(name, line):
+        if binds(name, line):
             break
-    calls: list[Any] = [node for node in ast.walk(forward) if _child(node) and _is_plain_call(node, 1)]
-    together = tuple(_child(node) or "" for _, node in shared) if len(shared) > 1 else ()
+    calls: list[Any] = [node for node in ast.walk(forward) if child_of(node) and is_plain_call(node, 1)]
+    together = tuple(child_of(node) or "" for _, node in shared) if len(shared) > 1 else ()
     for call in calls:
         call.func, call.args = _step("project").func, [call.func, *call.args]
     if together:
@@ -461,16 +282,6 @@ def _allow_strides(call: ast.Call, line: ast.stmt) -> bool:
     return False
 
 
-def _is_activation(node: ast.AST) -> bool:
-    """Goes by the child's name. That only chooses where to look: the step checks what the child computes."""
-    return _is_plain_call(node, 1) and "act" in (_child(node) or "")
-
-
-def _is_plain_call(node: ast.AST, count: int) -> bool:
-    is_call = isinstance(node, ast.Call) and len(node.args) == count and not node.keywords
-    return is_call and not any(isinstance(each, ast.Starred) for each in node.args)  # type: ignore[attr-defined]
-
-
 class _Expressions(ast.NodeTransformer):
     """Rewrites gates, activations and rotations wherever they stand in an expression."""
 
@@ -479,10 +290,10 @@ class _Expressions(ast.NodeTransformer):
 
     def visit_BinOp(self, node: Any) -> ast.AST:
         """Passes the operands by keyword, so that they are evaluated in their original order."""
-        if isinstance(node.op, ast.Mult) and _is_activation(node.left):
+        if isinstance(node.op, ast.Mult) and is_activation(node.left):
             act = node.left
             step = _step("gated", layer=act.func, x=act.args[0], up=node.right)
-        elif isinstance(node.op, ast.Mult) and _is_activation(node.right):
+        elif isinstance(node.op, ast.Mult) and is_activation(node.right):
             act = node.right
             step = _step("gated", up=node.left, layer=act.func, x=act.args[0])
         else:
@@ -490,9 +301,9 @@ class _Expressions(ast.NodeTransformer):
         return self._found((Part.ACTIVATION, act.func.attr), step, node)
 
     def visit_Call(self, node: Any) -> ast.AST:
-        if _is_name(node.func, ROTATION) and _is_plain_call(node, 4):
+        if is_name(node.func, ROTATION) and is_plain_call(node, 4):
             return self._found((Part.ROTATION, ROTATION), _step("rotated", node.func, *node.args), node)
-        if _is_activation(node) and _is_plain_call(inner := node.args[0], 1) and _child(inner):
+        if is_activation(node) and is_plain_call(inner := node.args[0], 1) and child_of(inner):
             step = _step("activated", inner.func, node.func, inner.args[0])
             return self._found((Part.ACTIVATION, node.func.attr), step, node)
         return self.generic_visit(node)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from fastfeed.models.layers import patterns
+from fastfeed.models.layers import matching, patterns
 from fastfeed.models.layers.patterns import DEFERS, STEPS, Site
 from fastfeed.models.traits import TRANSFORMERS, is_written_in
 
@@ -46,7 +46,7 @@ def of(original: Any, steps: ModuleType) -> Rewriting | None:
     if any(isinstance(node, ast.Lambda | ast.FunctionDef) for line in definition.body for node in ast.walk(line)):
         return None  # a closure could read a variable later than its place suggests
     first_argument = code.co_varnames[1]
-    projections = patterns.projections(definition, first_argument)
+    projections = matching.projections(definition, first_argument)
     sites, together, has_tail = patterns.rewrite(definition, first_argument)
     forward = _compiled(definition, original, steps)
     return Rewriting(forward, tuple(sites), first_argument, projections, together, has_tail)

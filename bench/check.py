@@ -49,12 +49,15 @@ def parts(rehearse: bool) -> dict[str, list[Stage]]:
         "tests": [Stage("tests", 460, ["tests", *chosen, "-n", workers, "--dist", "worksteal"])],
         "step": [
             _benchmarks("usual", 130, "card_step", "usual_batch"),
-            _benchmarks("jobs", 90, "jobs"),
             _benchmarks("kernels", 40, "card_step", "device_time"),
             _benchmarks("compiled", 200, "card_step", "test_compiled"),
             _benchmarks("others", 90, "card_step", "other_cases"),
         ],
-        "scripts": [_benchmarks("bert", 100, "scripts", "bert"), _benchmarks("trl", 360, "scripts", "trl")],
+        "scripts": [
+            _benchmarks("bert", 70, "scripts", "bert"),
+            _benchmarks("trl", 170, "scripts", "trl"),
+            _benchmarks("jobs", 220, "jobs"),
+        ],
         "pieces": [
             _benchmarks("optimizer", 55, "optimizer"),
             _benchmarks("loss-paths", 35, "loss_paths"),

@@ -66,6 +66,12 @@ def is_sharded(tensor: Any) -> bool:
     return hasattr(tensor, "device_mesh")
 
 
+def widen_gradients(weights: list[Any]) -> None:
+    """FSDP2 makes a bf16 weight's gradient in bf16, and then adds each later one to whatever it finds."""
+    for weight in weights:
+        weight.grad = None if weight.grad is None else weight.grad.float()
+
+
 def local(tensor: Any) -> torch.Tensor:
     """Returns this rank's part of a tensor, which may be all of it, or empty."""
     return tensor.to_local() if is_sharded(tensor) else tensor

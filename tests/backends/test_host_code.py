@@ -67,6 +67,7 @@ def test_whole_steps_copy_nothing_to_or_from_the_host(card):
         "order_rows",
         "gather_tokens",
         "merge_targets",
+        "add_rows",
         *("target_logits", "exp_matmul", "row_losses"),
         *(f"{kernel}_{way}" for kernel in ("add_norm", "gate") for way in ("forward", "backward")),
     }

@@ -12,6 +12,7 @@ import torch
 from fastfeed.backends import devices, toolchain
 from fastfeed.cli import doctor
 from fastfeed.loss import folded
+from fastfeed.models.linear import fp8
 
 
 @pytest.mark.slow
@@ -21,7 +22,7 @@ def test_it_names_the_device_and_checks_each_kernel(command, device, monkeypatch
     facts = json.loads(out)
     assert status == 0 and set(facts["checks"].values()) == {"ok"} and set(doctor.END_TO_END) <= set(facts["checks"])
     assert sum(name.endswith("kernel") for name in facts["checks"]) == (
-        0 if device.type == "cpu" else 15 + folded.suits(device)
+        0 if device.type == "cpu" else 20 + folded.suits(device) + fp8.suits(device)
     )
     assert (facts["device"], facts["backend"]) == (str(device), "numba" if device.type == "cpu" else "triton")
     assert facts["graphs"] is None if device.type == "cpu" else "2 of 4 training steps replayed" in facts["graphs"]

@@ -60,6 +60,14 @@ def test_gated_and_biased_activations(device, dtype, shape):
     check_gate(device, dtype, shape)
 
 
+def test_a_gate_takes_rows_that_are_not_evenly_spaced(device):
+    def ours(x, up):
+        return [gate.gate(Activation.SILU, x.transpose(0, 1), None, up)]
+
+    inputs = [torch.randn(3, 2, 13), torch.randn(2, 3, 13)]
+    check(ours, lambda x, up: [F.silu(x.transpose(0, 1)) * up], inputs, device, torch.float32)
+
+
 def test_activations_stay_finite_far_from_zero(device):
     x = torch.tensor([[-6e4, -100.0, 0.0, 100.0, 6e4]])
     for activation in Activation:

@@ -110,6 +110,10 @@ def test_a_weight_that_another_tensor_shares_is_not_moved_away_from_it(reference
     assert not qkv(model)[1].any() and merged.buffer_of(qkv(model)) is None
 
 
+class Own(torch.nn.Parameter):
+    """Such as a quantized or sharded tensor, which only its own ops can read."""
+
+
 def replace(layer):
     layer.weight = torch.nn.Parameter(2 * layer.weight.detach())
 
@@ -129,6 +133,9 @@ EDITS = {
     "freeze one": lambda model: qkv(model)[1].requires_grad_(False),
     "freeze all three": lambda model: [each.requires_grad_(False) for each in qkv(model)],
     "drop a bias": lambda model: setattr(attention(model).k_proj, "bias", None),
+    "a bias of another class": lambda model: setattr(
+        attention(model).k_proj, "bias", Own(torch.ones(len(qkv(model)[1])))
+    ),
     "hook a layer": lambda model: attention(model).v_proj.register_forward_hook(lambda *call: call[-1] * 2),
     "hook a weight": lambda model: qkv(model)[1].register_hook(lambda gradient: gradient * 2),
     "parametrize": lambda model: torch.nn.utils.parametrizations.weight_norm(attention(model).q_proj),

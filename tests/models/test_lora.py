@@ -266,6 +266,12 @@ def test_a_4_bit_weight_is_dequantised_straight_into_the_dtype_of_the_matmul(ref
     assert gap(step(fuse(model)), step(original)) < 1e-4
 
 
+def test_a_4_bit_layer_that_is_not_quantized_yet_runs_its_own_code(references, monkeypatch):
+    layer = pytest.importorskip("bitsandbytes").nn.Linear4bit(64, 64)
+    monkeypatch.setattr(torch.nn.Module, "_call_impl", lambda self, x: "its own")
+    assert linear.project(layer, torch.ones(2, 64)) == "its own"
+
+
 @pytest.mark.slow
 def test_graphs_replay_a_4_bit_base(gpu, tmp_path):
     models = [fuse(each.to(gpu), graphs=bool(at)) for at, each in enumerate(four_bit(tmp_path, torch.bfloat16, True))]

@@ -136,9 +136,13 @@ def rounded_to_fp8(x):
 
 
 def check_fp8(device, width=48):
-    """The rows lie apart, and range from 0 to nearly bf16's largest value."""
-    rows = (torch.randn(5, 2 * width) * torch.tensor([0, 1e-30, 1, 1e3, 1e30])[:, None]).bfloat16()
-    weight = torch.randn(16, width).bfloat16()
+    """The rows lie apart, and range from 0 to nearly bf16's largest value.
+
+    Each one's largest value has a prime mantissa. So no other lies halfway between two of fp8's, where either is right.
+    """
+    rows, weight = torch.randn(5, 2 * width), torch.randn(16, width).bfloat16()
+    rows[:, -1] = weight[:, 0] = 131 / 16
+    rows = (rows * torch.tensor([0, 2.0**-100, 1, 2.0**10, 2.0**100])[:, None]).bfloat16()
     with torch.no_grad():
         actual = fp8.multiply(rows.to(device)[:, width:], fp8.quantized(weight.to(device)), None, False).cpu()
     expected = rounded_to_fp8(rows[:, width:]) @ rounded_to_fp8(weight).T

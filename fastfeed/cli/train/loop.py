@@ -114,8 +114,8 @@ def train(
                 with autocast:
                     loss = batch_loss(model, forward, batch, items)
                 scaler.scale(loss).backward()
-            for parameter in sharded if sums_in_fp32 else ():  # FSDP2 makes it in bf16, and then adds to what it finds
-                parameter.grad = None if parameter.grad is None else parameter.grad.float()
+            if sums_in_fp32:
+                sharding.widen_gradients(sharded)
             totals[0] += loss.detach() * items
             totals[2] += _count_tokens(batch)
         totals[1] += targets

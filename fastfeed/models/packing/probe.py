@@ -14,7 +14,6 @@ import torch.nn.functional as F
 from fastfeed.backends.fast_paths import checking, keeping_random_state
 from fastfeed.models.attention import varlen
 from fastfeed.models.fusion import inside_peft
-from fastfeed.models.layers import recurrent
 from fastfeed.upstream.transformers import implementation_of
 
 LENGTHS = (5, 4, 7)  # each row holds three documents of these lengths
@@ -37,6 +36,8 @@ def fault(model: torch.nn.Module, run: Run, device: torch.device) -> str | None:
     Each call has two rows, since transformers treats a single one differently, and all have one shape, so that they
     round alike. For that too, a hybrid's last document starts a new chunk of its recurrent layers.
     """
+    from fastfeed.models.layers import recurrent  # it imports transformers, which `import fastfeed` must not
+
     first, middle, last = LENGTHS
     if chunk := recurrent.chunk_of(model):
         middle = chunk - first

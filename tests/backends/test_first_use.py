@@ -7,13 +7,15 @@ import warnings
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 pytest.importorskip("triton")
 
 from fastfeed import AdamW, FastFeed, cross_entropy, fuse, masked, mix, watch
-from fastfeed.backends import fast_paths, toolchain
+from fastfeed.backends import Backend, fast_paths, toolchain
 from fastfeed.loss import matmul
 from fastfeed.models.head import targets
+from fastfeed.models.ops import convolution, experts
 from tests.gpusim import driver, ptx, tensors
 from tests.gpusim.cuda import Card
 from tests.support import column_sources, layer_checks, loss_checks
@@ -23,7 +25,7 @@ pytestmark = pytest.mark.kernels
 
 OF_DATA = ["order_rows", "interleave_rows", "gather_tokens", "take_rows", "mask_tokens", "cross_entropy_rows"]
 LAUNCHED_WITH = {
-    **dict.fromkeys(("add_norm_backward", "gate_backward", "rotate_heads"), ("add_rows",)),
+    **dict.fromkeys(("add_norm_backward", "gate_backward", "rotate_heads", "convolve_rows"), ("add_rows",)),
     "exp_matmul": {"target_logits", "row_losses"},
     "adamw_update": {"adamw_scalars"},
 }
@@ -73,6 +75,23 @@ def use_targets(device):
     assert (targets.following_labels(batch)["shift_labels"] >= 0).sum() == (ids[:, 1:] <= 3).sum()
 
 
+def use_convolution(device):
+    def exact(x, weight):
+        return [F.conv1d(F.pad(x.mT, (2, 0)), weight[:, None], groups=21).mT]
+
+    inputs = [torch.randn(2, 5, 21), torch.randn(21, 3)]
+    layer_checks.check(
+        lambda *given: [convolution.convolve(*given, None, None, False)], exact, inputs, device, torch.float32
+    )
+
+
+def use_experts(device):
+    """Each token goes to two rows, and comes back as their sum."""
+    tokens, places = torch.randn(3, 16).to(device), torch.tensor([[4, 0], [1, 5], [3, 2]], dtype=torch.int32).to(device)
+    rows = experts.SPREAD.run(Backend.AUTO, tokens.device, tokens, places, torch.float32)
+    assert torch.equal(experts.COLLECT.run(Backend.AUTO, tokens.device, rows, places, torch.float32), 2 * tokens)
+
+
 USES = {  # each checks its own result, and launches these kernels
     ("order_rows", "gather_tokens"): lambda device: use_feed(SOURCES[0], device),
     ("interleave_rows", "gather_tokens"): lambda device: use_feed(SOURCES[1], device),
@@ -86,6 +105,8 @@ USES = {  # each checks its own result, and launches these kernels
     ("rotate_heads",): lambda device: layer_checks.check_rotation(device, torch.float32, 2, 6, 2),
     ("dropouts",): layer_checks.check_dropouts,
     ("rows_to_fp8",): layer_checks.check_fp8,
+    ("convolve_rows",): use_convolution,
+    ("spread_tokens", "collect_rows"): use_experts,
     ("gradient_norms", "adamw_update"): use_optimizer,
     ("merge_targets",): use_targets,
 }
@@ -146,7 +167,7 @@ def test_sound_kernels_are_checked_once_and_then_never_synchronize(gpu, said, mo
     use_every_kernel(gpu)
     kernels = [path for path in fast_paths.ALL if isinstance(path, fast_paths.Kernel)]
     assert [path.verdicts for path in kernels] == [{gpu: None} if path.suits(gpu) else {} for path in kernels]
-    assert len(kernels) == len(KERNELS) + 1 and said() == []  # the rotation is its own gradient
+    assert len(kernels) == len(KERNELS) + 2 and said() == []  # two kernels are their own gradients
     for path in kernels:
         monkeypatch.setattr(path, "trial", None)  # a second check would fail on this
     use_every_kernel(gpu)

@@ -223,3 +223,11 @@ def test_a_torch_without_flash_attention_gets_no_grouped_keys_and_no_warning(gpu
         patch.setattr(torch.nn.functional, "scaled_dot_product_attention", noting)
         model.to(gpu, torch.bfloat16)(**batch)
     assert grouped[-2:] == [False, False] and not calls
+
+
+def test_a_compiler_is_told_that_each_gradient_is_dense_and_like_its_operand():
+    """A compiled step skips this function whenever the compiler's cache has it already."""
+    operands = torch.empty(9, 8, 16, dtype=torch.bfloat16, device="meta").split([4, 2, 2], 1)
+    gradients = torch.ops.fastfeed.varlen_attention_backward(operands[0], [*operands, *operands], 0.0, None, None)
+    expected = [((9, heads, 16), torch.bfloat16, True) for heads in (4, 2, 2)]
+    assert [(each.shape, each.dtype, each.is_contiguous()) for each in gradients] == expected

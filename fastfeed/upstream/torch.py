@@ -102,11 +102,6 @@ def with_own_storage(view: torch.Tensor) -> torch.Tensor:
     return view.new_empty(0).set_(view.untyped_storage()[start : start + view.nbytes], 0, view.shape, view.stride())
 
 
-def is_accumulating_everywhere() -> bool:
-    """Returns whether this backward adds to the `grad` of every leaf. `autograd.grad` and `inputs=` do not."""
-    return torch.autograd._is_checkpoint_valid()
-
-
 def backward_id() -> int:
     """Returns a number that is new in each backward, or -1 outside of one."""
     return torch._C._current_graph_task_id()

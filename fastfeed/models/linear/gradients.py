@@ -8,7 +8,7 @@ from fastfeed.backends import Backend
 from fastfeed.loss.matmul import WIDENING, matmul
 from fastfeed.models.linear.merged import joined
 from fastfeed.models.ops.running import gradient_dtype
-from fastfeed.upstream.torch import has_gradient_hooks, is_accumulating_everywhere
+from fastfeed.upstream.torch import has_gradient_hooks, is_plain_backward
 
 Gradients = Sequence[torch.Tensor | None]
 
@@ -47,4 +47,4 @@ def _grad_to_add_to(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor | 
     grad = weight.grad if weight.is_leaf else None
     if grad is None or type(grad) is not torch.Tensor or grad.dtype != dtype or grad.requires_grad or grad.is_sparse:
         return None
-    return grad if is_accumulating_everywhere() and not has_gradient_hooks([weight]) else None
+    return grad if is_plain_backward() and not has_gradient_hooks([weight]) else None

@@ -10,8 +10,8 @@ from fastfeed.chat import layouts, records, roles
 from fastfeed.chat.conversation import Account, ChatStats, Conversation, Reason
 from fastfeed.chat.exports import files as export_files
 from fastfeed.chat.exports import sessions
-from fastfeed.chat.kinds import is_chat, is_text_export, kind_of
-from fastfeed.chat.records import Kind, Listing
+from fastfeed.chat.kinds import Kind, is_chat, is_text_export, kind_of
+from fastfeed.chat.records import Listing
 from fastfeed.chat.rows import to_tokens
 from fastfeed.notices import notice
 from fastfeed.source.description import Description, nesting

@@ -7,7 +7,7 @@ from typing import Any
 
 from fastfeed.chat.conversation import Reason
 from fastfeed.chat.fields import Fields, Origin, as_list, shown
-from fastfeed.source.text.passages import by_plain_name
+from fastfeed.source.text.values import by_plain_name
 
 Call = dict[str, Any]  # {"type": "function", "function": {"name": ..., "arguments": {...}}}, and perhaps an "id"
 

@@ -13,9 +13,8 @@ import numpy as np
 
 from fastfeed.chat.conversation import Account, Reason
 from fastfeed.source.text.json_records import DEEPEST, too_deep
-from fastfeed.source.text.passages import Written, as_written, filled, is_list, plain_name
+from fastfeed.source.text.values import NAMED, Written, as_written, filled, is_list, plain_name, tally
 
-NAMED = 20  # fields that one warning lists
 GIVE_A_ROLE = "every answer is learnt, whatever such a field says. To read one, give it a role with `fields` or --field"
 
 _short = reprlib.Repr()
@@ -79,12 +78,11 @@ class Unread:
 
     def enter_in(self, account: Account) -> None:
         for unit, places in self._places.items():
-            ranked = self._names[unit].most_common()
-            listed = ", ".join(f"{name!r} ({count:,} {unit}s)" for name, count in ranked[:NAMED])
-            more = f" and {len(ranked) - NAMED:,} more" if len(ranked) > NAMED else ""
+            names = self._names[unit]
             cure = GIVE_A_ROLE if unit == "record" else ""
-            account.add(Reason(unit, f"have fields that are not read: {listed}{more}", cure), places[0], len(places))
-            for name, count in ranked[NAMED:]:
+            reason = Reason(unit, f"have fields that are not read: {tally(names, unit)}", cure)
+            account.add(reason, places[0], len(places))
+            for name, count in names.most_common()[NAMED:]:
                 account.add(Reason(unit, f"have the unread field {name!r}", is_expected=True), "see above", count)
 
 

@@ -3,19 +3,30 @@
 import contextlib
 import itertools
 from collections.abc import Mapping
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
 from fastfeed.chat import records, roles, turns
 from fastfeed.chat.exports import files as export_files
-from fastfeed.chat.records import Kind
 from fastfeed.notices import tentatively
 from fastfeed.source.files import detect, paths
 from fastfeed.source.options import Reading, ReadOptions
 from fastfeed.source.text.decoding import TextFile
-from fastfeed.source.text.passages import filled, is_list, plain_name, text_columns
+from fastfeed.source.text.passages import text_columns
+from fastfeed.source.text.values import filled, is_list, plain_name
 
 LOOKED_AT = 8  # files of a folder that are examined for an export
+
+
+class Kind(Enum):
+    """What data looks like, as a warning words it. Only `CHATS` and some exports cannot be read as plain text."""
+
+    EXPORT = "a chat export"
+    CHATS = "conversations"
+    PROMPTS = "prompts and completions"
+    TEXT_AND_CHATS = "conversations beside their text"
+    TURNS = "the turns of conversations"
 
 
 def kind_of(data: Any, options: ReadOptions) -> Kind | None:

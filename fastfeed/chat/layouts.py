@@ -9,16 +9,8 @@ from fastfeed.chat.fields import Fields, Origin, Unread, as_list, parsed, shown
 from fastfeed.chat.records import Listing
 from fastfeed.chat.roles import ESSENTIAL, NAMES, RecordFields, is_layout
 from fastfeed.source.options import ReadOptions
-from fastfeed.source.text.passages import (
-    LABELS,
-    as_bool,
-    by_plain_name,
-    filled,
-    is_list,
-    is_missing,
-    plain_name,
-    text_columns,
-)
+from fastfeed.source.text.passages import LABELS, text_columns
+from fastfeed.source.text.values import as_bool, by_plain_name, filled, is_list, is_missing, plain_name
 
 NAMED = 30  # columns that one error lists
 

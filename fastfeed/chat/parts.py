@@ -7,13 +7,14 @@ from typing import Any, Literal, NamedTuple
 from fastfeed.chat import calls
 from fastfeed.chat.conversation import Message, Reason
 from fastfeed.chat.fields import Fields, Origin, as_list, shown
-from fastfeed.source.text.passages import as_bool, by_plain_name, is_list, is_number, plain_name
+from fastfeed.source.text.values import as_bool, by_plain_name, first_of, is_list, is_number, plain_name
 
 TEXT_TYPES = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
 THINKING_TYPES = ("thinking", "reasoning", "thought", "think", "redacted_thinking")
 CALL_TYPES = ("tool_use", "tool_call", "tool-call", "function_call", "function")
 RESULT_TYPES = ("tool_result", "tool-result", "tool_response", "function_call_output")
 MEDIA_TYPES = ("image", "image_url", "input_image", "audio", "input_audio", "video", "document", "file", "input_file")
+SPEAKERS = ("role", "from")  # a turn has one of these fields, and a part does not
 TEXTS = ("text", "content", "value", "refusal")
 RESULT_WRAPPERS = ("functionresponse", "function_response", "toolresult")  # Gemini's and Bedrock's parts have no type
 RESULTS = ("content", "response", "output", "result")
@@ -54,17 +55,14 @@ def _listed(content: Any, origin: Origin) -> list[Any]:
     if isinstance(content, Mapping) and _are_parts(content):
         return [content]
     parts = list(content) if is_list(content) else [None]
-    is_odd = not all(isinstance(part, str) or (isinstance(part, Mapping) and not _has_role(part)) for part in parts)
-    if is_odd or sum(isinstance(part, str) for part in parts) > 1:
+    objects = [part for part in parts if not isinstance(part, str)]
+    is_odd = not all(isinstance(part, Mapping) and first_of(part, SPEAKERS) is None for part in objects)
+    if is_odd or len(parts) - len(objects) > 1:
         raise ValueError(
             f"{origin.place} holds {shown(content)} where text should be; "
             "give one string, or a list of parts such as {'type': 'text', 'text': ...}"
         )
     return parts
-
-
-def _has_role(part: Mapping[Any, Any]) -> bool:
-    return any(part[key] is not None for name, key in by_plain_name(part).items() if name in ("role", "from"))
 
 
 def _are_parts(content: Any) -> bool:

@@ -5,7 +5,6 @@ import itertools
 import os
 import re
 from collections.abc import Iterator, Mapping
-from enum import Enum
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,20 +16,11 @@ from fastfeed.source.options import Reading, ReadOptions
 from fastfeed.source.read import note_json, values_of
 from fastfeed.source.text import csv_records, json_records
 from fastfeed.source.text.decoding import TextFile
-from fastfeed.source.text.passages import Record, by_plain_name, plain_name, text_columns
+from fastfeed.source.text.passages import text_columns
+from fastfeed.source.text.values import Record, by_plain_name, plain_name
 
 TABLES = (".parquet", ".arrow")
 BEGINS_AS_JSON = re.compile(r"\s*(\[\s*)*\{")
-
-
-class Kind(Enum):
-    """What data looks like, as a warning words it. Only `CHATS` and some exports cannot be read as plain text."""
-
-    EXPORT = "a chat export"
-    CHATS = "conversations"
-    PROMPTS = "prompts and completions"
-    TEXT_AND_CHATS = "conversations beside their text"
-    TURNS = "the turns of conversations"
 
 
 class Listing(NamedTuple):

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from fastfeed.chat import turns
 from fastfeed.chat.fields import Fields, Origin
 from fastfeed.notices import quoted
-from fastfeed.source.text.passages import READ, as_bool, by_plain_name, is_missing, plain_name, text_columns
+from fastfeed.source.text.passages import READ, text_columns
+from fastfeed.source.text.values import as_bool, by_plain_name, is_missing, plain_name
 
 NAMES = {  # the usual names for each role, unless the user's `fields` gives another
     "question": ("instruction", "question", "prompt"),

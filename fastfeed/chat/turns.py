@@ -9,8 +9,8 @@ from typing import Any
 from fastfeed.chat import calls, parts
 from fastfeed.chat.conversation import REASONING, Message, Reason
 from fastfeed.chat.fields import Fields, Origin, as_list, parsed, plain_copy, shown
-from fastfeed.chat.parts import Part
-from fastfeed.source.text.passages import as_bool, by_plain_name, is_list, is_number, plain_name
+from fastfeed.chat.parts import SPEAKERS, Part
+from fastfeed.source.text.values import as_bool, by_plain_name, first_of, is_list, is_number, plain_name
 
 CALLERS = ("function_call", "tool_call", "tool_calls")  # speakers whose whole turn is tool calls
 ROLES = {
@@ -20,7 +20,6 @@ ROLES = {
     "tool": ("tool", "observation", "function", "function_response", "ipython", "tool_response", "tool_result"),
 }
 ROLE_OF = {name: role for role, names in ROLES.items() for name in names}
-SPEAKERS = ("role", "from")
 CONTENTS = ("content", "value", "parts")
 CALLS = ("tool_calls", "toolcalls", "function_calls", "function_call", "tool_call")
 # In OpenAI's Responses API, a call, its result and reasoning are items of their own, with a type and no role.
@@ -38,16 +37,12 @@ REASONS_TWICE = Reason("answer", "have thinking parts beside `reasoning_content`
 
 
 def role_of(turn: Mapping[Any, Any]) -> str | None:
-    speaker = _first(turn, SPEAKERS)
+    speaker = first_of(turn, SPEAKERS)
     return ROLE_OF.get(plain_name(speaker)) if isinstance(speaker, str) else None
 
 
 def content_of(turn: Mapping[Any, Any]) -> Any:
-    return _first(turn, CONTENTS)
-
-
-def _first(turn: Mapping[Any, Any], names: tuple[str, ...]) -> Any:
-    return next((value for key, value in turn.items() if plain_name(key) in names and value is not None), None)
+    return first_of(turn, CONTENTS)
 
 
 def is_turn(value: Any) -> bool:

@@ -12,8 +12,7 @@ import torch
 from fastfeed import FastFeed, arguments, source
 from fastfeed.chat.builder import chats, read_text
 from fastfeed.chat.conversation import ChatStats
-from fastfeed.chat.kinds import kind_of
-from fastfeed.chat.records import Kind
+from fastfeed.chat.kinds import Kind, kind_of
 from fastfeed.cli.settings import Settings, hub_dataset, require
 from fastfeed.constants import MAX_SEQ_LEN, OVERFLOWS
 from fastfeed.notices import notice, tentatively

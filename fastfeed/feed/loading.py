@@ -19,7 +19,7 @@ from fastfeed.feed.tokens.pipeline import TokenPipeline, load_tokens
 from fastfeed.source.arrays import Array
 from fastfeed.source.as_table import TableDescription
 from fastfeed.source.collated import read, trial
-from fastfeed.source.collated.calls import Collation
+from fastfeed.source.collated.batches import Collation
 from fastfeed.source.collated.snapshot import Part
 from fastfeed.source.collated.trial import Unstorable
 from fastfeed.source.dataset import NotColumns, is_dataset, is_plain_tensors

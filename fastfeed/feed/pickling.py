@@ -25,8 +25,7 @@ from fastfeed.feed.tokens.pipeline import StoredTokens, TokenPipeline
 from fastfeed.feed.tokens.samples import Boundaries
 from fastfeed.source.collated.batches import CollatedFormat, Leaf, take_apart
 from fastfeed.source.files.binary import Stored
-from fastfeed.source.files.prepared import _Bits
-from fastfeed.source.slices import Joined, Selected, Sliceable, chunks, joined, ones
+from fastfeed.source.slices import Bits, Joined, Selected, Sliceable, chunks, joined, ones
 from fastfeed.source.tokens import Stretches, Tokens
 
 Record = dict[str, Any]
@@ -133,7 +132,7 @@ def _record_values(part: Sliceable, is_mask: bool) -> tuple[Any, ...]:
             return part.record
         case Stored():
             return "file", part.path, part.piece_dtype, len(part), part._offset, part.stamp._status
-        case _Bits():
+        case Bits():
             return "bits", _record_values(part._packed, is_mask=False), len(part)
         case Joined():
             return "joined", [_record_values(shard, is_mask) for shard in part._parts]
@@ -155,7 +154,7 @@ def open_values(record: Collection[Any]) -> Sliceable:
             stored.stamp.check(status)
             return stored
         case "bits", packed, count:
-            return _Bits(open_values(packed), count)
+            return Bits(open_values(packed), count)
         case "joined", shards:
             return joined(list(map(open_values, shards)))
         case "selected", part, starts, offsets:

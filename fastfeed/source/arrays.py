@@ -11,7 +11,7 @@ import torch
 
 from fastfeed.source.disk import stamps_of
 from fastfeed.source.options import Empty
-from fastfeed.source.slices import Sliceable, check_int64, chunks, concatenate, joined, offsets_of, spans_touched
+from fastfeed.source.slices import Lazy, Sliceable, check_int64, chunks, concatenate, joined, offsets_of, spans_touched
 from fastfeed.source.tokens import Tokens, of_integers
 
 Array = torch.Tensor | np.ndarray
@@ -25,19 +25,16 @@ def to_numpy(values: Any) -> np.ndarray:
     return np.asarray(values)
 
 
-class Raveled:
+class Raveled(Lazy):
     """Reads an array of any strides, on any device, in row-major order."""
 
     def __init__(self, array: Array) -> None:
         self._array = array
         self._width = math.prod(array.shape[1:])
+        self.size = len(array) * self._width
 
-    def __len__(self) -> int:
-        return len(self._array) * self._width
-
-    def __getitem__(self, span: slice) -> np.ndarray:
-        start, stop, _ = span.indices(len(self))
-        if start >= stop:
+    def read(self, start: int, stop: int) -> np.ndarray:
+        if start == stop:
             return to_numpy(self._array[:0]).reshape(-1)
         first, skipped = divmod(start, self._width)
         end = -(-stop // self._width)
@@ -70,20 +67,17 @@ def from_array(array: Array) -> Tokens:
     return of_integers(Tokens(Raveled(array), width, on_disk=isinstance(array, np.memmap), maps=stamps_of(array)))
 
 
-class _Listed:
+class _Listed(Lazy):
     """Reads flat rows end to end. Without a `dtype`, each slice finds its own, and must be plain numbers."""
 
     def __init__(self, rows: Sequence[Any], offsets: np.ndarray, dtype: np.dtype | None = None) -> None:
         self._rows = rows
         self._offsets = offsets
         self._dtype = dtype
+        self.size = int(offsets[-1])
 
-    def __len__(self) -> int:
-        return int(self._offsets[-1])
-
-    def __getitem__(self, span: slice) -> np.ndarray:
-        start, stop, _ = span.indices(len(self))
-        if start >= stop:
+    def read(self, start: int, stop: int) -> np.ndarray:
+        if start == stop:
             return np.empty(0, self._dtype or np.int64)
         rows = self._rows_between(start, stop)[1]
         if isinstance(rows[0], Array):
@@ -121,11 +115,11 @@ class _ListedIds(_Listed):
         super().__init__(rows, offsets)
         self._place = place  # has a gap for the row's number
 
-    def __getitem__(self, span: slice) -> np.ndarray:
+    def read(self, start: int, stop: int) -> np.ndarray:
         with contextlib.suppress(ValueError, TypeError, RuntimeError):
-            if (ids := super().__getitem__(span)).dtype.kind in "iu":
+            if (ids := super().read(start, stop)).dtype.kind in "iu":
                 return ids
-        first, rows = self._rows_between(*span.indices(len(self))[:2])
+        first, rows = self._rows_between(start, stop)
         return concatenate([_integers(row, self._place.format(at)) for at, row in enumerate(rows, first) if len(row)])
 
 

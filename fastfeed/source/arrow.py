@@ -17,7 +17,7 @@ import torch
 from fastfeed.backends.jit import LINE, compiled, copy_bytes, prefetch
 from fastfeed.source.disk import Stamp
 from fastfeed.source.options import Empty
-from fastfeed.source.slices import check_int64, joined, offsets_of, spans_touched
+from fastfeed.source.slices import Lazy, check_int64, joined, offsets_of, spans_touched
 from fastfeed.source.table import Column, Columns, torch_dtype
 
 AHEAD = 8  # rows: each read misses the cache, and this many can be on their way at once
@@ -158,7 +158,7 @@ def records_of(table: pa.Table | pa.RecordBatch) -> Iterator[dict[str, Any]]:
         yield from (_decoded(decode, row) for row in table.slice(start, 1024).to_pylist())
 
 
-class Picked:
+class Picked(Lazy):
     """Rows in another order. Row i is at `offsets[i]` here, and at `starts[i]` in `arrays` laid end to end.
 
     No row crosses two arrays.
@@ -170,18 +170,15 @@ class Picked:
         self._arrays = [np.ascontiguousarray(array) for array in arrays]
         self._starts = starts
         self._offsets = offsets
+        self.size = int(offsets[-1])
         self._edges = offsets_of([len(array) for array in arrays])
         self._addresses = np.array([array.ctypes.data for array in self._arrays], np.intp)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Picked, (self._arrays, self._starts, self._offsets)  # a copy has other addresses
 
-    def __len__(self) -> int:
-        return int(self._offsets[-1])
-
-    def __getitem__(self, span: slice) -> np.ndarray:
-        start, stop, _ = span.indices(len(self))
-        out = np.empty(max(stop - start, 0), self._arrays[0].dtype)
+    def read(self, start: int, stop: int) -> np.ndarray:
+        out = np.empty(stop - start, self._arrays[0].dtype)
         if len(out):
             first, end = spans_touched(self._offsets, start, stop)
             sources = _addresses_of(self._starts[first:end], self._edges, self._addresses, out.itemsize)

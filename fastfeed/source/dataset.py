@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset, TensorDataset, default_collate
 from fastfeed.progress import progress
 from fastfeed.source.arrays import Array
 from fastfeed.source.collated import read as collated
-from fastfeed.source.collated.calls import Collation
+from fastfeed.source.collated.batches import Collation
 from fastfeed.source.collated.snapshot import Snapshot
 from fastfeed.source.collated.trial import Unstorable, checksum, differs, on_trial
 from fastfeed.source.options import Empty

@@ -5,7 +5,7 @@ import os
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 from numba import types
 
 from fastfeed.backends.jit import compiled
-from fastfeed.source.slices import Reads, Sliceable, chunks
+from fastfeed.source.slices import Lazy, Reads, Sliceable, chunks
 
 _pread = types.ExternalFunction("pread", types.intp(types.int32, types.intp, types.intp, types.int64))
 
@@ -61,14 +61,14 @@ def unchanged(maps: Sequence[Stamp]) -> Iterator[None]:
         stamp.check_map()
 
 
-def from_file(file: Any, offset: int, pieces: Reads, out: np.ndarray, one: Callable[[slice], np.ndarray]) -> None:
+def from_file(file: Any, offset: int, pieces: Reads, out: np.ndarray, part: Sliceable) -> None:
     """Read each piece with one system call and no Python. The values begin at byte `offset`.
 
-    From the first piece that does not arrive whole, `one` reads them, and raises if the file has changed.
+    From the first piece that does not arrive whole, they are sliced from `part`, which raises if the file changed.
     """
     whole = _read_whole(file.fileno(), offset, *pieces, out.ctypes.data, out.itemsize) if hasattr(os, "pread") else 0
     for start, count, place in zip(*(column[whole:].tolist() for column in pieces), strict=True):
-        out[place : place + count] = one(slice(start, start + count))
+        out[place : place + count] = part[start : start + count]
 
 
 @compiled
@@ -111,7 +111,7 @@ class Spool:
 
     def read(self, start: int, stop: int) -> np.ndarray:
         offset = start * self._dtype.itemsize
-        size = max(stop - start, 0) * self._dtype.itemsize
+        size = (stop - start) * self._dtype.itemsize
         if hasattr(os, "pread"):  # a forked child shares the file's position, and this does not use it
             return np.frombuffer(bytearray(os.pread(self._file.fileno(), size, offset)), self._dtype)
         with self._lock:
@@ -123,24 +123,20 @@ class Spool:
         return _Stretch(self, start, self.count - start)
 
 
-class _Stretch:
+class _Stretch(Lazy):
     """A part of a spool."""
 
-    def __init__(self, spool: Spool, start: int, count: int) -> None:
+    def __init__(self, spool: Spool, start: int, size: int) -> None:
         self._spool = spool
         self._start = start
-        self._count = count
+        self.size = size
         self.piece_dtype = spool._dtype
 
-    def __len__(self) -> int:
-        return self._count
-
-    def __getitem__(self, span: slice) -> np.ndarray:
-        start, stop, _ = span.indices(self._count)
+    def read(self, start: int, stop: int) -> np.ndarray:
         return self._spool.read(self._start + start, self._start + stop)
 
     def read_pieces(self, pieces: Reads, out: np.ndarray) -> None:
-        from_file(self._spool._file, self._start * out.itemsize, pieces, out, self.__getitem__)
+        from_file(self._spool._file, self._start * out.itemsize, pieces, out, self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """No other process can open the file, so a pickle holds the values."""

@@ -20,11 +20,10 @@ from fastfeed.source.description import Composite, Description
 from fastfeed.source.files import detect, paths
 from fastfeed.source.options import Reading, ReadOptions
 from fastfeed.source.table import Column, Columns, Table
-from fastfeed.source.text.passages import LABELS, READ, is_missing, passages_of, plain_name, text_columns
+from fastfeed.source.text.passages import LABELS, READ, passages_of, text_columns
 from fastfeed.source.text.tokenizing import check_tokenizer, limited, tokenize
+from fastfeed.source.text.values import is_missing, plain_name, tally
 from fastfeed.source.tokens import Tokens, join_shards
-
-NAMED = 20  # fields in a warning
 
 
 def read(data: Any, options: ReadOptions, reading: Reading | None = None) -> Tokens | Table:
@@ -38,11 +37,9 @@ def read(data: Any, options: ReadOptions, reading: Reading | None = None) -> Tok
 
 def warn_of_unused(options: ReadOptions, reading: Reading) -> None:
     if unused := reading.unused_fields:
-        fields = ", ".join(f"{name!r} ({count:,} records)" for name, count in unused.most_common(NAMED))
-        more = f" and {len(unused) - NAMED} more" if len(unused) > NAMED else ""
         notice(
-            f"the text alone is learnt, so these fields are left out: {fields}{more}. Join what the model should "
-            "read into `text` or `prompt`; to classify, tokenize the table first"
+            f"the text alone is learnt, so these fields are left out: {tally(unused, 'record')}. Join what the model "
+            "should read into `text` or `prompt`; to classify, tokenize the table first"
         )
     if reading.bad_examples:
         notice(

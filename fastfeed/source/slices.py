@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
@@ -18,6 +19,22 @@ class Sliceable(Protocol):
     def __len__(self) -> int: ...
 
     def __getitem__(self, span: slice, /) -> np.ndarray: ...
+
+
+class Lazy(ABC):
+    """A Sliceable of `size` values, which reads them only when a slice is asked for."""
+
+    size: int
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        start, stop, _ = span.indices(self.size)
+        return self.read(start, max(start, stop))
+
+    @abstractmethod
+    def read(self, start: int, stop: int) -> np.ndarray: ...
 
 
 def offsets_of(lengths: Sequence[int] | np.ndarray) -> np.ndarray:
@@ -102,7 +119,7 @@ def read_many(part: Any, starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     return out
 
 
-class Joined:
+class Joined(Lazy):
     """Several parts, laid end to end."""
 
     def __init__(self, parts: Sequence[Any]) -> None:
@@ -110,12 +127,9 @@ class Joined:
         self._offsets = offsets_of([len(part) for part in parts])
         dtypes = set(map(piece_dtype, parts))
         self.piece_dtype = dtypes.pop() if len(dtypes) == 1 else None
+        self.size = int(self._offsets[-1])
 
-    def __len__(self) -> int:
-        return int(self._offsets[-1])
-
-    def __getitem__(self, span: slice) -> np.ndarray:
-        start, stop, _ = span.indices(len(self))
+    def read(self, start: int, stop: int) -> np.ndarray:
         first, end = spans_touched(self._offsets, start, stop)
         edges = self._offsets[first : end + 1].tolist()
         return concatenate(
@@ -140,24 +154,18 @@ def joined_offsets(runs: Sequence[np.ndarray]) -> np.ndarray:
     return runs[0] if len(runs) == 1 else offsets_of(np.concatenate([np.diff(offsets) for offsets in runs]))
 
 
-class Selected:
+class Selected(Lazy):
     """Ascending, disjoint spans of `part`, end to end. Span i starts at `starts[i]` there and `offsets[i]` here."""
 
     def __init__(self, part: Sliceable, starts: np.ndarray, offsets: np.ndarray) -> None:
         self._part: Any = part
         self._starts = starts
         self._offsets = offsets
+        self.piece_dtype = piece_dtype(part)
+        self.size = int(self._offsets[-1])
 
-    @property
-    def piece_dtype(self) -> np.dtype | None:
-        return piece_dtype(self._part)
-
-    def __len__(self) -> int:
-        return int(self._offsets[-1])
-
-    def __getitem__(self, span: slice) -> np.ndarray:
-        start, stop, _ = span.indices(len(self))
-        if start >= stop:
+    def read(self, start: int, stop: int) -> np.ndarray:
+        if start == stop:
             return self._part[:0]
         first, end = spans_touched(self._offsets, start, stop)
         if end == first + 1:
@@ -195,18 +203,16 @@ def window(part: Sliceable, low: int, high: int) -> Sliceable:
     return Selected(part, np.array([low]), offsets_of([min(high, len(part)) - low]))
 
 
-class Mapped:
+class Mapped(Lazy):
     """An elementwise function of parts of one length, computed for each slice that is read."""
 
     def __init__(self, function: Callable[..., np.ndarray], *parts: Sliceable) -> None:
         self._function = function
         self._parts = parts
+        self.size = len(parts[0])
 
-    def __len__(self) -> int:
-        return len(self._parts[0])
-
-    def __getitem__(self, span: slice) -> np.ndarray:
-        return self._function(*(part[span] for part in self._parts))
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self._function(*(part[start:stop] for part in self._parts))
 
 
 def not_equal(part: Sliceable, value: int) -> Sliceable:
@@ -216,6 +222,27 @@ def not_equal(part: Sliceable, value: int) -> Sliceable:
 def ones(count: int) -> Sliceable:
     """Return `count` true values, which take no memory until they are read."""
     return Mapped(np.copy, np.broadcast_to(True, count))
+
+
+class Bits(Lazy):
+    """A loss mask that is stored as one bit for each token, and is read as one byte for each."""
+
+    def __init__(self, packed: Sliceable, size: int) -> None:
+        self._packed = packed
+        self.size = size
+        self.piece_dtype = np.dtype(np.uint8)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        first, skipped = divmod(start, 8)
+        return np.unpackbits(self._packed[first : -(-stop // 8)], bitorder="little")[skipped : skipped + stop - start]
+
+    def read_pieces(self, wanted: Reads, out: np.ndarray) -> None:
+        firsts, skipped = np.divmod(wanted.starts, 8)
+        sizes = -(-(skipped + wanted.counts) // 8)
+        bits = np.unpackbits(read_many(self._packed, firsts, sizes), bitorder="little")
+        starts = 8 * offsets_of(sizes)[:-1] + skipped
+        for start, count, place in zip(starts.tolist(), wanted.counts.tolist(), wanted.places.tolist(), strict=True):
+            out[place : place + count] = bits[start : start + count]
 
 
 class Extents(NamedTuple):

@@ -17,7 +17,7 @@ from fastfeed.source.arrays import Array, to_numpy
 from fastfeed.source.files.paths import are_paths
 from fastfeed.source.slices import offsets_of
 from fastfeed.source.table import Column
-from fastfeed.source.text.passages import is_missing
+from fastfeed.source.text.values import is_missing
 from fastfeed.source.tokens import Tokens
 
 CHARACTERS_PER_TOKEN = 4  # roughly, in English. Windows are cut by this estimate, so saved states depend on it

@@ -28,9 +28,8 @@ from fastfeed.feed.tokens.samples import Boundaries, inputs_per_row, pieces_of, 
 from fastfeed.notices import notice
 from fastfeed.source.arrays import Raveled
 from fastfeed.source.boundaries import apply_overflow
-from fastfeed.source.files.prepared import _Bits
 from fastfeed.source.mix import Mixture, Name, common_row_length, naming, stack_tokens
-from fastfeed.source.slices import Mapped, not_equal, offsets_of
+from fastfeed.source.slices import Bits, Mapped, not_equal, offsets_of
 from fastfeed.source.tokens import Tokens
 
 MOST_PADDING = 0.5  # pairs with a larger share of padding get a note
@@ -187,7 +186,7 @@ def _with_checksum(fingerprint: dict[str, Any], tokens: Corpus | Tokens) -> dict
         return fingerprint
     if isinstance(tokens, Corpus):
         bits = tokens.loss_mask_on_host
-        loss_mask = None if bits is None else _Bits(bits.numpy(), len(tokens.tokens))
+        loss_mask = None if bits is None else Bits(bits.numpy(), len(tokens.tokens))
         return with_checksum(fingerprint, Mapped(_unsigned, Raveled(tokens.tokens)), loss_mask)
     if len(tokens.ids) > SMALL_FILE and not tokens.is_spooled:
         return fingerprint

@@ -6,6 +6,7 @@ Nothing is assumed about the collator. Every sample is collated twice:
 Then batches of other sizes and lengths are predicted, and compared with the collator's.
 """
 
+import array
 import reprlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
@@ -14,9 +15,8 @@ import numpy as np
 import torch
 
 from fastfeed.progress import progress
-from fastfeed.source.collated.batches import CollatedFormat, take_apart
-from fastfeed.source.collated.calls import Batch, Collation, same_values
-from fastfeed.source.collated.rows import Collector, Rows
+from fastfeed.source.collated.batches import Batch, CollatedFormat, Collation, same_values, take_apart
+from fastfeed.source.collated.rows import Rows
 from fastfeed.source.collated.trial import Unstorable, differs, on_trial
 from fastfeed.source.table import Table
 
@@ -75,8 +75,8 @@ class _Reader:
         self._check_container_types()
         twice = self._checked([0, 0])
         dims = {}
-        for name, array in self._first.arrays.items():
-            one, two = array.shape, twice.arrays[name].shape
+        for name, each in self._first.arrays.items():
+            one, two = each.shape, twice.arrays[name].shape
             fitting = [dim for dim in range(len(one)) if one[dim] == 1 and two == (*one[:dim], 2, *one[dim + 1 :])]
             if not fitting:
                 raise Unstorable(f"`{name}` is {list(one)} for one sample and {list(two)} for two")
@@ -93,13 +93,16 @@ class _Reader:
             raise Unstorable("its batches have a container that cannot be built again from its members")
 
     def _collate_alone(self, advance: Callable[[int], None]) -> None:
-        collectors = {name: Collector() for name in self._batch_dims}
+        values = {name: bytearray() for name in self._batch_dims}
+        shapes = {name: array.array("q") for name in self._batch_dims}
         for sample in range(self._count):
             for name, rows in self._batch([sample]).items():
-                collectors[name].add(rows[0, ...])
+                values[name] += rows.tobytes()
+                shapes[name].extend(rows.shape[1:])
             advance(1)
-        for name, collector in collectors.items():
-            self._rows[name] = Rows(collector, self._count, self._first.arrays[name].dtype)
+        for name, first in self._first.arrays.items():
+            of_samples = np.array(shapes[name], np.int64).reshape(self._count, first.ndim - 1)
+            self._rows[name] = Rows(np.frombuffer(values[name], first.dtype), of_samples)
 
     def _learn_padding(self, advance: Callable[[int], None]) -> None:
         longest = sorted({int(lengths.argmax()) for lengths in self._lengths()})
@@ -134,14 +137,14 @@ class _Reader:
     def _batch(self, samples: Sequence[int]) -> dict[str, np.ndarray]:
         """Collate, and move the samples to each tensor's first dimension."""
         arrays = self._checked(samples).arrays
-        for name, array in arrays.items():
+        for name, each in arrays.items():
             first = self._first.arrays[name]
             dim = self._batch_dims[name]
-            if array.ndim != first.ndim or array.shape[dim] != len(samples):
-                shapes = f"{list(first.shape)} for sample 0 and {list(array.shape)} for {reprlib.repr(samples)}"
+            if each.ndim != first.ndim or each.shape[dim] != len(samples):
+                shapes = f"{list(first.shape)} for sample 0 and {list(each.shape)} for {reprlib.repr(samples)}"
                 raise Unstorable(f"`{name}` has no row for each sample: it is {shapes}")
             if dim:
-                arrays[name] = np.moveaxis(array, dim, 0)
+                arrays[name] = np.moveaxis(each, dim, 0)
         return arrays
 
     def _checked(self, samples: Sequence[int]) -> Batch:

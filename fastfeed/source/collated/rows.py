@@ -1,6 +1,5 @@
 """Keep each sample's share of one tensor, its *row*, as the collator makes it alone, and learn how it is padded."""
 
-import array
 import itertools
 import math
 from collections.abc import Sequence
@@ -8,31 +7,19 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from fastfeed.source.collated.batches import Leaf, region
-from fastfeed.source.collated.calls import same_values
+from fastfeed.source.collated.batches import Leaf, region, same_values
 from fastfeed.source.collated.trial import check_host
 from fastfeed.source.slices import offsets_of
 from fastfeed.source.table import Column
 
 
-class Collector:
-    """Collects rows of any shapes, end to end."""
-
-    def __init__(self) -> None:
-        self.values = bytearray()
-        self.shapes = array.array("q")
-
-    def add(self, row: np.ndarray) -> None:
-        self.values += row.tobytes()
-        self.shapes.extend(row.shape)
-
-
 class Rows:
     """Learns the padding from every row padded to the largest shape, and can then predict any batch."""
 
-    def __init__(self, collected: Collector, count: int, numpy_dtype: np.dtype) -> None:
-        self._values = np.frombuffer(collected.values, numpy_dtype)
-        self._shapes = np.array(collected.shapes, np.int64).reshape(count, len(collected.shapes) // count)
+    def __init__(self, values: np.ndarray, shapes: np.ndarray) -> None:
+        """`values` are the rows end to end, and `shapes` is [samples, dimensions]."""
+        self._values = values
+        self._shapes = shapes
         self._offsets = offsets_of(self._shapes.prod(1))
         self._largest = tuple(self._shapes.max(0).tolist())
         self._varying = np.flatnonzero(np.ptp(self._shapes, axis=0)).tolist()

@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from fastfeed.source.disk import Stamp, from_file
-from fastfeed.source.slices import Reads, offsets_of
+from fastfeed.source.slices import Lazy, Reads, offsets_of
 from fastfeed.source.tokens import Tokens
 
 LLMC_TOKENS = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # the dtype for each magic number and version
@@ -22,7 +22,7 @@ DATATROVE_SIDE_FILES = (".index", ".metadata", ".loss")
 LARGEST_VOCABULARY = 1 << 20  # four times the largest in use
 
 
-class Stored:
+class Stored(Lazy):
     """A one-dimensional array that stays in its file.
 
     Slices are read, not mapped, so a failing disk raises OSError instead of crashing, and nothing stays resident.
@@ -31,7 +31,7 @@ class Stored:
     def __init__(self, path: Path, dtype: npt.DTypeLike, count: int, offset: int = 0) -> None:
         self.path = path.absolute()
         self._dtype = self.piece_dtype = np.dtype(dtype)
-        self._count = count
+        self.size = count
         self._offset = offset
         self.stamp = Stamp(path)
         status = path.stat()
@@ -41,15 +41,11 @@ class Stored:
                 f"but {path.name} has {status.st_size:,} bytes; it is truncated or damaged, so write or copy it again"
             )
 
-    def __len__(self) -> int:
-        return self._count
-
     def mapping(self) -> np.ndarray:
-        return np.memmap(self.path, self._dtype, "r", self._offset, (self._count,))
+        return np.memmap(self.path, self._dtype, "r", self._offset, (self.size,))
 
-    def __getitem__(self, span: slice) -> np.ndarray:
-        start, stop, _ = span.indices(self._count)
-        out = np.empty(max(stop - start, 0), self._dtype)
+    def read(self, start: int, stop: int) -> np.ndarray:
+        out = np.empty(stop - start, self._dtype)
         with open(self.path, "rb") as file:
             file.seek(self._offset + start * self._dtype.itemsize)
             if file.readinto(out.view(np.uint8).data) != out.nbytes:
@@ -59,7 +55,7 @@ class Stored:
 
     def read_pieces(self, pieces: Reads, out: np.ndarray) -> None:
         with open(self.path, "rb", buffering=0) as file:
-            from_file(file, self._offset, pieces, out, self.__getitem__)
+            from_file(file, self._offset, pieces, out, self)
             self.stamp.check(os.fstat(file.fileno()))
 
 

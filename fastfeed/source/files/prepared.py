@@ -9,9 +9,8 @@ import numpy as np
 import safetensors
 
 from fastfeed import atomic
-from fastfeed.source import slices
 from fastfeed.source.files.binary import checked_offsets
-from fastfeed.source.slices import Sliceable, chunks, offsets_of
+from fastfeed.source.slices import Bits, chunks, offsets_of
 from fastfeed.source.table import Column
 from fastfeed.source.tokens import Numbering, Tokens
 
@@ -74,11 +73,13 @@ def read(tensors: Mapping[str, Column], metadata: Mapping[str, str]) -> Tokens:
     if not known or has_floats or not metadata.get("seq_len", "").isdigit():
         raise ValueError("its header is not one that `fastfeed prepare` writes; it is damaged")
     ids = tensors["tokens"].values
+    if "loss_mask" in tensors and len(tensors["loss_mask"].values) != -(-len(ids) // 8):
+        raise ValueError("its loss mask has another length than its tokens; it is damaged")
     tokenizer = {"name": metadata.get("tokenizer", ""), "hash": metadata.get("tokenizer_hash", "")}
     return Tokens(
         ids,
         offsets=checked_offsets(tensors["offsets"].values[:], len(ids), "document offsets"),
-        loss_mask=_Bits(tensors["loss_mask"].values, len(ids)) if "loss_mask" in tensors else None,
+        loss_mask=Bits(tensors["loss_mask"].values, len(ids)) if "loss_mask" in tensors else None,
         seq_len=int(metadata["seq_len"]),
         on_disk=True,
         tokenizer=tokenizer if tokenizer["hash"] else None,
@@ -99,29 +100,3 @@ def prompting_of(path: Path) -> Prompting | None:
         return None
     reasoning, template = (json.loads(metadata.get(name, "null")) for name in ("reasoning", "chat_template"))
     return Prompting(metadata.get("system"), reasoning, template)
-
-
-class _Bits:
-    """A loss mask that is stored as one bit for each token, and is read as one byte for each."""
-
-    def __init__(self, packed: Sliceable, count: int) -> None:
-        if len(packed) != -(-count // 8):
-            raise ValueError("its loss mask has another length than its tokens; it is damaged")
-        self._packed = packed
-        self._count = count
-        self.piece_dtype = np.dtype(np.uint8)
-
-    def __len__(self) -> int:
-        return self._count
-
-    def __getitem__(self, span: slice) -> np.ndarray:
-        low, high, _ = span.indices(self._count)
-        return np.unpackbits(self._packed[low // 8 : -(-high // 8)], bitorder="little")[low % 8 : low % 8 + high - low]
-
-    def read_pieces(self, wanted: slices.Reads, out: np.ndarray) -> None:
-        firsts, skipped = np.divmod(wanted.starts, 8)
-        sizes = -(-(skipped + wanted.counts) // 8)
-        bits = np.unpackbits(slices.read_many(self._packed, firsts, sizes), bitorder="little")
-        starts = 8 * offsets_of(sizes)[:-1] + skipped
-        for start, count, place in zip(starts.tolist(), wanted.counts.tolist(), wanted.places.tolist(), strict=True):
-            out[place : place + count] = bits[start : start + count]

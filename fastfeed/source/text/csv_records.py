@@ -10,7 +10,8 @@ from typing import NamedTuple
 from fastfeed.notices import notice
 from fastfeed.source.options import Reading
 from fastfeed.source.text.decoding import TextFile
-from fastfeed.source.text.passages import NoText, Record, text_columns
+from fastfeed.source.text.passages import NoText, text_columns
+from fastfeed.source.text.values import Record
 
 DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|"}  # of two that fit equally well, the first is taken
 OFTEN_UNQUOTED = "\t|"  # these are so rare in text that many writers quote nothing

@@ -9,7 +9,7 @@ from typing import Any, TextIO
 
 from fastfeed.notices import notice
 from fastfeed.source.text.decoding import TextFile
-from fastfeed.source.text.passages import Record, as_written
+from fastfeed.source.text.values import Record, as_written
 
 DEEPEST = 100  # levels of nesting that are sure to be read
 AT_ONCE = 1 << 16  # the fewest characters that are read on for a value of several lines

@@ -5,12 +5,9 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from fastfeed.source.options import Reading, ReadOptions
 from fastfeed.source.text.decoding import TextFile
-
-Record = tuple[str, Any]  # a place for messages, such as "line 3", and the record that stands there
+from fastfeed.source.text.values import Record, as_bool, by_plain_name, filled, is_missing, is_number, plain_name
 
 TEXT_COLUMNS: list[tuple[str, ...]] = [  # the first that a record has is read
     ("text",),
@@ -19,7 +16,6 @@ TEXT_COLUMNS: list[tuple[str, ...]] = [  # the first that a record has is read
 ]
 LABELS = ("label", "kto_tag")  # in KTO data, false marks a bad example
 READ = {*itertools.chain(*TEXT_COLUMNS), *LABELS}  # all the fields that plain text may be read from
-TRUTHS = {"true": True, "yes": True, "false": False, "no": False}
 # The tokens that end a text or a turn in the common vocabularies. Data that was made for one model often has its own.
 END_MARKS = (
     *("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
@@ -51,48 +47,6 @@ class Passage(NamedTuple):
 BAD_EXAMPLE = Passage("")  # stands for a record that is left out for its label
 
 
-class Written(float):
-    """A number in JSON that prints as it was written, such as 1.10."""
-
-    def __init__(self, text: str) -> None:
-        self._text = text
-
-    def __str__(self) -> str:
-        return self._text
-
-
-def as_written(text: str) -> float:
-    return number if repr(number := float(text)) == text else Written(text)
-
-
-def is_number(value: Any) -> bool:
-    return isinstance(value, int | float | np.number) and not isinstance(value, bool)
-
-
-def as_bool(value: Any) -> bool | None:
-    """Read a boolean, or the word for one. Anything else, even a number, gives None."""
-    if isinstance(value, str):
-        return TRUTHS.get(value.strip().lower())
-    return bool(value) if isinstance(value, bool | np.bool_) else None
-
-
-def is_list(value: Any) -> bool:
-    return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
-
-
-def is_missing(value: Any) -> bool:
-    """Tell whether a value stands for an absent field: None, NaN, pandas' NA, or something empty."""
-    if isinstance(value, str) or is_list(value):
-        return not len(value)
-    is_nan = isinstance(value, float | np.floating) and value != value
-    return value is None or is_nan or type(value).__name__ == "NAType"
-
-
-def filled(record: Mapping[Any, Any]) -> dict[Any, Any]:
-    """Return the fields that hold something. In a table, each record also has the fields of all the others."""
-    return {name: value for name, value in record.items() if not is_missing(value)}
-
-
 def end_mark(text: str, marks: tuple[str, ...]) -> str:
     """Return the mark that ends the text, or "". HTML's <s>, which is a strike, closes with no mark."""
     if not (text := text.rstrip()).endswith(marks):
@@ -105,16 +59,6 @@ def without_end_mark(text: str, mark: str) -> str:
     while text.rstrip().endswith(mark):
         text = text.rstrip().removesuffix(mark)
     return text.rstrip(" ")
-
-
-def plain_name(name: Any) -> str:
-    """Normalize a field's name: lower case, with no outer spaces."""
-    return str(name).strip("\ufeff \xa0\t").lower()
-
-
-def by_plain_name(names: Iterable[Any]) -> dict[str, Any]:
-    """Map each normalized name to its own spelling."""
-    return {plain_name(name): name for name in names}
 
 
 def text_columns(names: Iterable[Any], column: str | None) -> list[Any]:

@@ -25,16 +25,8 @@ from fastfeed.backends.devices import CPU
 from fastfeed.backends.fast_paths import FeedKernel, Function
 from fastfeed.backends.jit import compiled
 from fastfeed.backends.operands import Blend, Block
-from fastfeed.constants import FILLER, LIMB, MIN_BITS, ROUNDS, UNSHUFFLED
-from fastfeed.feed.permutation import (
-    avalanche,
-    hash_key,
-    permute,
-    positions_of,
-    round_keys,
-    two_rounds,
-    write_positions,
-)
+from fastfeed.constants import FILLER, LIMB, MIN_BITS, UNSHUFFLED
+from fastfeed.feed.permutation import avalanche, hash_key, permute, positions_of, positions_on_host, round_keys, shuffle
 from fastfeed.source.mix import Name
 from fastfeed.source.slices import offsets_of
 
@@ -147,16 +139,18 @@ def _pass_key(key: Any, passes: Any) -> Any:
 
 
 @compiled
-def _locate(source_of: np.ndarray, rows: np.ndarray, starts: np.ndarray, shares: np.ndarray, drawn: np.ndarray) -> None:
-    """Turn each position in `rows` into its source's row number. Consecutive positions need no multiplication."""
+def _locate(rows: np.ndarray, starts: np.ndarray, shares: np.ndarray, drawn: np.ndarray) -> np.ndarray:
+    """Turn each position in `rows` into its source's row number, and return the sources.
+
+    Consecutive positions need no multiplication.
+    """
+    source_of = np.empty_like(rows)
     phase = len(starts) - 1
     counts = np.empty(shares.shape[1], np.int64)
     rests = np.empty(shares.shape[1], np.int64)  # what the rounding of each count left over
-    expected = FILLER
+    expected = -1  # the position that follows the last one
     for at in range(len(rows)):
         position = rows[at]
-        if position == FILLER:
-            continue
         if position != expected or (phase + 1 < len(starts) and position == starts[phase + 1]):
             phase = int(np.searchsorted(starts, position, "right")) - 1
             left = position - starts[phase]
@@ -175,6 +169,7 @@ def _locate(source_of: np.ndarray, rows: np.ndarray, starts: np.ndarray, shares:
         source_of[at] = source
         rows[at] = counts[source]
         counts[source] += 1
+    return source_of
 
 
 @compiled
@@ -186,71 +181,38 @@ def _shuffle(rows: np.ndarray, size: int, bits: int, key: int) -> int:
         high = low + int(np.searchsorted(rows[low:], (passes + 1) * size))
         places = rows[low:high]
         places -= passes * size
+        if key != UNSHUFFLED:
+            longest = max(longest, shuffle(places, size, bits, _pass_key(key, passes)))
         low = high
-        if key == UNSHUFFLED:
-            continue
-        keys = round_keys(_pass_key(key, passes))
-        walking = np.arange(len(places))
-        values = places.copy()
-        count = len(places)
-        walked = 0
-        while count:
-            for index in range(0, ROUNDS, 2):  # this is `permute`, with its loops swapped so that they vectorize
-                first_key = keys[index]
-                second_key = keys[index + 1]
-                for at in range(count):
-                    values[at] = two_rounds(values[at], first_key, second_key, bits)
-            outside = 0
-            for at in range(count):
-                places[walking[at]] = values[at]
-                walking[outside] = walking[at]
-                values[outside] = values[at]
-                outside += values[at] >= size
-            count = outside
-            walked += 1
-        longest = max(longest, walked)
     return longest
 
 
 @compiled
-def _walk(
-    out: np.ndarray,
-    sources: np.ndarray,
-    starts: np.ndarray,
-    shares: np.ndarray,
-    drawn: np.ndarray,
-    shuffle: bool,
-    before: int,
-    samples: int,
-    first: int,
-    stride: int,
-    end: int,
+def _interleave(
+    out: np.ndarray, sources: np.ndarray, starts: np.ndarray, shares: np.ndarray, drawn: np.ndarray, is_shuffled: bool
 ) -> int:
-    """Fill `out`, which is [steps, rows], with a block's samples. Returns the longest walk."""
-    write_positions(out, samples, first, stride, end, before)
-    flat = out.ravel()
-    source_of = np.full(len(flat), FILLER)
-    _locate(source_of, flat, starts, shares, drawn)
-    cells = np.empty(len(flat) + 1, np.int64)
+    """Turn the positions in `out` into samples. Returns the longest walk."""
+    source_of = _locate(out, starts, shares, drawn)
+    cells = np.empty(len(out) + 1, np.int64)
     longest = 0
     for source in range(len(sources)):
+        first, size, bits, key = sources[source]
         count = 0
-        for at in range(len(flat)):
+        for at in range(len(out)):
             cells[count] = at
             count += source_of[at] == source
-        rows = flat[cells[:count]]
-        key = sources[source, 3] if shuffle else UNSHUFFLED
-        longest = max(longest, _shuffle(rows, sources[source, 1], sources[source, 2], key))
+        rows = out[cells[:count]]
+        longest = max(longest, _shuffle(rows, size, bits, key if is_shuffled else UNSHUFFLED))
         for at in range(count):
-            flat[cells[at]] = sources[source, 0] + rows[at]
+            out[cells[at]] = first + rows[at]
     return longest
 
 
 def _on_host(block: Block, blend: Blend) -> tuple[np.ndarray, int]:
-    out = np.empty((block.steps, block.rows), np.int64)
+    """Return a block's samples, and the longest walk."""
+    out, real = positions_on_host(block, before=block.epoch * block.samples)
     sources, starts, shares, drawn = blend.arrays
-    place = block.epoch * block.samples, block.samples, block.first, block.stride, block.end
-    return out, _walk(out, sources, starts, shares, drawn, block.key != UNSHUFFLED, *place)
+    return out, _interleave(real, sources, starts, shares, drawn, block.key != UNSHUFFLED)
 
 
 def with_numba(block: Block, blend: Blend) -> torch.Tensor:

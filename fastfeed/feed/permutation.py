@@ -67,13 +67,49 @@ def permute(x: Any, keys: tuple[int, ...], bits: int) -> Any:
     return x
 
 
-@register_jitable
-def write_positions(out: np.ndarray, samples: int, first: int, stride: int, end: int, before: int) -> None:
-    """Fill `out`, which is [steps, rows], with `before` plus a block's positions, or with FILLER."""
+@compiled
+def shuffle(places: np.ndarray, samples: int, bits: int, key: int) -> int:
+    """Turn each place in the order into its sample, in place. Returns the longest walk."""
+    if key == UNSHUFFLED:
+        return 0
+    keys = round_keys(key)
+    walking = np.arange(len(places))  # where the values that are still past the last sample belong
+    values = places.copy()
+    count = len(places)
+    walked = 0
+    while count:
+        for index in range(0, ROUNDS, 2):  # this is `permute`, with its loops swapped so that they vectorize
+            first_key = keys[index]
+            second_key = keys[index + 1]
+            for at in range(count):
+                values[at] = two_rounds(values[at], first_key, second_key, bits)
+        outside = 0
+        for at in range(count):
+            places[walking[at]] = values[at]
+            walking[outside] = walking[at]
+            values[outside] = values[at]
+            outside += values[at] >= samples
+        count = outside
+        walked += 1
+    return walked
+
+
+@compiled
+def _write_positions(out: np.ndarray, samples: int, first: int, stride: int, end: int, before: int) -> int:
+    real = 0
     for step in range(out.shape[0]):
         for row in range(out.shape[1]):
             position = first + step * stride + row
             out[step, row] = before + min(position, samples - 1) if position < end else FILLER
+            real += position < end
+    return real
+
+
+def positions_on_host(block: Block, before: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    """Return `before` plus a block's positions, as [steps, rows], and a flat view of those ahead of its filler."""
+    out = np.empty((block.steps, block.rows), np.int64)
+    real = _write_positions(out, block.samples, block.first, block.stride, block.end, before)
+    return out, out.ravel()[:real]
 
 
 def positions_of(block: Block, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
@@ -83,42 +119,20 @@ def positions_of(block: Block, device: torch.device) -> tuple[torch.Tensor, torc
     return position.clamp(max=block.samples - 1), position >= block.end
 
 
-@compiled
-def _walk(out: np.ndarray, bits: int, key: int, samples: int, first: int, stride: int, end: int) -> int:
-    """Fill `out`, which is [steps, rows], with a block's samples. Returns the longest walk."""
-    write_positions(out, samples, first, stride, end, 0)
-    if key == UNSHUFFLED:
-        return 0
-    flat = out.ravel()
-    keys = round_keys(key)
-    for index in range(0, ROUNDS, 2):  # this is `permute`, with its loops swapped so that they vectorize
-        first_key = keys[index]
-        second_key = keys[index + 1]
-        for at in range(len(flat)):
-            x = flat[at]
-            moved = two_rounds(x, first_key, second_key, bits)
-            flat[at] = FILLER if x == FILLER else moved
-    longest = 1
-    for at in range(len(flat)):
-        walked = 1
-        while flat[at] >= samples:
-            flat[at] = permute(flat[at], keys, bits)
-            walked += 1
-        longest = max(longest, walked)
-    return longest
+def _on_host(block: Block) -> tuple[np.ndarray, int]:
+    """Return a block's samples, and the longest walk."""
+    out, real = positions_on_host(block)
+    return out, shuffle(real, block.samples, block.bits, block.key)
 
 
 def with_numba(block: Block, device: torch.device) -> torch.Tensor:
     """Return the sample in each of a block's rows, or FILLER: int64 [steps, rows]."""
-    samples = np.empty((block.steps, block.rows), np.int64)
-    _walk(samples, block.bits, block.key, block.samples, block.first, block.stride, block.end)
-    return torch.from_numpy(samples)
+    return torch.from_numpy(_on_host(block)[0])
 
 
 def with_torch(block: Block, device: torch.device) -> torch.Tensor:
     """The host computes the longest walk too, since reading it back would synchronize with the GPU."""
-    on_host = np.empty((block.steps, block.rows), np.int64)
-    longest = _walk(on_host, block.bits, block.key, block.samples, block.first, block.stride, block.end)
+    _, longest = _on_host(block)
     position, is_filler = positions_of(block, device)
     x = position.masked_fill(is_filler, 0)
 
@@ -132,7 +146,7 @@ def with_torch(block: Block, device: torch.device) -> torch.Tensor:
     return x.masked_fill(is_filler, FILLER)
 
 
-def _trial(shuffle: Function, device: torch.device) -> list[torch.Tensor]:
+def _trial(kernel: Function, device: torch.device) -> list[torch.Tensor]:
     """Shuffle with long walks and filler, then with samples past 2^32, and then not at all."""
     key = hash_key("trial")
     blocks = [
@@ -140,7 +154,7 @@ def _trial(shuffle: Function, device: torch.device) -> list[torch.Tensor]:
         Block(key, samples=1 << 40, first=1 << 39, steps=1, rows=4, stride=4, end=1 << 40),
         Block(UNSHUFFLED, samples=5, first=2, steps=1, rows=4, stride=4, end=5),
     ]
-    return [shuffle(block, device) for block in blocks]
+    return [kernel(block, device) for block in blocks]
 
 
 SHUFFLE = FeedKernel("shuffle", "fastfeed.kernels.order:shuffle", with_torch, _trial, with_numba)

@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
@@ -13,12 +13,12 @@ from fastfeed.constants import FILLER, IGNORE_INDEX
 from fastfeed.feed import dataloader, frameworks, like_dataloader, loading, options, pickling
 from fastfeed.feed.interface import BaseFeed, Contents, NextPass, Sampling
 from fastfeed.feed.loading import Collator, Given
-from fastfeed.feed.own_order import OwnOrder
+from fastfeed.feed.own_order import Cursor, OwnOrder
 from fastfeed.feed.pipeline import Origin
 from fastfeed.feed.residency import HOST
 from fastfeed.feed.sampled_order import SampledOrder
 from fastfeed.feed.sampler import Sampler
-from fastfeed.feed.schedule import Cursor, Tail
+from fastfeed.feed.schedule import Tail
 from fastfeed.feed.state import check_fits, check_form, phases_of
 from fastfeed.feed.supply import Plan, Supply
 from fastfeed.migrations import pickles, states
@@ -112,16 +112,16 @@ class FastFeed(BaseFeed):
     @property
     def sampler(self) -> Any:
         """The user's sampler, or else a stand-in with `set_epoch` and the number of this rank's samples."""
-        if isinstance(self._cursor, SampledOrder) and not self._cursor.sampler.is_batched:
-            return self._cursor.sampler.given
+        if (sampler := self._cursor.sampler) and not sampler.is_batched:
+            return sampler.given
         return like_dataloader.OwnSampler(
             self.set_epoch, lambda: self._supply.pipeline.count // self._plan().world_size
         )
 
     @property
-    def batch_sampler(self) -> Any:  # type: ignore[override]
-        is_batched = isinstance(order := self._cursor, SampledOrder) and order.sampler.is_batched
-        return order.sampler.given if is_batched else None  # type: ignore[union-attr]
+    def batch_sampler(self) -> Any:
+        sampler = self._cursor.sampler
+        return sampler.given if sampler and sampler.is_batched else None
 
     @property
     def nbytes(self) -> int:
@@ -147,7 +147,7 @@ class FastFeed(BaseFeed):
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass serve `epoch`: from its start, or from the position that was just restored in it."""
         epoch = integer("epoch", epoch, 0)
-        frameworks.before_lightning_epoch(epoch, shuffle=False)  # `_prepare` turns it off where Lightning asks
+        frameworks.before_lightning_epoch()
         self._cursor.set_epoch(epoch, self._supply)
 
     def skip(self, steps: int) -> None:
@@ -244,17 +244,17 @@ class FastFeed(BaseFeed):
     def given(self) -> Given:
         return self._supply.given
 
-    def with_last(self) -> Iterator[tuple[Any, bool]]:
-        """Yield each batch, and whether it is the last. As accelerate does, this tells a sampler its epoch.
+    def with_last(self) -> Generator[tuple[Any, bool, int]]:
+        """Yield each batch, whether it is the last, and the epoch's samples. A sampler is told its epoch first.
 
         The last batch of a sampler or a DataLoader shows only by drawing one ahead. The state leaves that one out.
         """
+        steps, samples, *_ = self.next_pass()
         order: Any = self._cursor
-        if isinstance(order, SampledOrder):
+        if order.sampler:
             self.set_epoch(order.cursor.following().epoch)
         elif not self._supply.fetcher:
-            steps = self.next_pass().steps
-            yield from ((batch, step == steps) for step, batch in enumerate(self, 1))
+            yield from ((batch, step == steps, samples) for step, batch in enumerate(self, 1))
             return
         batches = iter(self)
         ahead = list(itertools.islice(batches, 1))
@@ -265,7 +265,7 @@ class FastFeed(BaseFeed):
             ahead = list(itertools.islice(batches, 1))
             if order.cursor is shown:  # or else the loop has set an epoch, or loaded a state
                 shown = order.cursor = before if ahead else moving
-            yield batch, not ahead
+            yield batch, not ahead, samples
 
     def first_batch(self) -> Any:
         other = self._restarted()
@@ -300,11 +300,6 @@ class FastFeed(BaseFeed):
             return other
         other.load_state_dict(state)
         return other._restarted()
-
-    def _restarted(self) -> Self:
-        other = copy.copy(self)
-        other._cursor = self._cursor.restarted()
-        return other
 
     def _plan(self) -> Plan:
         rank, world_size = self._ranks.resolve()

@@ -72,11 +72,7 @@ def lightning_epoch() -> int | None:
     return trainer.current_epoch if trainer is not None and trainer.training else None
 
 
-def before_lightning_epoch(epoch: int, shuffle: bool) -> None:
+def before_lightning_epoch() -> None:
     """Load a pending checkpoint state, if Lightning is the caller. `set_epoch` is its one call before each pass."""
-    trainer = lightning.calling_trainer()
-    if trainer is None or not trainer.training:
-        return
-    lightning.load_pending_loader_states(trainer)
-    if shuffle and trainer.overfit_batches and epoch == 0:
-        notice("overfit_batches cannot turn a feed's shuffling off, so each epoch has other rows; pass shuffle=False")
+    if lightning_epoch() is not None:
+        lightning.load_pending_loader_states(lightning.calling_trainer())

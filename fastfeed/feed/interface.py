@@ -68,7 +68,6 @@ class BaseFeed:
         "device",
     )
 
-    batch_sampler = None  # Lightning reads it from any loader that has a `sampler`
     _cursor: Any
     _options: Options
 
@@ -98,11 +97,6 @@ class BaseFeed:
         self._is_for_evaluation = False
         self._ranks = Ranks(optional_integer("rank", rank, 0), optional_integer("world_size", world_size, 1))
         self._ranks.resolve()  # refuses impossible ranks before any data is read
-
-    @property
-    def sampler(self) -> Any:
-        """The feed itself, for Lightning and other code that calls `loader.sampler.set_epoch`."""
-        return self
 
     @abstractmethod
     def __iter__(self) -> Iterator[Any]: ...
@@ -179,7 +173,7 @@ class BaseFeed:
 
     def _restarted(self) -> Self:
         other = copy.copy(self)
-        other._cursor = type(self._cursor)()
+        other._cursor = self._cursor.restarted()
         return other
 
     def _tail(self, usual: Tail, world_size: int) -> Tail:

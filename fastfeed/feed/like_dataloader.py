@@ -4,11 +4,13 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
 from torch.utils.data import IterableDataset, RandomSampler, SequentialSampler
 
 from fastfeed.arguments import check_dataloader_arguments
 from fastfeed.feed import loading
 from fastfeed.feed.dataloader import Workers, map_tensors
+from fastfeed.feed.order import Chosen
 from fastfeed.feed.sampler import Sampler, Unindexed
 from fastfeed.feed.supply import Supply
 
@@ -100,7 +102,9 @@ class Rows:
         return self._supply.pipeline.count
 
     def __getitem__(self, index: int) -> Any:
-        return map_tensors(operator.itemgetter(0), self._supply.batch_of(range(len(self))[index]))
+        row = range(len(self))[index]
+        [batch] = self._supply.prefetch.batches([Chosen.of(np.array([[row]], np.int64))])
+        return map_tensors(operator.itemgetter(0), batch)
 
 
 class OwnSampler(SequentialSampler):

@@ -5,6 +5,7 @@ host wherever the host needs to know a batch's samples without synchronizing wit
 indices are made on the host alone, and are sent up with their block.
 """
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -107,13 +108,12 @@ class Order:
 class Selection:
     """The samples that an order chooses for one block."""
 
-    __slots__ = ("_order", "block", "samples")
-
     def __init__(self, order: Order, block: Block, placement: Placement) -> None:
         self._order = order
         self.block = block
         self.samples = order.samples(block, placement)  # int64 [steps, rows], where the data is
 
+    @functools.cached_property
     def on_host(self) -> np.ndarray:
-        """Return the same samples, without synchronizing with the GPU."""
+        """The same samples, found without synchronizing with the GPU."""
         return (self.samples if self.samples.is_cpu else self._order.samples(self.block, HOST)).numpy()

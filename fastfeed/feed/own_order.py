@@ -12,13 +12,34 @@ from fastfeed.backends.operands import Block
 from fastfeed.feed import ranks
 from fastfeed.feed.interface import NextPass
 from fastfeed.feed.residency import HOST
-from fastfeed.feed.schedule import Cursor, Schedule, Tail
+from fastfeed.feed.schedule import Schedule, Tail
 from fastfeed.feed.supply import Plan, Supply
 from fastfeed.notices import notice
 
 
+@dataclass(slots=True)
+class Cursor:
+    """A feed's place. Each pass moves a cursor of its own, so two passes at once cannot disturb each other."""
+
+    epoch: int = 0
+    position: int = 0
+    started: bool = False  # whether a pass has begun here. If so, the next pass starts the next epoch
+    requested: bool = False  # whether `set_epoch` chose this epoch. If so, it is served even if nothing is left
+    skipped_from: int | None = None  # the epoch in which `skip` began to move it
+    idles: bool = False  # whether the next pass serves nothing, because `skip` has passed over its epoch
+
+    def following(self, schedule: Schedule) -> "Cursor":
+        """Return the cursor of the next pass."""
+        if self.started or not (self.requested or schedule.steps(self.position)):
+            return Cursor(self.epoch + 1)
+        return self
+
+
 @dataclass
 class OwnOrder:
+    """A FastFeed has either this or a `SampledOrder`, and asks both the same questions."""
+
+    sampler = None
     cursor: Cursor = field(default_factory=Cursor)
     restored: tuple[int, int] = (0, 0)  # the epoch and position of the last state that was loaded
     agreed: tuple[int, int] | None = None  # the last start of a pass that all ranks confirmed
@@ -97,10 +118,39 @@ class OwnOrder:
         self.agreed = start.epoch, start.position
 
     def set_epoch(self, epoch: int, supply: Supply) -> None:
-        self.cursor = self.cursor.for_epoch(epoch, supply.pipeline.count)
+        cursor = self.cursor
+        skipped_from = None if cursor.started else cursor.skipped_from
+        if not cursor.started and epoch == cursor.epoch:
+            self.cursor = replace(cursor, requested=True, idles=False)
+        elif skipped_from is not None and skipped_from <= epoch < cursor.epoch:
+            self.cursor = replace(cursor, idles=True)
+        else:
+            if skipped_from is not None and (cursor.position < supply.pipeline.count or epoch != cursor.epoch + 1):
+                notice(f"set_epoch({epoch}) undoes the skip in epoch {cursor.epoch}; call skip() after set_epoch()")
+            self.cursor = Cursor(epoch, requested=True)
 
     def skip(self, steps: int, plan: Plan) -> None:
-        self.cursor = self.cursor.skipping(integer("steps", steps, 0), self.schedule(plan))
+        steps = integer("steps", steps, 0)
+        schedule = self.schedule(plan)
+        cursor = self.cursor
+        if cursor.started and schedule.steps(cursor.position):
+            notice(
+                f"skip() moves the next pass, which starts epoch {cursor.epoch + 1}. To skip from where the last pass "
+                "was left, first call feed.load_state_dict(feed.state_dict())"
+            )
+        start = cursor.following(schedule)
+        epoch = start.epoch
+        position = start.position
+        if (beyond := steps - schedule.steps(position)) > 0:
+            epochs, last_step = divmod(beyond - 1, schedule.steps())
+            epoch += epochs + 1
+            position = 0
+            steps = last_step + 1
+        position = min(position + steps * schedule.stride, schedule.samples)
+        unstarted = start if cursor.started else cursor
+        skipped_from = unstarted.epoch if unstarted.skipped_from is None else unstarted.skipped_from
+        idles = start.idles or (start.requested and epoch > start.epoch)
+        self.cursor = Cursor(epoch, position, False, start.requested and not idles, skipped_from, idles)
 
     def block_at(self, step: int, epoch: int, plan: Plan) -> Block:
         schedule = self.schedule(plan)

@@ -46,8 +46,8 @@ def _data_parallel(process: int, processes: int, warn: bool = False) -> tuple[in
     return process // sharing, processes // sharing
 
 
-def agree(rank: int, world_size: int, facts: dict[str, Any]) -> None:
-    """Raise on every rank unless all have the same facts.
+def agree(rank: int, world_size: int, facts: dict[str, Any], advice: str = "") -> None:
+    """Raise on every rank unless all have the same facts. `advice` ends the error's message.
 
     They meet in the group's key-value store. Unlike a collective, that touches no device, and it can time out.
     """
@@ -72,7 +72,7 @@ def agree(rank: int, world_size: int, facts: dict[str, Any]) -> None:
         raise ValueError(
             f"rank {rank} started a pass, and not every other rank did within {timeout}; draw from a feed on all "
             "ranks alike, and pass world_size=1 to one that only some use; for ranks that are only slow, raise the "
-            "process group's timeout"
+            f"process group's timeout{advice}"
         ) from error
     everyone = [json.loads(store.get(key)) for key in keys]
     store.set(f"{keys[rank]}/read", "")
@@ -83,5 +83,5 @@ def agree(rank: int, world_size: int, facts: dict[str, Any]) -> None:
             name = names[0]
             raise ValueError(
                 f"the ranks disagree on {name}: rank 0 has {everyone[0][name]}, rank {other} has {theirs.get(name)}; "
-                "give every rank the same data, seed and state, and let the feed do the sharding"
+                f"give every rank the same data, seed and state, and let the feed do the sharding{advice}"
             )

@@ -30,14 +30,14 @@ from fastfeed.source.collated.snapshot import preserved_generators
 
 @dataclass
 class Place:
-    """A feed's place in a sampler's order. Its first four fields mean what a Cursor's do."""
+    """A feed's place in a sampler's order. Its first four fields mean what they do in own_order.py."""
 
     epoch: int = 0
     position: int = 0  # counts items
     started: bool = False
     requested: bool = False
-    is_over: bool = False
-    last_step: Sequence[Any] = ()
+    is_over: bool = False  # whether the pass has no step left
+    last_step: Sequence[Any] = ()  # its checksum shows whether a resumed sampler gives the same pass again
     origin: dict[str, Any] | None = None  # what the sampler drew this pass from, once it has
     pending: Iterator[Any] | None = None  # the items that are left of a restored pass
 
@@ -93,7 +93,7 @@ class SampledOrder:
 
     def _batches(self, prepare: Callable[[], Plan], begin: Callable[[], Draw] | None) -> Iterator[Any]:
         if (epoch := frameworks.lightning_epoch()) is not None:  # Lightning tells only the user's sampler
-            frameworks.before_lightning_epoch(epoch, shuffle=False)
+            frameworks.before_lightning_epoch()
             self.set_epoch(epoch)
         plan = prepare()
         workers = plan.supply.given.workers
@@ -125,7 +125,7 @@ class SampledOrder:
         own: Any = first if self.sampler.is_batched else slice(first, first + schedule.batch_size)
         while len(step := list(itertools.islice(items, stride))) == stride:
             yield step, step[own]
-        rest = replace(schedule, samples=len(step))
+        rest = schedule._replace(samples=len(step))
         if rest.tail is Tail.UNEVEN and rest.left_out():
             notice(f"an epoch leaves out the sampler's last {len(step)} item(s), too few to give each rank one")
         for tail in rest.blocks(Epoch(0, UNSHUFFLED, 0), 0, 1):
@@ -150,13 +150,11 @@ class SampledOrder:
 
     def _agree(self, first_step: Sequence[Any], plan: Plan) -> None:
         facts = {"data": plan.supply.pipeline.fingerprint, "a checksum of the first indices": _checksum(first_step)}
-        try:
-            ranks.agree(plan.rank, plan.world_size, facts)
-        except ValueError as error:
-            raise ValueError(
-                f"{error}. For that, give the {self.sampler.name} a generator with one seed on all ranks; "
-                "or, if each rank's sampler gives just its own share, pass world_size=1"
-            ) from error
+        advice = (
+            f". For that, give the {self.sampler.name} a generator with one seed on all ranks; "
+            "or, if each rank's sampler gives just its own share, pass world_size=1"
+        )
+        ranks.agree(plan.rank, plan.world_size, facts, advice)
         self.has_agreed = True
 
     def set_epoch(self, epoch: int, supply: Supply | None = None) -> None:

@@ -1,15 +1,13 @@
-"""Deal an epoch's positions into steps, ranks and blocks, and track how far a feed has come.
+"""Deal an epoch's positions into steps, ranks and blocks.
 
 A *pass* is one loop over a feed. A *block* is the steps of one rank that a single launch gathers.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from enum import Enum
 from typing import NamedTuple
 
 from fastfeed.backends.operands import Block
-from fastfeed.notices import notice
 
 
 class Tail(Enum):
@@ -29,8 +27,7 @@ class Epoch(NamedTuple):
     salt: int  # keys the masking of tokens
 
 
-@dataclass(frozen=True)
-class Schedule:
+class Schedule(NamedTuple):
     """A step takes consecutive positions, so the steps depend only on `batch_size * world_size`.
 
     With 7 samples and 2 ranks of 2 rows, the first step gives rank 0 positions 0 and 1, and rank 1 positions 2 and 3.
@@ -89,53 +86,3 @@ class Schedule:
         return Block(
             epoch.key, self.samples, self.samples - count, 1, count, stride=0, end=self.samples, epoch=epoch.number
         )
-
-
-@dataclass(slots=True)
-class Cursor:
-    """A feed's place. Each pass moves a cursor of its own, so two passes at once cannot disturb each other."""
-
-    epoch: int = 0
-    position: int = 0
-    started: bool = False  # whether a pass has begun here. If so, the next pass starts the next epoch
-    requested: bool = False  # whether `set_epoch` chose this epoch. If so, it is served even if nothing is left
-    skipped_from: int | None = None  # the epoch in which `skip` began to move it
-    idles: bool = False  # whether the next pass serves nothing, because `skip` has passed over its epoch
-
-    def following(self, schedule: Schedule) -> "Cursor":
-        """Return the cursor of the next pass."""
-        if self.started or not (self.requested or schedule.steps(self.position)):
-            return Cursor(self.epoch + 1)
-        return self
-
-    def for_epoch(self, epoch: int, samples: int) -> "Cursor":
-        """Return the cursor after `set_epoch(epoch)`."""
-        if not self.started and epoch == self.epoch:
-            return replace(self, requested=True, idles=False)
-        if not self.started and self.skipped_from is not None:
-            if self.skipped_from <= epoch < self.epoch:
-                return replace(self, idles=True)
-            if self.position < samples or epoch != self.epoch + 1:
-                notice(f"set_epoch({epoch}) undoes the skip in epoch {self.epoch}; call skip() after set_epoch()")
-        return Cursor(epoch, requested=True)
-
-    def skipping(self, steps: int, schedule: Schedule) -> "Cursor":
-        """Return the cursor after `skip(steps)`."""
-        if self.started and schedule.steps(self.position):
-            notice(
-                f"skip() moves the next pass, which starts epoch {self.epoch + 1}. To skip from where the last pass "
-                "was left, first call feed.load_state_dict(feed.state_dict())"
-            )
-        start = self.following(schedule)
-        epoch = start.epoch
-        position = start.position
-        if (beyond := steps - schedule.steps(position)) > 0:
-            epochs, last_step = divmod(beyond - 1, schedule.steps())
-            epoch += epochs + 1
-            position = 0
-            steps = last_step + 1
-        position = min(position + steps * schedule.stride, schedule.samples)
-        unstarted = start if self.started else self
-        skipped_from = unstarted.epoch if unstarted.skipped_from is None else unstarted.skipped_from
-        idles = start.idles or (start.requested and epoch > start.epoch)
-        return Cursor(epoch, position, False, start.requested and not idles, skipped_from, idles)

@@ -4,7 +4,6 @@ import contextlib
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from fastfeed.constants import UNSHUFFLED
@@ -14,7 +13,6 @@ from fastfeed.feed.dataloader import Fetcher, LoaderPipeline, Workers
 from fastfeed.feed.interface import Contents, Sampling
 from fastfeed.feed.loading import Collator, Given
 from fastfeed.feed.options import Options
-from fastfeed.feed.order import Chosen
 from fastfeed.feed.permutation import hash_key
 from fastfeed.feed.pipeline import Pipeline
 from fastfeed.feed.prefetch import Inline, prefetcher
@@ -26,6 +24,8 @@ from fastfeed.source.options import Reading
 
 @dataclass(frozen=True, eq=False)
 class Supply:
+    """Copies of a feed share this, so a change of the data or of its order makes a new one."""
+
     given: Given
     options: Options
     pipeline: Pipeline
@@ -80,10 +80,6 @@ class Supply:
             return Supply.load(as_columns(dataset) if is_wrapped else dataset, self.given, self.options, seed)
         pipeline = loading.through_dataloader(self.given, self.options, f"`{changed.name}` has been changed")
         return replace(self.using(pipeline), watched=())
-
-    def batch_of(self, row: int) -> Any:
-        [batch] = self.prefetch.batches([Chosen.of(np.array([[row]], np.int64))])
-        return batch
 
     def contents(self) -> Contents:
         table = self.pipeline.table if isinstance(self.pipeline, ColumnPipeline) else None

@@ -10,7 +10,7 @@ by an unsharded DataLoader. A feed's length is already one rank's, so `loader` w
 import contextlib
 import math
 import operator
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -21,7 +21,6 @@ from accelerate.state import GradientState, is_initialized
 
 from fastfeed import launcher
 from fastfeed.feed import FastFeed, Feed, StreamFeed
-from fastfeed.feed.interface import NextPass
 from fastfeed.notices import notice
 from fastfeed.upstream.accelerate import prepared_schedulers
 
@@ -110,21 +109,15 @@ class _BatchSampler(DataLoaderStateMixin):
         return len(_sized(self.feed))
 
     def __iter__(self) -> Iterator[Any]:
-        coming = self.feed.next_pass()
+        stride = self.feed.next_pass().samples_a_step
         self.begin()
         try:
-            with contextlib.closing(self._steps(coming)) as steps:
+            with contextlib.closing(self.feed.with_last()) as steps:
                 for batch, self.end_of_dataloader, samples in steps:
-                    self.remainder = samples % coming.samples_a_step if self._evaluation else -1
+                    self.remainder = samples % stride if self._evaluation else -1
                     yield self._edit(batch)
         finally:
             self.end()
-
-    def _steps(self, coming: NextPass) -> Generator[tuple[Any, bool, int]]:
-        """Yields each batch, whether it is the last, and the samples of the epoch or, for a stream, of the step."""
-        if isinstance(self.feed, StreamFeed):
-            return ((step.batch, is_last, step.rows) for step, is_last in self.feed.steps(marks_the_last=True))
-        return ((batch, is_last, coming.samples) for batch, is_last in self.feed.with_last())
 
 
 def _sized(feed: Feed) -> FastFeed:

@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from fastfeed.notices import notice
+from fastfeed.upstream import datasets
 
 FEED_STATE = 5
 STREAM_STATE = 2
@@ -129,6 +130,14 @@ def _total(data: Fingerprint, fact: str) -> int:
 def stream_window(saved: Any) -> Any:
     """Open the `window` in a stream's state. Version 1 holds it as a dict, with no `past` and no `decided`."""
     return json.loads(saved) if isinstance(saved, str) else saved
+
+
+def stream_source_epoch(epoch: int, shuffle: bool, source: Any) -> int | None:
+    """Return the epoch that a stream of version 1 gave its source, since the saved epoch must end in that order."""
+    if not datasets.is_streaming(source):
+        return epoch if hasattr(source, "set_epoch") else None
+    was_reordered = (shuffle or datasets.has_shuffle_buffer(source)) and not datasets.is_sliced(source)
+    return int(source.epoch + epoch * was_reordered)
 
 
 def stream_cursor(pickled: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -1,8 +1,7 @@
 """Bound the targets in a block's `labels` on the host, so that the loss need not synchronize. See hints.py."""
 
-import functools
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -16,24 +15,18 @@ from fastfeed.source.slices import chunks
 from fastfeed.source.table import Column
 
 
+@dataclass(eq=False)
 class LabelHint(Hint):
     """Describes a buffer that has `slot` cells for each batch. `count` bounds a step's targets, given its samples."""
 
-    def __init__(
-        self, selection: Selection, slot: int, ignore_index: int, count: Callable[[int, np.ndarray], int]
-    ) -> None:
-        self._selection = selection
-        self._slot = slot
-        self._count = count
-        self.ignore_index = ignore_index
-
-    @functools.cached_property
-    def _chosen(self) -> np.ndarray:
-        return self._selection.on_host()
+    selection: Selection
+    slot: int
+    ignore_index: int
+    count: Callable[[int, np.ndarray], int]
 
     def most_targets(self, first: int, last: int) -> int | None:
-        step = first // self._slot
-        return self._count(step, self._chosen[step]) if step == last // self._slot else None
+        step = first // self.slot
+        return self.count(step, self.selection.on_host[step]) if step == last // self.slot else None
 
 
 def count_stored(per_row: np.ndarray, step: int, samples: np.ndarray) -> int:

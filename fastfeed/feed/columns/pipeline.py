@@ -71,7 +71,7 @@ class ColumnPipeline(Pipeline):
         selection = Selection(self.order, block, self.placement)
         rows = table.starts(selection.samples) if table.starts else selection.samples
         # Both the host and the device find each batch's longest row, so that shapes need no sync.
-        chosen: Any = selection.on_host() if self._ragged or self._rearranged else None
+        chosen: Any = selection.on_host if self._ragged or self._rearranged else None
         widths: dict[Any, list[int]] = {}
         on_device: dict[Any, torch.Tensor] = {}
         for ragged in self._ragged:

@@ -16,11 +16,11 @@ from fastfeed.feed import frameworks, options, ranks, residency
 from fastfeed.feed.interface import BaseFeed, Contents, NextPass
 from fastfeed.feed.permutation import SHUFFLE
 from fastfeed.feed.prefetch import Uploader
-from fastfeed.feed.schedule import Tail
+from fastfeed.feed.schedule import Schedule, Tail
 from fastfeed.feed.stream.cuts import Changed, Cutter
 from fastfeed.feed.stream.source import Source
 from fastfeed.feed.stream.state import Cursor, from_dict, place_at, to_dict
-from fastfeed.feed.stream.steps import Dealer, Placed, Step, marking_the_last
+from fastfeed.feed.stream.steps import Placed, Step, deal, marking_the_last
 from fastfeed.feed.stream.windows import Window, WindowBuilder
 from fastfeed.feed.stream.worker import Worker
 from fastfeed.feed.tokens.gather import GATHER
@@ -33,8 +33,9 @@ from fastfeed.upstream import lightning
 WINDOW = 1 << 20  # tokens: they last for seconds of training, and take about a second to tokenize
 BYTES_PER_TOKEN = 8  # the device holds at most two windows of 4-byte ids
 DETAILS = re.compile(r"\([^()]*\d[^()]*\)|\d[\d,.]*")  # places and counts, which differ from window to window
+OVERFITTING = "overfit_batches cannot turn a feed's shuffling off, so each epoch has other rows; pass shuffle=False"
 SELF_SHARDED = (
-    "For a source that shards itself, as Mosaic's and litdata's do, pass rank=0 and world_size=1 on each rank"
+    ". For a source that shards itself, as Mosaic's and litdata's do, pass rank=0 and world_size=1 on each rank"
 )
 
 
@@ -51,6 +52,7 @@ class StreamFeed(BaseFeed):
 
     __slots__ = ("_chats", "_noticed", "_read_options", "_source", "_tokenizer", "_uploader", "_window")
 
+    batch_sampler = None  # Lightning reads it from any loader that has a `sampler`
     _cursor: Cursor
 
     def __init__(
@@ -105,9 +107,14 @@ class StreamFeed(BaseFeed):
         placement.check(GATHER)
         self._uploader = Uploader(placement, self.device)
 
+    @property
+    def sampler(self) -> "StreamFeed":
+        """The feed itself, for Lightning and other code that calls `loader.sampler.set_epoch`."""
+        return self
+
     def __iter__(self) -> Iterator[Any]:
         """Yield one epoch, or the rest of one that was left or restored. Nothing changes until a batch is drawn."""
-        with contextlib.closing(self.steps()) as steps:
+        with contextlib.closing(self._steps(marks_the_last=False)) as steps:
             for step, _ in steps:
                 yield step.batch
 
@@ -115,10 +122,12 @@ class StreamFeed(BaseFeed):
         """Make the next pass serve `epoch`: from its start, or from the position that was just restored in it."""
         epoch = integer("epoch", epoch, 0)
         cursor = self._cursor
-        frameworks.before_lightning_epoch(epoch, self._shuffle)
+        frameworks.before_lightning_epoch()
         if epoch != frameworks.lightning_epoch():
             self._cursor = self._cursor.for_epoch(epoch)
             return
+        if self._shuffle and epoch == 0 and frameworks.lightning_needs_order():
+            notice(OVERFITTING)
         # Lightning's first pass begins before this call. That may be too early for its checkpoint's state or epoch.
         has_drawn_ahead = cursor.started and cursor.place is None
         if self._cursor is not cursor or (has_drawn_ahead and cursor.epoch != epoch):
@@ -139,19 +148,13 @@ class StreamFeed(BaseFeed):
     def __getstate__(self) -> dict[str, Any]:
         read = self._read_options
         cursor = self._cursor
+        flags = cursor.ended, cursor.started, cursor.requested
         state = self.state_dict()
         return super().__getstate__() | {
             "source": (self._source.given, self._window),
             "chats": self._chats,
             "reading": (read.pad_id, read.eos_id, read.tokenizer, read.token_dtype),
-            "cursor": (
-                cursor.epoch,
-                state["window"],
-                state["position"],
-                cursor.ended,
-                cursor.started,
-                cursor.requested,
-            ),
+            "cursor": (cursor.epoch, state["window"], state["position"], *flags),
         }
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
@@ -169,7 +172,25 @@ class StreamFeed(BaseFeed):
 
     # What fastfeed's integrations ask of a feed. These are not public API.
 
-    def steps(self, marks_the_last: bool = False) -> Generator[tuple[Step, bool]]:
+    def with_last(self) -> Generator[tuple[Any, bool, int]]:
+        """Yield each batch, whether it is the last, and the samples of its step."""
+        with contextlib.closing(self._steps(marks_the_last=True)) as steps:
+            yield from ((step.batch, is_last, step.rows) for step, is_last in steps)
+
+    def next_pass(self) -> NextPass:
+        rank, world_size = self._ranks.resolve()
+        return NextPass(0, 0, self.batch_size * world_size, rank, world_size)
+
+    def contents(self) -> Contents:
+        return Contents(self._options.pack, self._options.pad_id, self._options.ignore_index)
+
+    @property
+    def _settings(self) -> dict[str, Any]:
+        """The settings that a state must match."""
+        own = self._options
+        return {"seq_len": own.seq_len, "pack": own.pack, "window": self._window, "shuffle": self._shuffle}
+
+    def _steps(self, marks_the_last: bool) -> Generator[tuple[Step, bool]]:
         """Yield a pass's steps. With `marks_the_last`, each step comes with whether it ends the epoch."""
         is_drawn_ahead = lightning.caller_draws_ahead()
         cursor = self._cursor = self._next_cursor(is_drawn_ahead)
@@ -191,19 +212,6 @@ class StreamFeed(BaseFeed):
         cursor.place = reached or cursor.place
         cursor.ended = True
 
-    def next_pass(self) -> NextPass:
-        rank, world_size = self._ranks.resolve()
-        return NextPass(0, 0, self.batch_size * world_size, rank, world_size)
-
-    def contents(self) -> Contents:
-        return Contents(self._options.pack, self._options.pad_id, self._options.ignore_index)
-
-    @property
-    def _settings(self) -> dict[str, Any]:
-        """The settings that a state must match."""
-        own = self._options
-        return {"seq_len": own.seq_len, "pack": own.pack, "window": self._window, "shuffle": self._shuffle}
-
     def _next_cursor(self, is_drawn_ahead: bool) -> Cursor:
         cursor = self._cursor
         if self._is_for_evaluation and cursor.started:
@@ -220,17 +228,17 @@ class StreamFeed(BaseFeed):
             return
         place = cursor.place
         rank, world_size = self._ranks.resolve()
-        dealer = Dealer(self.batch_size, rank, world_size, self._tail(Tail.FILLED, world_size))
+        schedule = Schedule(0, self.batch_size, rank, world_size, self._tail(Tail.FILLED, world_size))
         is_empty = True
         # A source that is live or unseeded cannot go on where a loop left it, and a new epoch gives other items anyway.
         forgiven = [Changed] * cursor.was_left
-        with contextlib.suppress(*forgiven), contextlib.closing(self._windows(cursor, dealer)) as windows:
-            for step in dealer.steps(windows):
+        with contextlib.suppress(*forgiven), contextlib.closing(self._windows(cursor, schedule)) as windows:
+            for step in deal(windows, schedule):
                 is_empty = False
                 yield step
         if is_empty and place is None:
             raise ValueError(
-                f"the stream makes no batch of {self.batch_size} on {dealer.world_size} rank(s); "
+                f"the stream makes no batch of {self.batch_size} on {schedule.world_size} rank(s); "
                 "give it items that have tokens to learn, lower batch_size or unset drop_last"
             )
         if is_empty and not cursor.requested:  # the state was saved after the epoch's last batch
@@ -238,37 +246,34 @@ class StreamFeed(BaseFeed):
             cursor.place = None
             yield from self._steps_from(cursor)
 
-    def _windows(self, cursor: Cursor, dealer: Dealer) -> Generator[Placed]:
+    def _windows(self, cursor: Cursor, schedule: Schedule) -> Generator[Placed]:
         epoch = 0 if self._is_for_evaluation else cursor.epoch
         worker = Worker()
         fields = self._chats["fields"] if self._chats else {}
         read = self._read_options
-        cutter = Cutter(self._source, epoch, self._shuffle, dealer.world_size, self._window, read, fields, worker)
+        cutter = Cutter(self._source, epoch, self._shuffle, schedule.world_size, self._window, read, fields, worker)
         builder = WindowBuilder(read, self._chats, self._options, self._seed, epoch, self._shuffle)
         built = builder.windows(cutter, cursor.place)
         with contextlib.closing(worker.one_ahead(built)) as windows:
             for at, window in enumerate(windows):
                 if at == 0:
-                    self._check_start(window, cursor, dealer)
+                    self._check_start(window, cursor, schedule)
                 self._tell(window.notices)
                 self._share_template()
                 if window.pipeline:
                     yield Placed(window.identity, window.order, self._uploader.upload(window.pipeline), window.position)
 
-    def _check_start(self, first: Window, cursor: Cursor, dealer: Dealer) -> None:
+    def _check_start(self, first: Window, cursor: Cursor, schedule: Schedule) -> None:
         position = first.position
         integer("the state's position", position, 0, first.pipeline.count if first.pipeline else 0)
-        if dealer.world_size > 1:
+        if schedule.world_size > 1:
             facts = {
                 **self._settings,
                 **self.sampling()._asdict(),
                 "the epoch, window and position": [cursor.epoch, first.identity.start.number, position],
                 "data": [first.identity.checksum, first.identity.tokens],
             }
-            try:
-                ranks.agree(dealer.rank, dealer.world_size, facts)
-            except ValueError as error:
-                raise ValueError(f"{error}. {SELF_SHARDED}") from None
+            ranks.agree(schedule.rank, schedule.world_size, facts, SELF_SHARDED)
 
     def _share_template(self) -> None:
         """Copy a default chat template from the worker's tokenizer to the user's, which is the one that gets saved."""

@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from fastfeed.migrations import states
 from fastfeed.source.read import is_one_shot
 from fastfeed.upstream import datasets
 
@@ -146,7 +147,7 @@ class Source:
         """
         plainly = functools.partial(self.open, epoch, world_size)
         if past is None:
-            yield functools.partial(plainly, functools.partial(_epoch_in_version_1, epoch, shuffle))
+            yield functools.partial(plainly, functools.partial(states.stream_source_epoch, epoch, shuffle))
             yield plainly
             return
         yield functools.partial(plainly, lambda _: past.epoch)
@@ -182,14 +183,6 @@ def _epoch_of(iterable: Any) -> int | None:
 
 def _can_set_epoch(iterable: Any) -> bool:
     return hasattr(iterable, "set_epoch") or hasattr(iterable, "next_epoch")
-
-
-def _epoch_in_version_1(epoch: int, shuffle: bool, iterable: Any) -> int | None:
-    """The feeds that saved version 1 set their source's epoch, so the epoch that they were in ends in that order."""
-    if not datasets.is_streaming(iterable):
-        return epoch if hasattr(iterable, "set_epoch") else None
-    was_reordered = (shuffle or datasets.has_shuffle_buffer(iterable)) and not datasets.is_sliced(iterable)
-    return int(iterable.epoch + epoch * was_reordered)
 
 
 def _open_dataset(dataset: Any, world_size: int, past: Past, on_end: Callable[[], None]) -> Reader:

@@ -58,6 +58,9 @@ class Cursor:
             return Cursor(self.epoch + 1)
         return Cursor(self.epoch, self.place, was_left=True) if self.started else self
 
+    def restarted(self) -> "Cursor":
+        return Cursor()
+
     def for_epoch(self, epoch: int) -> "Cursor":
         if not self.started and epoch == self.epoch:
             return Cursor(epoch, self.place, self.ended, requested=True)

@@ -5,7 +5,6 @@ depend only on `batch_size * world_size`.
 """
 
 from collections.abc import Generator, Iterable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -50,58 +49,47 @@ class Rows(NamedTuple):
         return batch
 
 
-@dataclass(frozen=True)
-class Dealer:
-    batch_size: int
-    rank: int
-    world_size: int
-    tail: Tail  # in a stream, PADDED adds filler rows instead of repeats
+def deal(windows: Iterable[Placed], schedule: Schedule) -> Generator[Step]:
+    """Yield this rank's steps. The schedule's `samples` do not count, and PADDED adds filler instead of repeats."""
+    stride = schedule.stride
+    waiting: list[Rows] = []  # rows that are still too few for a step
+    for window in windows:
+        count = window.prefetch.pipeline.count
+        position = window.position
+        if waiting:
+            position = min(stride - _count(waiting), count)
+            waiting.append(Rows(window, 0, position))
+            if _count(waiting) == stride:
+                yield _step_of(waiting, schedule)
+                waiting = []
+        full_steps = schedule._replace(samples=count, tail=Tail.DROPPED)
+        blocks = full_steps.blocks(window.order, position, window.prefetch.steps_per_block(schedule.batch_size))
+        for batch in window.prefetch.batches(blocks):
+            position += stride
+            yield Step(batch, Place(window.identity, position), stride)
+        if position < count:
+            waiting.append(Rows(window, position, count))
+    if waiting and schedule.tail is not Tail.DROPPED:
+        yield _step_of(waiting, schedule)
 
-    def steps(self, windows: Iterable[Placed]) -> Generator[Step]:
-        """Yield this rank's steps."""
-        stride = self.batch_size * self.world_size
-        waiting: list[Rows] = []  # rows that are still too few for a step
-        for window in windows:
-            count = window.prefetch.pipeline.count
-            position = window.position
-            if waiting:
-                position = min(stride - _count(waiting), count)
-                waiting.append(Rows(window, 0, position))
-                if _count(waiting) == stride:
-                    yield self._step_of(waiting)
-                    waiting = []
-            blocks = self._schedule(count, Tail.DROPPED).blocks(
-                window.order, position, window.prefetch.steps_per_block(self.batch_size)
-            )
-            for batch in window.prefetch.batches(blocks):
-                position += stride
-                yield Step(batch, Place(window.identity, position), stride)
-            if position < count:
-                waiting.append(Rows(window, position, count))
-        if waiting and self.tail is not Tail.DROPPED:
-            yield self._step_of(waiting)
 
-    def _step_of(self, waiting: list[Rows]) -> Step:
-        """Return this rank's share of one step's rows."""
-        count = _count(waiting)
-        last = waiting[-1]
-        tail = Tail.PADDED if self.tail is Tail.PADDED else Tail.FILLED
-        [own] = self._schedule(count, tail).blocks(last.window.order, 0, 1)
-        low = own.first
-        high = min(own.first + own.rows, own.end)
-        parts = []
-        for window, start, stop in waiting:
-            share = Rows(window, start + max(low, 0), min(start + high, stop))
-            if share.start < share.stop:
-                parts.append(share)
-            low -= stop - start
-            high -= stop - start
-        *others, final = parts or [Rows(last.window, 0, 0)]
-        batches = [*(part.batch(filler=0) for part in others), final.batch(filler=own.rows - _count(parts))]
-        return Step(_join(batches, last.window.prefetch.pipeline), Place(last.window.identity, last.stop), count)
-
-    def _schedule(self, rows: int, tail: Tail) -> Schedule:
-        return Schedule(rows, self.batch_size, self.rank, self.world_size, tail)
+def _step_of(waiting: list[Rows], schedule: Schedule) -> Step:
+    """Return this rank's share of one step's rows."""
+    count = _count(waiting)
+    last = waiting[-1]
+    [own] = schedule._replace(samples=count).blocks(last.window.order, 0, 1)
+    low = own.first
+    high = min(own.first + own.rows, own.end)
+    parts = []
+    for window, start, stop in waiting:
+        share = Rows(window, start + max(low, 0), min(start + high, stop))
+        if share.start < share.stop:
+            parts.append(share)
+        low -= stop - start
+        high -= stop - start
+    *others, final = parts or [Rows(last.window, 0, 0)]
+    batches = [*(part.batch(filler=0) for part in others), final.batch(filler=own.rows - _count(parts))]
+    return Step(_join(batches, last.window.prefetch.pipeline), Place(last.window.identity, last.stop), count)
 
 
 def _join(parts: list[Any], pipeline: Pipeline) -> Any:

@@ -1,44 +1,36 @@
 """Work out a block's documents and targets on the host, so that a model need not synchronize. See hints.py."""
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 
-from fastfeed.backends.operands import BatchFormat, Block, Samples
+from fastfeed.backends.operands import BatchFormat, Samples
 from fastfeed.constants import FILLER
+from fastfeed.feed.order import Selection
 from fastfeed.feed.tokens.samples import pieces_of, ranges
 from fastfeed.hints import Documents, TokenHint
 from fastfeed.source.slices import offsets_of
 
 
 class BlockHint(TokenHint):
-    """`samples` and `loss_mask` are on the host. `chosen` gives each row's sample, and is called only when needed."""
+    """Describes one block of one pipeline. `samples` and `loss_mask` are on the host."""
 
     def __init__(
-        self,
-        block: Block,
-        chosen: Callable[[], np.ndarray],
-        samples: Samples,
-        loss_mask: torch.Tensor | None,
-        batch_format: BatchFormat,
+        self, selection: Selection, samples: Samples, loss_mask: torch.Tensor | None, batch_format: BatchFormat
     ) -> None:
-        self._choose = chosen
+        self._selection = selection
         self._samples = samples
         self._loss_mask = loss_mask
-        self.rows = block.steps * block.rows
+        self.rows = selection.block.steps * selection.block.rows
         self.seq_len = samples.seq_len
         self.keys = batch_format.keys
         self.ignore_index = batch_format.ignore_index
 
-    @functools.cached_property
-    def _chosen(self) -> np.ndarray:
-        return self._choose().ravel()
-
     def documents(self, rows: slice) -> Documents:
-        is_real = self._chosen[rows] != FILLER
-        pieces = pieces_of(self._samples, self._chosen[rows][is_real])
+        chosen = self._selection.on_host.ravel()[rows]
+        is_real = chosen != FILLER
+        pieces = pieces_of(self._samples, chosen[is_real])
         counts = np.zeros(len(is_real), np.int64)
         counts[is_real] = pieces.counts
         lengths = np.minimum(pieces.spans, self.seq_len)
@@ -55,7 +47,7 @@ class BlockHint(TokenHint):
 
     def targets(self, rows: slice, skipped: int) -> int:
         """Count the targets in these rows, leaving out the first `skipped` tokens of each piece."""
-        chosen = self._chosen[rows]
+        chosen = self._selection.on_host.ravel()[rows]
         pieces = pieces_of(self._samples, chosen[chosen != FILLER])
         counts = pieces.spans - skipped
         if self._loss_mask is None:

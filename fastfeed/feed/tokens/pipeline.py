@@ -15,7 +15,7 @@ from fastfeed.backends.operands import BatchFormat, Block, Corpus
 from fastfeed.feed import residency
 from fastfeed.feed.mixing import Mixing
 from fastfeed.feed.options import Options
-from fastfeed.feed.order import Order, Selection
+from fastfeed.feed.order import Chosen, Order, Selection
 from fastfeed.feed.pipeline import Filled, Pipeline
 from fastfeed.feed.residency import Placement
 from fastfeed.feed.schedule import Tail
@@ -75,16 +75,13 @@ class TokenPipeline(Pipeline):
     def fill(self, block: Block) -> Filled:
         selection = Selection(self.order, block, self.placement)
         tokens = self.stored.tokens
-        if isinstance(tokens, Corpus):
-            buffer = self.placement.run(GATHER, selection.samples, tokens, self._placed_samples, self._format)
-            hint = BlockHint(block, selection.on_host, self._samples, tokens.loss_mask_on_host, self._format)
-        else:
-            chosen, read, samples = corpus.read_block(
-                tokens, self._samples, selection.on_host(), self._options.vocab_size
-            )
-            buffer = self.placement.run(GATHER, torch.from_numpy(chosen), read, samples, self._format)
-            hint = BlockHint(block, lambda: chosen, samples, read.loss_mask, self._format)
-        return Filled(block, {None: buffer}, hint)
+        samples, placed = self._samples, self._placed_samples
+        if isinstance(tokens, Tokens):
+            chosen, tokens, samples = corpus.read_block(tokens, samples, selection.on_host, self._options.vocab_size)
+            selection = Selection(self.order, Chosen.of(chosen), self.placement)
+            placed = samples
+        buffer = self.placement.run(GATHER, selection.samples, tokens, placed, self._format)
+        return Filled(block, {None: buffer}, BlockHint(selection, samples, tokens.loss_mask_on_host, self._format))
 
     def split(self, filled: Filled) -> Iterable[Any]:
         assert filled.hint is not None

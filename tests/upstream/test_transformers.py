@@ -57,7 +57,8 @@ def test_trainer_has_each_private_method_that_ours_overrides_or_looks_for():
     pytest.importorskip("accelerate")
     from fastfeed.integrations.trainer import Trainer
 
-    overridden = {name for name in vars(Trainer) if name[0] == "_" != name[1] and hasattr(transformers.Trainer, name)}
+    own = {name for kind in Trainer.__mro__ if kind.__module__.startswith("fastfeed.") for name in vars(kind)}
+    overridden = {name for name in own if name[0] == "_" != name[1] and hasattr(transformers.Trainer, name)}
     assert overridden <= {*TRAINER_METHODS}
     assert [name for name in TRAINER_METHODS if f"self.{name}" not in inspect.getsource(transformers.Trainer)] == []
 

@@ -8,7 +8,49 @@ from transformers import GenerationMixin
 
 from fastfeed.constants import IGNORE_INDEX
 from fastfeed.feed.interface import NextPass
+from fastfeed.integrations.accelerate import Loader
+from fastfeed.integrations.trainer.base import BaseTrainer, replaced
 from fastfeed.integrations.trainer.batches import Batch
+
+
+class FeedEvaluation(BaseTrainer):
+    gather_function: Any
+    _mean: "MeanOverTargets | None" = None  # set during the evaluation of a feed
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(dataloader, Loader):
+            return super().evaluation_loop(dataloader, *args, **kwargs)
+        if self.args.world_size > 1 and self.gather_function == self.accelerator.gather:
+            self.gather_function = self.accelerator.gather_for_metrics  # Seq2SeqTrainer's would keep the repeats
+        loop = super().evaluation_loop if self._generates else self._loop_over_targets
+        rows = dataloader.batch_size or self.args.per_device_eval_batch_size
+        with replaced(self.args, "per_device_eval_batch_size", rows):
+            return loop(dataloader, *args, **kwargs)
+
+    def _loop_over_targets(
+        self,
+        dataloader: Loader,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        mean = MeanOverTargets(self.prediction_step, self._bare_model, dataloader.feed.next_pass())
+        with (
+            replaced(self, "_mean", mean),
+            replaced(self, "prediction_step", mean),  # a subclass's own need not call ours, so it is wrapped
+            replaced(self.args, "average_tokens_across_devices", False),  # each rank gives the mean of its own batch
+        ):
+            output = super().evaluation_loop(
+                dataloader,
+                description,
+                prediction_loss_only=prediction_loss_only,
+                ignore_keys=ignore_keys,
+                metric_key_prefix=metric_key_prefix,
+            )
+        if mean.totals:
+            output.metrics[f"{metric_key_prefix}_loss"] = mean.mean(self.accelerator.gather)
+        return output
 
 
 class MeanOverTargets:

@@ -3,8 +3,6 @@
 import functools
 from typing import Any
 
-import transformers
-from accelerate import DistributedType
 from transformers import TrainingArguments
 from transformers.trainer_utils import seed_worker
 
@@ -12,7 +10,6 @@ from fastfeed.constants import IGNORE_INDEX
 from fastfeed.feed.interface import Contents, Sampling
 from fastfeed.integrations.trainer.batches import forward_parameters
 from fastfeed.notices import notice
-from fastfeed.optim import AdamW
 from fastfeed.upstream.transformers import use_one_gpu
 
 # A setting at its default counts as not given.
@@ -29,8 +26,6 @@ NOT_CAUSAL_HEADS = (
     "ForSequenceClassification",
     "ForTokenClassification",
 )
-BACKENDS_WITH_OPTIMIZERS = (DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM, DistributedType.XLA)
-GRADIENT_EVENTS = ("on_pre_optimizer_step", "on_optimizer_step")
 
 
 # Order and batch size
@@ -168,28 +163,3 @@ def leave_data_parallel(args: TrainingArguments, trains_on_dataset: bool) -> Non
         raise ValueError(f"a feed does not work under DataParallel, which Trainer uses on {gpus} GPUs; {cure}")
     notice(f"a feed does not use DataParallel, so only 1 of the {gpus} GPUs works; {cure}")
     use_one_gpu(args)
-
-
-# The optimizer
-
-
-def default_optimizer(trainer: Any) -> tuple[type, dict[str, Any]] | None:
-    """Returns fastfeed's AdamW and its options, unless the user has chosen an optimizer or the backend has its own."""
-    args = trainer.args
-    accelerator = trainer.accelerator
-    if trainer.optimizer or trainer.optimizer_cls_and_kwargs or args.optim != TrainingArguments.default_optim:
-        return None
-    is_fsdp1 = trainer.is_fsdp_enabled and not accelerator.is_fsdp2
-    if is_fsdp1 or accelerator.distributed_type in BACKENDS_WITH_OPTIMIZERS:
-        return None
-    return AdamW, {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
-
-
-def has_gradient_callback(trainer: Any) -> bool:
-    """Returns whether a callback may look at the gradients, which Trainer promises it unscaled and clipped."""
-    callbacks = trainer.callback_handler.callbacks
-    return any(
-        getattr(getattr(callback, event), "__func__", None) is not getattr(transformers.TrainerCallback, event)
-        for callback in callbacks
-        for event in GRADIENT_EVENTS
-    )

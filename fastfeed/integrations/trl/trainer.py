@@ -13,8 +13,8 @@ import trl
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
 from fastfeed.feed import Feed
-from fastfeed.integrations.trainer import batches
-from fastfeed.integrations.trainer.trainer import Trainer, eval_sets, replaced
+from fastfeed.integrations.trainer import Trainer, batches
+from fastfeed.integrations.trainer.base import eval_sets, replaced
 from fastfeed.integrations.trl import loss, settings
 from fastfeed.models import fuse, is_fused
 from fastfeed.models.head import targets

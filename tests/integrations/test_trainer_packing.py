@@ -71,3 +71,11 @@ def test_a_trainer_subclass_that_adds_a_mask_or_a_cache_needs_a_fused_model(call
     with pytest.raises(ValueError, match=cure):
         trainers.trained(tmp_path, tiny_llama(), feed, kind=Own)
     assert trainers.trained(tmp_path, fuse(tiny_llama()), feed, kind=Own).state.global_step == 2
+
+
+def test_a_last_step_with_repeated_rows_keeps_flash_attentions_offsets_whole(tmp_path, monkeypatch):
+    reference = tiny_llama()
+    flash = with_flash(copy.deepcopy(reference), monkeypatch)
+    first_rank = FastFeed(DOCUMENTS, 5, seq_len=16, pack=True, device="cpu", rank=0, world_size=2)  # it has every row
+    loss = trainers.build(tmp_path, flash, None, first_rank).evaluate()["eval_loss"]
+    assert loss == pytest.approx(one_by_one(reference).item(), rel=1e-5)

@@ -84,8 +84,7 @@ class MeanOverTargets:
             self.is_repeating = False
             self.has_own_rows = own_rows != 0
             # Every rank runs this step, even with no row of its own, since a sharded model's ranks wait for each other.
-            rows = max(own_rows, 1)
-            batch = {name: value[:rows] if torch.is_tensor(value) else value for name, value in batch.items()}
+            batch = self._first_rows(batch, max(own_rows, 1))
             loss = self._prediction_step(model, dict(batch), True, **options)[0]
         count = self.targets(batch).to(loss.device) * self.has_own_rows
         self.totals.append(torch.stack([(loss.float() * count).where(count > 0, 0), count.float()]))
@@ -98,6 +97,21 @@ class MeanOverTargets:
         if self._is_causal and "shift_labels" not in batch and labels.ndim == 2:
             labels = labels[:, 1:]  # a row's first label is no target
         return (labels != IGNORE_INDEX).sum()
+
+    def _first_rows(self, batch: Batch, rows: int) -> Batch:
+        """Returns a batch with the loss of these rows alone.
+
+        A tensor that does not go row by row cannot be cut, and may describe all rows, as flash attention's offsets and
+        the patches of images do. A language model then gets every row, and no targets in the others.
+        """
+        tensors = {name: value for name, value in batch.items() if torch.is_tensor(value)}
+        by_row = {name: value for name, value in tensors.items() if value.shape[:1] == (_rows(batch),)}
+        if len(by_row) == len(tensors) or not (self._is_causal or "shift_labels" in batch):
+            return batch | {name: value[:rows] for name, value in by_row.items()}
+        targets = {name: batch[name].clone() for name in ("labels", "shift_labels") if name in by_row}
+        for each in targets.values():
+            each[rows:] = IGNORE_INDEX
+        return batch | targets
 
     def _rows_before_repeats(self, batch: Batch) -> int | None:
         """Returns how many of this rank's rows are not repeats, or None if no rank has repeats in this step."""

@@ -17,7 +17,7 @@ from fastfeed.notices import notice
 from fastfeed.source.description import Description, nesting
 from fastfeed.source.files import paths
 from fastfeed.source.options import Reading, ReadOptions
-from fastfeed.source.read import is_one_shot, read_plain
+from fastfeed.source.read import is_one_shot, naming, read_plain
 from fastfeed.source.table import Table
 from fastfeed.source.text.passages import NoText
 from fastfeed.source.text.tokenizing import identity
@@ -150,13 +150,11 @@ class Chats(Description):
         listings = []
         exported: list[sessions.Chat] = []
         for path in [file for given in given_paths for file in _files_of(given, options, reading)]:
-            try:
+            with naming(path):
                 if export_files.is_export(path):
                     exported += export_files.read(path, account)
                 else:
                     listings.append(records.in_file(path, self.fields, options, reading))
-            except ValueError as error:
-                raise ValueError(f"{path}: {error}") from error
         return listings, exported
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import tokenizers
 
 from fastfeed.source.text.passages import Passage, in_pieces
-from fastfeed.source.text.tokenizing import BATCH_CHARACTERS, LEAD_IN
+from fastfeed.source.text.tokenizing import BATCH_CHARACTERS, LEAD_IN, run_tokenizer
 
 BREAK = "\ufdef\ufde0\ufde7"  # Unicode noncharacters. A text may hold any one of them, but not this run
 MAX_WHOLE_TEXT = 2 * BATCH_CHARACTERS  # a tokenizer takes about 100 bytes for each character
@@ -65,11 +65,7 @@ class ControlTokens:
     def _encode_whole(self, texts: list[str]) -> list[Encoded]:
         if not texts:
             return []
-        options = {"add_special_tokens": False, "return_offsets_mapping": True, "return_attention_mask": False}
-        try:
-            batch = self._tokenizer(texts, verbose=False, **options)
-        except TypeError as error:
-            raise ValueError("a message holds half of a surrogate pair, such as a cut emoji; remove it") from error
+        batch = run_tokenizer(self._tokenizer, texts, with_spans=True)
         results = []
         for text, ids, offsets in zip(texts, batch["input_ids"], batch["offset_mapping"], strict=True):
             if BREAK in text:

@@ -55,9 +55,6 @@ class Account:
             self._counts[reason] += count
             self._first_places.setdefault(reason, place)
 
-    def count(self, reason: Reason) -> int:
-        return self._counts[reason]
-
     def lines(self) -> list[str]:
         return [self._line(reason) for reason in self._counts]
 

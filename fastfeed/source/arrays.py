@@ -2,16 +2,16 @@
 
 import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from fastfeed.source.disk import stamps_of
 from fastfeed.source.options import Empty
-from fastfeed.source.slices import Lazy, Sliceable, check_int64, chunks, concatenate, joined, offsets_of, spans_touched
+from fastfeed.source.slices import Lazy, concatenate, offsets_of, spans_touched
 from fastfeed.source.tokens import Tokens, of_integers
 
 Array = torch.Tensor | np.ndarray
@@ -67,7 +67,7 @@ def from_array(array: Array) -> Tokens:
     return of_integers(Tokens(Raveled(array), width, on_disk=isinstance(array, np.memmap), maps=stamps_of(array)))
 
 
-class _Listed(Lazy):
+class Listed(Lazy):
     """Reads flat rows end to end. Without a `dtype`, each slice finds its own, and must be plain numbers."""
 
     def __init__(self, rows: Sequence[Any], offsets: np.ndarray, dtype: np.dtype | None = None) -> None:
@@ -82,12 +82,12 @@ class _Listed(Lazy):
         rows = self._rows_between(start, stop)[1]
         if isinstance(rows[0], Array):
             arrays = [to_numpy(row) for row in rows if len(row)]
-            values = np.concatenate(arrays if self._dtype is not None else list(map(_plain, arrays)))
+            values = np.concatenate(arrays if self._dtype is not None else list(map(plain_numbers, arrays)))
         elif self._dtype is not None:
             values = np.fromiter(chain.from_iterable(rows), self._dtype, stop - start)
         else:
             values = np.array(list(chain.from_iterable(rows)))
-        return _plain(values) if self._dtype is None else values.astype(self._dtype, copy=False)
+        return plain_numbers(values) if self._dtype is None else values.astype(self._dtype, copy=False)
 
     def _rows_between(self, start: int, stop: int) -> tuple[int, list[Any]]:
         """Return the number of the first row that these flat indices touch, and the touched part of each row."""
@@ -99,7 +99,7 @@ class _Listed(Lazy):
         return first, [rows[0][start - bounds[0] :], *rows[1:-1], rows[-1][: stop - bounds[1]]]
 
 
-def _plain(values: np.ndarray) -> np.ndarray:
+def plain_numbers(values: np.ndarray) -> np.ndarray:
     """Raise unless the values are flat numbers. Huge floats may be integers that had no common type, so they fail."""
     if values.ndim != 1 or values.dtype.kind not in NUMBERS or values.dtype == np.uint64:
         raise TypeError
@@ -108,7 +108,7 @@ def _plain(values: np.ndarray) -> np.ndarray:
     return values
 
 
-class _ListedIds(_Listed):
+class _ListedIds(Listed):
     """Reads lists of token ids. If a slice is not all integers, it goes row by row, to name what is wrong."""
 
     def __init__(self, rows: Sequence[Any], offsets: np.ndarray, place: str) -> None:
@@ -156,70 +156,3 @@ def from_list(items: Sequence[Any]) -> Tokens:
 
 def _is_sequence(item: Any) -> bool:
     return item.ndim > 0 if isinstance(item, Array) else isinstance(item, Sequence)
-
-
-class Numbers(NamedTuple):
-    """A column that was given as a list, with one item for each row."""
-
-    values: Sliceable
-    dtype: np.dtype
-    shape: tuple[int, ...] = ()
-    offsets: np.ndarray | None = None
-
-
-def as_numbers(name: Any, rows: Sequence[Any]) -> Numbers | None:
-    """Read a list as a column. Returns None if the rows hold text, or something else that is no number."""
-    first = next((row for row in rows if row is not None), None)
-    if first is None or isinstance(first, str | bytes | Mapping):
-        return None
-    with contextlib.suppress(ValueError, TypeError, RuntimeError):  # row by row, what is wrong can be named
-        return _in_bulk(rows, first)
-    return _row_by_row(name, rows)
-
-
-def _in_bulk(rows: Sequence[Any], first: Any) -> Numbers:
-    """Read scalars or flat rows without making an array for each. Raises for anything else."""
-    if type(first) in (bool, int, float):
-        values = _plain(np.array(rows))
-        return Numbers(values, values.dtype)
-    if not all(isinstance(row, list | tuple) or (isinstance(row, Array) and row.ndim == 1) for row in rows):
-        raise TypeError
-    offsets = offsets_of(np.fromiter(map(len, rows), np.int64, len(rows)))
-    listed = _Listed(rows, offsets)
-    dtype = np.result_type(*{values.dtype for _, values in chunks(listed)})
-    return Numbers(_Listed(rows, offsets, dtype), dtype, (), offsets)
-
-
-def _row_by_row(name: Any, rows: Sequence[Any]) -> Numbers | None:
-    try:
-        arrays = [to_numpy(row) for row in rows]
-    except ValueError:
-        raise ValueError(f"column {name!r} is ragged inside a row; only a row's first dimension may vary") from None
-    model = next((array for array in arrays if array.size), arrays[0])
-    if model.dtype.kind not in NUMBERS and rows[0] is not None and not _has_huge_integer(rows[0]):
-        return None
-    for at, (row, array) in enumerate(zip(rows, arrays, strict=True)):
-        if array.dtype.kind in "fO" and _has_huge_integer(row):
-            raise ValueError(f"row {at} of column {name!r} holds an integer that does not fit in int64; remove it")
-        alike = array.shape[1:] == model.shape[1:] and array.ndim == model.ndim
-        if array.dtype.kind not in NUMBERS or not (alike or (array.shape == (0,) and model.ndim)):
-            raise ValueError(
-                f"row {at} of column {name!r} is {row!r:.40}, unlike the others; "
-                "rows hold numbers, and only their first dimension may vary"
-            )
-    dtypes = {array.dtype for array in arrays if array.size} or {model.dtype}
-    dtype = np.result_type(*dtypes)
-    if dtype.kind == "f" and all(each.kind in "biu" for each in dtypes):  # uint64 beside a signed type
-        dtype = np.dtype(np.int64)
-        for array in arrays:
-            check_int64(array, f"column {name!r}")
-    if model.ndim == 0:
-        return Numbers(np.array(arrays, dtype), dtype)
-    values = joined([Raveled(array) for array in arrays])
-    return Numbers(values, dtype, model.shape[1:], offsets_of([len(array) for array in arrays]))
-
-
-def _has_huge_integer(row: Any) -> bool:
-    if isinstance(row, list | tuple):
-        return any(map(_has_huge_integer, row))
-    return isinstance(row, int) and not -(2**63) <= row < 2**63

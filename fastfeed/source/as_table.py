@@ -9,8 +9,9 @@ import numpy as np
 import torch
 
 from fastfeed.constants import IGNORE_INDEX
-from fastfeed.source import boundaries, language, padding, table
+from fastfeed.source import boundaries, language, padding
 from fastfeed.source.arrays import Array, to_numpy
+from fastfeed.source.columns import from_columns, from_tuple
 from fastfeed.source.dataset import is_dataset
 from fastfeed.source.description import Description, SharedRead
 from fastfeed.source.options import Reading, ReadOptions
@@ -32,8 +33,8 @@ class TableDescription(Description):
 
     reader: Callable[[ReadOptions, Reading], Table]
     in_memory: Table | Tokens | Columns | None = None  # what is known already, so that a builder can refuse it at once
-    dataset: Any = None  # the samples that it describes, if a collator may make their batches instead
-    built_with: dict[str, Any] = field(default_factory=dict)  # the builders' fields for the table of those batches
+    dataset: Any = None  # the map-style dataset inside, if a feed may hand it to a collator instead
+    built_with: dict[str, Any] = field(default_factory=dict)  # the fields that the builders set in a Table
 
     def read(self, options: ReadOptions, reading: Reading) -> Table:
         return self.reader(options, reading)
@@ -47,17 +48,17 @@ def describe(data: Any, as_given: bool = False) -> TableDescription:
     if isinstance(data, TableDescription):
         return data
     if is_paths_or_text(data) or isinstance(data, Description):
-        return TableDescription(partial(SharedRead[Table]().get, read=partial(_load, data, as_given)))
+        return TableDescription(SharedRead(partial(_load, data, as_given)))
     if isinstance(data, Array) and (to_numpy(data[:0]).dtype.kind == "f" or (as_given and data.ndim != 2)):
-        return of_table(table.from_tuple([data], [None]))
+        return of_table(from_tuple([data], [None]))
     found = load(data, ReadOptions(), Reading())
     if isinstance(found, Tokens) or (isinstance(found, dict) and not as_given and _is_text(found, ReadOptions())):
-        return TableDescription(partial(SharedRead[Table]().get, read=partial(_load, found, as_given)), found)
-    return of_table(_from_columns(found, as_given))
+        return TableDescription(SharedRead(partial(_load, found, as_given)), found)
+    return of_table(_as_table(found, as_given))
 
 
 def around(data: Any, reader: Callable[[ReadOptions, Reading], Table], **built_with: Any) -> TableDescription:
-    """Describe a table that a builder makes of `data` in a way that would also suit a collator's batches."""
+    """Describe a builder's table. With a collator, a feed skips `reader` and sets `built_with` on what it collates."""
     if isinstance(data, TableDescription):
         return TableDescription(reader, None, data.dataset, data.built_with | built_with)
     is_samples = is_dataset(data) and not isinstance(data, Array)
@@ -68,7 +69,7 @@ def describe_later(data: Any) -> TableDescription:
     """Like `describe`, but a dataset waits for the feed, whose collator may be the only one that can read it."""
     if not is_dataset(data) or isinstance(data, Array):
         return describe(data)
-    return TableDescription(partial(SharedRead[Table]().get, read=partial(_read_described, data)))
+    return TableDescription(SharedRead(partial(_read_described, data)))
 
 
 def _read_described(data: Any, options: ReadOptions, reading: Reading) -> Table:
@@ -84,7 +85,7 @@ def _load(data: Any, as_given: bool, options: ReadOptions, reading: Reading) -> 
     if isinstance(found, dict) and options.tokenizer is not None and not as_given and _is_text(found, options):
         found = tokenize_table(found, options, reading)
     if not isinstance(found, Tokens):
-        return _unpadded_and_cut(_from_columns(found, as_given), options, reading)
+        return _unpadded_and_cut(_as_table(found, as_given), options, reading)
     return _from_tokens(found, options, reading, as_given)
 
 
@@ -96,13 +97,13 @@ def _is_text(columns: Columns, options: ReadOptions) -> bool:
     return not has_sequences and (not numbers or bool(text_columns(texts, options.column)))
 
 
-def _from_columns(found: Table | Columns, as_given: bool) -> Table:
+def _as_table(found: Table | Columns, as_given: bool) -> Table:
     if isinstance(found, Table):
         return found
     if as_given:
-        return table.from_columns(found, "it was passed through as_columns")
+        return from_columns(found, "it was passed through as_columns")
     language.refuse_shifted(found)
-    return table.from_columns(found, BUILT)
+    return from_columns(found, BUILT)
 
 
 def _from_tokens(tokens: Tokens, options: ReadOptions, reading: Reading, as_given: bool) -> Table:

@@ -13,8 +13,9 @@ from fastfeed.source.collated import read as collated
 from fastfeed.source.collated.batches import Collation
 from fastfeed.source.collated.snapshot import Snapshot
 from fastfeed.source.collated.trial import Unstorable, checksum, differs, on_trial
+from fastfeed.source.columns import from_mapping, from_tuple
 from fastfeed.source.options import Empty
-from fastfeed.source.table import Columns, Table, from_mapping, from_tuple
+from fastfeed.source.table import Columns, Table
 
 BATCH_SIZE = 64  # at which nested samples are checked; the default collator does the same at any
 

@@ -3,9 +3,9 @@
 import functools
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 
 from fastfeed.source.options import ROW_OPTIONS, Reading, ReadOptions, Trait
 from fastfeed.source.table import Table
@@ -13,8 +13,8 @@ from fastfeed.source.text.tokenizing import identity
 from fastfeed.source.tokens import Tokens
 
 Found = TypeVar("Found")
-
 Builder = TypeVar("Builder", bound=Callable[..., Any])
+Call = functools.partial[Any]  # a builder, with all its arguments but the data
 
 
 class Description(ABC):
@@ -22,28 +22,6 @@ class Description(ABC):
 
     @abstractmethod
     def read(self, options: ReadOptions, reading: Reading) -> Tokens | Table: ...
-
-
-class Call(NamedTuple):
-    """A builder, with all its arguments but the data."""
-
-    builder: Callable[..., Any]
-    arguments: dict[str, Any]
-
-    def on(self, data: Any) -> Any:
-        return self.builder(data, **self.arguments)
-
-    def is_same(self, other: "Call") -> bool:
-        return self.builder is other.builder and all(
-            _is_same(value, other.arguments[name]) for name, value in self.arguments.items()
-        )
-
-
-def _is_same(one: Any, other: Any) -> bool:
-    """Compare two arguments. Arrays and tokenizers count as the same only if they are one object."""
-    if isinstance(one, Mapping) and isinstance(other, Mapping):
-        return one.keys() == other.keys() and all(_is_same(one[key], other[key]) for key in one)
-    return one is other or (isinstance(one, str | int | float) and one == other)
 
 
 class Composite(ABC):
@@ -62,7 +40,9 @@ def nesting(builder: Builder) -> Builder:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
         (_, data), *others = bound.arguments.items()
-        return data.through(Call(nested, dict(others))) if isinstance(data, Composite) else builder(*args, **kwargs)
+        if isinstance(data, Composite):
+            return data.through(functools.partial(nested, **dict(others)))
+        return builder(*args, **kwargs)
 
     return cast(Builder, nested)
 
@@ -79,14 +59,15 @@ class _Result(Generic[Found]):
 class SharedRead(Generic[Found]):
     """Reads data once however many feeds share it, and again only for a feed whose arguments could change it."""
 
-    def __init__(self) -> None:
+    def __init__(self, read: Callable[[ReadOptions, Reading], Found]) -> None:
+        self._read = read
         self._results: list[_Result[Found]] = []
 
-    def get(self, options: ReadOptions, reading: Reading, read: Callable[[ReadOptions, Reading], Found]) -> Found:
+    def __call__(self, options: ReadOptions, reading: Reading) -> Found:
         matching = (each for each in self._results if each.options == _relevant(options, each.used_options))
         if (result := next(matching, None)) is None:
             own = Reading()
-            found = read(options, own)
+            found = self._read(options, own)
             result = _Result(found, _relevant(options, own.used_options), own.used_options, own.traits, own.left_out)
             self._results.append(result)
             reading.unused_fields += own.unused_fields

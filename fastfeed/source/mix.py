@@ -89,23 +89,25 @@ class Mix(Composite):
 
     sources: dict[Name, Any] = field(repr=False)
     weights: tuple[float, ...] | None
-    _shared: dict[Name, SharedRead[Tokens | Table]] = field(default_factory=dict, repr=False)
+
+    @functools.cached_property
+    def _readers(self) -> dict[Name, SharedRead[Tokens | Table]]:
+        return {name: SharedRead(functools.partial(read_part, data)) for name, data in self.sources.items()}
 
     def through(self, call: Call) -> "Mix":
         built = {}
         for name, data in self.sources.items():
             with naming(name):
-                built[name] = call.on(data)
+                built[name] = call(data)
         return Mix(built, self.weights)
 
     def read(self, options: ReadOptions, reading: Reading) -> Mixture[Any]:
         """Read the sources, which must be all Tokens or all Tables."""
         found = {}
         with tentatively():
-            for name, data in self.sources.items():
-                shared = self._shared.setdefault(name, SharedRead())
+            for name, read in self._readers.items():
                 with naming(name):
-                    found[name] = shared.get(options, reading, functools.partial(read_part, data))
+                    found[name] = read(options, reading)
             warn_of_unused(options, reading)
         _check_alike(found)
         return Mixture(found, self.weights)

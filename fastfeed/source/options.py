@@ -59,9 +59,8 @@ class ReadOptions:
     suggests_chats: bool = True  # whether to say so when text looks like conversations
     from_arrow: bool = False  # from a stream: whether its records were Arrow's structs, which are filled with nulls
     awaits_records: bool = False  # from a stream: whether later windows may bring more of them
-    decided: frozenset[str] = (
-        frozenset()
-    )  # from its earlier windows: "text", "prompts", "chats", and answers' end marks
+    # From a stream: how its earlier windows were read ("text", "prompts" or "chats"), and their answers' end marks.
+    decided: frozenset[str] = frozenset()
     # Reads a source that comes with a tokenizer. The feeds and commands pass one that recognizes chats.
     text_reader: "Callable[[Any, ReadOptions, Reading], Any] | None" = None
 

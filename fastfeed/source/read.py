@@ -14,12 +14,13 @@ from torch.utils.data import IterableDataset
 
 from fastfeed.notices import notice, tentatively
 from fastfeed.progress import progress
-from fastfeed.source import arrays, boundaries, language, table
+from fastfeed.source import arrays, boundaries, language
+from fastfeed.source.columns import from_columns, from_mapping, from_tuple
 from fastfeed.source.dataset import from_dataset, is_plain_tensors, items_of
 from fastfeed.source.description import Composite, Description
 from fastfeed.source.files import detect, paths
 from fastfeed.source.options import Reading, ReadOptions
-from fastfeed.source.table import Column, Columns, Table
+from fastfeed.source.table import Column, Columns, Table, join_tables
 from fastfeed.source.text.passages import LABELS, READ, passages_of, text_columns
 from fastfeed.source.text.tokenizing import check_tokenizer, limited, tokenize
 from fastfeed.source.text.values import is_missing, plain_name, tally
@@ -102,7 +103,7 @@ def convert(data: Any) -> Tokens | Table | Columns:
     if isinstance(data, Tokens | Table):
         return data
     if isinstance(data, tuple) or is_plain_tensors(data):
-        return table.from_tuple(data if isinstance(data, tuple) else data.tensors)
+        return from_tuple(data if isinstance(data, tuple) else data.tensors)
     if isinstance(data, arrays.Array):
         return arrays.from_array(data)
     if _is(data, "datasets", "DatasetDict"):
@@ -116,7 +117,7 @@ def convert(data: Any) -> Tokens | Table | Columns:
     if isinstance(data, dict) and any(hasattr(column, "fault") for column in data.values()):  # read from Arrow already
         return data
     if isinstance(data, Mapping) or _is(data, "pandas", "DataFrame"):
-        return table.from_mapping(data)
+        return from_mapping(data)
     if isinstance(data, Sequence) and not isinstance(data, str | bytes):
         data = items_of(data) if data and inspect.isfunction(type(data).__getitem__) else data  # the user's own class
         first = data[0] if data else None
@@ -158,7 +159,7 @@ def _interpret(data: Tokens | Table | Columns, options: ReadOptions, reading: Re
         return replace(language.to_tokens(data, options, reading), is_settled=True)
     if objection.is_surprising:
         notice(f"the table is served as columns, and not as language-model data: {objection.reason}")
-    return table.from_columns(data, objection.reason)
+    return from_columns(data, objection.reason)
 
 
 def tokenize_table(data: Columns, options: ReadOptions, reading: Reading) -> Tokens:
@@ -205,7 +206,8 @@ def _tokenize(records: Iterator[tuple[str, Any]], options: ReadOptions, reading:
 
 
 @contextlib.contextmanager
-def _naming(path: Path) -> Iterator[None]:
+def naming(path: Path) -> Iterator[None]:
+    """Put the path before each error of the block."""
     try:
         yield
     except (ValueError, TypeError) as error:
@@ -219,14 +221,14 @@ def _read_files(names: list[Path], options: ReadOptions, reading: Reading) -> To
     has_faults = False
     with contextlib.nullcontext(reading.advance) if options.tokenizer is None else bar as reading.advance:
         for path in names:
-            with _naming(path):
+            with naming(path):
                 shard = detect.load(path, options, reading)
                 has_faults |= _check_columns(shard, options)
                 note_json(shard, reading)
                 shards.append(convert(shard))
     tables = [shard for shard in shards if isinstance(shard, dict)]
     if len(tables) == len(shards) and not has_faults:
-        return table.join_tables(tables)
+        return join_tables(tables)
     if len(shards) == 1:
         return shards[0]
     streams = [shard for shard in shards if isinstance(shard, Tokens) and shard.is_stream]
@@ -234,7 +236,7 @@ def _read_files(names: list[Path], options: ReadOptions, reading: Reading) -> To
         return join_shards(streams)
     parts = []
     for path, shard in zip(names, shards, strict=True):
-        with _naming(path):
+        with naming(path):
             parts.append(language_only(_interpret(shard, options, reading)))
     return replace(join_shards(parts), is_settled=True)
 

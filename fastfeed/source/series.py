@@ -12,8 +12,9 @@ import numpy as np
 
 from fastfeed.notices import notice
 from fastfeed.source.arrays import Array, to_numpy
+from fastfeed.source.columns import from_mapping, from_values
 from fastfeed.source.slices import offsets_of
-from fastfeed.source.table import Column, Table, Windows, from_mapping, from_values
+from fastfeed.source.table import Column, Table, Windows
 
 GAP = 1.5  # of the smallest step: above what months and summer time differ by, and below one missing step
 REARRANGED = "rearranged series"  # the trait of series that earlier releases took as they lay

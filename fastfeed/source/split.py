@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -17,7 +18,7 @@ from fastfeed.source.options import Reading, ReadOptions
 from fastfeed.source.read import read_part
 from fastfeed.source.slices import offsets_of, selected
 from fastfeed.source.table import Column, Table, Windows
-from fastfeed.source.tokens import Numbering, Stretches, Tokens, place_in
+from fastfeed.source.tokens import Numbering, Stretches, Tokens
 
 BLOCK_SCALE = 1024  # tokens: a stream's held-out side is n blocks of about n times this, so both grow with it
 LOPSIDED = 5  # times the odds that were asked for: a held-out share of the tokens this far off is reported
@@ -54,30 +55,38 @@ class Split:
     data: Any = field(repr=False)
     held_out: float
     seed: int
-    units: list[str] = field(default_factory=list)  # what the first reading chose among
-    _shared: SharedRead[tuple[Tokens | Table, Tokens | Table]] = field(default_factory=SharedRead, repr=False)
+    populations: list[str] = field(default_factory=list)  # of each reading so far; see `Partition.population`
     _built: list[tuple[Call, "Split"]] = field(default_factory=list, repr=False)
 
-    def read(self, options: ReadOptions, reading: Reading) -> tuple[Tokens | Table, Tokens | Table]:
-        return self._shared.get(options, reading, self._read)
+    @functools.cached_property
+    def read(self) -> SharedRead["Partition[Tokens | Table]"]:
+        return SharedRead(self._read)
 
     def through(self, call: Call) -> "Split":
         """Apply a builder to the whole data. Both sides get the same object, and so share one reading."""
         for known, built in self._built:
-            if known.is_same(call):
+            if known.func is call.func and _is_same(known.keywords, call.keywords):
                 return built
-        self._built.append((call, Split(call.on(self.data), self.held_out, self.seed, self.units)))
+        self._built.append((call, Split(call(self.data), self.held_out, self.seed, self.populations)))
         return self._built[-1][1]
 
-    def _read(self, options: ReadOptions, reading: Reading) -> tuple[Tokens | Table, Tokens | Table]:
-        train, held, units = _partition(read_part(self.data, options, reading), self.held_out, self.seed)
-        if self.units and units != self.units[0]:
+    def _read(self, options: ReadOptions, reading: Reading) -> "Partition[Tokens | Table]":
+        sides = _partition(read_part(self.data, options, reading), self.held_out, self.seed)
+        if self.populations and sides.population != self.populations[0]:
             raise ValueError(
-                f"one feed read this split's data as {self.units[0]} and this one reads it as {units}, so the two "
-                "sides could overlap; give both feeds the same tokenizer, eos_id and seq_len, and the same builders"
+                f"one feed read this split's data as {self.populations[0]} and this one reads it as "
+                f"{sides.population}, so the two sides could overlap; "
+                "give both feeds the same tokenizer, eos_id and seq_len, and the same builders"
             )
-        self.units.append(units)
-        return train, held
+        self.populations.append(sides.population)
+        return sides
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    """Compare two arguments. Arrays and tokenizers count as the same only if they are one object."""
+    if isinstance(one, Mapping) and isinstance(other, Mapping):
+        return one.keys() == other.keys() and all(_is_same(one[key], other[key]) for key in one)
+    return one is other or (isinstance(one, str | int | float) and one == other)
 
 
 @dataclass(frozen=True)
@@ -86,7 +95,8 @@ class Side(Description, Composite):
     is_held_out: bool
 
     def read(self, options: ReadOptions, reading: Reading) -> Tokens | Table:
-        return self.whole.read(options, reading)[self.is_held_out]
+        sides = self.whole.read(options, reading)
+        return sides.held_out if self.is_held_out else sides.train
 
     def through(self, call: Call) -> "Side":
         return Side(self.whole.through(call), self.is_held_out)
@@ -95,7 +105,7 @@ class Side(Description, Composite):
 class Partition(NamedTuple, Generic[Data]):
     train: Data
     held_out: Data
-    units: str  # what was chosen among. Two readings that agree on this make the same choice
+    population: str  # what was chosen among, such as "12 rows". Two readings that agree on it make the same choice
 
 
 def _partition(data: Tokens | Table, held_out: float, seed: int) -> Partition[Tokens | Table]:
@@ -107,19 +117,19 @@ def _partition(data: Tokens | Table, held_out: float, seed: int) -> Partition[To
             notice(f"split's seed={seed} has no effect on windows, whose latest are held out; leave it out")
         return _by_time(data, data.windows, held_out)
     numbering = data.numbering or Numbering.plain(data.samples)
-    is_held, sides, units = _choose(numbering, held_out, seed)
-    return Partition(_rows(data, ~is_held, sides[0]), _rows(data, is_held, sides[1]), units)
+    is_held, sides, population = _choose(numbering, held_out, seed)
+    return Partition(_rows(data, ~is_held, sides[0]), _rows(data, is_held, sides[1]), population)
 
 
 def partition_tokens(tokens: Tokens, held_out: float, seed: int) -> Partition[Tokens]:
     edges = tokens.boundaries()
     if tokens.is_stream or (len(edges) == 2 and tokens.loss_mask is None):
         return partition_by_blocks(tokens, held_out, seed)
-    is_held, sides, units = _choose(tokens.numbering or Numbering.plain(len(edges) - 1), held_out, seed)
+    is_held, sides, population = _choose(tokens.numbering or Numbering.plain(len(edges) - 1), held_out, seed)
     if isinstance(held_out, float):
         _warn_if_lopsided(np.diff(edges), is_held, held_out)
     train = _pieces(tokens, edges, ~is_held, sides[0])
-    return Partition(train, _pieces(tokens, edges, is_held, sides[1]), units)
+    return Partition(train, _pieces(tokens, edges, is_held, sides[1]), population)
 
 
 def _warn_if_lopsided(lengths: np.ndarray, is_held: np.ndarray, share: float) -> None:
@@ -150,7 +160,7 @@ def hashes_of(numbers: np.ndarray, seed: int) -> np.ndarray:
 
 
 def _choose(numbering: Numbering, held_out: float, seed: int) -> tuple[np.ndarray, list[Numbering], str]:
-    """Hold out the numbers with the lowest hashes. Returns that mask, each side's numbering, and `units`."""
+    """Hold out the numbers with the lowest hashes. Returns that mask, each side's numbering, and the population."""
     numbers, units = numbering.numbers, numbering.units
     keys = numbers
     choices = units
@@ -204,19 +214,8 @@ def partition_by_blocks(tokens: Tokens, held_out: float, seed: int) -> Partition
 
 
 def _pieces(tokens: Tokens, edges: np.ndarray, is_kept: np.ndarray, numbering: Numbering | None) -> Tokens:
-    starts = edges[:-1][is_kept]
-    stops = edges[1:][is_kept]
-    offsets = offsets_of(stops - starts)
-    ids = selected(tokens.ids, starts, stops)
-    return replace(
-        tokens,
-        ids=ids,
-        loss_mask=None if tokens.loss_mask is None else ids.of(tokens.loss_mask),
-        offsets=None if tokens.offsets is None else offsets,
-        seq_len=tokens.row_length(),  # the same on both sides
-        numbering=numbering,
-        locate=functools.partial(place_in, tokens, starts, offsets),
-    )
+    kept = tokens.spans(edges[:-1][is_kept], edges[1:][is_kept])
+    return replace(kept, seq_len=tokens.row_length(), numbering=numbering)  # both sides get the whole's row length
 
 
 def _stretches(stream: Tokens, edges: np.ndarray, is_kept: np.ndarray, in_whole: np.ndarray) -> Tokens:

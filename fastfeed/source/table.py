@@ -1,18 +1,15 @@
 """Table: data that is served as columns. A column is a flat run of values with a shape, whatever it came from."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from fastfeed.notices import notice
-from fastfeed.source.arrays import Raveled, as_numbers, check_dense
 from fastfeed.source.collated.batches import CollatedFormat
-from fastfeed.source.disk import Stamp, stamps_of
-from fastfeed.source.options import Empty
+from fastfeed.source.disk import Stamp
 from fastfeed.source.slices import Sliceable, check_int64, chunks, joined, joined_offsets
 from fastfeed.source.tokens import Numbering, Tokens
 
@@ -123,38 +120,6 @@ def torch_dtype(dtype: np.dtype) -> torch.dtype:
     return torch.from_numpy(np.empty(0, dtype.newbyteorder("="))).dtype
 
 
-def from_mapping(mapping: Mapping[Any, Any]) -> Columns:
-    columns = {name: from_values(name, values) for name, values in mapping.items()}
-    counts = {name: column.rows if isinstance(column, Column) else len(column) for name, column in columns.items()}
-    if len(set(counts.values())) > 1:
-        raise ValueError(f"the columns differ in their number of rows ({counts}); give each sample a value in each")
-    if not any(counts.values()):
-        raise Empty("the table is empty; there is nothing to serve")
-    return columns
-
-
-def from_values(name: Any, values: Any) -> Column | Sequence[Any]:
-    if isinstance(values, Column):
-        return values
-    if hasattr(values, "to_numpy"):  # pandas
-        values = values.to_numpy()
-    if isinstance(values, str) or not hasattr(values, "__len__") or getattr(values, "ndim", 1) == 0:
-        raise TypeError(f"column {name!r} is a single {type(values).__name__}; give it one value for each row")
-    if isinstance(values, torch.Tensor) or (isinstance(values, np.ndarray) and values.dtype.kind in "biufc"):
-        check_dense(values, f"column {name!r}")
-        dtype = values.dtype if isinstance(values, torch.Tensor) else torch_dtype(values.dtype)
-        on_disk = isinstance(values, np.memmap)
-        shape = tuple(values.shape[1:])
-        return Column(Raveled(values), dtype, len(values), shape, on_disk=on_disk, maps=stamps_of(values))
-    rows = list(values)
-    numbers = as_numbers(name, rows)
-    if numbers is None:
-        return rows
-    is_bfloat16 = isinstance(rows[0], torch.Tensor) and rows[0].dtype is torch.bfloat16  # numpy reads it as float32
-    dtype = torch.bfloat16 if is_bfloat16 else torch_dtype(numbers.dtype)
-    return Column(numbers.values, dtype, len(rows), numbers.shape, numbers.offsets).dense_if_uniform()
-
-
 def join_tables(tables: Sequence[Columns]) -> Columns:
     """Stack the shards of one table."""
     if any(table.keys() != tables[0].keys() for table in tables):
@@ -185,35 +150,3 @@ def _join(name: Any, shards: list[Any]) -> Column | Sequence[Any]:
                 check_int64(chunk, f"column {name!r}")
     maps = tuple(stamp for shard in shards for stamp in shard.maps)
     return replace(shards[0], values=values, dtype=dtype, rows=rows, offsets=offsets, maps=maps).dense_if_uniform()
-
-
-def from_columns(given: Columns, reason: str = Table.reason) -> Table:
-    """Make a table for transformers' models: `label` becomes `labels`, and what they cannot take is dropped."""
-    kept = {name: column for name, column in given.items() if isinstance(column, Column) and column.width}
-    if "label" in kept and "labels" not in kept:
-        label = kept.pop("label")
-        kept["labels"] = replace(label, dtype=torch.float32 if label.dtype.is_floating_point else torch.int64)
-        if "input_ids" in kept:
-            kept.pop("idx", None)  # GLUE's row numbers
-    if not kept:
-        raise ValueError(f"no column holds numbers (only {list(given)}); pass tokenizer= to train on text")
-    is_renamed = isinstance(given.get("label"), Column)
-    if dropped := [name for name in given if name not in kept and not (name == "label" and is_renamed)]:
-        notice(
-            f"batches leave out the columns {dropped}: they hold text, or nothing that a model takes; to keep them, "
-            "pass a dataset or a list of samples, with collate_fn=default_collate"
-        )
-    return Table(kept, reason=reason)
-
-
-def from_tuple(members: Sequence[Any], names: Sequence[Any] | None = None) -> Table:
-    given = from_mapping(dict(zip(names or range(len(members)), members, strict=True)))
-    kept = {}
-    for name, column in given.items():
-        if not isinstance(column, Column) or column.offsets is not None or not column.width:
-            raise ValueError(
-                f"member {name or 0} is not numbers of one shape; for ragged rows or text pass a dict of columns, "
-                "for documents a list, and for other samples your DataLoader's collate_fn"
-            )
-        kept[name] = column
-    return Table(kept, positional=True, reason="it is a tuple")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastfeed.source.disk import Stamp
-from fastfeed.source.slices import Selected, Sliceable, joined, joined_offsets, offsets_of, ones, window
+from fastfeed.source.slices import Sliceable, joined, joined_offsets, offsets_of, ones, selected
 
 CONTEXT = 1024  # GPT-2's: the row length for text that has no length of its own
 NARROW_IDS = 1 << 16  # ids below this take 2 bytes
@@ -89,13 +89,22 @@ class Tokens:
         lengths = np.diff(self.offsets)
         return None if np.ptp(lengths) else int(lengths[0])
 
+    def spans(self, starts: np.ndarray, stops: np.ndarray) -> "Tokens":
+        """Keep these ascending spans. Rows stay rows, a stream stays one, and errors still name places in the whole."""
+        offsets = offsets_of(stops - starts)
+        ids = selected(self.ids, starts, stops)
+        return replace(
+            self,
+            ids=ids,
+            loss_mask=None if self.loss_mask is None else ids.of(self.loss_mask),
+            offsets=None if self.offsets is None else offsets,
+            locate=functools.partial(_place_in, self, starts, offsets),
+        )
+
     def select(self, starts: np.ndarray, stops: np.ndarray) -> "Tokens":
         """Keep these spans, each as a document. The rows' width stays the default `seq_len`."""
-        offsets = offsets_of(stops - starts)
-        ids = Selected(self.ids, starts, offsets)
-        loss_mask = None if self.loss_mask is None else ids.of(self.loss_mask)
-        seq_len = self.width or self.seq_len
-        return replace(self, ids=ids, loss_mask=loss_mask, width=None, offsets=offsets, seq_len=seq_len, locate=None)
+        documents = replace(self, width=None, offsets=self.boundaries(), seq_len=self.width or self.seq_len)
+        return replace(documents.spans(starts, stops), locate=None)
 
     def cut_at(self, offsets: np.ndarray) -> "Tokens":
         """Cut the tokens into smaller documents. Each keeps the number of the document that it starts in."""
@@ -107,13 +116,9 @@ class Tokens:
 
     def between(self, low: int, high: int) -> "Tokens":
         """Keep the tokens at these flat indices. A document that crosses either end is cut there."""
-        offsets = self.offsets
-        if offsets is not None:
-            offsets = np.concatenate([[low], offsets[(offsets > low) & (offsets < high)], [high]]) - low
-        loss_mask = None if self.loss_mask is None else window(self.loss_mask, low, high)
-        ids = window(self.ids, low, high)
-        locate = functools.partial(place_in, self, np.array([low]), offsets_of([high - low]))
-        return replace(self, ids=ids, offsets=offsets, loss_mask=loss_mask, numbering=None, locate=locate)
+        edges = self.boundaries()
+        cuts = np.concatenate([[low], edges[(edges > low) & (edges < high)], [high]])
+        return replace(self.spans(cuts[:-1], cuts[1:]), numbering=None)
 
     def place(self, index: int) -> str:
         """Say where the user finds the token at a flat index."""
@@ -127,7 +132,7 @@ class Tokens:
         return f"position {index}"
 
 
-def place_in(whole: Tokens, starts: np.ndarray, offsets: np.ndarray, index: int) -> str:
+def _place_in(whole: Tokens, starts: np.ndarray, offsets: np.ndarray, index: int) -> str:
     """Say where the user finds a token of spans of `whole` that lie end to end, as in `Selected`."""
     span = int(offsets.searchsorted(index, "right")) - 1
     return whole.place(int(starts[span] + index - offsets[span]))
@@ -193,4 +198,4 @@ def check_pieces(ids: np.ndarray, starts: np.ndarray, spans: np.ndarray, source:
         problem = f"is outside the vocabulary (size {vocab_size}); was this text tokenized for another model?"
     else:
         problem = "does not fit in 32 bits; are these token ids?"
-    raise ValueError(f"token {value} at {place_in(source, starts, offsets_of(spans), at)} {problem}")
+    raise ValueError(f"token {value} at {_place_in(source, starts, offsets_of(spans), at)} {problem}")

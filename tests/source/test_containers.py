@@ -136,6 +136,15 @@ def test_rows_of_a_column_are_read_across_chunks(kind, monkeypatch):
     assert batch["x"].tolist() == [row + [0] * (20 - len(row)) for row in rows]
 
 
+@pytest.mark.parametrize("shape", [(), (2,), (2, 2)])
+@pytest.mark.parametrize("first", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("second", [torch.float16, torch.bfloat16, torch.float32])
+def test_a_list_of_float_tensors_is_served_as_torch_stacks_it(shape, first, second):
+    rows = [torch.full(shape, 1.001, dtype=dtype) for dtype in (first, second)]
+    [batch] = FastFeed({"x": rows}, 2, shuffle=False, device="cpu")
+    torch.testing.assert_close(batch["x"], torch.stack(rows), rtol=0, atol=0)
+
+
 def test_rows_far_longer_than_a_chunk_are_stripped(monkeypatch):
     monkeypatch.setattr("fastfeed.source.slices.CHUNK", 8)
     rows = torch.tensor([[*range(1, 28), 0, 0, 0], [*range(1, 11), *[0] * 20]]).T.contiguous().T

@@ -139,10 +139,8 @@ def _training_data(entries: list[Path]) -> list[Path]:
     kept = [entry for entry in entries if not NOT_A_SHARD.search(entry.name)]
     if any(entry.suffix in TOKENS for entry in kept):
         kept = [entry for entry in kept if entry.suffix in TOKENS or entry.is_dir()]
-    others = [entry for entry in kept if "train" not in entry.name.lower()]
-    if len(others) == len(kept):
-        return kept
-    return [entry for entry in kept if entry not in others or not HELD_OUT.search(entry.name)]
+    training = {entry for entry in kept if "train" in entry.name.lower()}
+    return [entry for entry in kept if not training or entry in training or not HELD_OUT.search(entry.name)]
 
 
 def _natural_order(path: Path) -> list[int | str]:

@@ -206,7 +206,7 @@ def _encode(passages: Iterable[Passage], options: ReadOptions, reading: Reading)
         if has_prompts or any(lead_ins):
             reading.traits.add("text in parts")
         texts = [before + passage.text for before, passage in zip(lead_ins, batch, strict=True)]
-        encoded = _run_tokenizer(tokenizer, texts, has_prompts)
+        encoded = run_tokenizer(tokenizer, texts, has_prompts)
         for at, (before, passage) in enumerate(zip(lead_ins, batch, strict=True)):
             spans = encoded["offset_mapping"][at] if "offset_mapping" in encoded else None
             yield _without_lead_in(tokenizer, before, passage, encoded["input_ids"][at], spans)
@@ -216,7 +216,7 @@ def _encode(passages: Iterable[Passage], options: ReadOptions, reading: Reading)
         raise Empty("the text is empty; there is nothing to serve")
 
 
-def _run_tokenizer(tokenizer: Any, texts: list[str], with_spans: bool = False) -> Any:
+def run_tokenizer(tokenizer: Any, texts: list[str], with_spans: bool = False) -> Any:
     spans = {"return_offsets_mapping": True} if with_spans and getattr(tokenizer, "is_fast", False) else {}
     try:
         return tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False, **spans)
@@ -226,9 +226,9 @@ def _run_tokenizer(tokenizer: Any, texts: list[str], with_spans: bool = False) -
 
 def _without_lead_in(tokenizer: Any, lead_in: str, passage: Passage, ids: list[int], spans: Any) -> _Encoded:
     """Drop the lead-in's tokens from `ids`, and count the prompt's. `spans` are the tokens' character offsets."""
-    dropped = _run_tokenizer(tokenizer, [lead_in])["input_ids"][0] if lead_in else []
+    dropped = run_tokenizer(tokenizer, [lead_in])["input_ids"][0] if lead_in else []
     if ids[: len(dropped)] != dropped:  # a token spans the cut, as in text with no spaces
-        alone = _run_tokenizer(tokenizer, [passage.text])["input_ids"][0]
+        alone = run_tokenizer(tokenizer, [passage.text])["input_ids"][0]
         return _without_lead_in(tokenizer, "", passage, alone, None)
     if not passage.prompt:
         unlearnt = 0
@@ -237,7 +237,7 @@ def _without_lead_in(tokenizer: Any, lead_in: str, passage: Passage, ids: list[i
     elif spans is not None:  # a token that holds any of the answer is learnt
         unlearnt = bisect.bisect_right(spans, len(lead_in) + passage.prompt, key=lambda span: span[1])
     else:
-        alone = _run_tokenizer(tokenizer, [lead_in + passage.text[: passage.prompt]])["input_ids"][0]
+        alone = run_tokenizer(tokenizer, [lead_in + passage.text[: passage.prompt]])["input_ids"][0]
         unlearnt = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, alone, ids)))
     return _Encoded(passage, ids[len(dropped) :], max(unlearnt - len(dropped), 0))
 

@@ -20,10 +20,7 @@ from fastfeed.feed.pipeline import Filled, Pipeline
 from fastfeed.feed.prefetch import Inline, Sender, one_ahead
 from fastfeed.feed.residency import HOST
 from fastfeed.feed.schedule import Tail
-
-
-class CannotResume(ValueError):
-    """The rest of a saved pass cannot be served."""
+from fastfeed.feed.state import CannotResume
 
 
 @dataclasses.dataclass
@@ -109,13 +106,6 @@ class LoaderPipeline(Pipeline):
 
     def _numbers(self, source: int, sample: int, in_source: int) -> list[int]:
         return [sample]
-
-
-def comparable(*fingerprints: dict[str, Any]) -> list[dict[str, Any]]:
-    """Of data that is not stored, only the rows are known. A state passes from either path to the other by those."""
-    if all(each.keys() - {"rows", "sampler"} for each in fingerprints):
-        return list(fingerprints)
-    return [{"rows": each.get("rows", each.get("documents")), "sampler": each.get("sampler")} for each in fingerprints]
 
 
 class _Indices:

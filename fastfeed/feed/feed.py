@@ -10,7 +10,7 @@ import torch
 
 from fastfeed.arguments import integer, one_of
 from fastfeed.constants import FILLER, IGNORE_INDEX
-from fastfeed.feed import dataloader, frameworks, like_dataloader, loading, options, pickling
+from fastfeed.feed import like_dataloader, loading, options, pickling, under_lightning
 from fastfeed.feed.interface import BaseFeed, Contents, NextPass, Sampling
 from fastfeed.feed.loading import Collator, Given
 from fastfeed.feed.own_order import Cursor, OwnOrder
@@ -19,7 +19,7 @@ from fastfeed.feed.residency import HOST
 from fastfeed.feed.sampled_order import SampledOrder
 from fastfeed.feed.sampler import Sampler
 from fastfeed.feed.schedule import Tail
-from fastfeed.feed.state import check_fits, check_form, phases_of
+from fastfeed.feed.state import CannotResume, check_fits, check_form, comparable, phases_of
 from fastfeed.feed.supply import Plan, Supply
 from fastfeed.migrations import pickles, states
 from fastfeed.notices import notice, tentatively
@@ -135,7 +135,7 @@ class FastFeed(BaseFeed):
     def __iter__(self) -> Iterator[Any]:
         """Yield one epoch, or what is left of a restored one. The position does not change until a batch is drawn."""
         # DataLoader draws random numbers here. Lightning calls this once more than it would on a DataLoader.
-        return self._cursor.batches(self._prepare, None if frameworks.is_under_lightning() else self._supply)
+        return self._cursor.batches(self._prepare, None if under_lightning.is_running() else self._supply)
 
     def repeat(self) -> Iterator[Any]:
         """Yield epoch after epoch, without end. The feed's state follows along."""
@@ -147,7 +147,7 @@ class FastFeed(BaseFeed):
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass serve `epoch`: from its start, or from the position that was just restored in it."""
         epoch = integer("epoch", epoch, 0)
-        frameworks.before_lightning_epoch()
+        under_lightning.begin_epoch()
         self._cursor.set_epoch(epoch, self._supply)
 
     def skip(self, steps: int) -> None:
@@ -184,7 +184,7 @@ class FastFeed(BaseFeed):
             advice = ". A source that joins later must be in the mixture from the start, with a weight of 0"
         with tentatively():
             state = states.feed_state(state, pipeline.fingerprint, pipeline.count, self._supply.traits)
-            saved, here = dataloader.comparable(state["data"], self._cursor.state(self._supply)["data"])
+            saved, here = comparable(state["data"], self._cursor.state(self._supply)["data"])
             check_fits(saved | {"shuffle": state["shuffle"]}, here | {"shuffle": self._shuffle}, advice)
 
         pipeline = pipeline if seed == self._seed else pipeline.reseeded(seed)
@@ -197,8 +197,8 @@ class FastFeed(BaseFeed):
         supply = self._supply.using(pipeline)
         try:
             self._cursor.restore(state, self._plan()._replace(supply=supply))
-        except dataloader.CannotResume as error:
-            if not frameworks.is_under_lightning():  # which has no way to load all of a checkpoint but this state
+        except CannotResume as error:
+            if not under_lightning.is_running():  # which has no way to load all of a checkpoint but this state
                 raise
             notice(f"the saved epoch starts again, since {error}")
         self._supply = supply
@@ -309,7 +309,7 @@ class FastFeed(BaseFeed):
     def _prepare(self) -> Plan:
         self._supply = self._supply.up_to_date(self._seed)
         plan = self._plan()
-        if frameworks.lightning_needs_order():
+        if under_lightning.needs_order():
             return plan._replace(sampling=plan.sampling._replace(shuffle=False))
         return plan
 

@@ -1,17 +1,27 @@
-"""Find this process's share of each step, and check that all processes serve the same data."""
+"""Find this process's share of each step, and check that all processes serve the same data.
 
+Lightning and accelerate are not imported here: one that the program has not imported is not running.
+"""
+
+import functools
 import json
 import os
+import sys
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 from fastfeed import launcher
 from fastfeed.arguments import integer
-from fastfeed.feed import frameworks
 from fastfeed.feed.state import differing
 from fastfeed.notices import notice
+from fastfeed.upstream import lightning
 from fastfeed.upstream.torch import timeout_of
+
+CURE = "pass the data-parallel rank and world_size to the feed"
+
+_last_run_ranks_per_batch = 1  # a model stays sharded after Lightning's run has ended
+_notice_once = functools.cache(notice)  # the ranks are looked up several times for each pass
 
 
 class Ranks(NamedTuple):
@@ -41,9 +51,43 @@ class Ranks(NamedTuple):
 
 
 def _data_parallel(process: int, processes: int, warn: bool = False) -> tuple[int, int]:
-    """Return the rank and world size, counting processes that share a batch as one."""
-    sharing = frameworks.ranks_per_batch(warn) if processes > 1 else 1
+    """Return the rank and world size. Tensor or context parallel ranks are consecutive, and count as one.
+
+    With `warn`, it warns where there seems to be such a split but its size is unknown.
+    """
+    sharing = (_under_lightning(warn) or _under_accelerate() or 1) if processes > 1 else 1
     return process // sharing, processes // sharing
+
+
+def _under_lightning(warn: bool) -> int | None:
+    global _last_run_ranks_per_batch
+    # Until the process group has started, a Trainer in another thread has no mesh.
+    trainer = lightning.running_trainer() if launcher.process_group() else lightning.calling_trainer()
+    if trainer is None:
+        if warn and _last_run_ranks_per_batch > 1:
+            _notice_once(
+                f"Lightning's last run was tensor parallel over {_last_run_ranks_per_batch} ranks, but outside a "
+                f"run a feed gives each rank its own rows; {CURE}"
+            )
+        return None
+    mesh: Any = getattr(trainer.strategy, "device_mesh", None)
+    names = getattr(mesh, "mesh_dim_names", None) or ()
+    size = mesh["tensor_parallel"].size() if "tensor_parallel" in names else None
+    if warn and size is None and len(names) > 1:
+        _notice_once(f"the strategy's mesh {names} has no 'tensor_parallel', so each rank gets its own rows; {CURE}")
+    _last_run_ranks_per_batch = size or 1
+    return size
+
+
+def _under_accelerate() -> int | None:
+    accelerate = sys.modules.get("accelerate.state")
+    if accelerate is None or not accelerate.is_initialized():
+        return None
+    state = accelerate.AcceleratorState()
+    if deepspeed := state.deepspeed_plugin:
+        return deepspeed.deepspeed_config.get("tensor_parallel", {}).get("autotp_size")
+    layout = getattr(state, "parallelism_config", None)  # accelerate has had it since 1.10
+    return layout.tp_size * layout.cp_size if layout else None
 
 
 def agree(rank: int, world_size: int, facts: dict[str, Any], advice: str = "") -> None:

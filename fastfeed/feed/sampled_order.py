@@ -16,12 +16,12 @@ from typing import Any
 import numpy as np
 
 from fastfeed.constants import UNSHUFFLED
-from fastfeed.feed import frameworks, ranks
-from fastfeed.feed.dataloader import CannotResume
+from fastfeed.feed import ranks, under_lightning
 from fastfeed.feed.interface import NextPass
 from fastfeed.feed.order import Chosen
 from fastfeed.feed.sampler import Draw, Sampler, Unindexed
 from fastfeed.feed.schedule import Epoch, Schedule, Tail
+from fastfeed.feed.state import CannotResume
 from fastfeed.feed.supply import Plan, Supply
 from fastfeed.notices import notice
 from fastfeed.source.arrays import Array
@@ -92,8 +92,7 @@ class SampledOrder:
         return self._batches(prepare, self.sampler.open(early.given.workers) if early and not is_restored else None)
 
     def _batches(self, prepare: Callable[[], Plan], begin: Callable[[], Draw] | None) -> Iterator[Any]:
-        if (epoch := frameworks.lightning_epoch()) is not None:  # Lightning tells only the user's sampler
-            frameworks.before_lightning_epoch()
+        if (epoch := under_lightning.begin_epoch()) is not None:  # Lightning tells only the user's sampler
             self.set_epoch(epoch)
         plan = prepare()
         workers = plan.supply.given.workers

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from fastfeed.feed.dataloader import CannotResume, Workers
+from fastfeed.feed.dataloader import Workers
+from fastfeed.feed.state import CannotResume
 from fastfeed.source.collated.snapshot import GLOBAL_GENERATORS, is_generator, set_state, state_of
 
 # The order of these samplers is settled once a pass has begun, so reading them ahead changes nothing.

@@ -25,6 +25,10 @@ class OtherData(ValueError):
     changes: str  # what differs, without the cure
 
 
+class CannotResume(ValueError):
+    """The rest of a saved pass cannot be served."""
+
+
 def check_form(saved: Any, newest: int, kinds: dict[str, type]) -> None:
     """Refuse a state unless it is a mapping of a known version, with a value of each of these types."""
     if not isinstance(saved, Mapping):
@@ -49,6 +53,13 @@ def differing(one: Mapping[str, Any], other: Mapping[str, Any]) -> list[str]:
         return bool(own == theirs)
 
     return [name for name in {**one, **other} if not is_same(name, one.get(name), other.get(name))]
+
+
+def comparable(*fingerprints: dict[str, Any]) -> list[dict[str, Any]]:
+    """Of data that is not stored, only the rows are known. A state passes from either path to the other by those."""
+    if all(each.keys() - {"rows", "sampler"} for each in fingerprints):
+        return list(fingerprints)
+    return [{"rows": each.get("rows", each.get("documents")), "sampler": each.get("sampler")} for each in fingerprints]
 
 
 def check_fits(saved: Mapping[str, Any], here: Mapping[str, Any], advice: str = "") -> None:

@@ -45,7 +45,7 @@ def test_lightning_overfits_and_predicts_in_the_order_of_the_data():
 def test_a_lightning_mesh_that_may_split_a_batch_is_warned_of_once(names, stated, count, monkeypatch, recwarn):
     package = pytest.importorskip("lightning.pytorch")
     monkeypatch.setattr("fastfeed.launcher.rank_and_world_size", lambda: (0, 2))
-    monkeypatch.setattr("fastfeed.feed.frameworks._notice_once", functools.cache(notice))
+    monkeypatch.setattr("fastfeed.feed.ranks._notice_once", functools.cache(notice))
     trainer = cpu_trainer(package, max_epochs=1)
     trainer.strategy.device_mesh = SimpleNamespace(mesh_dim_names=names)
     trainer.fit(module := recording_module(package), FastFeed(numbered(4), 1, shuffle=False, device="cpu", **stated))

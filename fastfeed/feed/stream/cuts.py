@@ -85,7 +85,7 @@ class Cutter:
         with contextlib.closing(reader.items()) as rest:
             for first in rest:
                 kind = items.kind_of(first, self.options.tokenizer is not None)
-                start = Mark(kind=kind.value, past=None if saved and not saved.past else reader.past)
+                start = Mark(kind=kind, past=None if saved and not saved.past else reader.past)
                 start = replace(start, first_item=self._checksum_of(first, start))
                 if not saved or saved.first_item == start.first_item:
                     yield from self._cuts(reader, itertools.chain([first], rest), start)
@@ -109,16 +109,15 @@ class Cutter:
                     raise Abandoned
 
     def _checksum_of(self, first: Any, start: Mark) -> int:
-        kind = Kind(start.kind)
-        taken = [first] if kind is Kind.ID else self._take(iter([first]), kind, replace(start, items=0))[0]
-        return items.checksum(items.gathered(taken, kind))
+        taken = [first] if start.kind is Kind.ID else self._take(iter([first]), replace(start, items=0))[0]
+        return items.checksum(items.gathered(taken, start.kind))
 
     def _cuts(self, reader: Reader, rest: Iterator[Any], start: Mark) -> Iterator[Cut]:
-        kind = Kind(start.kind)
+        kind = start.kind
         is_full = True
         while is_full:
             lead = [] if start.lead is None else [start.lead]
-            taken, is_full = self._take_ids(rest, lead) if kind is Kind.ID else self._take(rest, kind, start)
+            taken, is_full = self._take_ids(rest, lead) if kind is Kind.ID else self._take(rest, start)
             if len(taken) == len(lead):
                 return
             given = start.items + len(taken) - len(lead)
@@ -134,8 +133,9 @@ class Cutter:
             start = replace(start, number=start.number + 1, items=given, checksum=checksum)
             start = replace(start, width=width, lead=next_lead, bookmark=bookmark)
 
-    def _take(self, rest: Iterator[Any], kind: Kind, start: Mark) -> tuple[list[Any], bool]:
+    def _take(self, rest: Iterator[Any], start: Mark) -> tuple[list[Any], bool]:
         """Return a window's items, and whether they fill it. No item is cut, so a long one makes its window longer."""
+        kind = start.kind
         size_of = items.SIZES[kind]
         least = 2 if start.number == 0 else 1  # it takes two items to tell documents from padded rows
         trim = items.trimmer(kind, self.fields) if start.past and kind in (Kind.ROW, Kind.RECORD) else None

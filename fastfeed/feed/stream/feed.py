@@ -12,7 +12,7 @@ import torch
 from fastfeed import arguments
 from fastfeed.arguments import integer
 from fastfeed.constants import IGNORE_INDEX
-from fastfeed.feed import frameworks, options, ranks, residency
+from fastfeed.feed import options, ranks, residency, under_lightning
 from fastfeed.feed.interface import BaseFeed, Contents, NextPass
 from fastfeed.feed.permutation import SHUFFLE
 from fastfeed.feed.prefetch import Uploader
@@ -122,11 +122,10 @@ class StreamFeed(BaseFeed):
         """Make the next pass serve `epoch`: from its start, or from the position that was just restored in it."""
         epoch = integer("epoch", epoch, 0)
         cursor = self._cursor
-        frameworks.before_lightning_epoch()
-        if epoch != frameworks.lightning_epoch():
+        if epoch != under_lightning.begin_epoch():
             self._cursor = self._cursor.for_epoch(epoch)
             return
-        if self._shuffle and epoch == 0 and frameworks.lightning_needs_order():
+        if self._shuffle and epoch == 0 and under_lightning.needs_order():
             notice(OVERFITTING)
         # Lightning's first pass begins before this call. That may be too early for its checkpoint's state or epoch.
         has_drawn_ahead = cursor.started and cursor.place is None
@@ -216,7 +215,7 @@ class StreamFeed(BaseFeed):
         cursor = self._cursor
         if self._is_for_evaluation and cursor.started:
             return Cursor(cursor.epoch + 1)
-        epoch = frameworks.lightning_epoch()
+        epoch = under_lightning.training_epoch()
         # When it resumes, Lightning draws ahead before it has counted the epoch that the checkpoint ended.
         is_restored = is_drawn_ahead and cursor.place is not None and not cursor.started
         if epoch is None or is_restored or (cursor.requested and not cursor.started):

@@ -6,7 +6,7 @@ import os
 import zlib
 from array import array
 from collections.abc import Callable, Mapping, Sequence
-from enum import Enum
+from enum import StrEnum
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ from fastfeed.source.tokens import Tokens
 CHARACTERS_PER_TOKEN = 4  # roughly, in English. Windows are cut by this estimate, so saved states depend on it
 
 
-class Kind(Enum):
+class Kind(StrEnum):
     """The kind of a stream's items, which its first item decides."""
 
     ID = "id"  # one id of a flat stream

@@ -11,7 +11,7 @@ from fastfeed.feed.stream.source import Bookmark, Past
 from fastfeed.migrations import states
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Mark:
     """Says where a window begins, with all that the cutting needs to go on from there."""
 
@@ -19,7 +19,7 @@ class Mark:
     items: int = 0  # the number of items before it
     checksum: int = 0  # the checksum of all those items
     first_item: int | None = None  # the checksum of the stream's first item
-    kind: str | None = None  # the value of the items' `Kind`
+    kind: Kind
     width: int | None = None  # the length of every item of ids so far, or -1 once two have differed
     lead: int | None = None  # in a flat stream: the last target of the window before, which is this one's first input
     bookmark: Bookmark | None = None
@@ -98,8 +98,7 @@ def place_at(window: Any, position: int) -> Place | None:
     try:
         window = states.stream_window(window)
         past = window["start"].get("past")
-        start = Mark(**window["start"] | {"past": past and Past(*past)})
-        Kind(start.kind)
+        start = Mark(**window["start"] | {"past": past and Past(*past), "kind": Kind(window["start"]["kind"])})
         return Place(Identity(start, window["checksum"], dict(window["tokens"]), window.get("decided")), position)
     except (AttributeError, KeyError, TypeError, ValueError):
         raise ValueError(f"the state's 'window' is {window!r:.80}; pass what state_dict() returned") from None

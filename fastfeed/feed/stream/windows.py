@@ -62,7 +62,7 @@ class WindowBuilder:
                 with cutter.worker.busy():
                     window = self._build(cut, decided, reading)
                 del cut  # frees its items before the next ones are read
-                decided |= reading.decided if self.chats or start.kind == Kind.RECORD.value else set()
+                decided |= reading.decided if self.chats or start.kind == Kind.RECORD else set()
                 first_empty = None if window.pipeline else first_empty or start
                 if first_empty:
                     _check_empty_run(start.number - first_empty.number, first_empty.items, start.items)
@@ -94,10 +94,10 @@ class WindowBuilder:
         options = replace(self.read_options, decided=frozenset(decided))
         if cut.is_ragged and _is_of_one_length(data):  # equal by chance, so they have no padding to strip
             options = replace(options, pad_id=None, eos_id=None, tokenizer=None)
-        if self.chats or cut.start.kind == Kind.RECORD.value:
+        if self.chats or cut.start.kind == Kind.RECORD:
             from fastfeed.chat import builder, records
 
-            awaits_records = cut.is_full and cut.start.kind != Kind.TEXT.value
+            awaits_records = cut.is_full and cut.start.kind != Kind.TEXT
             options = replace(options, from_arrow=records.is_arrow(cut.iterable), awaits_records=awaits_records)
             data = builder.chats(data, **self.chats) if self.chats else data
         return language_only(source.read(data, options, reading))

@@ -13,8 +13,8 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import get_last_checkpoint
 
 from fastfeed.feed import Feed, StreamFeed
-from fastfeed.feed.dataloader import CannotResume
 from fastfeed.feed.interface import Sampling
+from fastfeed.feed.state import CannotResume
 from fastfeed.migrations import states
 from fastfeed.notices import notice
 

@@ -11,10 +11,10 @@ from unittest import mock
 
 import torch
 from peft import LoraConfig, get_peft_model
-from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from fastfeed import AdamW, FastFeed, fuse, split
+from fastfeed.cli.export.checking import MatmulsInFloat32
 from fastfeed.models.linear import fp8
 from tests.support.oracles import swapped_layers_on_the_cpu
 
@@ -22,18 +22,6 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": torch.bfloat16}
 ROWS, SEQ_LEN, RATE = 2, 128, 5e-4
 HELD_OUT_BATCHES = 16
-
-
-class MatmulsInFp32(TorchDispatchMode):
-    """Sums bf16 matmuls in fp32 and rounds once, as a GPU does. A CPU without bf16 instructions is 40 times as slow."""
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        name, options = op.overloadpacket.__name__, dict(kwargs or {})
-        if name not in ("mm", "addmm", "addmm_") or args[0].dtype != torch.bfloat16:
-            return op(*args, **options)
-        out = args[0] if name == "addmm_" else options.pop("out", None)
-        result = getattr(torch, name.rstrip("_"))(*(each.float() for each in args), **options)
-        return result.bfloat16() if out is None else out.copy_(result)
 
 
 def held_out_loss(model: Any, batches: list[Any]) -> float:
@@ -69,5 +57,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    with MatmulsInFp32():
+    with MatmulsInFloat32():
         main()

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 from torch.nn.modules import module as every_module
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 pytree = _pytree  # flattens nested containers, and builds them again
+TorchDispatchMode = _python_dispatch.TorchDispatchMode  # sees every op, also those of backward
 
 # Keys of a module's `__dict__`, which is quicker to read than its attributes.
 CHILDREN = "_modules"
@@ -117,7 +117,7 @@ def has_saved_tensors_hooks() -> bool:
 
 def active_modes() -> list[Any]:
     """Returns this thread's function modes and dispatch modes, except that of `with torch.device(...)`."""
-    modes = [*torch.overrides._get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()]
+    modes = [*torch.overrides._get_current_function_mode_stack(), *_python_dispatch._get_current_dispatch_mode_stack()]
     return [mode for mode in modes if not isinstance(mode, DeviceContext)]
 
 

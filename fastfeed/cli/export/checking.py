@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 import torch.nn.functional as F
 import transformers
-from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
@@ -24,11 +23,12 @@ from fastfeed.cli import data, stops
 from fastfeed.cli.export import files, merging, prompting
 from fastfeed.cli.export.origin import Base, differences, matches
 from fastfeed.cli.run.opening import SavedModel
-from fastfeed.cli.settings import Settings, hub_dataset
+from fastfeed.cli.settings import Settings
 from fastfeed.cli.train import held_out
 from fastfeed.constants import IGNORE_INDEX
 from fastfeed.models.traits import context_in
 from fastfeed.notices import tentatively
+from fastfeed.upstream.torch import TorchDispatchMode
 
 TOKENS = 512  # rows are added until they hold this many, and none holds more. A 7B model takes minutes for them
 ROUNDING = 1e-4  # nats by which rounding may change the mean loss over many tokens
@@ -113,7 +113,7 @@ def _check_prompt(exported: Any, template: Template, settings: Settings) -> None
 
 
 def _check_stops(exported: GenerationConfig, run: SavedModel, template: Template | None, config: Any) -> None:
-    trained = template.stop_ids if template else []
+    trained = list(template.stop_ids) if template else []
     with contextlib.suppress(OSError):  # adapters that added no stop have no generation config
         trained += stops.listed(pretrained.load(GenerationConfig, run.name))
     if missing := set(trained) - set(stops.listed(exported)):
@@ -142,7 +142,7 @@ def _rows(settings: Settings, tokenizer: Any, config: PreTrainedConfig, is_chat:
 
 def _held_out_tokens(settings: Settings, tokenizer: Any, context: int | None) -> Any:
     for name in settings.validation or settings.data:
-        if not (Path(name).is_file() or Path(name).is_dir() or hub_dataset(name)):  # a pipe would be waited for
+        if not (Path(name).is_file() or Path(name).is_dir() or data.hub_dataset(name)):  # a pipe would be waited for
             raise FileNotFoundError(name)
     read = data.read(settings, tokenizer, context, held_out=bool(settings.validation))
     read, settings = data.fit_to_rows(read, settings, CPU, context)
@@ -211,18 +211,20 @@ def _losses(model: Any, rows: list[Row]) -> torch.Tensor:
     """Returns the loss of each target."""
     losses = []
     for ids, targets in rows:
-        with _MatmulsInFloat32():
+        with MatmulsInFloat32():
             logits = model.eval()(input_ids=ids[None], use_cache=False).logits[0]
         is_learnt = targets != IGNORE_INDEX
         losses.append(F.cross_entropy(logits[is_learnt].float(), targets[is_learnt], reduction="none"))
     return torch.cat(losses)
 
 
-class _MatmulsInFloat32(TorchFunctionMode):
+class MatmulsInFloat32(TorchDispatchMode):
     """Rounds only the result of a matmul, as a GPU does. Most CPUs multiply 16-bit numbers many times slower."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in (F.linear, torch.addmm, torch.Tensor.matmul) or kwargs:
-            return func(*args, **kwargs or {})
-        inputs = args[1] if func is torch.addmm else args[0]
-        return func(*(None if tensor is None else tensor.float() for tensor in args)).to(inputs.dtype)
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, options = op.overloadpacket.__name__, dict(kwargs or {})
+        if name not in ("mm", "bmm", "addmm", "addmm_"):
+            return op(*args, **options)
+        out = args[0] if name == "addmm_" else options.pop("out", None)
+        result = getattr(torch, name.rstrip("_"))(*(tensor.float() for tensor in args), **options)
+        return result.to(args[-2].dtype) if out is None else out.copy_(result)

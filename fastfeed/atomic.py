@@ -43,7 +43,7 @@ def locked(lock_file: Path, guarded: Path) -> Iterator[None]:
 @contextlib.contextmanager
 def reserving(path: Path) -> Iterator[None]:
     """Locks `path` during the work that leads up to `replacing` it, and deletes what a killed writer left."""
-    if not path.parent.is_dir():
+    if not path.parent.is_dir():  # a lock would make the folder, which may lie among the data that is still to be read
         yield
         return
     with locked(_partial(path, ".reserved"), path):

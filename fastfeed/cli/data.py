@@ -1,7 +1,8 @@
-"""Reads the data of `train`, `show` and `prepare`, in the same way for all three."""
+"""Reads the data of `train`, `eval`, `show` and `prepare`, in the same way for all of them."""
 
 import datetime
 import functools
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from fastfeed import FastFeed, arguments, source
 from fastfeed.chat.builder import chats, read_text
 from fastfeed.chat.conversation import ChatStats
 from fastfeed.chat.kinds import Kind, kind_of
-from fastfeed.cli.settings import Settings, hub_dataset, require
+from fastfeed.cli.settings import Settings, require
 from fastfeed.constants import MAX_SEQ_LEN, OVERFLOWS
 from fastfeed.notices import notice, tentatively
 from fastfeed.source import boundaries
@@ -25,6 +26,7 @@ from fastfeed.source.tokens import Numbering, Tokens
 
 LONGEST_CHAT_ROW = 4096  # tokens, unless --seq-len says more
 WORTH_PACKING = 0.02  # the share of padding at which packing makes up for losing attention's causal fast path
+HUB_DATASET = re.compile(r"(?P<dataset>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(?::(?P<config>[^:]+))?")
 HELD_OUT_SPLITS = ("validation", "valid", "dev", "test")  # of a hub dataset, in order of preference
 
 
@@ -35,7 +37,7 @@ class Data(NamedTuple):
     traits: frozenset[str]  # `Reading.traits`, by which migrations/ knows data that was misread
 
 
-def default_batch_shape(device: torch.device) -> tuple[int, int]:
+def _default_batch_shape(device: torch.device) -> tuple[int, int]:
     """Returns the default number of rows in a batch, and their length."""
     return (16, 512) if device.type == "cuda" else (4, 128)
 
@@ -101,6 +103,13 @@ def read(
     return Data(tokens, reading.chats, prompting, frozenset(reading.traits))
 
 
+def hub_dataset(name: str) -> re.Match[str] | None:
+    """Parses `owner/name` or `owner/name:config`. Returns None for a path, even a mistyped one."""
+    match = HUB_DATASET.fullmatch(Path(name).as_posix())
+    is_file_name = name.lower().endswith(paths.TOKENS + paths.TEXT + paths.COMPRESSED + (".zip",))
+    return match if match and not is_file_name and not Path(match["owner"]).exists() else None
+
+
 def _files_of(name: str, splits: tuple[str, ...]) -> list[Path]:
     """Returns a path as it is. For a hub dataset, downloads it and returns the Arrow files of one of `splits`."""
     if not (hub := hub_dataset(name)):
@@ -162,11 +171,23 @@ def _prepared_prompting(given: list[Path]) -> Prompting | None:
 def fit_to_rows(data: Data, settings: Settings, device: torch.device, context: int | None) -> tuple[Data, Settings]:
     """Chooses the row length, unless the settings have one, and applies --overflow to the documents that exceed it."""
     tokens = data.tokens
-    usual = min(tokens.row_length(), LONGEST_CHAT_ROW) if data.prompting else default_batch_shape(device)[1]
+    usual = min(tokens.row_length(), LONGEST_CHAT_ROW) if data.prompting else _default_batch_shape(device)[1]
     seq_len = settings.seq_len or tokens.width or min(usual, context or MAX_SEQ_LEN)
     if settings.overflow:
         data = data._replace(tokens=_apply_overflow(tokens, settings.overflow, seq_len))
     return data, replace(settings, seq_len=seq_len)
+
+
+def fit_to_batches(data: Data, settings: Settings, device: torch.device, context: int | None) -> tuple[Data, Settings]:
+    """Fits the data to rows that the model can take, and chooses the batch size, unless the settings have one."""
+    data, settings = fit_to_rows(data, settings, device, context)
+    if context and settings.seq_len > context:
+        cure = f"pass --seq-len {context} or less"
+        raise ValueError(f"rows of {settings.seq_len} tokens are longer than the model's context; {cure}")
+    rows, seq_len = _default_batch_shape(device)
+    if data.prompting:  # longer rows make a smaller batch, so that a step takes about the usual memory
+        rows = min(max(rows * seq_len // settings.seq_len, 1), rows)
+    return data, replace(settings, batch_size=settings.batch_size or rows)
 
 
 def _apply_overflow(tokens: Tokens, rule: str, seq_len: int) -> Tokens:

@@ -42,21 +42,13 @@ class Ranks:
             for work in [dist.all_reduce(each.div_(self.world_size), async_op=True) for each in gradients]:
                 work.wait()
 
-    def min(self, value: int) -> int:
-        return self._reduced(value, "MIN")
-
-    def total(self, value: int) -> int:
-        return self._reduced(value, "SUM")
-
-    def _reduced(self, value: int, operation: str) -> int:
+    def gather(self, value: int) -> list[int]:
+        """Returns every rank's value, without synchronizing with the GPU."""
         if self.world_size == 1:
-            return value
-        values = torch.tensor([value])
-        dist.all_reduce(values, getattr(dist.ReduceOp, operation), group=self.host_group)
-        return int(values)
-
-    def any(self, flag: bool) -> bool:
-        return self.min(-flag) < 0
+            return [value]
+        values = torch.tensor([value if rank == self.rank else 0 for rank in range(self.world_size)], dtype=torch.int64)
+        dist.all_reduce(values, group=self.host_group)
+        return values.tolist()
 
     def on_rank_zero(self, action: Callable[[], T]) -> T:
         """Runs `action` on rank 0 alone. Every rank gets its result, or raises its error."""

@@ -16,8 +16,7 @@ from fastfeed.cli.distributed import joined, own_device
 from fastfeed.cli.run.opening import SavedModel
 from fastfeed.cli.settings import Settings, from_options
 from fastfeed.cli.terminal import say
-from fastfeed.cli.train.job import fitted
-from fastfeed.cli.train.model import Batch, fuse_if_exact, keeps_documents_apart, mean_loss
+from fastfeed.cli.train.model import Batch, autocast_for, fuse_and_shard, keeps_documents_apart, mean_loss
 from fastfeed.cli.train.report import perplexity
 from fastfeed.constants import IGNORE_INDEX
 from fastfeed.models.traits import context_in
@@ -31,7 +30,7 @@ def evaluate(options: dict[str, Any]) -> None:
     device = own_device(options.get("device"))
     precision = precision_for(device)
     pretrained.hush()
-    settings = from_options(options)
+    settings = from_options(options | {"graphs": False})
     saved = SavedModel(settings.model)
     run = saved.settings or Settings()
     tokenizer, config = saved.tokenizer(), saved.config()
@@ -42,7 +41,7 @@ def evaluate(options: dict[str, Any]) -> None:
     settings = replace(settings, system=run.system if is_inherited else settings.system, began=run.began)
     with collected() as notes:
         found = data.read(settings, tokenizer, context, splits=(*data.HELD_OUT_SPLITS, "train"))
-        found, settings = fitted(found, settings, device, context)
+        found, settings = data.fit_to_batches(found, settings, device, context)
     for note in notes:
         if not (is_inherited and note.startswith("--system")):
             notice(note)
@@ -52,8 +51,8 @@ def evaluate(options: dict[str, Any]) -> None:
     four_bit = settings.four_bit or run.four_bit
     is_rounded = saved.has_adapters or four_bit or config.dtype == precision == torch.bfloat16
     model = saved.load(precision if is_rounded else torch.float32, device, four_bit)
-    fuse_if_exact(model, settings.model, device, graphs=False)
-    pack = data.should_pack(found.tokens, settings) and keeps_documents_apart(model)
+    fuse_and_shard(model, settings, device)
+    pack = data.should_pack(found.tokens, settings) and keeps_documents_apart(model, settings)
     vocab = model.config.get_text_config(decoder=True).vocab_size
     counts = torch.zeros(vocab, dtype=torch.int64, device=device)  # how often each token is a target
 
@@ -68,8 +67,7 @@ def evaluate(options: dict[str, Any]) -> None:
                     yield batch
                     advance(1)
 
-        autocast = torch.autocast(device.type, precision, enabled=precision != torch.float32)
-        loss = mean_loss(model, counted_batches(), autocast, ranks)
+        loss = mean_loss(model, counted_batches(), autocast_for(settings, device, precision), ranks)
         times = ranks.sum(counts).tolist()
     if loss is None:
         raise ValueError("the data has no target to predict; check the labels, or give more data")

@@ -48,15 +48,11 @@ def config_for(model: PreTrainedModel, settings: Settings) -> Any:
 
     parameters = sorted({each for each in of_stacks.values() if _matching(stacks, [each])})
     modules = [each for each in targets if _matching(layers, [each])]
-    if parameters and settings.lora_dropout:
-        cure = "leave it out, or name only other layers with --lora-targets"
-        raise ValueError(f"--lora-dropout cannot apply to the experts' {' and '.join(parameters)}; {cure}")
     alpha = settings.lora_alpha or 2 * settings.lora
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.lora,
         lora_alpha=alpha,
-        lora_dropout=settings.lora_dropout,
         target_modules=modules,
         target_parameters=parameters or None,
         exclude_modules=sorted(_matching(dict(model.named_modules()), modules) - set(layers)) or None,
@@ -64,7 +60,17 @@ def config_for(model: PreTrainedModel, settings: Settings) -> Any:
     if GATE_AND_UP in _last_parts(parameters):  # each half gets the whole rank, as it does when peft chooses
         config.rank_pattern = {rf".*\.{GATE_AND_UP}": 2 * settings.lora}
         config.alpha_pattern = {rf".*\.{GATE_AND_UP}": 2 * alpha}
+    set_dropout(config, settings.lora_dropout)
     return config
+
+
+def set_dropout(config: Any, rate: float) -> None:
+    if rate and config.target_parameters:
+        cure = "leave it out or, for new adapters, name only other layers with --lora-targets"
+        raise ValueError(
+            f"--lora-dropout cannot apply to the experts' {' and '.join(config.target_parameters)}; {cure}"
+        )
+    config.lora_dropout = rate
 
 
 def _linear_layers(model: PreTrainedModel) -> list[str]:

@@ -2,20 +2,15 @@
 
 import dataclasses
 import importlib
-import re
 import reprlib
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Annotated, Any
 
 import torch
 from pydantic import ConfigDict, Field
 
-from fastfeed.source.files import paths
-
 DEMO_STEPS = 20  # with no data given: under three minutes on two CPU cores
 LORA_LEARNING_RATE = 5e-4  # adapters start from nothing, so they take a higher rate than a whole model
-HUB_DATASET = re.compile(r"(?P<dataset>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(?::(?P<config>[^:]+))?")
 # The settings that a resumed run cannot change, with their flags. The data's checksum guards the others.
 FIXED = {
     "seed": "--seed",
@@ -166,13 +161,6 @@ def target_names(given: list[str]) -> list[str]:
     """Splits the values of --lora-targets at commas and spaces. "all-linear" is peft's word for the default."""
     names = set(" ".join(given).replace(",", " ").split())
     return [] if names == {"all-linear"} else sorted(names)
-
-
-def hub_dataset(name: str) -> re.Match[str] | None:
-    """Parses `owner/name` or `owner/name:config`. Returns None for a path, even a mistyped one."""
-    match = HUB_DATASET.fullmatch(Path(name).as_posix())
-    is_file_name = name.lower().endswith(paths.TOKENS + paths.TEXT + paths.COMPRESSED + (".zip",))
-    return match if match and not is_file_name and not Path(match["owner"]).exists() else None
 
 
 def require(package: str, extra: str, needed_by: str) -> None:

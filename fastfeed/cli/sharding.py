@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
+from fastfeed.backends.devices import precision_for
 from fastfeed.cli import weights
 from fastfeed.cli.settings import Settings
+from fastfeed.optim.sharded import is_sharded
 
 
 def obstacle(settings: Settings, is_quantized: bool) -> str | None:
@@ -55,26 +57,21 @@ def shard(model: Any, settings: Settings, device: torch.device) -> None:
 
     warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")  # it is advice for a model's author
     mesh = torch.distributed.init_device_mesh(device.type, (torch.distributed.get_world_size(),))
-    policy = MixedPrecisionPolicy(reduce_dtype=torch.float32 if settings.accumulate > 1 else None)
-    for part in (*blocks_of(model), model):
-        # The root is resharded too, so that between two calls the model holds the same tensors as the optimizer.
-        fully_shard(part, mesh=mesh, reshard_after_forward=True, mp_policy=policy, ignored_params=whole)
-
-
-def is_sharded(tensor: Any) -> bool:
-    """Whether it is a DTensor. Not every build of torch has that class."""
-    return hasattr(tensor, "device_mesh")
+    usual = MixedPrecisionPolicy(reduce_dtype=torch.float32 if settings.accumulate > 1 else None)
+    # Unless a block is checkpointed, autocast's copies of its weights stay until backward, and add up to a whole model.
+    # If FSDP2 gathers them in 16 bits itself, there is nothing to copy.
+    in_16_bits = MixedPrecisionPolicy(precision_for(device), torch.float32, cast_forward_inputs=False)
+    is_copied = dtype != precision_for(device) and not settings.checkpointing
+    for block in blocks_of(model):
+        fully_shard(block, mesh=mesh, mp_policy=in_16_bits if is_copied else usual, ignored_params=whole)
+    # The root is resharded too, so that between two calls the model holds the same tensors as the optimizer.
+    fully_shard(model, mesh=mesh, reshard_after_forward=True, mp_policy=usual, ignored_params=whole)
 
 
 def widen_gradients(weights: list[Any]) -> None:
     """FSDP2 makes a bf16 weight's gradient in bf16, and then adds each later one to whatever it finds."""
     for weight in weights:
         weight.grad = None if weight.grad is None else weight.grad.float()
-
-
-def local(tensor: Any) -> torch.Tensor:
-    """Returns this rank's part of a tensor, which may be all of it, or empty."""
-    return tensor.to_local() if is_sharded(tensor) else tensor
 
 
 def placed_like(saved: torch.Tensor, like: Any) -> torch.Tensor:

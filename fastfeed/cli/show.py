@@ -12,7 +12,7 @@ from fastfeed import atomic, pretrained
 from fastfeed.backends.devices import CPU, choose_device
 from fastfeed.cli import data
 from fastfeed.cli.run.opening import SavedModel
-from fastfeed.cli.settings import Settings, from_options, hub_dataset
+from fastfeed.cli.settings import Settings, from_options
 from fastfeed.cli.terminal import printable, say, write
 from fastfeed.models.traits import context_in
 from fastfeed.notices import notice
@@ -28,9 +28,10 @@ GREEN, USUAL_COLOUR = "\x1b[32m", "\x1b[0m"
 
 def _tokenizer_and_context(name: str) -> tuple[Any, int | None]:
     pretrained.hush()
-    tokenizer = pretrained.tokenizer(name)
+    saved = SavedModel(name, reads_weights=False)
+    tokenizer = saved.tokenizer()
     try:
-        return tokenizer, context_in(SavedModel(name).config())
+        return tokenizer, context_in(saved.config())
     except (OSError, ValueError):  # there is only a tokenizer, or adapters whose base is gone
         return tokenizer, int(tokenizer.model_max_length)
 
@@ -38,7 +39,7 @@ def _tokenizer_and_context(name: str) -> tuple[Any, int | None]:
 def prepare(options: dict[str, Any]) -> None:
     settings = from_options(options)
     first = Path(settings.data[0])
-    if hub_dataset(settings.data[0]):
+    if data.hub_dataset(settings.data[0]):
         first = Path(first.name.replace(":", "-") + ".data")
     out = options.get("out") or first.absolute().with_suffix(".safetensors")
     with atomic.reserving(out):
@@ -46,7 +47,7 @@ def prepare(options: dict[str, Any]) -> None:
             raise IsADirectoryError(f"--out {out} is a folder; name a file")
         if out.exists() and not options["overwrite"]:
             raise FileExistsError(f"{out} exists; pass --overwrite or another --out")
-        local = [name for name in settings.data if not hub_dataset(name)]
+        local = [name for name in settings.data if not data.hub_dataset(name)]
         if out.exists() and any(map(out.samefile, data.files_under(local))):
             raise ValueError(f"--out {out} is one of the inputs; name another file")
 

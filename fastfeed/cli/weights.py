@@ -32,26 +32,26 @@ def stored_bits(config: PreTrainedConfig) -> int | None:
 
 def check_trainable(settings: Settings, config: PreTrainedConfig) -> None:
     """Refuses a use of quantized weights that could not be loaded, trained or saved."""
-    method = _quantization(config).get("quant_method")
     if settings.four_bit and not settings.lora:
         raise ValueError("--4bit freezes the model, so only adapters can be trained; add --lora 16")
     if stored_bits(config) and not settings.lora:
         raise needs_adapters(settings.model)
-    if settings.four_bit and method and (method, stored_bits(config)) != (BITSANDBYTES, 4):
-        raise ValueError(f"{settings.model} is quantized already, in another way; leave --4bit out")
     if settings.fp8 and not settings.lora:
         raise ValueError("--fp8 is for frozen weights; add --lora 16, or pass --no-fp8")
     if settings.fp8 and (settings.four_bit or stored_bits(config) or settings.compile):
         raise ValueError("--fp8 works neither on quantized weights nor with --compile; pass --no-fp8")
-    _require_bitsandbytes(config, settings.four_bit)
+    _check_loadable(settings.model, config, settings.four_bit)
 
 
 def needs_adapters(name: str) -> ValueError:
     return ValueError(f"the weights of {name} are quantized, and cannot be trained; pass --lora 16 with such a model")
 
 
-def _require_bitsandbytes(config: PreTrainedConfig, four_bit: bool) -> None:
-    if four_bit or _quantization(config).get("quant_method") == BITSANDBYTES:
+def _check_loadable(name: str, config: PreTrainedConfig, four_bit: bool) -> None:
+    method = _quantization(config).get("quant_method")
+    if four_bit and method and (method, stored_bits(config)) != (BITSANDBYTES, 4):
+        raise ValueError(f"{name} is quantized already, in another way; leave --4bit out")
+    if four_bit or method == BITSANDBYTES:
         require(BITSANDBYTES, "4bit", "--4bit" if four_bit else "a quantized model")
 
 
@@ -70,7 +70,7 @@ def load(
     kind: Any, name: str, config: PreTrainedConfig, dtype: torch.dtype | str, device: torch.device, four_bit: bool
 ) -> tuple[PreTrainedModel, list[str]]:
     """Loads a whole model with an `auto_class`. Also names the weights that its files lack, which are left random."""
-    _require_bitsandbytes(config, four_bit)
+    _check_loadable(name, config, four_bit)
     options: dict[str, Any] = {"device_map": {"": device}} if four_bit or stored_bits(config) else {}
     if four_bit and not stored_bits(config):
         options["quantization_config"] = BitsAndBytesConfig(

@@ -1,7 +1,4 @@
-"""The optimizer: its options, its state, and the sorting of weights into batches that one launch can step.
-
-Where FSDP2 or tensor parallelism has spread a weight over ranks, each rank steps its own part.
-"""
+"""The optimizer: its options, its state, and the sorting of weights into batches that one launch can step."""
 
 import itertools
 import math
@@ -16,6 +13,7 @@ from torch.optim.optimizer import ParamsT
 from fastfeed.backends.devices import is_capturing
 from fastfeed.backends.updates import LASTING_PLACES, Update, Updates, places_of
 from fastfeed.optim import stepping
+from fastfeed.optim.sharded import Sharding, is_sharded, local, norm_over_ranks, sharding_of
 from fastfeed.upstream.torch import UnscalesInStep, is_flattened_by_fsdp1
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16)
@@ -29,7 +27,6 @@ SKIPPED = (
     "a gradient was not finite, so fastfeed's AdamW skipped that step; if the loss stalls, lower the learning rate"
 )
 
-Sharding = tuple[Any, tuple[bool, ...]]  # a DTensor's mesh, and along which of its axes the ranks hold different parts
 Batches = dict[tuple[torch.device, bool, Sharding | None], Updates]
 
 
@@ -90,7 +87,7 @@ class AdamW(UnscalesInStep, torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         saved = super().state_dict()
         for key, state in saved["state"].items():
-            if _is_sharded(rest := state.get("rest")) and rest.dtype == torch.int16:
+            if is_sharded(rest := state.get("rest")) and rest.dtype == torch.int16:
                 saved["state"][key] = state | {"rest": rest.int()}  # neither NCCL nor gloo can gather int16
         return saved
 
@@ -174,7 +171,7 @@ class AdamW(UnscalesInStep, torch.optim.Optimizer):
                     "or give its weight to torch.optim.SparseAdam"
                 )
             update, places = self._update_of(weight, weight.grad)
-            key = update.weight.device, bool(places) and _is_flat(update), _sharding_of(weight)
+            key = update.weight.device, bool(places) and _is_flat(update), sharding_of(weight)
             if key not in batches:
                 loss_scale, overflow = self.scaling_on(key[0])
                 batches[key] = Updates(*key[:2], self.moments, loss_scale, overflow)
@@ -243,7 +240,7 @@ def _located(weight: torch.Tensor, gradient: torch.Tensor, state: dict[str, Any]
     """Returns the update and its PLACES. A subclass of Tensor gets none, since it may have no memory of its own."""
     tensors: Any = weight, gradient, *map(state.get, STATE)
     if type(weight) not in PLAIN:
-        tensors = [_local(each, weight) for each in tensors]
+        tensors = [local(each, weight) for each in tensors]
     update = Update(*tensors)
     return update, places_of(update) if type(update.weight) in PLAIN and type(update.gradient) in PLAIN else ()
 
@@ -271,7 +268,7 @@ def _total_norm(batches: Batches, norms_of: Callable[[Updates], torch.Tensor]) -
     parts = [(norms_of(each), spread) for (*_, spread), each in batches.items()]
     if len(parts) == 1 and parts[0][1] is None:
         return parts[0][0]
-    norms = [_norm_over_ranks(*part) for part in parts]
+    norms = [norm_over_ranks(*part) for part in parts]
     return torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms]))
 
 
@@ -305,36 +302,3 @@ def _sizes(groups: list[dict[str, Any]]) -> list[int]:
 
 def _params(groups: list[dict[str, Any]]) -> list[Any]:
     return list(itertools.chain.from_iterable(group["params"] for group in groups))
-
-
-def _is_sharded(tensor: Any) -> bool:
-    """Whether it is a DTensor. Importing that class takes long, and not every build of torch has it."""
-    return hasattr(type(tensor), "device_mesh")
-
-
-def _sharding_of(weight: Any) -> Sharding | None:
-    if not _is_sharded(weight):
-        return None
-    return weight.device_mesh, tuple(not placement.is_replicate() for placement in weight.placements)
-
-
-def _local(tensor: Any, weight: Any) -> Any:
-    """Returns the part of `tensor` that matches this rank's part of `weight`."""
-    if not _is_sharded(tensor):
-        return tensor
-    if tensor.placements != weight.placements:
-        tensor = tensor.redistribute(placements=weight.placements)
-    part = tensor.to_local()
-    return part.wait() if hasattr(part, "wait") else part
-
-
-def _norm_over_ranks(norms: torch.Tensor, sharding: Sharding | None) -> torch.Tensor:
-    """Returns the norm of `norms`, together with those of the ranks that hold other parts."""
-    if sharding is None:
-        return torch.linalg.vector_norm(norms)
-    mesh, is_split = sharding
-    squares = norms.square().sum().to(mesh.device_type)
-    for axis in range(mesh.ndim):
-        if is_split[axis]:
-            torch.distributed.all_reduce(squares, group=mesh.get_group(axis))
-    return squares.sqrt()

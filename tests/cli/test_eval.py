@@ -11,6 +11,8 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from fastfeed.cli import evaluate
+from fastfeed.cli.distributed import Ranks
+from fastfeed.cli.train import model as training
 from tests.support import census, exports, runs
 from tests.support.chat_samples import chat_tokenizer
 from tests.support.exports import END_OF_TEXT, tree
@@ -79,6 +81,21 @@ def test_adapters_are_measured_on_text_and_only_over_their_own_base(measure, tra
 def test_data_with_nothing_to_predict_is_refused(train, command):
     torch.save([[4]] * 9, "a.pt")
     assert "no target" in refusal(command("eval", "a.pt", "--model", "base", "--device", "cpu"))
+
+
+def test_4_bits_are_refused_for_a_model_that_is_quantized_otherwise(train, command):
+    config = json.loads(Path("base/config.json").read_text())
+    config["quantization_config"] = {"quant_method": "bitsandbytes", "load_in_8bit": True}
+    Path("base/config.json").write_text(json.dumps(config))
+    assert "leave --4bit out" in refusal(command("eval", "text.txt", "--model", "base", "--4bit", "--device", "cpu"))
+
+
+def test_the_mean_loss_does_not_drift_over_many_tokens(monkeypatch):
+    """In fp32, a sum of 2^25 takes in no more ones."""
+    monkeypatch.setattr(training, "count_targets", lambda batch: torch.tensor(batch[1]))
+    monkeypatch.setattr(training, "batch_loss", lambda _, __, batch, items: torch.tensor(batch[0]))
+    batches = [(0.0, 2**25), *[(1.0, 1)] * 100]
+    assert training.mean_loss(exports.llama(), batches, torch.autocast("cpu"), Ranks()) == 100 / (2**25 + 100)
 
 
 def test_the_bytes_of_sentencepiece_tokens_add_up_to_their_text():

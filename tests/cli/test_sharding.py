@@ -122,6 +122,20 @@ def test_shards_in_bf16_lose_no_update(words, command, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_fp32_shards_without_checkpointing_leave_autocast_no_weight_to_copy(words, tmp_path, precision):
+    options = "--steps", 4, "--lr", 1e-3, "--batch-size", 2, "--accumulate", 2, "--no-checkpointing"
+    jobs = (
+        (2, shard_ranks.with_no_copy_of_a_block, *words("sharded", *options, "--shard")),
+        (2, forked_ranks.command, *words("replicated", *options)),
+    )
+    succeed(on_ranks(tmp_path, *jobs, precision=precision))
+    (_, sharded), (_, replicated) = (last_state(tmp_path / out) for out in ("sharded", "replicated"))
+    assert error(sharded, replicated) < 0.02  # the averages of the gradients
+    assert {weight.dtype for weight in load_file(tmp_path / "sharded/model.safetensors").values()} == {torch.float32}
+
+
+@pytest.mark.slow
 def test_a_sharded_run_survives_kills_and_a_full_disk(words, command, tmp_path):
     """One kill leaves the shards written but not committed. Another leaves the old shards deleted."""
     options = "--steps", 5, "--eval-every", 1, "--patience", 0
@@ -228,6 +242,6 @@ def test_the_plan_shards_only_what_would_not_fit_and_can_be_sharded(llama_8b):
     assert not planned(llama_8b, 200, 4)[1].shard and not planned(llama_8b, 48, 1)[1].shard
     assert not planned(llama_8b, 48, 4, lora=16)[1].shard and planned(llama_8b, 14, 4, lora=16)[1].shard
     assert not planned(llama_8b, 4, 4, lora=16, four_bit=True)[1].shard
-    assert planned(llama_8b, 200, 4, shard=True, bf16_weights=False)[1].checkpointing  # it drops autocast's copies
+    assert planned(llama_8b, 200, 4, shard=True, bf16_weights=False)[1].checkpointing
     planner, plan = planned(llama_8b, 48, 4, shard=False)
     assert planner.cannot_fit(plan) and "to make it fit, pass --shard" in planner.shortage(plan)

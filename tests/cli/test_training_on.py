@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from fastfeed import FastFeed, chats
-from tests.support import exports, runs
+from tests.support import exports, runs, toys
 from tests.support.chat_samples import chat_tokenizer, turns
 from tests.support.exports import END, llama, save_base
 from tests.support.runs import after_step, checkpoint, files, interrupt_at, refusal, settings_of
@@ -55,6 +55,18 @@ def test_a_runs_adapters_go_on_from_where_they_stand(train, command, options):
 def test_an_option_that_would_change_the_adapters_is_refused(train, command, flag):
     train("--lora", 2)
     assert f"leave {flag[0]} out" in refusal(command("train", "chats.json", "--model", "run", "--out", "next", *flag))
+
+
+def test_dropout_is_refused_for_adapters_on_experts(train, command):
+    save_base(toys.toy("Qwen3MoeForCausalLM", vocab_size=320))
+    train("--lora", 2)
+    arguments = "train", "chats.json", "--model", "run", "--out", "next", "--lora-dropout", 0.1
+    assert "--lora-dropout cannot apply to the experts" in refusal(command(*arguments))
+
+
+def test_show_takes_the_bases_tokenizer_for_adapters_that_have_none(train, command):
+    runs.add_adapters(AutoModelForCausalLM.from_pretrained("base"), 2).save_pretrained("adapters")
+    assert command("show", "chats.json", "--model", "adapters") == command("show", "chats.json", "--model", "base")
 
 
 def test_such_a_run_resumes_exactly_without_its_first_adapters_but_only_on_their_base(train, command, monkeypatch):

@@ -17,6 +17,7 @@ from fastfeed import fuse
 from fastfeed.cli import sharding
 from fastfeed.cli.settings import Settings
 from fastfeed.models.linear import gradients, merged
+from fastfeed.optim.sharded import is_sharded
 from tests.support import crash_script
 from tests.support.forked_ranks import command
 from tests.support.oracles import error, swapped_layers_on_the_cpu, tiny_llama
@@ -29,13 +30,29 @@ def never_whole(*words):
 
     def counting(*args, **kwargs):
         mlps = [module for module in models[0].modules() if hasattr(module, "up_proj")]
-        gathered.append(sum(not sharding.is_sharded(each.up_proj.weight) for each in mlps))
+        gathered.append(sum(not is_sharded(each.up_proj.weight) for each in mlps))
         return attend(*args, **kwargs)
 
     sharding.shard = lambda model, *rest: models.append(model) or shard(model, *rest)
     F.scaled_dot_product_attention = counting
     result = command(*words)
     assert set(gathered) == {1}, result
+    return result
+
+
+def with_no_copy_of_a_block(*words):
+    """Runs a command in which each block's weight is multiplied in the dtype that it was gathered in."""
+    dtypes, linear = set(), F.linear
+
+    def noting(x, weight, bias=None):
+        result = linear(x, weight, bias)
+        if len(weight) != 257:  # the head is in no block
+            dtypes.add((weight.dtype, result.dtype))
+        return result
+
+    F.linear = noting
+    result = command(*words)
+    assert len(dtypes) == 1 and all(gathered == used != torch.float32 for gathered, used in dtypes), (dtypes, result)
     return result
 
 
@@ -81,7 +98,7 @@ def fused_layers_accumulate():
                     model(input_ids=batch, labels=batch).loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-        whole = [each.full_tensor() if sharding.is_sharded(each) else each for each in model.parameters()]
+        whole = [each.full_tensor() if is_sharded(each) else each for each in model.parameters()]
         return torch.cat([(new - old).flatten() for new, old in zip(whole, start.parameters(), strict=True)])
 
     @contextlib.contextmanager

@@ -20,6 +20,7 @@ from fastfeed.cli.weights import ADAPTER_WEIGHTS
 from fastfeed.feed.state import OtherData
 from fastfeed.migrations import states
 from fastfeed.notices import quoted
+from fastfeed.optim.sharded import local
 from fastfeed.optim.with_torch import joined
 from fastfeed.source.slices import chunks
 from fastfeed.source.tokens import Tokens
@@ -141,8 +142,8 @@ def _restore_low_bits(weights: dict[int, torch.Tensor], saved: dict[int, Any]) -
     """Gives fp32 weights the low bits that the optimizer kept for them while the run held them in bf16."""
     for at, state in saved.items():
         if "rest" in state and weights[at].dtype == torch.float32:
-            weight = sharding.local(weights[at])
-            weight.copy_(joined(weight.bfloat16(), sharding.local(state["rest"]).to(weight.device)))
+            weight = local(weights[at])
+            weight.copy_(joined(weight.bfloat16(), local(state["rest"]).to(weight.device)))
 
 
 def _supersede_validations(history: History, losses: Losses) -> None:

@@ -32,7 +32,7 @@ def write(folder: Path, states: dict[str, Any], ranks: Ranks) -> dict[str, Any]:
     except checkpoint.CheckpointException as error:  # every rank gets it
         failure = next(iter(error.failures.values()))[0]
         raise OSError(str(failure.__context__ or failure)) from error
-    if ranks.any(len(list(folder.glob("*.distcp"))) < ranks.world_size):
+    if min(ranks.gather(len(list(folder.glob("*.distcp"))))) < ranks.world_size:
         raise OSError("the ranks do not see each other's files; --shard needs a file system that they share")
     empty = pytree.tree_map(lambda each: torch.empty(each.shape, dtype=each.dtype, device="meta"), tensors)
     return states | {"model": empty["model"], "optimizer": states["optimizer"] | {"state": empty["optimizer"]}}
@@ -47,7 +47,7 @@ def checksum(folder: Path, ranks: Ranks) -> int:
             while piece := file.read(READ_AT_ONCE):
                 crc = zlib.crc32(piece, crc)
         total += crc
-    return ranks.total(total)
+    return sum(ranks.gather(total))
 
 
 def fill(folder: Path, states: dict[str, Any], saved_checksum: int, ranks: Ranks) -> None:

@@ -22,9 +22,9 @@ from fastfeed.cli.train.job import Job, prepare
 from fastfeed.cli.train.model import (
     enable_checkpointing,
     enable_fp8,
+    fuse_and_shard,
     keeps_documents_apart,
     load_model,
-    shard_if_exact,
     with_trained_adapters,
 )
 from fastfeed.cli.train.plan import flags_of
@@ -116,8 +116,6 @@ def _train(job: Job, settings: Settings, display: report.Display) -> tuple[PreTr
     except torch.OutOfMemoryError as error:
         advice = job.planner.advice(settings, in_loading=True)
         raise ValueError(f"the weights of {settings.model} do not fit {job.device}; {advice}") from error
-    if settings.checkpointing:
-        enable_checkpointing(model)
     feed, held_out = _feeds(job, settings, model)
 
     if stop_ids := stops.taught(tokenizer, tokens, bool(job.training_data.prompting)):
@@ -135,16 +133,18 @@ def _train(job: Job, settings: Settings, display: report.Display) -> tuple[PreTr
         return model, loop.train(model, feed, held_out, folder, display, job.ranks)
 
 
-def _build(job: Job, settings: Settings, fused: bool = True) -> tuple[PreTrainedModel, Settings]:
+def _build(job: Job, settings: Settings, may_fuse: bool = True) -> tuple[PreTrainedModel, Settings]:
     model = load_model(settings, job.device, job.trained_before)
     if settings.lora:
         model, settings = _with_adapters(job, settings, model)
-    if settings.fp8:
-        enable_fp8(model, settings)
-    if settings.shard and not shard_if_exact(model, settings, job.device, fused):
+    if not fuse_and_shard(model, settings, job.device, may_fuse):
         del model
         gc.collect()
-        return _build(job, settings, fused=False)  # a sharded model cannot be unfused
+        return _build(job, settings, may_fuse=False)
+    if settings.fp8:
+        enable_fp8(model, settings)
+    if settings.checkpointing:
+        enable_checkpointing(model)
     return model, settings
 
 
@@ -153,7 +153,8 @@ def _with_adapters(job: Job, settings: Settings, base: PreTrainedModel) -> tuple
     if saved := job.trained_before:
         saved.check_base()
         config = saved.adapter_config()
-        config.base_model_name_or_path, config.lora_dropout = settings.model, settings.lora_dropout
+        config.base_model_name_or_path = settings.model
+        lora.set_dropout(config, settings.lora_dropout)
     else:
         config = lora.config_for(base, settings)
     if not job.folder.has_checkpoint and lora.can_train_rows(base, config):
@@ -168,7 +169,7 @@ def _feeds(job: Job, settings: Settings, model: PreTrainedModel) -> tuple[FastFe
     """Returns the feeds for training and for validation. Data goes onto a GPU only if it fits beside a step."""
     tokens = job.training_data.tokens
     pack = data.should_pack(tokens, settings)
-    if pack and not keeps_documents_apart(model):
+    if pack and not keeps_documents_apart(model, settings):
         notice(f"{settings.model} would mix packed documents, so each gets a row of its own; --no-pack says so too")
         pack = False
     data.warn_of_parted_answers(tokens, settings)

@@ -14,7 +14,7 @@ from fastfeed.cli import data, sharding, weights
 from fastfeed.cli.distributed import Ranks
 from fastfeed.cli.run.folder import RunFolder, has_model
 from fastfeed.cli.run.opening import SavedModel
-from fastfeed.cli.settings import Settings, from_options, hub_dataset, require, target_names
+from fastfeed.cli.settings import Settings, from_options, require, target_names
 from fastfeed.cli.train import held_out
 from fastfeed.cli.train.memory import ModelSizes, machine_for
 from fastfeed.cli.train.plan import Planner
@@ -92,15 +92,17 @@ def prepare(options: dict[str, Any], device: torch.device, folder: RunFolder, ra
         settings = replace(settings, checkpointing=False)
 
     # The training data, and the defaults that depend on it.
-    training, settings = fitted(data.read(settings, tokenizer, context), settings, machine.device, context)
+    training, settings = data.fit_to_batches(data.read(settings, tokenizer, context), settings, machine.device, context)
     if training.prompting:  # prepared chats bring their template
         tokenizer.chat_template = training.prompting.template or tokenizer.chat_template or plain_template(tokenizer)
     if training.prompting and saved is None:
         settings = replace(settings, system=training.prompting.system, reasoning=training.prompting.reasoning)
 
     # The held-out data.
+    most_held_out = HELD_OUT_TOKENS_ON_CUDA if machine.device.type == "cuda" else HELD_OUT_TOKENS_ELSEWHERE
+    settings = replace(settings, most_held_out=settings.most_held_out or most_held_out)
     if settings.validation:
-        if any(name in settings.data and not hub_dataset(name) for name in settings.validation):
+        if any(name in settings.data and not data.hub_dataset(name) for name in settings.validation):
             notice("--validation names training data, so its loss cannot show overfitting; name other data")
         validation = data.read(settings, tokenizer, context, held_out=True)
         with tentatively(prefix="in --validation, "):
@@ -145,28 +147,11 @@ def _with_absolute_paths(options: dict[str, Any]) -> dict[str, Any]:
     """Lets the run be resumed from any working directory."""
     options = dict(options)
     for key in options.keys() & {"data", "validation"}:
-        options[key] = [name if hub_dataset(name) else str(Path(name).absolute()) for name in options[key]]
+        options[key] = [name if data.hub_dataset(name) else str(Path(name).absolute()) for name in options[key]]
     for key in options.keys() & {"model", "first_adapters"}:
         if Path(options[key]).is_dir():
             options[key] = str(Path(options[key]).absolute())
     return options
-
-
-def fitted(
-    found: data.Data, settings: Settings, device: torch.device, context: int | None
-) -> tuple[data.Data, Settings]:
-    """Fits the data to rows, and fills in the settings whose defaults depend on the data and the device."""
-    found, settings = data.fit_to_rows(found, settings, device, context)
-    if context and settings.seq_len > context:
-        cure = f"pass --seq-len {context} or less"
-        raise ValueError(f"rows of {settings.seq_len} tokens are longer than the model's context; {cure}")
-    rows, seq_len = data.default_batch_shape(device)
-    if found.prompting:  # longer rows make a smaller batch, so that a step takes about the usual memory
-        rows = min(max(rows * seq_len // settings.seq_len, 1), rows)
-    most_held_out = HELD_OUT_TOKENS_ON_CUDA if device.type == "cuda" else HELD_OUT_TOKENS_ELSEWHERE
-    return found, replace(
-        settings, batch_size=settings.batch_size or rows, most_held_out=settings.most_held_out or most_held_out
-    )
 
 
 def _names_of_inputs(settings: Settings) -> tuple[Any, ...]:

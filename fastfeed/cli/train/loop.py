@@ -15,13 +15,14 @@ from fastfeed.cli.distributed import Ranks
 from fastfeed.cli.run import resuming
 from fastfeed.cli.run.folder import RunFolder
 from fastfeed.cli.settings import History, Settings
-from fastfeed.cli.train.model import Batch, batch_loss, count_targets, mean_loss
+from fastfeed.cli.train.model import Batch, autocast_for, batch_loss, count_targets, mean_loss
 from fastfeed.cli.train.report import Display
 from fastfeed.cli.weights import Adapters
 from fastfeed.constants import IGNORE_INDEX
 from fastfeed.feed.permutation import hash_key
 from fastfeed.notices import notice
 from fastfeed.optim.adamw import SKIPPED
+from fastfeed.optim.sharded import is_sharded, local
 
 FINAL_RATE = 0.1  # of the peak learning rate
 LOG_EVERY = 10  # steps; reading the loss is the only synchronization with the GPU
@@ -41,8 +42,7 @@ def train(
 ) -> Outcome:
     settings, device = folder.settings, feed.device
     precision = precision_for(device)
-    # Autocast's cache would collect a copy of every weight that FSDP2 gathers.
-    autocast = torch.autocast(device.type, precision, precision != torch.float32, cache_enabled=not settings.shard)
+    autocast = autocast_for(settings, device, precision)
     scaler = torch.amp.GradScaler(device.type, enabled=precision == torch.float16)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = AdamW([p for p in trained if p.ndim > 1], max_grad_norm=MAX_GRAD_NORM)
@@ -86,10 +86,10 @@ def train(
 
     # A sum in bf16 would drop the small parts of later batches.
     sums_in_fp32 = settings.bf16_weights and settings.accumulate > 1
-    sharded = list(filter(sharding.is_sharded, trained))
-    whole = [parameter for parameter in trained if not sharding.is_sharded(parameter)]
+    sharded = list(filter(is_sharded, trained))
+    whole = [parameter for parameter in trained if not is_sharded(parameter)]
     for parameter in trained if sums_in_fp32 else ():
-        parameter.grad_dtype = None if sharding.is_sharded(parameter) else torch.float32
+        parameter.grad_dtype = None if is_sharded(parameter) else torch.float32
     wrapped = model.train() if settings.shard else ranks.wrap(model.train())
     forward = torch.compile(wrapped) if settings.compile else wrapped
     batches_by_step = _batches_by_step(feed, settings.accumulate)
@@ -98,7 +98,7 @@ def train(
     divergence = None
 
     while history.step < steps:
-        if history.is_out_of_patience(settings.patience) or ranks.any(display.interrupted):
+        if history.is_out_of_patience(settings.patience) or any(ranks.gather(display.interrupted)):
             break
         torch.manual_seed(hash_key("dropout", settings.seed, history.step, ranks.rank))  # a resumed run draws the same
         rate = learning_rate(history.step, steps, settings.lr, settings.warmup)
@@ -191,7 +191,7 @@ def _count_tokens(batch: Batch) -> torch.Tensor:
 @torch.no_grad()
 def _largest_weight(model: PreTrainedModel, ranks: Ranks) -> float:
     """Returns NaN if any weight on any rank is NaN, even one that the validation set does not reach."""
-    parts = [part for part in map(sharding.local, model.parameters()) if part.numel()]
+    parts = [part for part in map(local, model.parameters()) if part.numel()]
     largest = torch.stack([part.abs().max() for part in parts]).max()
     return ranks.sum(largest.float() / ranks.world_size).item()
 

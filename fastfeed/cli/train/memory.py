@@ -38,7 +38,7 @@ class Machine(NamedTuple):
 def machine_for(device: torch.device, gigabytes: float | None, ranks: Ranks) -> Machine:
     if gigabytes is None:
         free = free_bytes(device)
-        free = ranks.min(sys.maxsize if free is None else free)
+        free = min(ranks.gather(sys.maxsize if free is None else free))
     elif 0 < gigabytes < GB:
         free = round(gigabytes * GB)
     else:
@@ -46,7 +46,7 @@ def machine_for(device: torch.device, gigabytes: float | None, ranks: Ranks) -> 
     if gigabytes and device.type != "cuda":
         return Machine(torch.device("cuda"), torch.bfloat16, free, ranks.world_size)
     lacks_kernels = device.type != "cuda" or toolchain.obstacle(device) is not None or is_switched_to_torch()
-    return Machine(device, precision_for(device), free, ranks.world_size, not ranks.any(lacks_kernels))
+    return Machine(device, precision_for(device), free, ranks.world_size, not any(ranks.gather(lacks_kernels)))
 
 
 class ModelSizes:
@@ -137,7 +137,7 @@ def need_of(sizes: ModelSizes, settings: Settings, machine: Machine) -> Need:
     if settings.lora:  # peft adds the adapters into a copy of the experts
         layer += sizes.expert_weights * value_bytes // sizes.layers
     activations = layer + (sizes.layers * layer_input + layer if settings.checkpointing else sizes.layers * layer)
-    if value_bytes < FP32 and not settings.bf16_weights and not (settings.shard and settings.checkpointing):
+    if value_bytes < FP32 and not settings.bf16_weights and (settings.lora or not settings.shard):
         activations += trained * value_bytes  # autocast copies the trained weights
     if settings.graphs and settings.accumulate > 1:  # a graph has a batch's gradients beside their sum
         activations += gradients

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ Batch = dict[str, Any]
 def load_model(settings: Settings, device: torch.device, like: SavedModel | None = None) -> PreTrainedModel:
     """Returns the model that is trained, or the base of the adapters that are. `like` is as for `load_base`.
 
-    A model that is to be sharded stays on the host, unfused.
+    A model that is to be sharded stays on the host.
     """
     saved = SavedModel(settings.model)
     dtype = settings.weights_dtype(precision_for(device))
@@ -34,36 +34,45 @@ def load_model(settings: Settings, device: torch.device, like: SavedModel | None
         raise weights.needs_adapters(settings.model)
     if saved.has_adapters:  # of another kind than LoRA
         model = weights.merged(saved.with_adapters(model)).requires_grad_()
-    if not settings.shard:
-        fuse_if_exact(model, settings.model, device, settings.graphs)
     return model
 
 
-def fuse_if_exact(model: Any, name: str, device: torch.device, graphs: bool | None) -> None:
-    """Fuses a causal model, unless its loss would then not be the feed's. Refuses any other model."""
-    inner: Any = inside_peft(model)
-    _check_causal(inner, name, device)
-    with contextlib.suppress(TypeError):
-        fuse(model, graphs=graphs)
-    if is_fused(inner) and not _loss_follows_the_feed(model):
-        unfuse(model)
-    if graphs and not is_fused(inner):
-        notice(f"--graphs has no effect, since {name} cannot be fused")
+def fuse_and_shard(model: Any, settings: Settings, device: torch.device, may_fuse: bool = True) -> bool:
+    """Fuses a causal model, unless its loss would then not be the feed's, and shards it if the settings say so.
 
-
-def shard_if_exact(model: Any, settings: Settings, device: torch.device, fused: bool) -> bool:
-    """Shards a model, and only then probes it as `fuse_if_exact` does. Returns False if it must not be fused."""
-    if fused:
+    Only running the model can tell, and a sharded one cannot be unfused. If it would have to be, this returns False,
+    and the caller starts again with a new model and `may_fuse=False`.
+    """
+    if may_fuse:
         with contextlib.suppress(TypeError):
             fuse(model, graphs=settings.graphs)
-    sharding.shard(model, settings, device)
-    _check_causal(model, settings.model, device)
-    return not is_fused(inside_peft(model)) or _loss_follows_the_feed(model)
+    if settings.shard:
+        sharding.shard(model, settings, device)
+    with _probing(model, settings):
+        if probe.sees_the_future(model, device):
+            cure = "pass a causal --model"
+            raise ValueError(f"{settings.model} looks at later tokens, so it cannot learn to predict them; {cure}")
+        if is_fused(inside_peft(model)) and not _loss_follows_the_feed(model):
+            if settings.shard:
+                return False
+            unfuse(model)
+    if settings.graphs and not is_fused(inside_peft(model)):
+        notice(f"--graphs has no effect, since {settings.model} cannot be fused")
+    return True
 
 
-def _check_causal(model: Any, name: str, device: torch.device) -> None:
-    if probe.sees_the_future(model, device):
-        raise ValueError(f"{name} looks at later tokens, so it cannot learn to predict them; pass a causal --model")
+def autocast_for(settings: Settings, device: torch.device, precision: torch.dtype) -> torch.autocast:
+    """A sharded model gets no cache of casts, which would collect a copy of every weight that FSDP2 gathers."""
+    return torch.autocast(device.type, precision, precision != torch.float32, cache_enabled=not settings.shard)
+
+
+@contextlib.contextmanager
+def _probing(model: PreTrainedModel, settings: Settings) -> Iterator[None]:
+    """Runs without dropout or gradients. A sharded model needs autocast, since it may gather its blocks in 16 bits."""
+    model.eval()
+    precision = precision_for(model.device) if settings.shard else torch.float32
+    with torch.no_grad(), autocast_for(settings, model.device, precision):
+        yield
 
 
 def with_trained_adapters(base: PreTrainedModel, first: SavedModel, config: Any, token_ids: list[int]) -> Any:
@@ -80,7 +89,6 @@ def with_trained_adapters(base: PreTrainedModel, first: SavedModel, config: Any,
     return model
 
 
-@torch.no_grad()
 def _loss_follows_the_feed(model: PreTrainedModel) -> bool:
     """Whether the model's own loss honours both `shift_labels` and `num_items_in_batch`."""
     ids = torch.arange(3, 11, device=model.device)[None]
@@ -111,17 +119,17 @@ def enable_checkpointing(model: PreTrainedModel) -> None:
         inner.gradient_checkpointing_enable({"use_reentrant": False})
 
 
-@torch.no_grad()
-def keeps_documents_apart(model: PreTrainedModel) -> bool:
+def keeps_documents_apart(model: PreTrainedModel, settings: Settings) -> bool:
     """Tries a packed row, which a fused model refuses if its documents would see each other."""
     if not is_fused(inside_peft(model)):
         return False
     positions = torch.arange(8, device=model.device)[None] % 4
-    try:
-        model(input_ids=positions + 3, position_ids=positions, use_cache=False)
-    except ValueError:
-        model(input_ids=positions + 3, use_cache=False)  # FSDP2 takes back gathered weights only when a call returns
-        return False
+    with _probing(model, settings):
+        try:
+            model(input_ids=positions + 3, position_ids=positions, use_cache=False)
+        except ValueError:
+            model(input_ids=positions + 3, use_cache=False)  # FSDP2 frees gathered weights only when a call returns
+            return False
     return True
 
 
@@ -150,7 +158,8 @@ def batch_loss(model: PreTrainedModel, forward: Any, batch: Batch, items: torch.
 def mean_loss(model: PreTrainedModel, batches: Iterable[Batch], autocast: torch.autocast, ranks: Ranks) -> float | None:
     """Returns the mean loss over the targets of all ranks, without dropout, or None if there is no target."""
     model.eval()
-    totals = torch.zeros(2, device=model.device)
+    # In fp32, the sums would drift once they pass 2^24 tokens. MPS has no float64.
+    totals = torch.zeros(2, dtype=torch.float32 if model.device.type == "mps" else torch.float64, device=model.device)
     for batch in batches:
         with autocast:
             totals[0] += batch_loss(model, model, batch, 1)

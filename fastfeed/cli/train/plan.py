@@ -64,7 +64,7 @@ class Planner:
         if "checkpointing" in self.stated:
             choices = [settings.checkpointing]
         elif settings.shard and self.sizes.can_checkpoint and self._copies_weights(settings):
-            choices = [True]  # or else every rank would keep the copies of the whole model
+            choices = [True]  # or else a rank would round the blocks' norms too, or keep the copies of all experts
         else:
             choices = [False, True] if self.sizes.can_checkpoint else [False]
         if "batch_size" in self.stated:

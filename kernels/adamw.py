@@ -248,12 +248,12 @@ _NORMS, _SCALARS, _UPDATE = map(Launcher, (gradient_norms, adamw_scalars, adamw_
 def norms(given: Updates) -> torch.Tensor:
     out = torch.empty(given.chunks, dtype=torch.float32, device=given.device)
     tensors = given.uploaded, given.loss_scale, out
-    _NORMS.launch(given.device, (given.chunks, 1, 1), WARPS, tensors, (len(given.tensors),))
+    _NORMS.launch(given.device, (given.chunks, 1, 1), WARPS, tensors, (len(given.groups),))
     return out
 
 
 def step(given: Updates, all_norms: torch.Tensor | None, max_norm: float) -> torch.Tensor:
-    count = len(given.tensors)
+    count = len(given.groups)
     total = torch.empty((), dtype=torch.float32, device=given.device)
     scalars = count, 0 if all_norms is None else len(all_norms), max_norm
     _SCALARS.launch(given.device, (1, 1, 1), WARPS, (given.uploaded, all_norms, given.overflow, total), scalars)

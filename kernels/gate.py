@@ -2,7 +2,7 @@
 
 All but `x` are optional, and `scales`, which has one value for each row, needs `up`. The rows of `x` and `up` may lie
 apart, as the halves of one projection do. They move 128 bits at a time if they start on 16-byte boundaries, and their
-strides are multiples of 16. Their gradients are the halves of one tensor, as a merged matmul wants them.
+strides are multiples of 16. Their gradients are the halves of `d_x`, as a merged matmul wants them.
 """
 
 import math
@@ -89,7 +89,6 @@ def gate_backward(
     scales: tl.tensor,
     d_out: tl.tensor,
     d_x: tl.tensor,
-    d_up: tl.tensor,
     bias_sums: tl.tensor,
     scale_sums: tl.tensor,
     x_stride: tl.tensor,
@@ -101,7 +100,7 @@ def gate_backward(
     COLUMNS: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
-    """A program reads `x`, `up` and `d_out`, and writes `d_x`, `d_up`, and its own part of the other two gradients."""
+    """A program reads `x`, `up` and `d_out`, and writes its rows of `d_x` and its own part of the two sums."""
     strip = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     column = strip[None, :]
     if bias is not None:
@@ -122,7 +121,7 @@ def gate_backward(
                 d_scale = tl.sum(upstream * (z * opening) * factor, 1)[:, None]
                 tl.store(scale_sums + tl.program_id(1) * count + row, d_scale, mask=row < count)
                 upstream *= load_for_rows(scales, tile, tiles, count, 1, ROWS)
-            tl.store(d_up + at, upstream * (z * opening), mask=mask)
+            tl.store(d_x + at + WIDTH, upstream * (z * opening), mask=mask)
             upstream *= factor
         d_z = upstream * (opening + z * _slope(z, opening, ACTIVATION))
         tl.store(d_x + at, d_z, mask=mask)
@@ -177,15 +176,11 @@ def backward(
 ) -> tuple[torch.Tensor | None, ...]:
     """`d_out` is contiguous, and of the dtype of `x` and `up`. The bias gets a gradient if it is given a dtype."""
     width = x.shape[-1]
-    if up is None:
-        d_x, d_up = torch.empty_like(d_out), None
-    else:
-        halves = d_out.new_empty((*x.shape[:-1], 2 * width)).split_with_sizes((width, width), -1)
-        d_x, d_up = halves if x.storage_offset() <= up.storage_offset() else halves[::-1]
+    d_x = torch.empty_like(d_out) if up is None else d_out.new_empty((*x.shape[:-1], 2 * width))
     count = x.numel() // width
     shape = strip_tiling(count, width)
     bias_sums = x.new_empty((shape.programs, width), dtype=torch.float32) if bias_dtype else None
     scale_sums = None if scales is None else x.new_empty((-(-width // shape.columns), count), dtype=torch.float32)
-    _launch(_BACKWARD, activation, x, bias, up, scales, d_out, d_x, d_up, bias_sums, scale_sums)
+    _launch(_BACKWARD, activation, x, bias, up, scales, d_out, d_x, bias_sums, scale_sums)
     d_bias = summed(bias_sums, bias_dtype) if bias_sums is not None and bias_dtype else None
-    return d_x, d_bias, d_up, None if scale_sums is None else scale_sums.sum(0)
+    return d_x, d_bias, None if scale_sums is None else scale_sums.sum(0)

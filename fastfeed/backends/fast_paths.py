@@ -6,7 +6,6 @@ takes over, with one warning.
 """
 
 import contextlib
-import functools
 import pkgutil
 import threading
 from collections.abc import Callable, Iterator
@@ -124,12 +123,11 @@ class Kernel(FastPath):
         trial: Trial,
         suits: Callable[[torch.device], bool] = toolchain.suits,
     ) -> None:
-        resolve = functools.cache(pkgutil.resolve_name)
+        def first_launch(*arguments: Any) -> Any:
+            self.fast = pkgutil.resolve_name(launcher)
+            return self.fast(*arguments)
 
-        def launch(*arguments: Any) -> Any:
-            return resolve(launcher)(*arguments)
-
-        super().__init__(f"{name} kernel", launch, reference, trial, suits)
+        super().__init__(f"{name} kernel", first_launch, reference, trial, suits)
 
     def _try(self, device: torch.device) -> Obstacle | None:
         if obstacle := toolchain.obstacle(device):

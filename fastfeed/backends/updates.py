@@ -26,6 +26,7 @@ ROW = np.dtype(
     [(name, np.int64) for name in (*PLACES, "first_chunk", "lr_address")]
     + [(name, np.float32) for name in (*OPTIONS, *DERIVED)]
 )
+OPTIONS_IN_ROW = ROW[["lr_address", *OPTIONS]]
 
 
 class Update(NamedTuple):
@@ -55,23 +56,33 @@ class Updates:
     moments: torch.dtype
     loss_scale: torch.Tensor | None = None  # fp32 []: a GradScaler's, which the gradients are divided by
     overflow: torch.Tensor | None = None  # fp32 []: nonzero if the scaler has found a gradient that is not finite
-    tensors: list[Update] = field(default_factory=list)
+    columns: list[list[Any]] = field(default_factory=lambda: [[] for _ in Update._fields])  # a list for each field
     groups: list[dict[str, Any]] = field(default_factory=list)  # each tensor's options
     places: list[int] = field(default_factory=list)  # each tensor's PLACES, end to end
+    earlier: np.ndarray | None = None  # in their place, an earlier step's table with the same lasting ones
 
     def add(self, update: Update, group: dict[str, Any], places: tuple[int, ...]) -> None:
-        self.tensors.append(update)
+        for column, tensor in zip(self.columns, update, strict=True):
+            column.append(tensor)
         self.groups.append(group)
         self.places += places
+
+    @property
+    def tensors(self) -> list[Update]:
+        return list(map(Update, *self.columns))
 
     @functools.cached_property
     def table(self) -> np.ndarray:
         """Holds one ROW for each tensor."""
-        table = np.zeros(len(self.tensors), ROW)
-        table.view(np.int64).reshape(len(table), -1)[:, : len(PLACES)] = np.reshape(self.places, (len(table), -1))
-        chunks = _chunks(table["size"])
-        table["first_chunk"] = chunks.cumsum() - chunks
-        options, start = table[["lr_address", *OPTIONS]], 0
+        if self.earlier is None:
+            table = np.zeros(len(self.groups), ROW)
+            table.view(np.int64).reshape(len(table), -1)[:, : len(PLACES)] = np.reshape(self.places, (len(table), -1))
+            chunks = np.array(list(map(_chunks, table["size"].tolist())))
+            table["first_chunk"] = chunks.cumsum() - chunks
+        else:
+            table = self.earlier.view(np.int64).copy().view(ROW)  # numpy would copy a record field by field
+            table["gradient"] = list(map(torch.Tensor.data_ptr, self.columns[1]))
+        options, start = table.view(OPTIONS_IN_ROW), 0
         for _, run in itertools.groupby(self.groups, id):
             end = start + len(list(run))
             options[start:end] = self._options(self.groups[start])
@@ -80,7 +91,8 @@ class Updates:
 
     @functools.cached_property
     def chunks(self) -> int:
-        return int(_chunks(self.table["size"]).sum())
+        last = self.table[-1]
+        return int(last["first_chunk"]) + _chunks(int(last["size"]))
 
     @functools.cached_property
     def staged(self) -> torch.Tensor:
@@ -102,6 +114,6 @@ class Updates:
         return *rate, float(group["weight_decay"]), float(group["eps"]), *betas, *gains, *logarithms
 
 
-def _chunks(sizes: np.ndarray) -> np.ndarray:
-    """Returns each tensor's number of chunks. An empty shard gets one too, to count its steps."""
-    return np.maximum(-(-sizes // CHUNK), 1)
+def _chunks(size: int) -> int:
+    """Returns a tensor's number of chunks. An empty shard gets one too, to count its steps."""
+    return max(-(-size // CHUNK), 1)

@@ -1,12 +1,12 @@
 """The optimizer: its options, its state, and the sorting of weights into batches that one launch can step."""
 
+import functools
 import itertools
 import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch.optim.optimizer import ParamsT
 
@@ -66,7 +66,7 @@ class AdamW(UnscalesInStep, torch.optim.Optimizer):
         self.moments = moments
         self.grad_norm: torch.Tensor | None = None
         self._conformed: dict[int, Any] = {}  # by a weight's id: its dtype and addresses when it was last checked
-        self._usual: Any = None  # if the last step took one flat batch: its `_facts` and its places
+        self._usual: Any = None  # if the last step took one flat batch: its `_facts` and its table
         self._captured: list[torch.Tensor] = []  # the tables that CUDA graphs upload
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         _check_group(defaults | torch_options)
@@ -129,7 +129,7 @@ class AdamW(UnscalesInStep, torch.optim.Optimizer):
             limit = float(self.max_grad_norm)
             norm, *_ = [stepping.step(each, norms.to(each.device), limit) for each in batches.values()]
         for each in batches.values():
-            torch.autograd.graph.increment_version([update.weight for update in each.tensors])
+            torch.autograd.graph.increment_version(each.columns[0])
             if each.is_flat and is_capturing(each.device):
                 self._captured.append(each.staged)
         return norm
@@ -143,24 +143,24 @@ class AdamW(UnscalesInStep, torch.optim.Optimizer):
             groups += [group] * (len(weights) - len(groups))
         columns = self._columns(weights)
         if self._usual and self._usual[0] == _facts(columns):
-            device, places = weights[0].device, self._usual[1]
-            places[:, LASTING_PLACES] = list(map(torch.Tensor.data_ptr, columns[1]))
-            updates = list(map(tuple.__new__, itertools.repeat(Update), zip(*columns, strict=True)))
+            device = weights[0].device
             scale, overflow = self.scaling_on(device)
-            return {(device, True, None): Updates(device, True, self.moments, scale, overflow, updates, groups, places)}
+            batch = Updates(device, True, self.moments, scale, overflow, columns, groups, earlier=self._usual[1])
+            return {(device, True, None): batch}
 
         batches = self._sorted(weights, groups)
         self._usual = None
         if [key[1:] for key in batches] == [(True, None)] and (facts := _facts(self._columns(weights))):
             [batch] = batches.values()
-            self._usual = facts, np.reshape(batch.places, (len(weights), -1))
+            self._usual = facts, batch.table
         return batches
 
     def _columns(self, weights: list[Any]) -> list[list[Any]]:
         """Returns a list for each field of an `Update`."""
         by_id = dict(zip(map(id, self.state), self.state.values(), strict=True))  # a tensor's own hash runs Python
         states = list(map(by_id.get, map(id, weights), itertools.repeat({})))
-        return [weights, [weight.grad for weight in weights], *([each.get(name) for each in states] for name in STATE)]
+        of_state = [list(map(operator.methodcaller("get", name), states)) for name in STATE]
+        return [weights, list(map(operator.attrgetter("grad"), weights)), *of_state]
 
     def _sorted(self, weights: list[Any], groups: list[dict[str, Any]]) -> Batches:
         batches: Batches = {}
@@ -229,7 +229,7 @@ def _facts(columns: list[list[Any]]) -> list[Any] | None:
     try:
         if not (set(map(type, both)) <= set(PLAIN) and all(map(tensor.is_contiguous, both))):
             return None
-        lasting = [each for each in itertools.chain(weights, *state) if each is not None]
+        lasting = filter(functools.partial(operator.is_not, None), itertools.chain(weights, *state))
         kinds = [list(map(fact, both)) for fact in (tensor.numel, tensor.get_device, operator.attrgetter("dtype"))]
         return [list(map(tensor.data_ptr, lasting)), kinds]
     except RuntimeError:  # a compressed sparse gradient

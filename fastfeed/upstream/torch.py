@@ -28,6 +28,12 @@ IN_CHECKPOINT_METADATA = re.compile(
 )
 
 
+def parameter(module: torch.nn.Module, name: str) -> Any:
+    """Returns `getattr(module, name)`, in a fraction of the time if that is a parameter."""
+    parameters = module._parameters
+    return parameters[name] if name in parameters else getattr(module, name)
+
+
 def hooks_of(module: torch.nn.Module) -> list[Any]:
     """Returns the module's own hooks, and those that run for every module."""
     kinds = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks

@@ -241,7 +241,7 @@ def fp8_rows(count=8192):
 def adamw_steps(count=2, kinds=(torch.float32, torch.bfloat16)):
     for moments in kinds:
         loss_scale = meta(dtype=torch.float32) if moments == torch.bfloat16 else None
-        given = Updates(torch.device("meta"), True, moments, loss_scale, loss_scale, [None] * count)
+        given = Updates(torch.device("meta"), True, moments, loss_scale, loss_scale, groups=[None] * count)
         given.uploaded, given.chunks = meta(count * 17), 7 * count
         adamw.step(given, adamw.norms(given) if loss_scale is None else None, 1.0)
 

@@ -70,3 +70,15 @@ def test_after_the_first_step_no_layer_goes_through_the_front_end(gpu, make, fro
         front_end.clear()
         model(**toys.inputs(model, device=gpu)).loss.backward()
     assert front_end == ["cross_entropy_rows"]
+
+
+def test_a_profilers_hook_sees_every_launch_while_it_is_there(gpu, front_end):
+    launcher, x, hooks = launching.Launcher(add_rows), torch.randn(4, 256, device=gpu), triton.knobs.runtime
+    check(launcher, x)
+    hooks.launch_enter_hook.add(id)
+    try:
+        check(launcher, x)
+    finally:
+        hooks.launch_enter_hook.remove(id)
+    check(launcher, x)
+    assert len(front_end) == 2

@@ -9,12 +9,13 @@ import torch
 from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_pos_emb
 
 from fastfeed.models import layers
-from fastfeed.models.layers import recognition, steps
+from fastfeed.models.layers import linear, recognition, steps
 from fastfeed.models.ops import norm
-from tests.support.oracles import error, swapped_layers_on_the_cpu
+from tests.support.oracles import error, gap, swapped_layers_on_the_cpu
 
 pytestmark = pytest.mark.model
 
+SILU = torch.nn.SiLU()
 ENTRY = "residual = h\nh = self.norm(h)\n"
 BODIES = {
     "the usual": ENTRY + "h = self.mlp(h)\nh = residual + h\nreturn h",
@@ -94,6 +95,7 @@ def test_no_other_line_sees_a_value_that_is_held_back(tmp_path, entered, case, a
 MLPS = {  # a forward, and the children that it computes together
     "an activation within an expression": ("return self.down(self.act(self.up(h)))", None),
     "the gate comes second": ("return self.down(self.up(h) * self.act(self.gate(h)))", {"up", "gate"}),
+    "the usual gate": ("return self.down(self.act(self.gate(h)) * self.up(h))", {"up", "gate"}),
     "the input is replaced": ("x = self.up(h)\nh = self.gate(h)\nreturn x + self.down(h)", {"up", "gate"}),
     "it may return early": ("x = self.up(h)\nif x.ndim: return self.down(x * self.act(x))\nreturn self.gate(h)", None),
 }
@@ -105,12 +107,82 @@ def test_projections_are_computed_together_only_if_all_get_the_same_input(tmp_pa
     mlp = module_from(tmp_path / "m.py", layer_source("MLP", body)).MLP()
     mlp.up, mlp.gate, mlp.down, mlp.act = *(torch.nn.Linear(8, 8) for _ in range(3)), torch.nn.SiLU()
     names = {child: name for name, child in mlp.named_children()}
-    together = mock.Mock(wraps=steps.project_together)
-    monkeypatch.setattr(steps, "project_together", together)
+    together = mock.Mock(wraps=linear.read_together)
+    monkeypatch.setattr(linear, "read_together", together)
     x = torch.randn(2, 8)
     with swapped_layers_on_the_cpu():
         assert error(steps.rewriting_of(mlp).forward(mlp, x), mlp(x)) < 1e-6
-    assert expected_together == ({names[each] for each in together.call_args.args[1:]} if together.called else None)
+    assert expected_together == ({names[each] for each in together.call_args.args[1]} if together.called else None)
+
+
+def same_results(layer, x, *others):
+    """Compares the rewritten forward with the original. Returns the names of the autograd nodes that it made."""
+    results = []
+    with swapped_layers_on_the_cpu():
+        for forward in (type(layer).forward, steps.rewriting_of(layer).forward):
+            out = forward(layer, x, *others)
+            results.append([out, *torch.autograd.grad(out.sin().sum(), [x, *layer.parameters()])])
+    assert gap(*results) < 1e-5
+    nodes = [out.grad_fn]
+    for node in nodes:
+        nodes += [each for each, _ in node.next_functions if each is not None and each not in nodes]
+    return [node.name() for node in nodes]
+
+
+GATES = {  # changes to an MLP, and whether its matmul hands the gate one tensor
+    "the usual": ({}, True),
+    "an unknown activation": ({"act": torch.nn.Tanh()}, False),
+    "one opening for a whole row": ({"gate": torch.nn.Linear(8, 1)}, False),
+    "a projection that is no linear layer": ({"up": torch.nn.Softmax(-1)}, False),
+}
+
+
+@pytest.mark.parametrize("case", GATES)
+def test_a_gate_takes_its_two_projections_as_one_tensor_if_it_can(tmp_path, case):
+    changes, is_joined = GATES[case]
+    mlp = module_from(tmp_path / "m.py", layer_source("MLP", "return self.act(self.gate(h)) * self.up(h)")).MLP()
+    for name, child in ({"gate": torch.nn.Linear(8, 8), "up": torch.nn.Linear(8, 8), "act": SILU} | changes).items():
+        mlp.add_module(name, child)
+    assert ("_GateHalvesBackward" in same_results(mlp, torch.randn(2, 3, 8, requires_grad=True))) == is_joined
+
+
+def test_a_child_that_an_attribute_hides_is_not_called(tmp_path):
+    mlp = module_from(tmp_path / "m.py", layer_source("MLP", "return self.act(self.up(h))")).MLP()
+    mlp.up, mlp.act = torch.nn.Linear(8, 8), SILU
+    vars(mlp)["act"] = torch.tanh
+    assert "TanhBackward0" in same_results(mlp, torch.randn(2, 8, requires_grad=True))
+
+
+HEADS = "".join(f"{name} = self.{name}(h).view(shape).transpose(1, 2)\n" for name in "qkv")
+SHAPE = "shape = (*h.shape[:-1], -1, 4)\n"
+ROTATE = "cos, sin = angles\nq, k = apply_rotary_pos_emb(q, k, cos, sin)\nreturn q * k + v"
+USUAL = "angles = self.angles\n" + SHAPE + HEADS + ROTATE
+ATTENTIONS = {  # a forward, and whether its matmul hands the rotation one tensor
+    "the usual": (USUAL, True),
+    "with norms": (USUAL.replace("cos, sin =", "q = self.norm(q)\nk = self.norm(k)\ncos, sin ="), True),
+    "the heads are counted": (USUAL.replace("-1, 4)", "2, 4)"), False),
+    "a key is edited": (USUAL.replace("cos, sin =", "k.mul_(2)\ncos, sin ="), False),
+    "the shape is replaced": (USUAL.replace("cos, sin =", "shape, _ = angles\ncos, sin ="), False),
+    "the input is replaced": (USUAL.replace("cos, sin =", "h, _ = angles\ncos, sin ="), False),
+    "the keys come first": (USUAL.replace(HEADS, "".join(HEADS.splitlines(True)[at] for at in (1, 0, 2))), False),
+    "the values have another shape": (
+        USUAL.replace("v = self.v(h).view(shape)", "v = self.v(h).view(other)").replace(SHAPE, "other = " + SHAPE),
+        False,
+    ),
+}
+
+
+@pytest.mark.parametrize("case", ATTENTIONS)
+def test_a_rotation_takes_its_three_projections_as_one_tensor_if_nothing_comes_between(tmp_path, case):
+    body, is_joined = ATTENTIONS[case]
+    source = "from transformers.models.llama.modeling_llama import apply_rotary_pos_emb\n"
+    layer = module_from(tmp_path / "m.py", source + layer_source("Attention", body)).Attention()
+    layer.q, layer.k, layer.v = (torch.nn.Linear(8, 8) for _ in range(3))
+    layer.angles = torch.randn(2, 1, 3, 4)
+    if "norm" in body:
+        layer.norm = LlamaRMSNorm(4)
+    nodes = same_results(layer, torch.randn(2, 3, 8, requires_grad=True))
+    assert (nodes.count("TransposeBackward0") == 1) == is_joined
 
 
 @pytest.mark.parametrize("edit", ["return h + 1", "return h +"])

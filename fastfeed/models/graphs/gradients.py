@@ -35,13 +35,14 @@ class Loan:
             return _copies(self.tensors)  # type: ignore[return-value]
         sums = [weight.grad for weight in self._weights]
         adds = [type(each) is torch.Tensor and not (each.is_sparse or each.requires_grad) for each in sums]
-        if any(adds) and not any(map(private.has_pre_hook, itertools.compress(nodes, adds))):
-            private.add_all(*(list(itertools.compress(each, adds)) for each in (sums, self.tensors)))
-        else:
-            adds = [False] * len(adds)
-        others = [each for each, is_added in zip(self.tensors, adds, strict=True) if not is_added]
-        given = map(torch.Tensor.detach, others) if self.is_open else iter(_copies(others))
+        if not any(adds) or any(map(private.has_pre_hook, itertools.compress(nodes, adds))):
+            return self._given(self.tensors)
+        private.add_all(*(list(itertools.compress(each, adds)) for each in (sums, self.tensors)))
+        given = iter(self._given([each for each, is_added in zip(self.tensors, adds, strict=True) if not is_added]))
         return [None if is_added else next(given) for is_added in adds]
+
+    def _given(self, tensors: list[torch.Tensor]) -> list[Any]:
+        return list(map(torch.Tensor.detach, tensors)) if self.is_open else _copies(tensors)
 
     def take_back(self) -> bool:
         """Moves each tensor that still shares the graph's memory to a copy. Returns False if some cannot be found.

@@ -1,6 +1,7 @@
 """Notices when a model changes in any way that a graph would miss. It is asked in every step, so it must be quick."""
 
 import inspect
+import itertools
 import operator
 import sys
 from typing import Any
@@ -32,6 +33,7 @@ class Snapshot:
         self._empty: list[Any] = []
         self._filled: list[Any] = []
         self._copies: list[Any] = []  # of those that are filled
+        self._of_tensors: list[dict[str, Any]] = []  # such as a module's parameters, which are compared by their ids
         self._of_root = self._copy_of(_attributes(model))
         self._with_memory = list(filter(owns_storage, self.tensors))
         places = [place for kind in {type(module) for module in model.modules()} for place in _code_of(kind)]
@@ -52,7 +54,10 @@ class Snapshot:
 
     def _facts_of(self, model: Any) -> list[Any]:
         of_tensors = [list(map(fact, self._with_memory)) for fact in FACTS]
-        return [type(model), list(map(type, self._modules)), list(map(_settings, self._configs)), of_tensors]
+        names = list(itertools.chain.from_iterable(self._of_tensors))
+        ids = list(map(id, itertools.chain.from_iterable(map(dict.values, self._of_tensors))))
+        kinds = [type(model), *map(type, self._modules)]
+        return [kinds, list(map(_settings, self._configs)), of_tensors, list(map(len, self._of_tensors)), names, ids]
 
     def _copy_of(self, container: Any) -> Any:
         if isinstance(container, dict):
@@ -76,6 +81,11 @@ class Snapshot:
             self._copy_of(_settings(value))
         elif type(value) is tuple:
             return self._copy_of(value)
+        elif (
+            isinstance(value, dict) and value and all(isinstance(each, torch.Tensor | None) for each in value.values())
+        ):
+            self._copy_of(value)
+            self._of_tensors.append(value)
         elif isinstance(value, dict | set) or type(value) is list:
             if value:
                 copy = self._copy_of(value)

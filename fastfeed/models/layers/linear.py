@@ -6,7 +6,7 @@ replacing a weight, or switching, scaling or merging an adapter, takes effect.
 
 import functools
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,7 +18,7 @@ from fastfeed.models.linear.adapters import Adapter
 from fastfeed.models.linear.function import Layer
 from fastfeed.models.ops.running import FLOATS, PLAIN, autocast_dtype
 from fastfeed.models.traits import KEPT_FUNCTIONS, LIBRARIES, is_written_in
-from fastfeed.upstream.torch import CHILDREN, PARAMETERS, has_saved_tensors_hooks
+from fastfeed.upstream.torch import CHILDREN, PARAMETERS, has_saved_tensors_hooks, parameter
 
 Kind = Enum("Kind", "LINEAR CONV1D FOUR_BIT LORA DROPOUT IDENTITY")
 
@@ -35,24 +35,57 @@ DENSE: tuple[Kind | None, ...] = Kind.LINEAR, Kind.CONV1D
 IN_FP8 = "_in_fp8"  # a layer's attribute, with the quantized weights of all that it is computed with
 
 
+class Together(NamedTuple):
+    """Linear layers that one function can compute, and the dtype that it would do so in."""
+
+    layers: list[Layer]
+    dtype: torch.dtype
+
+    def run(self, x: torch.Tensor, splits: bool = False) -> Any:
+        """Returns each layer's output, or without `splits` one tensor that has them side by side."""
+        layers = self.layers
+        if (in_fp8 := layers[0].in_fp8) and (in_fp8.count != len(layers) or self.dtype != torch.bfloat16):
+            layers = [layer._replace(in_fp8=None) for layer in layers]
+        elif in_fp8:
+            count(Part.FP8)
+        if len(layers) > 1:
+            count(Part.MERGED)
+        for layer in layers:
+            if layer.adapter:
+                count(Part.LORA)
+        outputs = function.project(x, layers, self.dtype, splits)
+        return outputs if splits else outputs[0]
+
+
 def project(module: Any, x: Any, shared: torch.Tensor | None = None, allows_strides: bool = False) -> Any:
     """Returns `module(x)`. `shared` is that result, if `project_together` has computed it."""
     if shared is not None:
         return shared if allows_strides else shared.contiguous()
     if _gains_alone(module) and (layer := _read(module)) and (dtype := _matmul_dtype(layer, x)):
-        return _run(x, [layer], dtype)[0]
+        return Together([layer], dtype).run(x)
     return module(x)
 
 
 def project_together(x: Any, *modules: Any) -> Any:
     """Returns the output of each module, or only Nones if each has to go by itself."""
-    layers = [layer for module in modules if (layer := _read(module)) and not layer.is_transposed]
-    forms = {(each.dtype, each.weight.dtype, each.weight.device, each.in_fp8) for each in layers}
-    settings = {(each.adapter.scale, each.adapter.dropout, _matmul_dtype(each, x)) for each in layers if each.adapter}
-    if len(layers) < len(modules) or len(forms) > 1 or len(settings) > 1:
-        return [None] * len(modules)
+    together = read_together(x, modules)
+    return together.run(x, splits=True) if together else [None] * len(modules)
+
+
+def read_together(x: Any, modules: tuple[Any, ...]) -> Together | None:
+    """Returns None if each module has to go by itself."""
+    layers, forms, settings = [], set(), set()
+    for module in modules:
+        if not (layer := _read(module)) or layer.is_transposed:
+            return None
+        layers.append(layer)
+        forms.add((layer.dtype, layer.weight.dtype, layer.weight.device, layer.in_fp8))
+        if layer.adapter:
+            settings.add((layer.adapter.scale, layer.adapter.dropout, _matmul_dtype(layer, x)))
+    if len(forms) > 1 or len(settings) > 1:
+        return None
     dtype = settings.pop()[-1] if settings else _matmul_dtype(layers[0], x)
-    return _run(x, layers, dtype) if dtype else [None] * len(modules)
+    return Together(layers, dtype) if dtype else None
 
 
 def project_without_bias(module: Any, x: Any) -> tuple[Any, torch.Tensor | None]:
@@ -60,7 +93,7 @@ def project_without_bias(module: Any, x: Any) -> tuple[Any, torch.Tensor | None]
     if not (layer := _read(module)) or not (dtype := _matmul_dtype(layer, x)):
         return module(x), None
     if _gains_alone(module):
-        return _run(x, [layer._replace(bias=None)], dtype)[0], layer.bias
+        return Together([layer._replace(bias=None)], dtype).run(x), layer.bias
     return x @ layer.weight if layer.is_transposed else F.linear(x, layer.weight), layer.bias
 
 
@@ -78,22 +111,9 @@ def _gains_alone(module: Any) -> bool:
     return is_summed or state.get(IN_FP8) is not None or has_saved_tensors_hooks()
 
 
-def _run(x: torch.Tensor, layers: list[Layer], dtype: torch.dtype) -> Any:
-    if (in_fp8 := layers[0].in_fp8) and (in_fp8.count != len(layers) or dtype != torch.bfloat16):
-        layers = [layer._replace(in_fp8=None) for layer in layers]
-    elif in_fp8:
-        count(Part.FP8)
-    if len(layers) > 1:
-        count(Part.MERGED)
-    for layer in layers:
-        if layer.adapter:
-            count(Part.LORA)
-    return function.project(x, layers, dtype)
-
-
 def only_multiplies(module: Any) -> bool:
     """Whether the module's input goes into matmuls alone, which autocast would cast it for."""
-    return type(module.weight) in PLAIN if bound(_kind_of, module) in DENSE else _read(module) is not None
+    return type(parameter(module, "weight")) in PLAIN if bound(_kind_of, module) in DENSE else _read(module) is not None
 
 
 def dropout_rate(layer: Any) -> float | None:
@@ -135,9 +155,7 @@ def _read(module: Any) -> Layer | None:
         return Layer(*base[:-1], adapter) if base and not base.adapter else None
     if kind not in DENSE and kind is not Kind.FOUR_BIT:
         return None
-    state = module.__dict__
-    weights = state[PARAMETERS]
-    weight, bias = (weights["weight"], weights["bias"]) if len(weights) == 2 else (module.weight, module.bias)
+    weight, bias = parameter(module, "weight"), parameter(module, "bias")
     if bias is not None and type(bias) not in PLAIN:
         return None
     if kind is Kind.FOUR_BIT:
@@ -148,7 +166,7 @@ def _read(module: Any) -> Layer | None:
     if type(weight) not in PLAIN or weight.dtype not in FLOATS or weight.ndim != 2 or weight.is_sparse:
         return None
     is_transposed = kind is Kind.CONV1D
-    return Layer(weight, bias, weight.shape[is_transposed], weight.dtype, is_transposed, None, state.get(IN_FP8))
+    return Layer(weight, bias, weight.shape[is_transposed], weight.dtype, is_transposed, None, vars(module).get(IN_FP8))
 
 
 def _read_adapter(layer: Any) -> Adapter | None:
@@ -169,9 +187,9 @@ def _read_adapter(layer: Any) -> Adapter | None:
 
 
 def _adapter_weight(module: Any) -> torch.Tensor | None:
-    if bound(_kind_of, module) is not Kind.LINEAR or module.bias is not None:
+    if bound(_kind_of, module) is not Kind.LINEAR or parameter(module, "bias") is not None:
         return None
-    weight = module.weight
+    weight = parameter(module, "weight")
     return weight if type(weight) in PLAIN and weight.dtype in FLOATS else None
 
 

@@ -167,6 +167,32 @@ def before_transpose(node: ast.AST) -> ast.expr | None:
     return None
 
 
+def heads_in(line: ast.stmt, variable: str) -> tuple[str, str] | None:
+    """Matches `x = self.name(variable).view(shape).transpose(1, 2)`, and returns `(x, shape)`."""
+    match line:
+        case ast.Assign([ast.Name(x)], value):
+            match before_transpose(value):
+                case ast.Call(ast.Attribute(call, "view"), [ast.Name(shape)], []) if child_on(variable, call):
+                    return x, shape
+    return None
+
+
+def is_idle(line: ast.stmt) -> bool:
+    """Matches `x = x`."""
+    match line:
+        case ast.Assign([ast.Name(x)], value):
+            return is_name(value, x)
+    return False
+
+
+def only_unpacks(line: ast.stmt, others: set[str]) -> bool:
+    """Matches `cos, sin = angles`, if that names none of these other variables."""
+    match line:
+        case ast.Assign([ast.Tuple([ast.Name(first), ast.Name(second)])], ast.Name(both)):
+            return others.isdisjoint([first, second, both])
+    return False
+
+
 def latest_assignments(lines: Lines) -> dict[str, ast.Assign]:
     """Returns each variable's `name = ...`, if no later one of these lines names that variable."""
     latest: dict[str, ast.Assign] = {}

@@ -23,6 +23,11 @@
                                        _steps.project(self.q, h, _shared[0]), _steps.project(self.k, h, _shared[1])
     self.any_other(x)                  _steps.project(self.any_other, x)
 
+    self.act(self.a(h)) * self.b(h)    _steps.projected_and_gated(self.act, h, self.a, self.b)
+
+    q = self.q(h).view(shape).transpose(1, 2); k = ...; v = ...
+    q, k, v = _steps.heads(...)        q, k, v = _steps.projected_heads(..., h, shape, (self.q, self.k, self.v), ...)
+
 A step does what the original lines did if it does not know the layers that it is given. So all that is decided here is
 whether any other line could see a value that a step holds back.
 """
@@ -44,13 +49,16 @@ from fastfeed.models.layers.matching import (
     child_on,
     entry_in,
     exit_in,
+    heads_in,
     is_activation,
+    is_idle,
     is_name,
     is_only_an_operand,
     is_optional,
     is_plain_call,
     latest_assignments,
     lone_rotation_in,
+    only_unpacks,
     projections,
     reads_of,
     rotation_in,
@@ -58,6 +66,7 @@ from fastfeed.models.layers.matching import (
     two_updates,
     update_in,
 )
+from fastfeed.upstream.torch import CHILDREN
 
 STEPS = "_steps"  # a keyword argument that a rewritten forward gains: the module of steps
 DEFERS = "_defers"  # another: whether the caller will apply the last bias and dropout
@@ -91,6 +100,7 @@ def rewrite(forward: ast.FunctionDef, first_argument: str) -> tuple[list[Site], 
     Returns what it found, the children that are computed together, and whether its last bias and dropout can wait.
     """
     sites: list[Site] = []
+    children = set(map(child_of, ast.walk(forward)))
     has_tail = _rewrite_tail(forward.body)
     _rewrite_residuals(forward.body, sites)
     _rewrite_norms_after_adds(forward.body, sites)
@@ -98,7 +108,9 @@ def rewrite(forward: ast.FunctionDef, first_argument: str) -> tuple[list[Site], 
     _rewrite_heads(forward.body, sites)
     _rewrite_lone_rotations(forward.body, sites)
     _Expressions(sites).visit(forward)
-    return sites, _rewrite_projections(forward, first_argument), has_tail
+    together = _rewrite_projections(forward, first_argument)
+    _Children(children).visit(forward)
+    return sites, together, has_tail
 
 
 def _line(text: str, like: ast.stmt) -> ast.stmt:
@@ -197,6 +209,7 @@ def _rewrite_heads(lines: Lines, sites: list[Site]) -> None:
         heads = f"{query}, {key}, {values[0]}"
         arguments = ", ".join([ROTATION, heads, cos, sin, *(f"self.{norm}" for norm in norms)])
         lines[at] = _line(f"{heads} = {STEPS}.heads({arguments}, by_token={by_token})", line)
+    lines[:] = [line for line in lines if not is_idle(line)]  # as `q = self.q_norm(q)` has become
 
 
 def _rewrite_lone_rotations(lines: Lines, sites: list[Site]) -> None:
@@ -255,11 +268,12 @@ def _rewrite_projections(forward: ast.FunctionDef, name: str) -> tuple[str, ...]
             break
         if binds(name, line):
             break
-    calls: list[Any] = [node for node in ast.walk(forward) if child_of(node) and is_plain_call(node, 1)]
     together = tuple(child_of(node) or "" for _, node in shared) if len(shared) > 1 else ()
+    is_joined = bool(together) and (_join_gate(forward.body, shared) or _join_heads(forward.body, shared, name))
+    calls: list[Any] = [node for node in ast.walk(forward) if child_of(node) and is_plain_call(node, 1)]
     for call in calls:
         call.func, call.args = _step("project").func, [call.func, *call.args]
-    if together:
+    if together and not is_joined:
         for place, (at, call) in enumerate(shared):
             result = ast.Subscript(ast.Name(SHARED, ast.Load()), ast.Constant(place), ast.Load())
             call.args += result, ast.Constant(_allow_strides(call, forward.body[at]))
@@ -269,6 +283,38 @@ def _rewrite_projections(forward: ast.FunctionDef, name: str) -> tuple[str, ...]
     return together
 
 
+def _join_gate(lines: Lines, shared: list[tuple[int, Any]]) -> bool:
+    """Makes one step of a gate and its two projections. `shared` has each projection's line number and call."""
+    calls = [call for _, call in shared]
+    for node in ast.walk(lines[shared[0][0]]):
+        match node:
+            case ast.Call(ast.Attribute(ast.Name(owner), "gated") as step, [], keywords) if owner == STEPS:
+                given = {each.arg: each.value for each in keywords}
+                if calls == [given["x"], given["up"]]:
+                    step.attr = "projected_and_gated"
+                    node.args, node.keywords = [given["layer"], *calls[0].args, *(each.func for each in calls)], []
+                    return True
+    return False
+
+
+def _join_heads(lines: Lines, shared: list[tuple[int, Any]], name: str) -> bool:
+    """Makes one step of `heads` and the three lines that project its tensors, if nothing comes between them."""
+    first = shared[0][0]
+    found = [each for line in lines[first : first + 3] if (each := heads_in(line, name))]
+    targets, shapes = [target for target, _ in found], {shape for _, shape in found}
+    if not (len(shared) == len(found) == 3 and len(shapes) == 1):
+        return False
+    match [line for line in lines[first + 3 :] if not only_unpacks(line, {name, *targets, *shapes})]:
+        case [ast.Assign(_, ast.Call(ast.Attribute(ast.Name(owner), "heads") as step, arguments)), *_]:
+            if owner == STEPS and all(map(is_name, arguments[1:4], targets)):
+                step.attr = "projected_heads"
+                children = ast.Tuple([call.func for _, call in shared], ast.Load())
+                arguments[1:4] = ast.Name(name, ast.Load()), ast.Name(shapes.pop(), ast.Load()), children
+                del lines[first : first + 3]
+                return True
+    return False
+
+
 def _allow_strides(call: ast.Call, line: ast.stmt) -> bool:
     """Returns whether the call's result may be some columns of a larger tensor. A `view` of it becomes a `reshape`."""
     for node in ast.walk(line):
@@ -276,10 +322,21 @@ def _allow_strides(call: ast.Call, line: ast.stmt) -> bool:
             case ast.Attribute(value, "view" | "reshape") if value is call:
                 node.attr = "reshape"
                 return True
-            case ast.Call(ast.Attribute(ast.Name(owner), "gated")) if owner == STEPS:
-                if any(keyword.value is call for keyword in node.keywords):
-                    return True
     return False
+
+
+class _Children(ast.NodeTransformer):
+    """Looks each child up where `Module.__getattr__` would find it, which takes a tenth of the time."""
+
+    def __init__(self, names: set[str | None]) -> None:
+        self._names = names
+
+    def visit_Attribute(self, node: Any) -> ast.AST:
+        if not (is_name(node.value, "self") and node.attr in self._names and isinstance(node.ctx, ast.Load)):
+            return self.generic_visit(node)
+        name = node.attr
+        line: Any = _line(f"{name!r} not in self.__dict__ and self.{CHILDREN}.get({name!r}) or self.{name}", node)
+        return line.value
 
 
 class _Expressions(ast.NodeTransformer):

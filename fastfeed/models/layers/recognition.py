@@ -19,7 +19,7 @@ from fastfeed.backends.operands import Activation, Norm
 from fastfeed.models.ops import gate, norm, rotary
 from fastfeed.models.ops.running import autocast_dtype
 from fastfeed.models.traits import KEPT_FUNCTIONS, LIBRARIES, is_written_in, unmodified_forward
-from fastfeed.upstream.torch import BUFFERS, CHILDREN, PARAMETERS
+from fastfeed.upstream.torch import BUFFERS, CHILDREN, PARAMETERS, parameter
 
 Found = TypeVar("Found")
 
@@ -44,7 +44,7 @@ class NormKind(NamedTuple):
 
     def operands(self, module: Any, x: torch.Tensor) -> Norm | None:
         """Returns None if it is not known which dtype the module would return for `x`."""
-        weight = module.weight if self.has_weight else x.new_ones(x.shape[-1:])
+        weight = parameter(module, "weight") if self.has_weight else x.new_ones(x.shape[-1:])
         dtype = x.dtype
         if self.widens is None and autocast_dtype(x):
             dtype = torch.float32
@@ -53,7 +53,7 @@ class NormKind(NamedTuple):
                 return None
             short = weight.dtype if x.dtype == torch.float32 else x.dtype
             dtype = torch.float32 if self.widens[x.dtype == torch.float32] else short
-        bias = module.bias if self.widens is None else None
+        bias = parameter(module, "bias") if self.widens is None else None
         return Norm(weight, bias, self.eps, self.centres, self.offset, dtype)
 
 

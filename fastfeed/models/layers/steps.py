@@ -4,6 +4,7 @@ Each runs a kernel if it knows the layers and tensors that it is given, and othe
 """
 
 import functools
+import math
 import sys
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from fastfeed.models.layers.patterns import DEFERS, Part
 from fastfeed.models.layers.recognition import NormKind
 from fastfeed.models.ops import gate, norm, rotary, running
 from fastfeed.models.traits import unmodified_forward
+from fastfeed.upstream.torch import CHILDREN
 
 
 class PendingOutput(NamedTuple):
@@ -82,8 +84,13 @@ def _only_projects(layer: Any, keyword: str | None) -> bool:
     found = bound(rewriting_of, layer)
     if found is None or not found.projections or keyword not in (None, found.first_argument):
         return False
-    children = [getattr(layer, name, None) for name in found.projections]
-    return all(child is None or linear.only_multiplies(child) for child in children)
+    children = layer.__dict__[CHILDREN]
+    for name in found.projections:
+        if (child := children.get(name) or getattr(layer, name, None)) is not None and not linear.only_multiplies(
+            child
+        ):
+            return False
+    return True
 
 
 def call_deferring(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -153,6 +160,18 @@ def gated(layer: Any, x: Any, up: Any) -> Any:
     return layer(x) * up
 
 
+def projected_and_gated(layer: Any, x: Any, *projections: Any) -> Any:
+    """Returns `layer(projections[0](x)) * projections[1](x)`, with one tensor between the matmul and the gate."""
+    activation = bound(recognition.activation_kind, layer)
+    if not (together := linear.read_together(x, projections)):
+        return gated(layer, *[project(each, x) for each in projections])
+    opening, up = together.layers
+    if not (activation and opening.outputs == up.outputs and running.is_trusted(gate.FORWARD, x.device)):
+        return gated(layer, *[each.contiguous() for each in together.run(x, splits=True)])
+    count(Part.ACTIVATION)
+    return gate.gate_halves(activation, together.run(x))
+
+
 def activated(projection: Any, layer: Any, x: Any) -> Any:
     """Returns `layer(projection(x))`."""
     if not (activation := bound(recognition.activation_kind, layer)):
@@ -180,9 +199,7 @@ def rotated_alone(function: Any, x: Any, cos: Any, sin: Any, *norms: Any) -> Any
     by_head: Any = (x.transpose(1, 2),) if type(x) in running.PLAIN and x.ndim == 4 else (None,)
     if not (dtype := _rotation_dtype(function, by_head, cos, sin, forms[0].dtype if forms else None)):
         return function(norms[0](x) if norms else x, cos, sin, unsqueeze_dim=2)
-    count(Part.ROTATION)
-    for _ in forms:
-        count(Part.RMS_NORM)
+    _count_rotation(forms)
     return rotary.rotate(by_head, cos, sin, forms, dtype)[0].transpose(1, 2)
 
 
@@ -199,13 +216,37 @@ def heads(function: Any, query: Any, key: Any, value: Any, cos: Any, sin: Any, *
         query, key = turn(norms[0](turn(query))), turn(norms[1](turn(key)))
     if not (dtype := dtype or _rotation_dtype(function, (query, key), cos, sin)):
         return *function(query, key, cos, sin), value
-    count(Part.ROTATION)
-    for _ in forms:
-        count(Part.RMS_NORM)
+    _count_rotation(forms)
     is_beside = type(value) in running.PLAIN and value.untyped_storage() is key.untyped_storage()
     if is_beside and rotary.is_like(query, value):  # so all three are columns of one matmul
         return rotary.rotate((query, key, value), cos, sin, forms, dtype)
     return *rotary.rotate((query, key), cos, sin, forms, dtype), value
+
+
+def projected_heads(
+    function: Any, x: Any, shape: Any, projections: tuple[Any, ...], cos: Any, sin: Any, *norms: Any, by_token: bool
+) -> Any:
+    """Returns `heads` of each `projection(x).view(shape).transpose(1, 2)`, with one tensor between the two kernels."""
+    if not (together := linear.read_together(x, projections)):
+        outputs = [project(each, x) for each in projections]
+    else:
+        whole, widths = together.run(x), [each.outputs for each in together.layers]
+        if len(shape) == 4 and shape == (*x.shape[:-1], -1, shape[3]) and math.gcd(*widths) % shape[3] == 0:
+            by_head = whole.view(shape).transpose(1, 2)
+            forms = _head_norms(norms, by_head)
+            dtype = _rotation_dtype(function, (by_head, by_head), cos, sin, forms[0].dtype if forms else None)
+            if dtype and len(forms) == len(norms):
+                _count_rotation(forms)
+                return rotary.rotate_together(by_head, [each // shape[3] for each in widths], cos, sin, forms, dtype)
+        outputs = whole.unsafe_split_with_sizes(widths, -1)
+    query, key, value = (each.reshape(shape).transpose(1, 2) for each in outputs)
+    return heads(function, query, key, value, cos, sin, *norms, by_token=by_token)
+
+
+def _count_rotation(norms: list[Norm]) -> None:
+    count(Part.ROTATION)
+    for _ in norms:
+        count(Part.RMS_NORM)
 
 
 def _head_norms(layers: tuple[Any, ...], query: Any) -> list[Norm]:

@@ -30,14 +30,17 @@ class Layer(NamedTuple):
     adapter: Adapter | None = None
 
 
-def project(x: torch.Tensor, layers: Sequence[Layer], dtype: torch.dtype) -> Tensors:
-    """Returns each layer's output, in `dtype`. x: [..., in]. All adapters have one scale and one dropout rate."""
+def project(x: torch.Tensor, layers: Sequence[Layer], dtype: torch.dtype, splits: bool) -> Tensors:
+    """Returns each layer's output in `dtype`, or without `splits` one tensor that has them side by side.
+
+    x: [..., in]. All adapters have one scale and one dropout rate.
+    """
     operands = [each.weight for each in layers] + [each.bias for each in layers]
     seed = None
     if adapted := [each.adapter for each in layers if each.adapter]:
         operands += [each.a for each in adapted] + [each.b for each in adapted]
         seed = torch.randint(2**63 - 1, (1,), device=x.device) if adapted[0].dropout else None
-    return _Project.apply(layers, seed, _as(dtype, x).contiguous(), *operands)
+    return _Project.apply((layers, splits), seed, _as(dtype, x).contiguous(), *operands)
 
 
 def _as(dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:
@@ -48,7 +51,8 @@ class _Project(torch.autograd.Function):
     """The operands are the weights, the biases, the adapters' A matrices and their B matrices, in that order."""
 
     @staticmethod
-    def forward(ctx: Any, layers: Sequence[Layer], seed: Any, x: torch.Tensor, *operands: Any) -> Tensors:
+    def forward(ctx: Any, settings: Any, seed: Any, x: torch.Tensor, *operands: Any) -> Tensors:
+        layers, splits = settings
         count = len(layers)
         bias = _bias(layers, x)
         casts: Tensors = ()
@@ -70,7 +74,7 @@ class _Project(torch.autograd.Function):
         ctx.layers = layers
         ctx.ends = len(operands), len(operands) + len(of_adapters)
         # The caller could not edit a view in place.
-        return out.unsafe_split_with_sizes([each.outputs for each in layers], -1) if count > 1 else (out.detach(),)
+        return out.unsafe_split_with_sizes([each.outputs for each in layers], -1) if splits else (out.detach(),)
 
     @staticmethod
     def backward(ctx: Any, *d_outputs: Any) -> tuple[Any, ...]:
@@ -80,7 +84,7 @@ class _Project(torch.autograd.Function):
         operands, of_adapters, casts = saved[: ctx.ends[0]], saved[ctx.ends[0] : ctx.ends[1]], saved[ctx.ends[1] :]
         _, _, wants_input, *wanted = ctx.needs_input_grad
         rows = None if x is None else x.view(-1, x.shape[-1])
-        if torch.is_grad_enabled() or any(each is None for each in d_outputs):
+        if torch.is_grad_enabled() or type(None) in map(type, d_outputs):
             return None, None, *_backward_with_torch(layers, seed, rows, operands, d_outputs)
         whole = merged.joined(d_outputs, -1)
         whole = torch.cat(d_outputs, -1) if whole is None else whole
@@ -174,6 +178,8 @@ def _backward_with_torch(
 ) -> Gradients:
     """The same gradients in ops that have gradients themselves, for `create_graph=True`. An output may have none."""
     count = len(layers)
+    if len(d_outputs) < count:
+        d_outputs = [None] * count if d_outputs[0] is None else _columns(d_outputs[0], layers)
     adapted = [at for at, each in enumerate(layers) if each.adapter]
     d_x: Any = None
     gradients: list[Any] = [None] * len(operands)

@@ -41,8 +41,9 @@ def buffer_of(weights: Sequence[torch.Tensor]) -> torch.Tensor | None:
     if buffer is None:
         return None
     start = address = buffer.data_ptr()
+    dtype, strides = buffer.dtype, buffer.stride()
     for weight in weights:
-        if weight.data_ptr() != address or weight.dtype != buffer.dtype or weight.stride() != buffer.stride():
+        if weight.data_ptr() != address or weight.dtype != dtype or weight.stride() != strides:
             return None
         address += weight.nbytes
     return buffer if address == start + buffer.nbytes else None

@@ -53,7 +53,7 @@ def experts(
     scales = torch.empty_like(weights).scatter_(0, places.flatten(), weights)
     rows = _Move.apply(x, places, torch.bfloat16, SPREAD)
     rows = F.grouped_mm(rows, gate_up.bfloat16().mT, offs=ends)
-    rows = F.grouped_mm(gate.scaled_gate(activation, rows, scales), down.bfloat16().mT, offs=ends)
+    rows = F.grouped_mm(gate.gate_halves(activation, rows, scales), down.bfloat16().mT, offs=ends)
     return _Move.apply(rows, places, x.dtype, COLLECT)
 
 

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 
 from fastfeed.backends.fast_paths import Function, Kernel, sample
 from fastfeed.backends.operands import Activation
-from fastfeed.models.linear.merged import joined
 from fastfeed.models.ops.running import gradient_dtype, run, wide
 
 APPROXIMATIONS = {Activation.GELU: "tanh", Activation.EXACT_GELU: "none"}
@@ -18,9 +17,9 @@ def gate(activation: Activation, x: torch.Tensor, bias: torch.Tensor | None, up:
     return _Gate.apply(_evenly_spaced(x), bias, None if up is None else _evenly_spaced(up), activation)
 
 
-def scaled_gate(activation: Activation, both: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    """Gates the second half of each row by its first, and scales the row. both: [N, 2 * D]. scales: [N]."""
-    return _ScaledGate.apply(_evenly_spaced(both), scales.contiguous(), activation)
+def gate_halves(activation: Activation, both: torch.Tensor, scales: torch.Tensor | None = None) -> torch.Tensor:
+    """Gates the second half of each row by its first. both: contiguous [..., 2 * D]. scales: [N], for N rows."""
+    return _GateHalves.apply(both, scales, activation)
 
 
 def _evenly_spaced(tensor: torch.Tensor) -> torch.Tensor:
@@ -45,27 +44,26 @@ class _Gate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: torch.Tensor) -> tuple[Any, ...]:
-        arguments = ctx.activation, *ctx.saved_tensors, None, d_out.contiguous(), ctx.bias_dtype
-        return *run(BACKWARD, d_out.device, *arguments)[:3], None
+        x, bias, up = ctx.saved_tensors
+        d_x, d_bias, _ = run(BACKWARD, x.device, ctx.activation, x, bias, up, None, d_out.contiguous(), ctx.bias_dtype)
+        d_x, d_up = (d_x, None) if up is None else d_x.chunk(2, -1)
+        return d_x, d_bias, d_up, None
 
 
-class _ScaledGate(torch.autograd.Function):
+class _GateHalves(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, both: torch.Tensor, scales: torch.Tensor, activation: Activation) -> torch.Tensor:
+    def forward(ctx: Any, both: torch.Tensor, scales: torch.Tensor | None, activation: Activation) -> torch.Tensor:
         ctx.save_for_backward(both, scales)
         ctx.activation = activation
-        x, up = both.chunk(2, 1)
+        x, up = both.chunk(2, -1)
         return run(FORWARD, both.device, activation, x, None, up, scales)
 
     @staticmethod
     def backward(ctx: Any, d_out: torch.Tensor) -> tuple[Any, ...]:
         both, scales = ctx.saved_tensors
-        x, up = both.chunk(2, 1)
-        d_x, _, d_up, d_scales = run(
-            BACKWARD, both.device, ctx.activation, x, None, up, scales, d_out.contiguous(), None
-        )
-        d_both = joined((d_x, d_up), 1)
-        return torch.cat((d_x, d_up), 1) if d_both is None else d_both, d_scales, None
+        x, up = both.chunk(2, -1)
+        d_both, _, d_scales = run(BACKWARD, both.device, ctx.activation, x, None, up, scales, d_out.contiguous(), None)
+        return d_both, d_scales, None
 
 
 def activate(activation: Activation, x: torch.Tensor) -> torch.Tensor:
@@ -93,6 +91,7 @@ def backward_with_torch(
     d_out: torch.Tensor,
     bias_dtype: torch.dtype | None,
 ) -> tuple[torch.Tensor | None, ...]:
+    """Returns the gradients of `x` and any `up` side by side, then that of `bias`, and then that of `scales`."""
     z = wide(x) if bias is None else wide(x) + bias
     d_scales = None
     if scales is not None and up is not None:
@@ -104,8 +103,8 @@ def backward_with_torch(
         d_z = upstream * opening * (1 + z * (1 - opening))
     else:
         d_z = torch.ops.aten.gelu_backward(upstream, z, approximate=APPROXIMATIONS[activation])
-    d_up = None if up is None else (d_out * activate(activation, z)).to(up.dtype)
-    return d_z.to(x.dtype), d_z.sum_to_size(x.shape[-1]).to(bias_dtype) if bias_dtype else None, d_up, d_scales
+    d_x = d_z if up is None else torch.cat([d_z, d_out * activate(activation, z)], -1)
+    return d_x.to(x.dtype), d_z.sum_to_size(x.shape[-1]).to(bias_dtype) if bias_dtype else None, d_scales
 
 
 def _cases(device: torch.device) -> list[tuple[Any, ...]]:

@@ -22,12 +22,24 @@ Heads = Sequence[torch.Tensor]  # queries, perhaps keys, and then perhaps values
 def rotate(heads: Heads, cos: torch.Tensor, sin: torch.Tensor, norms: Sequence[Norm], dtype: torch.dtype) -> Heads:
     """cos, sin: [B or 1, T, D], with no gradient. `norms` is empty, or has the queries' and any keys', of one kind."""
     heads = [each if _is_dense(each, bool(norms)) else _by_token(each) for each in heads]
-    return _Rotate.apply(cos.contiguous(), sin.contiguous(), norms, dtype, *[each.weight for each in norms], *heads)
+    return _rotate(heads, None, cos, sin, norms, dtype)
+
+
+def rotate_together(
+    heads: torch.Tensor, counts: list[int], cos: torch.Tensor, sin: torch.Tensor, norms: Sequence[Norm], dtype: Any
+) -> Heads:
+    """The same for `heads.split(counts, 1)`, with each token's heads side by side. Autograd sees only one input."""
+    return _rotate([heads], counts, cos, sin, norms, dtype)
+
+
+def _rotate(heads: Heads, counts: Any, cos: torch.Tensor, sin: torch.Tensor, norms: Sequence[Norm], dtype: Any) -> Any:
+    weights = [each.weight for each in norms]
+    return _Rotate.apply(cos.contiguous(), sin.contiguous(), (norms, dtype, counts), *weights, *heads)
 
 
 def takes_shapes(query: torch.Tensor, key: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> bool:
     """Whether the tensors are as `rotate` needs them."""
-    if query.ndim != 4 or cos.requires_grad or sin.requires_grad or not is_like(query, key):
+    if query.ndim != 4 or cos.requires_grad or sin.requires_grad or not (key is query or is_like(query, key)):
         return False
     rows, _, length, width = query.shape
     has_angles = cos.shape == sin.shape and cos.shape in ((rows, length, width), (1, length, width))
@@ -53,30 +65,31 @@ def _by_token(heads: torch.Tensor) -> torch.Tensor:
 
 class _Rotate(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, cos: torch.Tensor, sin: torch.Tensor, norms: Sequence[Norm], dtype: torch.dtype, *tensors: Any
-    ) -> Heads:
+    def forward(ctx: Any, cos: torch.Tensor, sin: torch.Tensor, settings: Any, *tensors: Any) -> Heads:
+        norms, dtype, counts = ctx.settings = settings
         weights, heads = tensors[: len(norms)], tensors[len(norms) :]
         ctx.save_for_backward(cos, sin, *weights, *heads[: len(norms)])
-        ctx.norms = norms
-        ctx.sums_dtype = gradient_dtype(*weights) if True in ctx.needs_input_grad[4 : 4 + len(norms)] else None
+        ctx.sums_dtype = gradient_dtype(*weights) if True in ctx.needs_input_grad[3 : 3 + len(norms)] else None
         ctx.dtype = heads[0].dtype
+        heads = heads[0].unsafe_split_with_sizes(counts, 1) if counts else heads
         # The values share their memory with the other two. A copy frees all of it, unless backward keeps those anyway.
         copied = heads[:2] if norms and ctx.dtype == dtype else heads
         out = run(FORWARD, cos.device, copied, cos, sin, norms, dtype)
         parts = out.unsafe_split_with_sizes([each.shape[1] for each in copied], 1)  # views could not be edited in place
-        return *parts, *(each.detach() for each in heads[len(copied) :])
+        return *parts, *[each.detach() for each in heads[len(copied) :]]
 
     @staticmethod
     def backward(ctx: Any, *d_heads: torch.Tensor) -> tuple[Any, ...]:
         cos, sin, *saved = ctx.saved_tensors
-        count = len(ctx.norms)
-        norms = [each._replace(weight=weight) for each, weight in zip(ctx.norms, saved, strict=False)]
+        norms, _, counts = ctx.settings
+        count = len(norms)
+        norms = [each._replace(weight=weight) for each, weight in zip(norms, saved, strict=False)]
         unnormed = [each if _is_dense(each, True) else _by_token(each) for each in saved[count:]]  # a hook may copy it
+        unnormed = [*unnormed[0].split_with_sizes(counts, 1)[:2]] if counts and norms else unnormed
         dense = [each if _is_dense(each) else _by_token(each) for each in d_heads]
         d_all, d_weights = run(BACKWARD, cos.device, dense, cos, sin, norms, ctx.dtype, unnormed, ctx.sums_dtype)
-        d_inputs = d_all.split_with_sizes([each.shape[1] for each in d_heads], 1)
-        return None, None, None, None, *([None] * count if d_weights is None else d_weights.chunk(count)), *d_inputs
+        d_inputs = [d_all] if counts else d_all.split_with_sizes([each.shape[1] for each in d_heads], 1)
+        return None, None, None, *([None] * count if d_weights is None else d_weights.chunk(count)), *d_inputs
 
 
 def turned(heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, is_backward: bool = False) -> torch.Tensor:

@@ -121,6 +121,13 @@ def has_saved_tensors_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+def may_stop_early() -> bool:
+    """Returns whether this may be a checkpoint that repeats each op. A selective one keeps some ops' results."""
+    if not has_saved_tensors_hooks():
+        return False
+    return all(type(mode).__module__ != "torch.utils.checkpoint" for mode in _get_current_dispatch_mode_stack())
+
+
 def active_modes() -> list[Any]:
     """Returns this thread's function modes and dispatch modes, except that of `with torch.device(...)`."""
     modes = [*torch.overrides._get_current_function_mode_stack(), *_python_dispatch._get_current_dispatch_mode_stack()]

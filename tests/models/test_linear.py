@@ -1,6 +1,7 @@
 """Merged matmuls and gradients that are added inside them, against the unmodified model."""
 
 import copy
+import functools
 import gc
 import weakref
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 from accelerate.utils import clean_state_dict_for_safetensors
 from safetensors.torch import load_file, save_model
+from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 from transformers import AutoModelForCausalLM
 
 from fastfeed import fuse, unfuse
@@ -267,3 +269,31 @@ def test_offloaded_activations_give_the_same_gradients(references):
     ):
         actual = step(model)
     assert gap(actual, step(original)) < 1e-5
+
+
+def matmuls_of_a_step(model):
+    with Ops() as ops:
+        result = step(model)
+    return result, ops.names.count("mm") + ops.names.count("addmm")
+
+
+def test_a_checkpoint_does_not_repeat_a_blocks_last_matmul(references):
+    model, original = pair(tiny_llama(num_hidden_layers=1))
+    _, once = matmuls_of_a_step(model)
+    model.gradient_checkpointing_enable()
+    result, with_repeats = matmuls_of_a_step(model)
+    assert with_repeats - once == 3 and gap(result, step(original)) < 1e-5
+
+
+def test_a_selective_checkpoint_keeps_the_matmuls_that_it_asks_for(references):
+    def policy(_, op, *args, **kwargs):
+        return (
+            CheckpointPolicy.MUST_SAVE if op.overloadpacket is torch.ops.aten.mm else CheckpointPolicy.PREFER_RECOMPUTE
+        )
+
+    model, original = pair(tiny_llama(num_hidden_layers=1))
+    _, once = matmuls_of_a_step(model)
+    contexts = functools.partial(create_selective_checkpoint_contexts, policy)
+    model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
+    result, with_repeats = matmuls_of_a_step(model)
+    assert with_repeats == once and gap(result, step(original)) < 1e-5

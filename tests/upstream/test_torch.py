@@ -1,5 +1,6 @@
 """Each test fails when torch moves a name that fastfeed/upstream/torch.py uses."""
 
+import functools
 import weakref
 from datetime import timedelta
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.nn.modules import module as every_module
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
 from fastfeed.upstream import torch as names
@@ -177,3 +179,16 @@ def test_a_grad_scaler_hands_its_scale_and_verdict_to_the_step():
     scaler.scale(weight.sum() * torch.inf).backward()
     scaler.step(optimizer := Noting([weight]))
     assert optimizer.given == [8, 1] and optimizer.scaling_on(torch.device("cpu")) == [None, None]
+
+
+def test_a_selective_checkpoint_is_told_from_one_that_repeats_every_op():
+    selective = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    seen = []
+
+    def block(x):
+        seen.append(names.may_stop_early())
+        return x.sin()
+
+    for options in ({}, {"context_fn": selective}):
+        checkpoint(block, torch.ones(1, requires_grad=True), use_reentrant=False, **options).backward()
+    assert seen == [True, True, False, False] and not names.may_stop_early()

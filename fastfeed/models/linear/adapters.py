@@ -1,7 +1,11 @@
 """LoRA's share of the linear function: `scale * dropout(x) @ a.T @ b.T`, added to each adapted layer's output.
 
-The A matrices share one matmul, and each B's matmul adds to its output in place. Backward keeps N x rank values for
-each layer. Dropout's masks follow from a seed, so backward makes them again.
+The A matrices share one matmul. Backward keeps N x rank values for each layer. Dropout's masks follow from a seed, so
+backward makes them again.
+
+A matmul of so little depth takes as long as its bytes do. So it goes first where it can, and only writes its result,
+which the frozen matmul then reads while it computes. As extra depth of that matmul, B would cost less still, but the
+frozen weight would no longer be contiguous, which safetensors and FSDP2 need.
 """
 
 from collections.abc import Sequence
@@ -26,8 +30,8 @@ class Adapter(NamedTuple):
     dropout: float
 
 
-def forward(adapters: Sequence[Adapter], rows: torch.Tensor, outputs: Tensors, seed: torch.Tensor | None) -> Tensors:
-    """Adds each adapter's term to its output, and returns what `backward` needs. All have one scale and dropout."""
+def down(adapters: Sequence[Adapter], rows: torch.Tensor, seed: torch.Tensor | None) -> Tensors:
+    """Multiplies by the A matrices, and returns what `up` and `backward` need. All have one scale and dropout."""
     scale, rate = adapters[0].scale, adapters[0].dropout
     ranks = [each.a.shape[0] for each in adapters]
     a = rows.new_empty((sum(ranks), rows.shape[1]))
@@ -36,15 +40,20 @@ def forward(adapters: Sequence[Adapter], rows: torch.Tensor, outputs: Tensors, s
     copy_all([*downs, *ups], [*(each.a for each in adapters), *(each.b for each in adapters)])  # casts in one launch
 
     xa = rows.new_empty((rows.shape[0], a.shape[0]))  # scale * x @ a.T
-    parts = xa.split_with_sizes(ranks, 1)
     if seed is None:
         xa.addmm_(rows, a.T, beta=0, alpha=scale)
     else:
-        for part, kept, down in zip(parts, dropouts(rows, rate, seed, len(adapters)), downs, strict=True):
-            part.addmm_(kept, down.T, beta=0, alpha=scale)
-    for output, part, up in zip(outputs, parts, ups, strict=True):
-        output.addmm_(part, up.T)
+        copies = dropouts(rows, rate, seed, len(adapters))
+        for part, kept, its_a in zip(xa.split_with_sizes(ranks, 1), copies, downs, strict=True):
+            part.addmm_(kept, its_a.T, beta=0, alpha=scale)
     return xa, a, *ups
+
+
+def up(saved: Tensors, outputs: Tensors, adds: bool) -> None:
+    """Adds each adapter's term to its output, or else writes it there."""
+    xa, _, *ups = saved
+    for output, part, b in zip(outputs, xa.split_with_sizes([each.shape[1] for each in ups], 1), ups, strict=True):
+        output.addmm_(part, b.T) if adds else torch.mm(part, b.T, out=output)
 
 
 def backward(
@@ -52,11 +61,15 @@ def backward(
     saved: Tensors,
     rows: torch.Tensor,
     d_outputs: Tensors,
-    d_rows: torch.Tensor | None,
     seed: torch.Tensor | None,
+    d_rows: torch.Tensor | None,
+    wants_input: bool,
     wanted: Sequence[bool],
-) -> Gradients:
-    """Adds the adapters' share to `d_rows`. Returns the gradients of each A and then each B, which `wanted` lists."""
+) -> tuple[torch.Tensor | None, Gradients]:
+    """Returns the input's gradient, and those of each A and then each B, which `wanted` lists.
+
+    The first is added to `d_rows`. Without dropout, that may be None.
+    """
     xa, a, *ups = saved
     count, scale, rate = len(adapters), adapters[0].scale, adapters[0].dropout
     ranks = [each.shape[1] for each in ups]
@@ -68,18 +81,18 @@ def backward(
         d_ups += weight_gradients([adapters[at].b], [wanted[count + at]], d_outputs[at].T, part)
 
     if seed is None:
-        if d_rows is not None:
-            d_rows.addmm_(d_xa, a)
-        return *weight_gradients([each.a for each in adapters], wanted[:count], d_xa.T, rows), *d_ups
+        if wants_input:
+            d_rows = torch.mm(d_xa, a) if d_rows is None else d_rows.addmm_(d_xa, a)
+        return d_rows, (*weight_gradients([each.a for each in adapters], wanted[:count], d_xa.T, rows), *d_ups)
     d_downs: list[torch.Tensor | None] = []
     copies = dropouts(rows, rate, seed, count)
-    for at, (kept, down) in enumerate(zip(copies, a.split_with_sizes(ranks), strict=True)):
+    for at, (kept, its_a) in enumerate(zip(copies, a.split_with_sizes(ranks), strict=True)):
         d_downs += weight_gradients([adapters[at].a], [wanted[at]], d_parts[at].T, kept)
         if d_rows is not None:
-            torch.mm(d_parts[at], down, out=kept)
+            torch.mm(d_parts[at], its_a, out=kept)
     if d_rows is not None:
         run(DROPOUT, rows.device, copies, Branch(rows.dtype, None, rate, seed), count, d_rows)
-    return *d_downs, *d_ups
+    return d_rows, (*d_downs, *d_ups)
 
 
 def dropouts(rows: torch.Tensor, rate: float, seed: torch.Tensor, copies: int) -> torch.Tensor:

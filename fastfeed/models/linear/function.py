@@ -6,7 +6,8 @@ Any other weight is multiplied by itself, and a 4-bit one is dequantized for eac
 """
 
 import copy
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ import torch.nn.functional as F
 from fastfeed.models.linear import adapters, fp8, merged
 from fastfeed.models.linear.adapters import Adapter, Tensors
 from fastfeed.models.linear.gradients import Gradients, weight_gradients
+from fastfeed.upstream.torch import may_stop_early
 
 
 class Layer(NamedTuple):
@@ -40,7 +42,14 @@ def project(x: torch.Tensor, layers: Sequence[Layer], dtype: torch.dtype, splits
     if adapted := [each.adapter for each in layers if each.adapter]:
         operands += [each.a for each in adapted] + [each.b for each in adapted]
         seed = torch.randint(2**63 - 1, (1,), device=x.device) if adapted[0].dropout else None
-    return _Project.apply((layers, splits), seed, _as(dtype, x).contiguous(), *operands)
+    # A checkpoint's second forward stops once its last tensor is saved, which for a function is after its forward.
+    # So under one, the matmul waits until then, and a block's last one is not repeated.
+    waiting: list[Callable[[], Any]] | None = [] if may_stop_early() else None
+    outputs = _Project.apply((layers, splits, waiting), seed, _as(dtype, x).contiguous(), *operands)
+    if waiting:
+        with torch.no_grad():
+            waiting.pop()()
+    return outputs
 
 
 def _as(dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:
@@ -52,29 +61,35 @@ class _Project(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, settings: Any, seed: Any, x: torch.Tensor, *operands: Any) -> Tensors:
-        layers, splits = settings
+        layers, splits, waiting = settings
         count = len(layers)
-        bias = _bias(layers, x)
+        rows = x.view(-1, x.shape[-1])
+        widths = [each.outputs for each in layers]
+        of_adapters: Tensors = adapters.down(_adapters_of(layers), rows, seed) if len(operands) > 2 * count else ()
         casts: Tensors = ()
         if in_fp8 := layers[0].in_fp8:
-            out = fp8.multiply(x.view(-1, x.shape[-1]), in_fp8.forward, bias, True).view(*x.shape[:-1], -1)
+            out = fp8.multiply(rows, in_fp8.forward, _bias(layers, x), True)
+            if of_adapters:
+                adapters.up(of_adapters, _adapted_columns(out, layers), adds=True)
         else:
             matrices = _matrices(operands[:count])
             if matrices[0].dtype != x.dtype and layers[0].quant_state is None:
                 casts = matrices = [each.to(x.dtype) for each in matrices]
-            out = _multiply(x, matrices, layers, bias)
+            if waiting is None and len(matrices) == 1 and not of_adapters:
+                out = F.linear(rows, _dense(matrices[0], layers[0], x.dtype), _bias(layers, x))
+            else:
+                out = rows.new_empty((rows.shape[0], sum(widths)))
+                multiply = functools.partial(_multiply, out, rows, matrices, layers, of_adapters)
+                multiply() if waiting is None else waiting.append(multiply)
 
-        of_adapters: Tensors = ()
-        if len(operands) > 2 * count:
-            adapted, parts = _adapted(layers, out.view(-1, out.shape[-1]))
-            of_adapters = adapters.forward(adapted, x.view(-1, x.shape[-1]), parts, seed)
         needs_input = of_adapters or True in ctx.needs_input_grad[3 : 3 + count]
         ctx.save_for_backward(seed, x if needs_input else None, *operands, *of_adapters, *casts)
         ctx.set_materialize_grads(False)
         ctx.layers = layers
         ctx.ends = len(operands), len(operands) + len(of_adapters)
+        out = out.view(*x.shape[:-1], -1)
         # The caller could not edit a view in place.
-        return out.unsafe_split_with_sizes([each.outputs for each in layers], -1) if splits else (out.detach(),)
+        return out.unsafe_split_with_sizes(widths, -1) if splits else (out.detach(),)
 
     @staticmethod
     def backward(ctx: Any, *d_outputs: Any) -> tuple[Any, ...]:
@@ -90,11 +105,19 @@ class _Project(torch.autograd.Function):
         whole = torch.cat(d_outputs, -1) if whole is None else whole
         d_out = whole.reshape(-1, whole.shape[-1])
 
+        in_fp8 = layers[0].in_fp8
         d_rows = None
-        if wants_input and (in_fp8 := layers[0].in_fp8):
+        d_adapters: Gradients = ()
+        adapters_lead = bool(of_adapters) and seed is None and not in_fp8
+        if wants_input and in_fp8:
             d_rows = fp8.multiply(d_out if d_out.stride(1) == 1 else d_out.contiguous(), in_fp8.backward, None, False)
-        elif wants_input:
-            d_rows = _multiply_back(d_out, casts or _matrices(operands[:count]), layers)
+        elif wants_input and not adapters_lead:
+            d_rows = _multiply_back(None, d_out, casts or _matrices(operands[:count]), layers)
+        if of_adapters and rows is not None:
+            given = _adapters_of(layers), of_adapters, rows, _adapted_columns(d_out, layers), seed
+            d_rows, d_adapters = adapters.backward(*given, d_rows, wants_input, wanted[2 * count :])
+        if wants_input and adapters_lead:
+            d_rows = _multiply_back(d_rows, d_out, casts or _matrices(operands[:count]), layers)
 
         gradients: Gradients = [None] * count
         if rows is not None:
@@ -104,10 +127,6 @@ class _Project(torch.autograd.Function):
         if True in wanted[count : 2 * count]:
             sums = _columns(d_out.sum(0), layers)
             d_biases = [each if wants else None for each, wants in zip(sums, wanted[count:], strict=False)]
-        d_adapters: Gradients = ()
-        if of_adapters and rows is not None:
-            adapted, parts = _adapted(layers, d_out)
-            d_adapters = adapters.backward(adapted, of_adapters, rows, parts, d_rows, seed, wanted[2 * count :])
         d_x = None if d_rows is None else d_rows.view(*whole.shape[:-1], -1)
         return None, None, d_x, *gradients, *d_biases, *d_adapters
 
@@ -127,10 +146,12 @@ def _columns(tensor: torch.Tensor, layers: Sequence[Layer]) -> Tensors:
     return tensor.split_with_sizes([each.outputs for each in layers], -1) if len(layers) > 1 else [tensor]
 
 
-def _adapted(layers: Sequence[Layer], matrix: torch.Tensor) -> tuple[list[Adapter], Tensors]:
-    """Returns the adapters, and the columns of their layers."""
-    parts = [part for each, part in zip(layers, _columns(matrix, layers), strict=True) if each.adapter]
-    return [each.adapter for each in layers if each.adapter], parts
+def _adapters_of(layers: Sequence[Layer]) -> list[Adapter]:
+    return [each.adapter for each in layers if each.adapter]
+
+
+def _adapted_columns(matrix: torch.Tensor, layers: Sequence[Layer]) -> Tensors:
+    return [part for each, part in zip(layers, _columns(matrix, layers), strict=True) if each.adapter]
 
 
 def _matrices(weights: Tensors) -> Tensors:
@@ -152,24 +173,33 @@ def _dense(weight: torch.Tensor, layer: Layer, dtype: torch.dtype) -> torch.Tens
     return dequantize_4bit(weight.view(-1, 1), state)
 
 
-def _multiply(x: torch.Tensor, matrices: Tensors, layers: Sequence[Layer], bias: torch.Tensor | None) -> torch.Tensor:
-    if len(matrices) == 1:
-        return F.linear(x, _dense(matrices[0], layers[0], x.dtype), bias)
-    rows = x.view(-1, x.shape[-1])
-    out = rows.new_empty((len(rows), sum(each.outputs for each in layers)))
-    biases = None if bias is None else _columns(bias, layers)
-    for at, part in enumerate(_columns(out, layers)):
-        right = _dense(matrices[at], layers[at], x.dtype).T
-        torch.mm(rows, right, out=part) if biases is None else torch.addmm(biases[at], rows, right, out=part)
+def _multiply(
+    out: torch.Tensor, rows: torch.Tensor, matrices: Tensors, layers: Sequence[Layer], of_adapters: Tensors
+) -> None:
+    """Writes the layers' outputs. Where it can, the large matmul adds to the adapters' terms: see adapters.py."""
+    bias = _bias(layers, rows)
+    adapted = _adapted_columns(out, layers) if of_adapters else ()
+    adapters_lead = bias is None and len(adapted) == len(layers)
+    if adapters_lead:
+        adapters.up(of_adapters, adapted, adds=False)
+    parts = [out] if len(matrices) == 1 else _columns(out, layers)
+    biases = [bias] * len(parts) if bias is None or len(parts) == 1 else _columns(bias, layers)
+    for part, matrix, layer, its_bias in zip(parts, matrices, layers, biases, strict=False):
+        right = _dense(matrix, layer, out.dtype).T
+        start = part if adapters_lead else its_bias
+        torch.mm(rows, right, out=part) if start is None else torch.addmm(start, rows, right, out=part)
         del right  # before the next is dequantized
-    return out.view(*x.shape[:-1], -1)
+    if adapted and not adapters_lead:
+        adapters.up(of_adapters, adapted, adds=True)
 
 
-def _multiply_back(d_out: torch.Tensor, matrices: Tensors, layers: Sequence[Layer]) -> torch.Tensor:
+def _multiply_back(d_rows: Any, d_out: torch.Tensor, matrices: Tensors, layers: Sequence[Layer]) -> torch.Tensor:
+    """Returns the input's gradient, added to `d_rows` unless that is None."""
     parts = [d_out] if len(matrices) == 1 else _columns(d_out, layers)
-    d_rows = torch.mm(parts[0], _dense(matrices[0], layers[0], d_out.dtype))
-    for at in range(1, len(matrices)):
-        d_rows.addmm_(parts[at], _dense(matrices[at], layers[at], d_out.dtype))
+    for part, matrix, layer in zip(parts, matrices, layers, strict=False):
+        right = _dense(matrix, layer, d_out.dtype)
+        d_rows = torch.mm(part, right) if d_rows is None else d_rows.addmm_(part, right)
+        del right
     return d_rows
 
 

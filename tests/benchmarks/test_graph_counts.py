@@ -30,6 +30,11 @@ def test_a_replayed_step_costs_what_an_eager_one_does_in_a_few_launches():
     assert eager.peak < peak <= 5 * eager.peak
 
 
+def test_graphs_add_at_most_a_tenth_to_the_peak_of_an_epoch_and_a_validation():
+    eager, replayed = (graphs.run(variant, 4, 512) for variant in (variants.FUSED, variants.GRAPHED))
+    assert replayed.captures == 2 and replayed.peak <= 1.1 * eager.peak
+
+
 def test_padded_batches_of_any_shape_are_replayed_for_few_more_flops_in_an_eager_runs_memory():
     eager, replayed = (graphs.padded_run(each, 12, num_hidden_layers=3) for each in (variants.FUSED, variants.GRAPHED))
     assert all(step.replayed for step in replayed[2:])

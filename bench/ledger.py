@@ -64,6 +64,12 @@ others torch's fused one. *Fused, graphs* is the default, and a replay is one la
 Two and three layers are counted, and each further one counts as the third. No row loses updates.
 
 {}
+## LoRA in 4 bits
+
+A 7B model with 49,152 tokens at 1 x 2,048, with gradient checkpointing. The peak is that of everything in a step, and \
+leaves out the allocator's gaps. Two and three layers are counted.
+
+{}
 ## A mixture of experts
 
 Forward and backward in bf16 at 8 x 512, with the router's loss. The unmodified model runs transformers' grouped \
@@ -188,6 +194,28 @@ def lora_step(variant: str, name: str, weights: str, rows: int, with_optimizer: 
     return _at_full_depth(
         name, lambda layers: step(variant, name, weights, with_optimizer, rows, num_hidden_layers=layers)
     )
+
+
+def step_in_4_bits(has_graphs: bool, offloads: bool) -> Counts:
+    """Its `peak` includes the weights and the optimizer's state."""
+
+    def counted(layers: int) -> Counts:
+        with Ledger() as card:
+            with torch.device("meta"):
+                base = models.build(models.MISTRAL, torch.bfloat16, use_cache=False, num_hidden_layers=layers)
+            models.in_4_bits(base, torch.device("cuda", 0)).gradient_checkpointing_enable(offload=offloads)
+            model = fuse(models.with_weights(base, models.LORA_4_BITS), graphs=has_graphs)
+            update = training.updater(model, is_ours=True)
+            ids = torch.zeros(1, 2048, dtype=torch.int64, device="cuda")
+            for _ in range(CAPTURE_AT + 1 if has_graphs else 2):
+                with card.counting() as counts:
+                    with torch.autocast("cuda", torch.bfloat16):
+                        loss = model(input_ids=ids, labels=ids).loss
+                    loss.backward()
+                    update()
+            return dataclasses.replace(counts, peak=card.peak)
+
+    return _at_full_depth(models.MISTRAL, counted)
 
 
 def experts(is_fused: bool) -> Counts:
@@ -364,6 +392,8 @@ def tables() -> Iterator[str]:
     yield table(
         "step", {"{}, {}, {} x 512, {}".format(*case, each): lora_step(each, *case, True) for case, each in cases}
     )
+    ways = {"with graphs": (True, False), "without": (False, False), "with checkpoints offloaded": (False, True)}
+    yield table("fused step", {name: step_in_4_bits(*way) for name, way in ways.items()})
     yield mixture_table()
     yield family_table()
     yield sft_table()

@@ -130,7 +130,7 @@ def of_job(job: targets.Job, is_ours: bool = True) -> tuple[Any, Step]:
     with torch.device("meta") if is_packed else DEVICE:
         base = models.build(job.model, torch.bfloat16, **changes, use_cache=False)
     if is_packed:
-        models.in_4_bits(base, DEVICE).gradient_checkpointing_enable()
+        models.in_4_bits(base, DEVICE).gradient_checkpointing_enable(offload=job.offloads)
     model = models.with_weights(base, job.weights)
     if is_ours:
         fuse(model, fp8=job.fp8 and ON_GPU)

@@ -52,10 +52,12 @@ class Job(NamedTuple):
     rows: int
     seq_len: int
     fp8: bool = False
+    offloads: bool = False  # its checkpoints, to the host's memory
 
     @property
     def group(self) -> str:
-        return f"step of {self.model}, {self.weights}{' in fp8' * self.fp8}, {self.rows} x {self.seq_len:,}"
+        how = " in fp8" * self.fp8 + ", offloaded" * self.offloads
+        return f"step of {self.model}, {self.weights}{how}, {self.rows} x {self.seq_len:,}"
 
 
 def host_group(model: str, is_packed: bool = False, weights: str = FP32) -> str:
@@ -86,6 +88,7 @@ TOKENS_A_SECOND = {
     Job(LLAMA_8B, LORA, 2, 2048, fp8=True): 25e3,
 }
 IN_4_BITS = Job(MISTRAL, LORA_4_BITS, 1, 2048)  # with gradient checkpointing
+OFFLOADED = IN_4_BITS._replace(offloads=True)  # as Unsloth's are
 # These are also timed unmodified.
 BESIDE_STOCK = [Job(MIXTURE, BF16, 8, 512), Job(HYBRID, BF16, 8, 512), Job(GEMMA4, LORA, 2, 2048)]
 RESERVED = "reserved_bytes"
@@ -253,5 +256,6 @@ TARGETS = [
         for job, rate in TOKENS_A_SECOND.items()
     ),
     Target("Memory reserved for LoRA on a 7B model in 4 bits", IN_4_BITS.group, None, 5.8e9, "cuda", RESERVED),
+    Target("The same, with checkpoints offloaded as Unsloth's are", OFFLOADED.group, None, 5.8e9, "cuda", RESERVED),
     Target("The host's time for a batch", "feed, host time", None, 5e-6, "cuda"),
 ]

@@ -5,11 +5,11 @@ import importlib.util
 import pytest
 import torch
 
-from bench import step, targets, variants
+from bench import models, step, targets, variants
 from bench.machine import DEVICE, ON_GPU, PRECISION, sized
 from fastfeed.models.linear import fp8
 
-JOBS = [*targets.TOKENS_A_SECOND, targets.IN_4_BITS]
+JOBS = [*targets.TOKENS_A_SECOND, targets.IN_4_BITS, targets.OFFLOADED]
 STOCK = variants.LABELS[variants.STOCK]
 CASES = [(job, targets.OURS) for job in sized(JOBS, JOBS[::5])]
 CASES += [(job, name) for job in targets.BESIDE_STOCK for name in (targets.OURS, STOCK)]
@@ -24,7 +24,7 @@ pytestmark = [
 def test_job(collect, job, name):
     if job.fp8 and not fp8.suits(DEVICE):
         pytest.skip("this GPU has no fp8")
-    if job is targets.IN_4_BITS and not importlib.util.find_spec("bitsandbytes"):
+    if job.weights == models.LORA_4_BITS and not importlib.util.find_spec("bitsandbytes"):
         pytest.skip("bitsandbytes is not installed")
 
     def record():

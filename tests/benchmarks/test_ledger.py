@@ -230,3 +230,8 @@ def test_experts_move_under_half_of_transformers_bytes_outside_the_same_matmuls(
     each_row_once = 2 * (4096 * 8) * (4 * 2048 + 8 * 768)  # what the matmuls read and write has to be moved again
     assert each_row_once < ours.bytes_outside_matmuls < stock.bytes_outside_matmuls / 2
     assert ours.waits == 0
+
+
+def test_a_7b_model_in_4_bits_takes_no_more_than_unsloths_memory_if_it_offloads_as_unsloth_does():
+    pytest.importorskip("bitsandbytes")
+    assert 5e9 < ledger.step_in_4_bits(has_graphs=False, offloads=True).peak < 5.8e9

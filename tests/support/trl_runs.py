@@ -83,7 +83,8 @@ def run(trainer):
 def assert_same(actual, expected, but=(), tolerance=1e-4):
     for log, stock in zip(actual[0], expected[0], strict=True):
         assert log.keys() == stock.keys()
-        keys = [key for key in stock if key not in but]
+        is_tie = stock.get("rewards/margins") == 0  # the model is still its reference, so rounding picks the winners
+        keys = [key for key in stock if key not in but and not (is_tie and key == "rewards/accuracies")]
         assert {k: log[k] for k in keys} == pytest.approx({k: stock[k] for k in keys}, rel=tolerance, abs=tolerance)
     assert expected[1].norm() > 0 and error(actual[1], expected[1]) < tolerance
 

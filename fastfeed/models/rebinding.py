@@ -21,7 +21,7 @@ def rebound(function: Any, ours: Mapping[str, Callable[..., Any]]) -> Any:
         return function
     function = _as_function(function)
     scope = function.__globals__
-    if names := [name for name in ours if name in function.__code__.co_names and name in scope]:
+    if names := [name for name in ours if name in scope]:
         scope = scope | {name: functools.partial(ours[name], scope[name]) for name in names}
     cells = tuple(_rebound_cell(cell, function, ours) for cell in function.__closure__ or ())
     copy = FunctionType(function.__code__, scope, None, function.__defaults__, cells)

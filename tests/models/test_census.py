@@ -7,8 +7,8 @@ from tests.support import census
 pytestmark = [pytest.mark.model, pytest.mark.slow]
 
 PACKS = "Llama Mistral Qwen2 Qwen3 Gemma Gemma2 Gemma3 Phi Phi3 Cohere Cohere2 Granite Olmo2 GPTNeoX OPT Falcon"
-PACKS += " Starcoder2 SmolLM3 Mixtral Qwen3Moe GptOss Llama4 Lfm2 Qwen3_5 Gemma4"
-MIXES = "Bloom Mpt Mamba Jamba RecurrentGemma Bart Roberta"
+PACKS += " Starcoder2 SmolLM3 Mixtral Qwen3Moe GptOss Llama4 Lfm2 Jamba Qwen3_5 Gemma4"
+MIXES = "Bloom Mpt Mamba RecurrentGemma Bart Roberta"
 MASKED = "Bert Roberta DistilBert Albert DebertaV2 Electra ModernBert Esm"
 SEQ2SEQ = "T5 MT5 Bart Pegasus M2M100 T5Gemma SwitchTransformers Whisper"
 

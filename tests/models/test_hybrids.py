@@ -22,6 +22,7 @@ pytestmark = pytest.mark.model
 
 QUICK = ["Qwen3_5", "Lfm2", "Bamba"]
 OTHERS = ["Qwen3Next", "Qwen3_5Moe", "OlmoHybrid", "KimiLinear", "Lfm2Moe", "FalconH1", "GraniteMoeHybrid", "NemotronH"]
+OTHERS += ["Jamba", "Lfm3"]
 # Some are shorter than a convolution, and some lie across two chunks.
 DOCUMENTS = [[3 + (7 * length + 11 * at) % 90 for at in range(length)] for length in (50, 2, 31, 3, 9, 60, 1, 2, 20)]
 
@@ -114,7 +115,7 @@ def test_a_checkpoints_second_forward_gets_the_documents_of_its_own_batch(reentr
     assert gap(gradients(model, loss), alone(original)) < 1e-4
 
 
-@pytest.mark.parametrize("name", QUICK)
+@pytest.mark.parametrize("name", [*QUICK, "Jamba"])
 def test_a_cache_or_padding_changes_nothing(name):
     model, original = pair(hybrid(name).eval())
     documents = [[5, 9], [7]]
@@ -141,6 +142,17 @@ def test_a_collators_own_boundaries_need_no_other_package(name):
 def test_a_deep_model_in_16_bits_is_not_refused_for_its_rounding():
     model, original = pair(hybrid(depth=12, layer_types=toys.MIXED["layer_types"] * 6, hidden_size=128).bfloat16())
     assert error(model(**census.packed("cpu", DOCUMENTS, 96)).loss, census.one_by_one(original, DOCUMENTS)) < 5e-3
+
+
+@pytest.mark.slow
+def test_a_selective_scan_in_16_bits_is_as_close_to_fp32_as_the_unmodified_one():
+    model, original = pair(hybrid("Jamba"))
+    exact = alone(original)
+    exact, ours, theirs = (
+        torch.cat([each.float().flatten() for each in run[1:]])
+        for run in (exact, together(model.bfloat16()), alone(copy.deepcopy(original).bfloat16()))
+    )
+    assert error(ours, exact) < 1.5 * error(theirs, exact)
 
 
 @pytest.mark.gpu

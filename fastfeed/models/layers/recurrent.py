@@ -1,4 +1,4 @@
-"""Keeps packed documents apart in a hybrid's recurrent layers: short convolutions, gated delta nets and Mamba-2.
+"""Keeps packed documents apart in a hybrid's recurrent layers: short convolutions, gated delta nets and Mamba.
 
 Such a layer carries earlier tokens in a few functions, which have the same names in every family. transformers runs
 them with flash-linear-attention or mamba_ssm if those are installed, and else with torch. The layer runs its own
@@ -35,6 +35,7 @@ HARMLESS = {
     "causal_conv1d_update",
     "torch_recurrent_gated_delta_rule",
     "recurrent_kimi_delta_attention",
+    "mamba_selective_state_update",
     "mamba2_selective_state_update",
 }
 
@@ -125,6 +126,19 @@ def _scan(mask: RecurrentMask, theirs: Any, x: Any, dt: Any, A: Any, *args: Any,
     return (out, *state) if state else out
 
 
+def _selective_scan(mask: RecurrentMask, theirs: Any, x: Any, dt: Any, A: Any, *args: Any, **more: Any) -> Any:
+    """The first Mamba forgets in the same way, and no version takes boundaries. x, dt: [B, D, T]. A: [D, states]."""
+    bias, skip, opening = more.pop("delta_bias"), more.pop("D"), more.pop("z")
+    dt = dt.float() if bias is None else dt.float() + bias[:, None]
+    dt = F.softplus(dt) if more.pop("delta_softplus") else dt
+    starts, longer = mask.starts[:, None], (FORGET / A.detach().amax(1, keepdim=True)).to(x.dtype)
+    smaller = (x * torch.where(starts, dt / longer, 1.0)).to(x.dtype)  # mamba_ssm takes x and dt in one dtype
+    result = theirs(smaller, torch.where(starts, longer, dt.to(x.dtype)), A, *args, **more)
+    out, *state = result if isinstance(result, tuple) else (result,)
+    out = (out + skip[:, None] * x) * F.silu(opening)
+    return (out, *state) if state else out
+
+
 def _without_boundaries(arguments: dict[str, Any]) -> dict[str, Any]:
     """The mask holds those of the caller too, and torch's versions would refuse or ignore them."""
     return {name: value for name, value in arguments.items() if name not in ("cu_seqlens", "seq_idx")}
@@ -135,6 +149,8 @@ OURS: dict[str, Callable[..., Any]] = {
     "causal_conv1d_fn": _convolution,
     "torch_chunk_gated_delta_rule": _delta_rule,
     "chunk_kimi_delta_attention": _delta_rule,
+    "mamba_scan_forward": _helper,
+    "mamba_selective_scan": _selective_scan,
     "mamba2_scan_forward": _helper,
     "mamba2_chunk_scan": _scan,
     "mamba2_split_conv1d_scan_combined": lambda *_, **__: None,  # the layer then takes the path that was probed

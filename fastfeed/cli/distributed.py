@@ -1,6 +1,7 @@
 """Coordinates the processes of one run under torchrun. In a single process, nothing is communicated."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -36,11 +37,19 @@ class Ranks:
             dist.all_reduce(tensor)
         return tensor
 
-    def average(self, gradients: list[torch.Tensor]) -> None:
-        """Averages gradients in place. It is for those that neither DDP nor FSDP2 can take."""
-        if self.world_size > 1:
-            for work in [dist.all_reduce(each.div_(self.world_size), async_op=True) for each in gradients]:
-                work.wait()
+    def average(self, weights: list[torch.Tensor]) -> None:
+        """Averages the gradients that neither DDP nor FSDP2 can take. A rank that has skipped a layer adds 0."""
+        if self.world_size == 1 or not weights:
+            return
+        ranks_with_one = torch.tensor([weight.grad is not None for weight in weights], dtype=torch.int64)
+        dist.all_reduce(ranks_with_one, group=self.host_group)
+        sums = []
+        for weight in itertools.compress(weights, ranks_with_one.tolist()):
+            if weight.grad is None:
+                weight.grad = torch.zeros_like(weight, dtype=weight.grad_dtype)
+            sums.append(dist.all_reduce(weight.grad.div_(self.world_size), async_op=True))
+        for each in sums:
+            each.wait()
 
     def gather(self, value: int) -> list[int]:
         """Returns every rank's value, without synchronizing with the GPU."""

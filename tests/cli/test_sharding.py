@@ -245,3 +245,8 @@ def test_the_plan_shards_only_what_would_not_fit_and_can_be_sharded(llama_8b):
     assert planned(llama_8b, 200, 4, shard=True, bf16_weights=False)[1].checkpointing
     planner, plan = planned(llama_8b, 48, 4, shard=False)
     assert planner.cannot_fit(plan) and "to make it fit, pass --shard" in planner.shortage(plan)
+
+
+@pytest.mark.slow
+def test_ranks_that_skip_different_layers_average_each_gradient_with_its_own(tmp_path):
+    assert on_ranks(tmp_path, (2, shard_ranks.average_with_skipped_layers)) == [[[1, 2, None]] * 2]

@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from transformers.models.llama.modeling_llama import LlamaForCausalLM, LlamaRMSNorm
 
 from fastfeed import fuse
-from fastfeed.cli import sharding
+from fastfeed.cli import distributed, sharding
 from fastfeed.cli.settings import Settings
 from fastfeed.models.linear import gradients, merged
 from fastfeed.optim.sharded import is_sharded
@@ -123,3 +123,12 @@ def fused_layers_accumulate():
             assert error(change, expected) < 1e-4, way
             assert added and any(added) == (way is not contextlib.nullcontext), way
     dist.destroy_process_group()
+
+
+def average_with_skipped_layers():
+    """Each rank has skipped another of three weights, and both the last. Returns the averaged gradients."""
+    weights = [torch.nn.Parameter(torch.zeros(())) for _ in range(3)]
+    with distributed.joined(torch.device("cpu")) as ranks:
+        weights[ranks.rank].grad = torch.tensor(2.0 + 2 * ranks.rank)
+        ranks.average(weights)
+    return [None if each.grad is None else float(each.grad) for each in weights]

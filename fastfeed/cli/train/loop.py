@@ -120,7 +120,7 @@ def train(
             totals[2] += _count_tokens(batch)
         totals[1] += targets
         if sums_in_fp32 or settings.shard:
-            ranks.average([parameter.grad for parameter in whole if parameter.grad is not None])
+            ranks.average(whole)
 
         # Update the weights.
         scaler.step(optimizer)

@@ -125,7 +125,7 @@ def may_stop_early() -> bool:
     """Returns whether this may be a checkpoint that repeats each op. A selective one keeps some ops' results."""
     if not has_saved_tensors_hooks():
         return False
-    return all(type(mode).__module__ != "torch.utils.checkpoint" for mode in _get_current_dispatch_mode_stack())
+    return all(type(mode).__module__ != "torch.utils.checkpoint" for mode in active_modes())
 
 
 def active_modes() -> list[Any]:

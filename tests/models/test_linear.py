@@ -180,6 +180,13 @@ def with_a_hook_on_the_node(model):
     return seen
 
 
+def with_a_hook_before_the_node(model):
+    node = torch.autograd.graph.get_gradient_edge(qkv(model)[0]).node
+    node.register_prehook(lambda given: (2 * given[0],))
+    loss_of(model).backward()
+    return []
+
+
 def into_gradients_that_lie_apart(model):
     for weight in model.parameters():
         weight.grad = weight.grad.clone()
@@ -195,6 +202,7 @@ def into_gradients_that_lie_apart(model):
         for_some_inputs,
         with_a_hook_after_accumulation,
         with_a_hook_on_the_node,
+        with_a_hook_before_the_node,
         into_gradients_that_lie_apart,
     ],
 )

@@ -11,6 +11,7 @@ from fastfeed.models.graphs import sizes
 from fastfeed.models.graphs.gradients import Gradients, Loan
 from fastfeed.models.graphs.obstacles import NotReplayable
 from fastfeed.models.graphs.program import Program, leaves, results_of, trained
+from fastfeed.models.linear.gradients import nodes_after
 from fastfeed.upstream.torch import abandon_capture, borrowed
 
 OTHER_RESULTS = "the first replay gave other results than an eager run"
@@ -158,16 +159,10 @@ class Replay(torch.autograd.Function):
         try:
             if ctx.graph is not None and is_usual and ctx.graph.has_weights_in_place():
                 of_inputs = ctx.graph.backward(upstream, ctx.random_state)
-                return None, None, *of_inputs, *ctx.graph.loan.hand_out(_nodes_after(ctx, len(of_inputs)))
+                return None, None, *of_inputs, *ctx.graph.loan.hand_out(nodes_after(ctx, len(of_inputs)))
         finally:
             ctx.graph = None
         return None, None, *_eagerly(ctx, upstream)
-
-
-def _nodes_after(ctx: Any, first: int) -> Iterator[Any]:
-    """Yields the nodes that take the operands' gradients. Listing them is slow, so it waits until one is asked for."""
-    for node, _ in ctx.next_functions[first:]:
-        yield node
 
 
 def run_again(ctx: Any) -> tuple[list[torch.Tensor], Any]:

@@ -65,6 +65,7 @@ def backward(
     d_rows: torch.Tensor | None,
     wants_input: bool,
     wanted: Sequence[bool],
+    adds: bool,
 ) -> tuple[torch.Tensor | None, Gradients]:
     """Returns the input's gradient, and those of each A and then each B, which `wanted` lists.
 
@@ -78,16 +79,16 @@ def backward(
     d_ups: list[torch.Tensor | None] = []
     for at, part in enumerate(xa.split_with_sizes(ranks, 1)):  # the second matmul may find its operand in the cache
         d_parts[at].addmm_(d_outputs[at], ups[at], beta=0, alpha=scale)
-        d_ups += weight_gradients([adapters[at].b], [wanted[count + at]], d_outputs[at].T, part)
+        d_ups += weight_gradients([adapters[at].b], [wanted[count + at]], d_outputs[at].T, part, adds)
 
     if seed is None:
         if wants_input:
             d_rows = torch.mm(d_xa, a) if d_rows is None else d_rows.addmm_(d_xa, a)
-        return d_rows, (*weight_gradients([each.a for each in adapters], wanted[:count], d_xa.T, rows), *d_ups)
+        return d_rows, (*weight_gradients([each.a for each in adapters], wanted[:count], d_xa.T, rows, adds), *d_ups)
     d_downs: list[torch.Tensor | None] = []
     copies = dropouts(rows, rate, seed, count)
     for at, (kept, its_a) in enumerate(zip(copies, a.split_with_sizes(ranks), strict=True)):
-        d_downs += weight_gradients([adapters[at].a], [wanted[at]], d_parts[at].T, kept)
+        d_downs += weight_gradients([adapters[at].a], [wanted[at]], d_parts[at].T, kept, adds)
         if d_rows is not None:
             torch.mm(d_parts[at], its_a, out=kept)
     if d_rows is not None:

@@ -7,6 +7,7 @@ Any other weight is multiplied by itself, and a 4-bit one is dequantized for eac
 
 import copy
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ import torch.nn.functional as F
 
 from fastfeed.models.linear import adapters, fp8, merged
 from fastfeed.models.linear.adapters import Adapter, Tensors
-from fastfeed.models.linear.gradients import Gradients, weight_gradients
+from fastfeed.models.linear.gradients import Gradients, is_unwatched, nodes_after, weight_gradients
 from fastfeed.upstream.torch import may_stop_early
 
 
@@ -85,7 +86,7 @@ class _Project(torch.autograd.Function):
         needs_input = of_adapters or True in ctx.needs_input_grad[3 : 3 + count]
         ctx.save_for_backward(seed, x if needs_input else None, *operands, *of_adapters, *casts)
         ctx.set_materialize_grads(False)
-        ctx.layers = layers
+        ctx.layers, ctx.operands = layers, operands  # a hook for saved tensors would hand back others
         ctx.ends = len(operands), len(operands) + len(of_adapters)
         out = out.view(*x.shape[:-1], -1)
         # The caller could not edit a view in place.
@@ -105,6 +106,8 @@ class _Project(torch.autograd.Function):
         whole = torch.cat(d_outputs, -1) if whole is None else whole
         d_out = whole.reshape(-1, whole.shape[-1])
 
+        summed = [each for each in itertools.compress(ctx.operands, wanted) if each.is_leaf and each.grad is not None]
+        adds = bool(summed) and is_unwatched(summed, filter(None, nodes_after(ctx, 0)))
         in_fp8 = layers[0].in_fp8
         d_rows = None
         d_adapters: Gradients = ()
@@ -115,14 +118,14 @@ class _Project(torch.autograd.Function):
             d_rows = _multiply_back(None, d_out, casts or _matrices(operands[:count]), layers)
         if of_adapters and rows is not None:
             given = _adapters_of(layers), of_adapters, rows, _adapted_columns(d_out, layers), seed
-            d_rows, d_adapters = adapters.backward(*given, d_rows, wants_input, wanted[2 * count :])
+            d_rows, d_adapters = adapters.backward(*given, d_rows, wants_input, wanted[2 * count :], adds)
         if wants_input and adapters_lead:
             d_rows = _multiply_back(d_rows, d_out, casts or _matrices(operands[:count]), layers)
 
         gradients: Gradients = [None] * count
         if rows is not None:
             factors = (rows.T, d_out) if layers[0].is_transposed else (d_out.T, rows)
-            gradients = weight_gradients([each.weight for each in layers], wanted[:count], *factors)
+            gradients = weight_gradients([each.weight for each in layers], wanted[:count], *factors, adds)
         d_biases: Gradients = [None] * count
         if True in wanted[count : 2 * count]:
             sums = _columns(d_out.sum(0), layers)

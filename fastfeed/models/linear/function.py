@@ -124,8 +124,8 @@ class _Project(torch.autograd.Function):
 
         gradients: Gradients = [None] * count
         if rows is not None:
-            factors = (rows.T, d_out) if layers[0].is_transposed else (d_out.T, rows)
-            gradients = weight_gradients([each.weight for each in layers], wanted[:count], *factors, adds)
+            left, right = (rows.T, d_out) if layers[0].is_transposed else (d_out.T, rows)
+            gradients = weight_gradients([each.weight for each in layers], wanted[:count], left, right, adds)
         d_biases: Gradients = [None] * count
         if True in wanted[count : 2 * count]:
             sums = _columns(d_out.sum(0), layers)

@@ -146,13 +146,6 @@ def test_a_gate_takes_its_two_projections_as_one_tensor_if_it_can(tmp_path, case
     assert ("_GateHalvesBackward" in same_results(mlp, torch.randn(2, 3, 8, requires_grad=True))) == is_joined
 
 
-def test_a_child_that_an_attribute_hides_is_not_called(tmp_path):
-    mlp = module_from(tmp_path / "m.py", layer_source("MLP", "return self.act(self.up(h))")).MLP()
-    mlp.up, mlp.act = torch.nn.Linear(8, 8), SILU
-    vars(mlp)["act"] = torch.tanh
-    assert "TanhBackward0" in same_results(mlp, torch.randn(2, 8, requires_grad=True))
-
-
 HEADS = "".join(f"{name} = self.{name}(h).view(shape).transpose(1, 2)\n" for name in "qkv")
 SHAPE = "shape = (*h.shape[:-1], -1, 4)\n"
 ROTATE = "cos, sin = angles\nq, k = apply_rotary_pos_emb(q, k, cos, sin)\nreturn q * k + v"

@@ -32,8 +32,6 @@ FAMILIES = {
     "BertForMaskedLM": {"norm": 4, "gate": 3},
     "Gemma4ForCausalLM": {"norm": 14, "gate": 2, "rotary": 4},  # it rotates one tensor at a time
 }
-# With the usual eps, the unmodified toy's own gradients are 7e-4 from float64's.
-GEMMA4_WITH_SHARED_KEYS = {"depth": 4, "num_kv_shared_layers": 2, "rms_norm_eps": 1e-2, "initializer_range": 0.01}
 GEMMA4_WITH_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
 GEMMA4_WITH_EXPERTS |= {"attention_k_eq_v": True, "experts_implementation": "eager"}
 CASES = [name if at < 2 else pytest.param(name, marks=pytest.mark.slow) for at, name in enumerate(FAMILIES)]
@@ -176,7 +174,7 @@ def test_only_a_layer_that_computes_our_function_is_recognised():
 @pytest.mark.parametrize(
     ("name", "options", "kernels"),
     [
-        ("Gemma4ForCausalLM", GEMMA4_WITH_SHARED_KEYS, "4 residual adds, 6 rotary embeddings"),
+        ("Gemma4ForCausalLM", {"depth": 4, "num_kv_shared_layers": 2}, "4 residual adds, 6 rotary embeddings"),
         ("Gemma4ForCausalLM", GEMMA4_WITH_EXPERTS, "2 residual adds, 4 rotary embeddings"),
         ("Qwen3_5ForCausalLM", {}, "2 residual adds, 3 activations, 1 short convolutions, 8 RMS norms"),
     ],

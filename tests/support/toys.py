@@ -45,6 +45,8 @@ SWITCHED_ON = {"output_router_logits": True, "initializer_range": 0.1}
 
 # What the rules above cannot guess, by model type
 MIXED = {"layer_types": ["linear_attention", "full_attention"]}
+# Its attention is not scaled. With larger values, the unmodified toy's own gradients are up to 7e-4 from float64's.
+GEMMA4 = {"rms_norm_eps": 1e-2, "initializer_range": 0.02}
 REFORMER = {
     "axial_pos_embds": False,
     "attn_layers": ["local", "local"],
@@ -58,6 +60,8 @@ EXCEPTIONS = {
     "dots1": {"n_shared_experts": 1},
     "esm": {"vocab_size": VOCAB, "mask_token_id": 1},
     "flint": {"output_router_logits": False},
+    "gemma4": {"text_config": GEMMA4},
+    "gemma4_text": GEMMA4,
     "granitemoehybrid": MIXED,
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2": {"layer_types": ["conv", "full_attention"]},

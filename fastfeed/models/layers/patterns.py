@@ -66,7 +66,6 @@ from fastfeed.models.layers.matching import (
     two_updates,
     update_in,
 )
-from fastfeed.upstream.torch import CHILDREN
 
 STEPS = "_steps"  # a keyword argument that a rewritten forward gains: the module of steps
 DEFERS = "_defers"  # another: whether the caller will apply the last bias and dropout
@@ -100,7 +99,6 @@ def rewrite(forward: ast.FunctionDef, first_argument: str) -> tuple[list[Site], 
     Returns what it found, the children that are computed together, and whether its last bias and dropout can wait.
     """
     sites: list[Site] = []
-    children = set(map(child_of, ast.walk(forward)))
     has_tail = _rewrite_tail(forward.body)
     _rewrite_residuals(forward.body, sites)
     _rewrite_norms_after_adds(forward.body, sites)
@@ -108,9 +106,7 @@ def rewrite(forward: ast.FunctionDef, first_argument: str) -> tuple[list[Site], 
     _rewrite_heads(forward.body, sites)
     _rewrite_lone_rotations(forward.body, sites)
     _Expressions(sites).visit(forward)
-    together = _rewrite_projections(forward, first_argument)
-    _Children(children).visit(forward)
-    return sites, together, has_tail
+    return sites, _rewrite_projections(forward, first_argument), has_tail
 
 
 def _line(text: str, like: ast.stmt) -> ast.stmt:
@@ -323,20 +319,6 @@ def _allow_strides(call: ast.Call, line: ast.stmt) -> bool:
                 node.attr = "reshape"
                 return True
     return False
-
-
-class _Children(ast.NodeTransformer):
-    """Looks each child up where `Module.__getattr__` would find it, which takes a tenth of the time."""
-
-    def __init__(self, names: set[str | None]) -> None:
-        self._names = names
-
-    def visit_Attribute(self, node: Any) -> ast.AST:
-        if not (is_name(node.value, "self") and node.attr in self._names and isinstance(node.ctx, ast.Load)):
-            return self.generic_visit(node)
-        name = node.attr
-        line: Any = _line(f"{name!r} not in self.__dict__ and self.{CHILDREN}.get({name!r}) or self.{name}", node)
-        return line.value
 
 
 class _Expressions(ast.NodeTransformer):

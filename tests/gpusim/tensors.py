@@ -103,6 +103,10 @@ def scaled_product(card, left, right, row_scales, column_scales, bias=None, _=No
     return (result if bias is None else result + bias).to(out_dtype)
 
 
+def _is_short(value):
+    return isinstance(value, torch.Tensor) and value.dtype in (torch.float16, torch.bfloat16)
+
+
 def _rounds_before_adding(addend, left, right):
     """Whether cuBLAS is known to round a 16-bit product before `addmm` adds a matrix to it, as it did on an H200."""
     return addend.ndim == 2 and addend.itemsize == 2 and left.shape[1] % 64 == right.shape[1] % 64 == 0
@@ -219,6 +223,10 @@ class Tensors(TorchDispatchMode):
                 return scaled_product(self.card, *args, **kwargs)
             if on_card and name == "histc":  # only CUDA's takes integers
                 return func(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
+            if on_card and name == "native_layer_norm_backward":  # only CUDA's takes 16 bits with fp32 statistics
+                wide = [each.float() if _is_short(each) else each for each in args]
+                results = zip(func(*wide, **kwargs), (args[1], args[5], args[6]), strict=True)
+                return tuple(None if each is None else each.to(like.dtype) for each, like in results)
             if on_card and func in flash.OPS:
                 return flash.run(self.card, func, args, kwargs)
             return func(*args, **kwargs)

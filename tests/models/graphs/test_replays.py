@@ -230,3 +230,10 @@ def test_the_graphs_are_freed_while_the_last_loss_is_still_held(gpu, monkeypatch
         gc.enable()
         monkeypatch.undo()
     assert ("graphs" in repr(models)) == (end == "move")
+
+
+@slow
+def test_a_model_with_layer_norms_is_replayed_in_bf16(gpu):
+    batches = packed(gpu)
+    run = same_as_eager(gpt2().bfloat16(), gpu, lambda model: train(model, batches), 2e-2)
+    assert (run.replays, run.said) == (3, [])

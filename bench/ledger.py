@@ -218,6 +218,14 @@ def step_in_4_bits(has_graphs: bool, offloads: bool) -> Counts:
     return _at_full_depth(models.MISTRAL, counted)
 
 
+def four_bit_table() -> str:
+    ways = itertools.product((False, True), repeat=2)
+    names = {
+        (replays, offloads): "fused" + ", graphs" * replays + ", offloaded" * offloads for offloads, replays in ways
+    }
+    return table("step", {name: step_in_4_bits(*way) for way, name in names.items()})
+
+
 def experts(is_fused: bool) -> Counts:
     """Forward and backward of the experts of one layer of the mixture."""
     with Ledger() as card:
@@ -392,8 +400,7 @@ def tables() -> Iterator[str]:
     yield table(
         "step", {"{}, {}, {} x 512, {}".format(*case, each): lora_step(each, *case, True) for case, each in cases}
     )
-    ways = {"with graphs": (True, False), "without": (False, False), "with checkpoints offloaded": (False, True)}
-    yield table("fused step", {name: step_in_4_bits(*way) for name, way in ways.items()})
+    yield four_bit_table()
     yield mixture_table()
     yield family_table()
     yield sft_table()

@@ -18,6 +18,7 @@ from fastfeed.backends import SWITCH, Backend, toolchain
 from fastfeed.backends.devices import CPU, is_capturing
 from fastfeed.backends.toolchain import Obstacle
 from fastfeed.notices import notice
+from fastfeed.upstream.torch import outside_selective_checkpoint
 
 Function = Callable[..., Any]
 Trial = Callable[[Function, torch.device], list[torch.Tensor]]  # runs one version on a tiny input, on this device
@@ -157,7 +158,7 @@ def is_checking() -> bool:
 @contextlib.contextmanager
 def checking(device: torch.device) -> Iterator[None]:
     """Marks the block as a check before first use, and allows it to synchronize."""
-    with contextlib.ExitStack() as undo:
+    with outside_selective_checkpoint(), contextlib.ExitStack() as undo:
         undo.callback(setattr, _thread, "checking", is_checking())
         _thread.checking = True
         if device.type == "cuda":

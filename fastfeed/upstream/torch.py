@@ -4,6 +4,7 @@ import contextlib
 import operator
 import re
 import sys
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -121,11 +122,22 @@ def has_saved_tensors_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
-def may_stop_early() -> bool:
-    """Returns whether this may be a checkpoint that repeats each op. A selective one keeps some ops' results."""
-    if not has_saved_tensors_hooks():
-        return False
-    return all(type(mode).__module__ != "torch.utils.checkpoint" for mode in active_modes())
+def is_in_selective_checkpoint() -> bool:
+    """Returns whether a checkpoint is counting this thread's ops, to keep the results of some for its second run."""
+    return has_saved_tensors_hooks() and any(map(_is_a_checkpoints, active_modes()))
+
+
+@contextlib.contextmanager
+def outside_selective_checkpoint() -> Iterator[None]:
+    """Hides the block's ops from such a checkpoint. Work that only its first run does would upset the count."""
+    with contextlib.ExitStack() as undo:
+        while _is_a_checkpoints(_python_dispatch._get_current_dispatch_mode()):
+            undo.enter_context(_python_dispatch._pop_mode_temporarily())
+        yield
+
+
+def _is_a_checkpoints(mode: Any) -> bool:
+    return type(mode).__module__ == "torch.utils.checkpoint"
 
 
 def active_modes() -> list[Any]:

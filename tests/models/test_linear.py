@@ -5,6 +5,7 @@ import functools
 import gc
 import weakref
 
+import peft
 import pytest
 import torch
 from accelerate.utils import clean_state_dict_for_safetensors
@@ -13,8 +14,9 @@ from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint
 from transformers import AutoModelForCausalLM
 
 from fastfeed import fuse, unfuse
-from fastfeed.models.layers import linear
+from fastfeed.models.layers import linear, recognition
 from fastfeed.models.linear import merged
+from fastfeed.models.ops import norm
 from tests.support import toys
 from tests.support.layer_steps import pair, step, toy
 from tests.support.oracles import error, gap, gradients, swapped_layers_on_the_cpu, tiny_gpt2, tiny_llama
@@ -293,6 +295,11 @@ def test_a_checkpoint_does_not_repeat_a_blocks_last_matmul(references):
     assert with_repeats - once == 3 and gap(result, step(original)) < 1e-5
 
 
+def checkpoint_selectively(model, policy):
+    contexts = functools.partial(create_selective_checkpoint_contexts, policy)
+    model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
+
+
 def test_a_selective_checkpoint_keeps_the_matmuls_that_it_asks_for(references):
     def policy(_, op, *args, **kwargs):
         return (
@@ -300,8 +307,17 @@ def test_a_selective_checkpoint_keeps_the_matmuls_that_it_asks_for(references):
         )
 
     model, original = pair(tiny_llama(num_hidden_layers=1))
-    _, once = matmuls_of_a_step(model)
-    contexts = functools.partial(create_selective_checkpoint_contexts, policy)
-    model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
-    result, with_repeats = matmuls_of_a_step(model)
-    assert with_repeats == once and gap(result, step(original)) < 1e-5
+    for each in (model, original):
+        checkpoint_selectively(each, policy)
+    (result, ours), (expected, theirs) = map(matmuls_of_a_step, (model, original))
+    assert ours <= theirs and gap(result, expected) < 1e-5
+
+
+def test_a_checkpoint_that_keeps_every_op_takes_adapters_and_the_first_use_of_a_kernel(gpu, monkeypatch):
+    adapters = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    model, original = pair(peft.get_peft_model(tiny_llama(num_hidden_layers=1), adapters).train(), gpu)
+    checkpoint_selectively(model, lambda *_, **__: CheckpointPolicy.MUST_SAVE)
+    monkeypatch.setattr(norm.FORWARD, "verdicts", {})
+    model.get_base_model().model.layers[0].input_layernorm.setting = object()  # so that it is probed again
+    recognition._probe_rotation.cache_clear()
+    assert gap(step(model), step(original)) < 1e-5

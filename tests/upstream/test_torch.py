@@ -181,14 +181,16 @@ def test_a_grad_scaler_hands_its_scale_and_verdict_to_the_step():
     assert optimizer.given == [8, 1] and optimizer.scaling_on(torch.device("cpu")) == [None, None]
 
 
-def test_a_selective_checkpoint_is_told_from_one_that_repeats_every_op():
+def test_a_selective_checkpoint_is_noticed_and_can_be_left():
     selective = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
     seen = []
 
     def block(x):
-        seen.append(names.may_stop_early())
+        seen.append(names.is_in_selective_checkpoint())
+        with names.outside_selective_checkpoint():
+            assert not names.active_modes()
         return x.sin()
 
     for options in ({}, {"context_fn": selective}):
         checkpoint(block, torch.ones(1, requires_grad=True), use_reentrant=False, **options).backward()
-    assert seen == [True, True, False, False] and not names.may_stop_early()
+    assert seen == [False, False, True, True] and not names.is_in_selective_checkpoint()

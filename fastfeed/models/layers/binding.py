@@ -51,7 +51,8 @@ class _History:
             if any(agreed.setdefault(key, found) != found for key, found in decisions.items()):
                 raise RuntimeError(
                     "a fused layer's hooks changed between two forwards, and gradient checkpointing does not show "
-                    "which of them it is repeating; add the hooks before both, or call backward() after each"
+                    "which of them it is repeating; add the hooks before both, or call backward() after each. The "
+                    "first call with output_hidden_states=True adds hooks, so make one such call before you train"
                 )
         return agreed
 

@@ -18,7 +18,7 @@ from fastfeed.models.linear.adapters import Adapter
 from fastfeed.models.linear.function import Layer
 from fastfeed.models.ops.running import FLOATS, PLAIN, autocast_dtype
 from fastfeed.models.traits import KEPT_FUNCTIONS, LIBRARIES, is_written_in
-from fastfeed.upstream.torch import CHILDREN, PARAMETERS, has_saved_tensors_hooks, parameter
+from fastfeed.upstream.torch import CHILDREN, PARAMETERS, has_saved_tensors_hooks, is_in_selective_checkpoint, parameter
 
 Kind = Enum("Kind", "LINEAR CONV1D FOUR_BIT LORA DROPOUT IDENTITY")
 
@@ -196,6 +196,8 @@ def _adapter_weight(module: Any) -> torch.Tensor | None:
 def _matmul_dtype(layer: Layer, x: Any) -> torch.dtype | None:
     """Returns the dtype that the layer would compute in, or None if its own code has to take this input."""
     if type(x) not in PLAIN or x.dtype not in FLOATS or x.ndim < 2 or not x.numel() or x.device != layer.weight.device:
+        return None
+    if is_in_selective_checkpoint():  # its policy is written for the layer's own ops
         return None
     adapter = layer.adapter
     if adapter and not x.device == adapter.a.device == adapter.b.device:

@@ -19,7 +19,7 @@ from fastfeed.backends.operands import Activation, Norm
 from fastfeed.models.ops import gate, norm, rotary
 from fastfeed.models.ops.running import autocast_dtype
 from fastfeed.models.traits import KEPT_FUNCTIONS, LIBRARIES, is_written_in, unmodified_forward
-from fastfeed.upstream.torch import BUFFERS, CHILDREN, PARAMETERS, parameter
+from fastfeed.upstream.torch import BUFFERS, CHILDREN, PARAMETERS, outside_selective_checkpoint, parameter
 
 Found = TypeVar("Found")
 
@@ -120,7 +120,8 @@ def _cached(probe: Callable[[Any], Found | None]) -> Callable[[Any], Found | Non
             *[value if type(value) in PLAIN_VALUES else id(value) for value in settings],
         )
         if key not in known:
-            known[key] = probe(module), settings  # the settings are kept alive, so that no id is used again
+            with outside_selective_checkpoint():
+                known[key] = probe(module), settings  # the settings are kept alive, so that no id is used again
         return known[key][0]
 
     return recall
@@ -194,6 +195,7 @@ def is_rotation(function: Any, width: int = ANY_HEAD_WIDTH, is_alone: bool = Fal
 
 
 @functools.cache
+@outside_selective_checkpoint()
 def _probe_rotation(function: Any, width: int, is_alone: bool, helpers: tuple[Any, ...]) -> bool:
     """`helpers` is only part of the cache's key."""
     with differentiating(CPU):  # tensors that are made under inference_mode cannot be saved for backward

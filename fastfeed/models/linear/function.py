@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from fastfeed.models.linear import adapters, fp8, merged
 from fastfeed.models.linear.adapters import Adapter, Tensors
 from fastfeed.models.linear.gradients import Gradients, is_unwatched, nodes_after, weight_gradients
-from fastfeed.upstream.torch import may_stop_early
+from fastfeed.upstream.torch import has_saved_tensors_hooks
 
 
 class Layer(NamedTuple):
@@ -45,7 +45,7 @@ def project(x: torch.Tensor, layers: Sequence[Layer], dtype: torch.dtype, splits
         seed = torch.randint(2**63 - 1, (1,), device=x.device) if adapted[0].dropout else None
     # A checkpoint's second forward stops once its last tensor is saved, which for a function is after its forward.
     # So under one, the matmul waits until then, and a block's last one is not repeated.
-    waiting: list[Callable[[], Any]] | None = [] if may_stop_early() else None
+    waiting: list[Callable[[], Any]] | None = [] if has_saved_tensors_hooks() else None
     outputs = _Project.apply((layers, splits, waiting), seed, _as(dtype, x).contiguous(), *operands)
     if waiting:
         with torch.no_grad():

@@ -55,5 +55,5 @@ def test_it_installs_from_a_git_url_and_runs_read_only_outside_the_checkout(tmp_
 
 
 def test_numba_compiles_once(tmp_path):
-    script = USE + "print(sum(fastfeed.feed.permutation._walk.stats.cache_hits.values()))"
+    script = USE + "print(sum(fastfeed.feed.permutation.shuffle.stats.cache_hits.values()))"
     assert [python("-c", script, NUMBA_CACHE_DIR=tmp_path) for _ in range(2)] == ["0\n", "1\n"]

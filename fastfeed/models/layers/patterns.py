@@ -96,7 +96,7 @@ Site = tuple[Part, str]  # a place for a kernel, with the name of the child or o
 def rewrite(forward: ast.FunctionDef, first_argument: str) -> tuple[list[Site], tuple[str, ...], bool]:
     """Changes `forward` in place.
 
-    Returns what it found, the children that are computed together, and whether its last bias and dropout can wait.
+    Returns what it found, the children that are computed together, and whether it has a tail or joined projections.
     """
     sites: list[Site] = []
     has_tail = _rewrite_tail(forward.body)
@@ -106,7 +106,8 @@ def rewrite(forward: ast.FunctionDef, first_argument: str) -> tuple[list[Site], 
     _rewrite_heads(forward.body, sites)
     _rewrite_lone_rotations(forward.body, sites)
     _Expressions(sites).visit(forward)
-    return sites, _rewrite_projections(forward, first_argument), has_tail
+    together, is_joined = _rewrite_projections(forward, first_argument)
+    return sites, together, has_tail or is_joined
 
 
 def _line(text: str, like: ast.stmt) -> ast.stmt:
@@ -250,8 +251,8 @@ def _rewrite_activations(lines: Lines, sites: list[Site]) -> None:
                 lines[at : at + 2] = [_line(text, lines[at])]
 
 
-def _rewrite_projections(forward: ast.FunctionDef, name: str) -> tuple[str, ...]:
-    """Rewrites each call of a child on one value. Returns those that are computed together.
+def _rewrite_projections(forward: ast.FunctionDef, name: str) -> tuple[tuple[str, ...], bool]:
+    """Rewrites each call of a child on one value. Returns those that are computed together, and whether in one step.
 
     They are the ones that get `name` whatever branch runs.
     """
@@ -276,7 +277,7 @@ def _rewrite_projections(forward: ast.FunctionDef, name: str) -> tuple[str, ...]
         first = shared[0][0]
         text = f"{SHARED} = {STEPS}.project_together({name}, {', '.join(f'self.{each}' for each in together)})"
         forward.body.insert(first, _line(text, forward.body[first]))
-    return together
+    return together, is_joined
 
 
 def _join_gate(lines: Lines, shared: list[tuple[int, Any]]) -> bool:

@@ -25,7 +25,7 @@ class Rewriting(NamedTuple):
     first_argument: str
     projections: tuple[str, ...] | None  # the children that get that argument, if nothing else reads it
     together: tuple[str, ...]  # those of them that are computed together, in the order of their columns
-    has_tail: bool  # whether it can leave its last bias and dropout to its caller
+    is_branch: bool  # whether it is known as attention or an MLP, which a block may run without `Module.__call__`
 
 
 @functools.cache
@@ -47,9 +47,9 @@ def of(original: Any, steps: ModuleType) -> Rewriting | None:
         return None  # a closure could read a variable later than its place suggests
     first_argument = code.co_varnames[1]
     projections = matching.projections(definition, first_argument)
-    sites, together, has_tail = patterns.rewrite(definition, first_argument)
+    sites, together, is_branch = patterns.rewrite(definition, first_argument)
     forward = _compiled(definition, original, steps)
-    return Rewriting(forward, tuple(sites), first_argument, projections, together, has_tail)
+    return Rewriting(forward, tuple(sites), first_argument, projections, together, is_branch)
 
 
 @functools.cache

@@ -96,7 +96,7 @@ def _only_projects(layer: Any, keyword: str | None) -> bool:
 def call_deferring(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Calls a layer whose first result goes only to a residual add, so that it may return a `PendingOutput`."""
     found = bound(rewriting_of, layer)
-    if found and found.has_tail:
+    if found and found.is_branch:
         return found.forward(layer, *args, **kwargs, **{DEFERS: True})
     return layer(*args, **kwargs)
 

@@ -219,11 +219,10 @@ def step_in_4_bits(has_graphs: bool, offloads: bool) -> Counts:
 
 
 def four_bit_table() -> str:
-    ways = itertools.product((False, True), repeat=2)
-    names = {
-        (replays, offloads): "fused" + ", graphs" * replays + ", offloaded" * offloads for offloads, replays in ways
-    }
-    return table("step", {name: step_in_4_bits(*way) for way, name in names.items()})
+    counted = {}
+    for offloads, has_graphs in itertools.product((False, True), repeat=2):
+        counted["fused" + ", graphs" * has_graphs + ", offloaded" * offloads] = step_in_4_bits(has_graphs, offloads)
+    return table("step", counted)
 
 
 def experts(is_fused: bool) -> Counts:

@@ -191,6 +191,17 @@ def keeping_random_state(device: torch.device) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def without_kept_casts() -> Iterator[None]:
+    """Keeps autocast from holding the block's copies of weights until its own block ends."""
+    before = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(before)
+
+
 def _agrees(actual: torch.Tensor, expected: torch.Tensor) -> bool:
     if actual.shape != expected.shape or actual.dtype != expected.dtype:
         return False

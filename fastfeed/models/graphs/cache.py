@@ -13,7 +13,7 @@ import collections
 import contextlib
 import math
 import threading
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ import torch
 
 from fastfeed.backends import toolchain
 from fastfeed.backends.devices import is_capturing
+from fastfeed.backends.fast_paths import without_kept_casts
 from fastfeed.models import backbone, fusion
 from fastfeed.models.attention import varlen
 from fastfeed.models.fusion import Call
@@ -168,7 +169,7 @@ class Graphs:
             if self._pool and name and not self._pool.leaves_room(sizes.size_of(kwargs, name), vocab):
                 self.release()
         if self._pool and self._pool.graphs and not (torch.is_grad_enabled() or fusion.is_generation(kwargs)):
-            with _without_kept_casts():  # they would come on top of the pool, and one call reads each only once
+            with without_kept_casts():  # they would come on top of the pool, and one call reads each only once
                 return backbone.run(model, traits, kwargs, call)
         return backbone.run(model, traits, kwargs, call)
 
@@ -312,17 +313,6 @@ class Graphs:
         if not self.is_asked_for and pool_bytes + step_bytes > pool.room() + USABLE * pool.bytes:
             raise NotReplayable(NO_ROOM)
         return step_bytes
-
-
-@contextlib.contextmanager
-def _without_kept_casts() -> Iterator[None]:
-    """Keeps autocast from holding its copies of the weights until its own block ends."""
-    before = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)
-    try:
-        yield
-    finally:
-        torch.set_autocast_cache_enabled(before)
 
 
 def _batch_of(model: Any, traits: Traits, kwargs: dict[str, Any], call: Call, name: str) -> Batch:

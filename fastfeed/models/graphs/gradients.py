@@ -32,11 +32,11 @@ class Loan:
 
         A weight that has a gradient already gets None, after one launch has added the new ones to all such weights.
         """
-        if not is_unwatched(self._weights, ()):
+        if not is_unwatched(self._weights):
             return _copies(self.tensors)  # type: ignore[return-value]
         sums = [weight.grad for weight in self._weights]
         adds = list(map(takes_sums, sums))
-        if not any(adds) or not is_unwatched((), itertools.compress(nodes, adds)):
+        if not any(adds) or any(map(private.has_pre_hook, itertools.compress(nodes, adds))):
             return self._given(self.tensors)
         private.add_all(*(list(itertools.compress(each, adds)) for each in (sums, self.tensors)))
         given = iter(self._given([each for each, is_added in zip(self.tensors, adds, strict=True) if not is_added]))

@@ -86,9 +86,8 @@ def _only_projects(layer: Any, keyword: str | None) -> bool:
         return False
     children = layer.__dict__[CHILDREN]
     for name in found.projections:
-        if (child := children.get(name) or getattr(layer, name, None)) is not None and not linear.only_multiplies(
-            child
-        ):
+        child = children.get(name) or getattr(layer, name, None)  # the first is the quicker
+        if child is not None and not linear.only_multiplies(child):
             return False
     return True
 

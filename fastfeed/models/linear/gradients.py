@@ -14,7 +14,7 @@ from fastfeed.upstream.torch import has_gradient_hooks, has_pre_hook, is_plain_b
 Gradients = Sequence[torch.Tensor | None]
 
 
-def is_unwatched(weights: Sequence[torch.Tensor], nodes: Iterable[Any]) -> bool:
+def is_unwatched(weights: Sequence[torch.Tensor], nodes: Iterable[Any] = ()) -> bool:
     """Whether the running backward would only add to these weights' `grad`, and no hook sees what it adds.
 
     `nodes` are those that would add it.

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from fastfeed.backends.fast_paths import checking, keeping_random_state
+from fastfeed.backends.fast_paths import checking, keeping_random_state, without_kept_casts
 from fastfeed.models.attention import varlen
 from fastfeed.models.fusion import inside_peft
 from fastfeed.upstream.transformers import implementation_of
@@ -159,14 +159,11 @@ def _undisturbed(model: torch.nn.Module, device: torch.device) -> Iterator[None]
     Autocast must not cache its casts here: the training step would get them, and they have no gradient.
     """
     training = [module for module in model.modules() if module.training]
-    caches = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)
     for module in training:
         module.training = False  # not by `eval()`, in which some adapters merge their weights
     try:
-        with torch.no_grad(), keeping_random_state(device):
+        with torch.no_grad(), without_kept_casts(), keeping_random_state(device):
             yield
     finally:
-        torch.set_autocast_cache_enabled(caches)
         for module in training:
             module.training = True
